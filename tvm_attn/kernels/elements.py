@@ -1,0 +1,51 @@
+"""How each dtype is loaded and stored."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_attn.kernels.ir import Expr, like
+
+
+@dataclass(frozen=True)
+class Element:
+    """A dtype that memory holds as `storage` and arithmetic sees as `real`."""
+
+    storage: str
+    real: str
+
+    def widen(self, stored: Expr) -> Expr:
+        return stored.astype(self.real)
+
+    def narrow(self, value: Expr) -> Expr:
+        return value.astype(self.storage)
+
+    def narrow_weight(self, weight: Expr) -> Expr:
+        """`narrow` for a softmax weight, whose NaN may be lost since the row's sum keeps it."""
+        return self.narrow(weight)
+
+
+class BFloat16(Element):
+    """Carried as bits, because TVM would turn bfloat16 tiles into float32 ones."""
+
+    def widen(self, stored: Expr) -> Expr:
+        return tirx.reinterpret("float32", stored.astype("uint32") << 16)
+
+    def narrow(self, value: Expr) -> Expr:
+        bits = tirx.reinterpret("uint32", value)
+        nearest_even = (bits + like(bits, 0x7FFF) + ((bits >> 16) & like(bits, 1))) >> 16
+        return tirx.Select(tirx.isnan(value), like(bits, 0x7FC0), nearest_even).astype("uint16")
+
+    def narrow_weight(self, weight: Expr) -> Expr:
+        bits = tirx.reinterpret("uint32", weight)
+        return ((bits + like(bits, 0x8000)) >> 16).astype("uint16")
+
+
+ELEMENTS = {
+    "float64": Element("float64", "float64"),
+    "float32": Element("float32", "float32"),
+    "float16": Element("float16", "float32"),
+    "bfloat16": BFloat16("uint16", "float32"),
+}

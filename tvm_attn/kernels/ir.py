@@ -1,0 +1,141 @@
+"""A thin layer over TVM's IR builder, so that kernels read as loops and assignments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from tvm_attn.spec import Parameter
+
+Expr = Any
+Buffer = Any
+Arguments = SimpleNamespace
+repeat_while = T.While
+
+
+def index(value: Expr) -> Expr:
+    """Every index is 64 bits wide, because offsets pass 2^31."""
+    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def dtype_of(value: Expr) -> str:
+    return str(value.ty.dtype)
+
+
+def like(value: Expr, constant: float) -> Expr:
+    return tirx.const(constant, dtype_of(value))
+
+
+def quotient(a: Expr, b: Expr) -> Expr:
+    """`a // b` for operands that are not negative, which spares the sign correction."""
+    return tirx.truncdiv(index(a), index(b))
+
+
+def remainder(a: Expr, b: Expr) -> Expr:
+    return tirx.truncmod(index(a), index(b))
+
+
+def ceil_div(a: Expr, b: Expr) -> Expr:
+    return quotient(a + (b - 1), b)
+
+
+def round_up(value: Expr, multiple: int) -> Expr:
+    """In a form that a schedule can split by `multiple` with no guard."""
+    return let("multiples", ceil_div(value, multiple)) * multiple
+
+
+def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
+    return tirx.min(tirx.max(value, index(low)), index(high))
+
+
+def let(name: str, value: Expr) -> Expr:
+    """Evaluate `value` once, here."""
+    value = index(value)
+    return T.Bind(value, var=tirx.Var(name, value.ty))
+
+
+def assign(element: Expr, value: Expr) -> None:
+    if isinstance(value, int | float):
+        value = like(element, value)
+    T.buffer_store(element.source, value, list(element.indices))
+
+
+def declare(parameters: Iterable[Parameter]) -> Arguments:
+    """Add scalar and pointer parameters to the function being built."""
+    return Arguments(
+        **{
+            name: T.arg(name, T.handle() if kind == "pointer" else tirx.Var(name, kind))
+            for name, kind in parameters
+        }
+    )
+
+
+def memory(pointer: Expr, dtype: str) -> Buffer:
+    """View a pointer as a flat array of unknown length, with no promise of alignment."""
+    typed = let(pointer.name + "_data", tirx.reinterpret(T.handle(dtype).ty, pointer))
+    return T.decl_buffer((index(2**62),), dtype, data=typed, align=1, layout=None)
+
+
+def prefetch(element: Expr) -> None:
+    for_reading, into_l2, data = 0, 2, 1
+    address = tirx.address_of(element)
+    T.evaluate(tirx.call_intrin("void", "tirx.prefetch", address, for_reading, into_l2, data))
+
+
+def allocate(name: str, shape: Sequence[int], dtype: str, scope: str = "global") -> Buffer:
+    """A buffer that lives as long as the enclosing block."""
+    buffer = T.sblock_alloc_buffer([index(n) for n in shape], dtype, scope=scope, layout=None)
+    return IRBuilder.name(name, buffer)
+
+
+def variable(name: str, dtype: str = "int64") -> Expr:
+    """A scalar that `assign` can change."""
+    return allocate(name, (1,), dtype, "local")[index(0)]
+
+
+@contextmanager
+def loop(name: str, extent: Expr) -> Iterator[Expr]:
+    """A sequential loop whose counter inner blocks may use."""
+    with T.serial(index(0), index(extent)) as counter:
+        yield let(name, counter)
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with T.If(condition), T.Then():
+        yield
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """A named group of blocks that owns the buffers allocated in it."""
+    with T.sblock(name):
+        # Empty regions keep the analysis of a stage's blocks inside the stage.
+        T.reads()
+        T.writes()
+        yield
+
+
+@contextmanager
+def block(name: str, *extents: Expr, reduces: bool = False) -> Iterator[list[Expr]]:
+    """A loop nest around one named block. With `reduces`, the last axis is summed over."""
+    with T.grid(*map(index, extents)) as counters, T.sblock(name):
+        counters = counters if isinstance(counters, Sequence) else [counters]
+        kinds = [T.axis.spatial] * (len(extents) - reduces) + [T.axis.reduce] * reduces
+        yield [
+            kind((index(0), index(extent)), counter, "int64")
+            for kind, extent, counter in zip(kinds, extents, counters, strict=True)
+        ]
+
+
+def reduce_into(element: Expr, start: Expr, update: Expr) -> None:
+    """The body of a reducing block."""
+    with T.init():
+        assign(element, start)
+    assign(element, update)

@@ -1,0 +1,104 @@
+"""The operators by their definition, in float64 NumPy. For checking results; no operator uses it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+_RELATIVE_ERROR = {"float32": 1e-5, "float64": 1e-12}
+_ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
+
+
+def attention(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    *,
+    mask: np.ndarray | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: str | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: np.ndarray | None = None,
+    rounded: Callable[[np.ndarray], np.ndarray] = lambda exact: exact,
+) -> tuple[np.ndarray, np.ndarray]:
+    """(out, lse) for `[B,H,L,D]` operands. `rounded` is applied to scores and probabilities."""
+    group = q.shape[1] // max(k.shape[1], 1)
+    q, k, v = (x.astype(np.float64) for x in (q, k.repeat(group, 1), v.repeat(group, 1)))
+    queries, keys = q.shape[2], k.shape[2]
+    position = np.arange(queries)[:, None] + (keys - queries if align == "bottom_right" else 0)
+    ahead = np.arange(keys) - position
+    left, right = window or (None, None)
+    seen = (ahead <= 0) if causal else np.ones_like(ahead, bool)
+    if left is not None:
+        seen = seen & (ahead >= -left)
+    if right is not None:
+        seen = seen & (ahead <= right)
+
+    with np.errstate(all="ignore"):
+        scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
+        if softcap is not None:
+            scores = softcap * np.tanh(scores / softcap)
+        scores = rounded(scores)
+        if mask is not None and mask.dtype == bool:
+            seen = seen & mask
+        elif mask is not None:
+            bias = mask.astype(np.float64)
+            scores, seen = scores + bias, seen & (bias != -np.inf)
+        scores = np.where(seen, scores, -np.inf)
+
+        sink = -np.inf if sinks is None else sinks.astype(np.float64)[:, None, None]
+        peak = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
+        peak = np.where(peak == -np.inf, 0, peak)
+        weights = np.exp(scores - peak)
+        total = weights.sum(-1, keepdims=True) + np.exp(sink - peak)
+        out = np.where(seen.any(-1, keepdims=True), rounded(weights / total) @ v, 0)
+        return out, (peak + np.log(total))[..., 0]
+
+
+def varlen_attention(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    cu_seqlens_q: np.ndarray,
+    cu_seqlens_k: np.ndarray,
+    *,
+    align: str = "bottom_right",
+    **options: Any,
+) -> tuple[np.ndarray, np.ndarray]:
+    out, lse = np.zeros((*q.shape[:2], v.shape[2])), np.zeros(q.shape[1::-1])
+    for (q0, q1), (k0, k1) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True):
+        sequence = (x.swapaxes(0, 1)[None] for x in (q[q0:q1], k[k0:k1], v[k0:k1]))
+        sequence_out, sequence_lse = attention(*sequence, align=align, **options)
+        out[q0:q1], lse[:, q0:q1] = sequence_out[0].swapaxes(0, 1), sequence_lse[0]
+    return out, lse
+
+
+def error_and_limit(
+    result: np.ndarray, definition: Callable[..., Any], *operands: np.ndarray, **options: Any
+) -> tuple[float, float]:
+    """The largest error of `result` against `definition`, and the most that the accuracy rule allows.
+
+    In 16 bits that is twice the error of eager attention with its scores and probabilities rounded
+    to the dtype, plus one rounding of the output. Otherwise it is a share of the largest output.
+    """
+    dtype = operands[0].dtype
+    exact, _ = definition(*operands, **options)
+
+    def distance(other: np.ndarray) -> float:
+        """NaN in other places than the definition's makes this NaN, which meets no limit."""
+        other = other.astype(np.float64)
+        agree = (other == exact) | (np.isnan(other) & np.isnan(exact))
+        return float(np.abs(other[~agree] - exact[~agree]).max(initial=0))
+
+    largest = float(np.abs(exact[np.isfinite(exact)]).max(initial=0))
+    if dtype.name in _RELATIVE_ERROR:
+        return distance(result), _RELATIVE_ERROR[dtype.name] * largest
+    eager, _ = definition(
+        *operands, **options, rounded=lambda x: x.astype(dtype).astype(np.float64)
+    )
+    return distance(result), 2 * distance(eager) + _ROUNDING[dtype.name] * largest
