@@ -1,0 +1,1 @@
+"""How the kernels run: tilings, loop orders and micro-kernels, per kind of target."""

@@ -1,0 +1,1 @@
+"""CPU schedules: the x86 tiers, and `generic` for any CPU that LLVM targets."""

@@ -1,0 +1,153 @@
+"""From a scheduled kernel to LLVM code for one tier.
+
+The passes are listed here because TVM's default pipeline narrows indices to 32 bits, takes scratch
+memory from its own runtime, and deals a parallel loop out in equal, fixed shares.
+"""
+
+from __future__ import annotations
+
+import math
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from tvm_attn.kernels import ir
+from tvm_attn.schedules.x86 import microkernels
+from tvm_attn.spec import SCRATCH_SYMBOL, TIERS, KernelSpec
+
+_AVX512 = {"mcpu": "x86-64-v4", "mattr": ["-prefer-256-bit"]}
+_X86_OPTIONS: dict[str, dict[str, Any]] = {
+    "generic": {"mcpu": "x86-64"},
+    "avx2": {"mcpu": "x86-64-v3"},
+    "avx512": _AVX512,
+    "avx512_bf16": {**_AVX512, "mattr": [*_AVX512["mattr"], "+avx512bf16"]},
+}
+_CACHE_LINE = 64
+
+
+def llvm_target(tier: str) -> tvm.target.Target:
+    on_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    options = _X86_OPTIONS[tier] if on_x86 else {}
+    return tvm.target.Target({"kind": "llvm", **options})
+
+
+def generate(
+    sch: s_tir.Schedule, spec: KernelSpec, target: tvm.target.Target
+) -> tvm.runtime.Module:
+    scratch = _Scratch(sch.mod["main"])
+    module = _run(
+        sch.mod,
+        tirx.transform.BindTarget(target.with_host(target)),
+        s_tir.transform.LowerInitBlock(),
+        _rewrite(tirx.Bind, _conceal),
+        _rewrite(s_tir.SBlock, scratch.place),
+        # These three shrink what is left, the products' sums, to their register tiles.
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.CompactBufferAllocation(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+        _rewrite(tirx.Bind, _reveal),
+        _rewrite(tirx.For, microkernels.expand),
+    )
+    imports = ["task_queue.ll"]
+    if TIERS[spec.target].bf16_dot:
+        imports.append("bf16_dot_model.ll" if spec.modelled else "bf16_dot.ll")
+    module = _run(
+        module,
+        _rewrite(tirx.For, lambda loop: _share_out(loop, scratch, imports)),
+        tirx.transform.ConvertSSA(),
+        tirx.transform.VectorizeLoop(),
+        tirx.transform.UnrollLoop(),
+        tirx.transform.ConvertSSA(),
+        tirx.transform.AnnotateEntryFunc(),
+        tirx.transform.MakePackedAPI(),
+        # With no assertions left, the library needs no symbol of tvm-ffi's to load.
+        tirx.transform.SkipAssert(),
+        tirx.transform.LowerIntrin(),
+    )
+    return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def _run(module: tvm.IRModule, *passes: Any) -> tvm.IRModule:
+    for apply in passes:
+        module = apply(module)
+    return module
+
+
+def _rewrite(kind: type, rewrite: Callable[[Any], Any]) -> Any:
+    """A pass that replaces each node of one kind, innermost first."""
+    return tirx.transform.Apply(
+        lambda function: function.with_body(tvm_ffi.structural_map(function.body, (kind, rewrite)))
+    )
+
+
+def _conceal(bind: tirx.Bind) -> tirx.Bind:
+    """TVM would expand every named value in every index, which doubles the compile time."""
+    if isinstance(bind.var.ty, tvm.ir.PrimType):
+        return tirx.Bind(bind.var, tirx.call_extern(ir.dtype_of(bind.var), "concealed", bind.value))
+    return bind
+
+
+def _reveal(bind: tirx.Bind) -> tirx.Bind:
+    if isinstance(bind.var.ty, tvm.ir.PrimType):
+        return tirx.Bind(bind.var, bind.value.args[1])
+    return bind
+
+
+class _Scratch:
+    """Gives every tile a fixed place in its thread's share of the workspace."""
+
+    def __init__(self, function: tirx.PrimFunc) -> None:
+        parameters = {parameter.name: parameter for parameter in function.params}
+        self.workspace, self.threads = parameters["workspace"], parameters["threads"]
+        self.start = tirx.Var("scratch_start", "int64")
+        self.bytes = 0
+
+    def place(self, block: s_tir.SBlock) -> s_tir.SBlock:
+        registers = [buffer for buffer in block.alloc_buffers if buffer.scope() == "local"]
+        tiles = [buffer for buffer in block.alloc_buffers if buffer.scope() != "local"]
+        if not tiles:
+            return block
+        body = tirx.SeqStmt([*map(self._declare, tiles), block.body])
+        return s_tir.SBlock(
+            block.iter_vars, block.reads, block.writes, block.name_hint, body, None, registers
+        )
+
+    def _declare(self, tile: ir.Buffer) -> tirx.Stmt:
+        address = tirx.handle_add_byte_offset(self.workspace, self.start + self.bytes)
+        size = math.prod(map(int, tile.shape)) * tvm.DataType(str(tile.dtype)).itemsize
+        self.bytes += -(-size // _CACHE_LINE) * _CACHE_LINE
+        return tirx.DeclBuffer(tile, data=tirx.reinterpret(tile.data.ty, address))
+
+
+def _share_out(loop: tirx.For, scratch: _Scratch, imports: list[str]) -> tirx.Stmt:
+    """Turn the parallel loop into one worker per thread, each taking tasks until none is left."""
+    if loop.kind != tirx.ForKind.PARALLEL:
+        return loop
+    zero = ir.index(0)
+    queue, task = (
+        tirx.decl_buffer((ir.index(1),), "int64", name, scope="local", layout=None)
+        for name in ("queue", "task")
+    )
+    taken = tirx.call_extern("int64", "tvm_attn_take_task", queue.data)
+    take = tirx.BufferStore(task, taken, [zero])
+    worker = tirx.Var("worker", "int64")
+    one_task = tirx.SeqStmt([tirx.Bind(loop.loop_var, task[zero]), loop.body, take])
+    work = [
+        tirx.Bind(scratch.start, worker * scratch.bytes),
+        tirx.AllocBuffer(task),
+        take,
+        tirx.While(task[zero] < loop.extent, one_task),
+    ]
+    launch = tirx.For(worker, zero, scratch.threads, loop.kind, tirx.SeqStmt(work))
+    sources = [Path(__file__).with_name(name).read_text() for name in imports]
+    for source in (*sources, f"@{SCRATCH_SYMBOL} = constant i64 {scratch.bytes}\n"):
+        launch = tirx.AttrStmt(zero, "pragma_import_llvm", source, launch)
+    return tirx.SeqStmt([tirx.AllocBuffer(queue), tirx.BufferStore(queue, zero, [zero]), launch])

@@ -1,0 +1,29 @@
+"""Schedules a spec's kernel, generates its code and links it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import tvm
+
+from tvm_attn.compiler.link import link
+from tvm_attn.runtime.cpu import supported_tiers
+from tvm_attn.schedules.x86.forward import schedule_forward
+from tvm_attn.schedules.x86.lowering import generate, llvm_target
+from tvm_attn.schedules.x86.space import Decisions
+from tvm_attn.spec import KernelSpec
+
+
+def build_module(spec: KernelSpec, decisions: Decisions) -> tvm.runtime.Module:
+    target = llvm_target(instruction_tier(spec))
+    return generate(schedule_forward(spec, decisions), spec, target)
+
+
+def instruction_tier(spec: KernelSpec) -> str:
+    return supported_tiers()[-1] if spec.modelled else spec.target
+
+
+def export(module: tvm.runtime.Module, path: Path) -> None:
+    compiled = path.with_suffix(".o")
+    module.write_to_file(str(compiled))
+    link(compiled, path, "-lm", "-Wl,--strip-debug")

@@ -1,0 +1,116 @@
+"""The disk cache of compiled kernels.
+
+A file appears by a rename and ends in a digest of itself, so neither a race, a kill nor a cut-off
+copy can get bad code loaded. There are no locks to go stale: two processes may both compile.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import hashlib
+import importlib.metadata
+import platform
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from tvm_attn.compiler import records
+from tvm_attn.compiler.folders import PACKAGE, kernel_folder
+from tvm_attn.compiler.link import link
+from tvm_attn.runtime.cpu import supported_tiers
+from tvm_attn.runtime.library import LAUNCHER_SOURCE, Launcher
+from tvm_attn.spec import KernelSpec
+
+_DIGEST_BYTES = 32
+_SOURCES = ("spec.py", "compiler/build.py", "compiler/link.py", "kernels/*.py", "schedules/*/*.*")
+
+
+def kernel_file(spec: KernelSpec) -> AbstractContextManager[Path]:
+    """The spec's `.so`, compiled if need be. Load it before leaving the `with`."""
+    decisions = records.decisions_for(spec)
+
+    def compile_to(path: Path) -> None:
+        print(f"tvm-attn: compiling {spec.name} (first use)", file=sys.stderr, flush=True)
+        with _collector_paused():  # TVM and PyTorch load a third faster
+            from tvm_attn.compiler import build
+
+        build.export(build.build_module(spec, decisions), path)
+
+    host = supported_tiers()[-1] if spec.modelled else None
+    return _cached(
+        f"{spec.name}-{_key(spec, decisions, host, _compiler_identity())}.so", compile_to
+    )
+
+
+@functools.cache
+def launcher() -> Launcher:
+    name = f"launcher-{_key(LAUNCHER_SOURCE.read_bytes())}.so"
+    with _cached(name, lambda path: link(LAUNCHER_SOURCE, path, "-std=gnu11", "-pthread")) as path:
+        return Launcher(path)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _key(*parts: object) -> str:
+    system = sys.platform, platform.machine(), platform.libc_ver()
+    return hashlib.sha256(repr((system, parts)).encode()).hexdigest()[:20]
+
+
+@functools.cache
+def _compiler_identity() -> str:
+    """The source that shapes a kernel, and the TVM (and so LLVM) that compiles it."""
+    digest = hashlib.sha256(importlib.metadata.version("apache-tvm").encode())
+    for pattern in _SOURCES:
+        for path in sorted(PACKAGE.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@contextmanager
+def _cached(name: str, make: Callable[[Path], None]) -> Iterator[Path]:
+    stored = kernel_folder() / name
+    if is_whole(stored):
+        yield stored
+        return
+    with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
+        fresh = Path(folder, name)
+        make(fresh)
+        try:
+            _store(stored, fresh.read_bytes())
+        except OSError as error:
+            advice = "set TVM_ATTN_CACHE to a writable folder to keep it"
+            print(f"tvm-attn: cannot cache {name}: {error}; {advice}", file=sys.stderr)
+            stored = fresh
+        yield stored
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
+
+
+def _store(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content + hashlib.sha256(content).digest())
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()

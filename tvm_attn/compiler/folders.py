@@ -1,0 +1,26 @@
+"""Where kernels and tuning records are kept."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+PACKAGE = Path(__file__).parent.parent
+SHIPPED_LOGS = PACKAGE / "tuning_logs"
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("TVM_ATTN_CACHE")
+    return (
+        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("tvm-attn")
+    )
+
+
+def kernel_folder() -> Path:
+    return cache_folder() / "kernels"
+
+
+def user_logs() -> Path:
+    return cache_folder() / "tuning_logs"

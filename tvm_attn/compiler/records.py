@@ -1,0 +1,88 @@
+"""Reads tuned decisions from MetaSchedule's JSON databases, without importing TVM.
+
+A record's trace samples each decision and annotates the root block with it. Further annotations
+name the format, the kernel and the CPU. The last record marked as a winner is the one in use.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tvm_attn.compiler.folders import SHIPPED_LOGS, user_logs
+from tvm_attn.schedules.x86 import space
+from tvm_attn.schedules.x86.space import Decisions
+from tvm_attn.spec import KernelSpec
+
+FORMAT = 1
+PREFIX = "tvm_attn."
+RECORD_FILE = "database_tuning_record.json"
+
+
+@dataclass(frozen=True)
+class Record:
+    kernel: str
+    cpu: str
+    decisions: Decisions
+    is_winner: bool
+    path: Path
+
+
+def kernel_key(spec: KernelSpec) -> str:
+    """Masks, softcap and packing are left out: they all take the plain kernel's decisions."""
+    value_dim = "" if spec.value_dim == spec.head_dim else f"/dv{spec.value_dim}"
+    return f"forward/{spec.dtype}/d{spec.head_dim}{value_dim}"
+
+
+def decisions_for(spec: KernelSpec, *more_logs: Path) -> Decisions:
+    record = winners(spec.target, *more_logs).get(kernel_key(spec))
+    return record.decisions if record else space.default_decisions(spec)
+
+
+def winners(tier: str, *more_logs: Path) -> dict[str, Record]:
+    """The record in use for each kernel. The user's come after the shipped ones, and so win."""
+    folders = (SHIPPED_LOGS, user_logs(), *more_logs)
+    records = (record for logs in folders for record in read(logs, tier))
+    return {record.kernel: record for record in records if record.is_winner}
+
+
+def read(logs: Path, tier: str) -> Iterator[Record]:
+    """A tier's records, oldest first. A line that cannot be used is reported and skipped."""
+    path = logs / tier / RECORD_FILE
+    try:
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                yield _parse(line, tier, path)
+            except (ValueError, TypeError, LookupError, AttributeError) as error:
+                reason = f"{type(error).__name__}: {error}"
+                print(
+                    f"tvm-attn: skipped the record at {path}:{number} ({reason})", file=sys.stderr
+                )
+
+
+def _parse(line: str, tier: str, path: Path) -> Record:
+    _, ((instructions, choices), *_) = json.loads(line)
+    chosen = dict(choices)
+    sampled: dict[str, Any] = {}
+    notes: dict[str, Any] = {}
+    for number, (kind, inputs, attributes, outputs) in enumerate(instructions):
+        if kind == "SampleCategorical":
+            sampled[outputs[0]] = attributes[0][chosen[number]]
+        elif kind == "Annotate":
+            value = sampled.get(inputs[1], inputs[1])
+            name = attributes[0].removeprefix(PREFIX)
+            notes[name] = value.strip('"') if isinstance(value, str) else value
+    if notes["format"] != FORMAT:
+        raise ValueError(f"format {notes['format']}, but this release reads format {FORMAT}")
+    decisions = Decisions(**{name: notes[name] for name in space.NAMES})
+    if not space.is_valid(tier, decisions):
+        raise ValueError(f"{decisions} is outside the search space of {tier}")
+    return Record(notes["kernel"], notes["cpu"], decisions, "winner" in notes, path)

@@ -1,0 +1,139 @@
+"""A schedule's decisions as a MetaSchedule search space, with an XGBoost cost model.
+
+Tile sizes change a flash kernel's structure, which no schedule primitive can. So the space samples
+every decision and annotates a plain definition of attention with it, and `build` then makes the
+real kernel from the annotations. Records therefore outlive changes to the kernel.
+"""
+
+from __future__ import annotations
+
+import random
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import s_tir, te
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+
+from tvm_attn.compiler import records
+from tvm_attn.runtime.cpu import cpu_name
+from tvm_attn.schedules.x86 import space
+from tvm_attn.schedules.x86.lowering import llvm_target
+from tvm_attn.schedules.x86.space import Decisions
+from tvm_attn.spec import KernelSpec
+
+BATCH = 8  # trials between two fits of the cost model
+
+
+def workload(spec: KernelSpec, tokens: int = 1024) -> tvm.IRModule:
+    """softmax(q k^T) v, which identifies a kernel in the database."""
+    q, k = (te.placeholder((tokens, spec.head_dim), spec.dtype, name) for name in "qk")
+    v = te.placeholder((tokens, spec.value_dim), spec.dtype, "v")
+    d, j, n = (te.reduce_axis((0, size)) for size in (spec.head_dim, tokens, tokens))
+    scores = te.compute((tokens, tokens), lambda a, b: te.sum(q[a, d] * k[b, d], d), "scores")
+    total = te.compute((tokens,), lambda a: te.sum(te.exp(scores[a, j]), j), "total")
+    out = te.compute(
+        v.shape, lambda a, c: te.sum(te.exp(scores[a, n]) / total[a] * v[n, c], n), "out"
+    )
+    return tvm.IRModule({"main": te.create_prim_func([q, k, v, out])})
+
+
+def annotate(sch: s_tir.Schedule, spec: KernelSpec, fixed: Decisions | None = None) -> None:
+    """Sample each decision, or take it from `fixed`."""
+    root = sch.get_sblock("root")
+    labels = {"format": records.FORMAT, "kernel": records.kernel_key(spec), "cpu": cpu_name()}
+    for name, label in labels.items():
+        sch.annotate(root, records.PREFIX + name, label)
+    for name, values in space.candidates(spec.target).items():
+        choice = values.index(getattr(fixed, name)) if fixed else None
+        value = sch.sample_categorical(values, [1 / len(values)] * len(values), decision=choice)
+        sch.annotate(root, records.PREFIX + name, value)
+
+
+def decisions_of(sch: s_tir.Schedule) -> Decisions:
+    notes = sch.mod["main"].body.block.annotations
+    return Decisions(*(int(notes[records.PREFIX + name]) for name in space.NAMES))
+
+
+def make_context(spec: KernelSpec, seed: int) -> ms.TuneContext:
+    generator = ms.space_generator.ScheduleFn(
+        lambda sch: annotate(sch, spec),
+        sch_rules=[],
+        postprocs=[_FitsTier(spec.target)],
+        mutator_probs={_ChangeOneDecision(random.Random(seed)): 1.0},
+    )
+    strategy = ms.search_strategy.EvolutionarySearch(
+        population_size=96, init_min_unmeasured=2 * BATCH, genetic_num_iters=2, eps_greedy=0.15
+    )
+    return ms.TuneContext(
+        workload(spec),
+        target=llvm_target(spec.target),
+        space_generator=generator,
+        search_strategy=strategy,
+        rand_state=seed + 1,
+        num_threads=1,
+    )
+
+
+def make_cost_model(spec: KernelSpec) -> ms.CostModel:
+    # The default learning rate diverges on this few samples.
+    config = ms.cost_model.xgb_model.XGBConfig(eta=0.02, max_depth=4)
+    return ms.cost_model.XGBModel(
+        extractor=_Features(spec), config=config, num_warmup_samples=BATCH, num_tuning_cores=1
+    )
+
+
+@derived_object
+class _FitsTier(ms.postproc.PyPostproc):
+    def __init__(self, tier: str) -> None:
+        self.tier = tier
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        pass
+
+    def apply(self, sch: s_tir.Schedule) -> bool:
+        return space.is_valid(self.tier, decisions_of(sch))
+
+    def clone(self) -> Any:
+        return _FitsTier(self.tier)
+
+
+@derived_object
+class _ChangeOneDecision(ms.mutator.PyMutator):
+    def __init__(self, generator: random.Random) -> None:
+        self.generator = generator
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        pass
+
+    def apply(self, trace: s_tir.Trace, _: Any) -> s_tir.Trace:
+        sample = self.generator.choice([step for step in trace.insts if step in trace.decisions])
+        others = [n for n in range(len(sample.attrs[0])) if n != int(trace.decisions[sample])]
+        return trace.with_decision(sample, self.generator.choice(others), remove_postproc=True)
+
+    def clone(self) -> Any:
+        return _ChangeOneDecision(self.generator)
+
+
+@derived_object
+class _Features(ms.feature_extractor.PyFeatureExtractor):
+    """The decisions, and what follows from several of them: register use, waste, cache use."""
+
+    def __init__(self, spec: KernelSpec) -> None:
+        self.spec = spec
+
+    def extract_from(self, context: ms.TuneContext, candidates: list[Any]) -> list[Any]:
+        rows = (self._row(decisions_of(candidate.sch)) for candidate in candidates)
+        return [tvm.runtime.tensor(np.array([row], "float32")) for row in rows]
+
+    def _row(self, decisions: Decisions) -> list[int]:
+        return [
+            *astuple(decisions),
+            decisions.vectors * decisions.key_rows,
+            decisions.vectors * decisions.value_rows,
+            self.spec.value_dim % decisions.value_rows,
+            decisions.vectors * decisions.key_tile,
+            decisions.query_tile + decisions.key_tile,
+        ]
