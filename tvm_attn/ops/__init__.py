@@ -1,0 +1,1 @@
+"""The public functions: each checks its arguments, names a kernel spec and calls the kernel."""

@@ -1,0 +1,192 @@
+"""Argument checks. Each error names the argument, what came and what was expected."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvm_attn.runtime.tensors import NumpyView, View, describe, overlap, overlaps_itself
+from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM, UNBOUNDED
+
+_FLOATS = "float32, bfloat16, float16 or float64"
+_LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": float(np.finfo(np.float64).max)}
+
+
+def operands(q: Any, k: Any, v: Any, axes: str) -> tuple[View, View, View]:
+    """Views of q, k and v, of one float dtype, with one axis for each letter of `axes`."""
+    views = query, key, value = describe("q", q), describe("k", k), describe("v", v)
+    if query.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"q: got dtype {query.dtype}, expected {_FLOATS}")
+    for name, view in (("q", query), ("k", key), ("v", value)):
+        if view.dtype != query.dtype:
+            raise TypeError(f"{name}: got dtype {view.dtype}, expected q's {query.dtype}")
+        if len(view.shape) != len(axes):
+            expected = f"{len(axes)} axes, [{', '.join(axes.upper())}]"
+            raise ValueError(f"{name}: got shape {tuple(view.shape)}, expected {expected}")
+        if not 1 <= view.shape[-1] <= MAX_HEAD_DIM:
+            raise ValueError(
+                f"{name}: got head size {view.shape[-1]}, expected 1 to {MAX_HEAD_DIM}"
+            )
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"k: got head size {key.shape[-1]}, expected q's {query.shape[-1]}")
+    return views
+
+
+def head_groups(heads: int, k_heads: int, v_heads: int, k_tokens: int, v_tokens: int) -> None:
+    if heads % k_heads if k_heads else heads:
+        raise ValueError(f"k: got {k_heads} heads, expected a divisor of q's {heads} heads")
+    if v_heads != k_heads:
+        raise ValueError(f"v: got {v_heads} heads, expected k's {k_heads}")
+    if v_tokens != k_tokens:
+        raise ValueError(f"v: got {v_tokens} tokens, expected k's {k_tokens}")
+
+
+def batch_stride(name: str, view: View, batch: int) -> int:
+    if view.shape[0] == 1:
+        return 0
+    if view.shape[0] != batch:
+        raise ValueError(f"{name}: got a batch of {view.shape[0]}, expected q's {batch} or 1")
+    return view.strides[0]
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, np.bool_ | numbers.Integral) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name}: got {value!r}, expected True or False")
+
+
+def number(name: str, value: Any, real: str = "float64") -> float:
+    """A real number that is finite in the dtype `real`."""
+    if type(value) is not float:
+        if getattr(value, "shape", None) == () and not getattr(value, "requires_grad", False):
+            value = value.item()
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name}: got {value!r}, expected a real number")
+    if not abs(value) <= _LARGEST[real]:
+        raise ValueError(f"{name}: got {value!r}, expected a number that is finite in {real}")
+    return float(value)
+
+
+def softcap(value: Any, scale: float, real: str) -> float:
+    cap = number("softcap", value, real)
+    if cap <= 0:
+        raise ValueError(f"softcap: got {value!r}, expected a positive number, or None for no cap")
+    number("scale / softcap", scale / cap, real)
+    return cap
+
+
+def dropout(probability: Any, seed: Any) -> None:
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
+        raise TypeError(f"seed: got {seed!r}, expected an integer or None")
+    if not 0 <= number("dropout_p", probability) <= 1:
+        raise ValueError(f"dropout_p: got {probability!r}, expected a probability from 0 to 1")
+    if probability:
+        raise NotImplementedError(
+            f"dropout_p: got {probability!r}, expected 0, because tvm_attn has no dropout yet"
+        )
+
+
+def band(causal: Any, window: Any, align: Any, lengths: str | None) -> tuple[int, int, bool]:
+    """(left, right, bottom_right). `lengths` says how L and S differ, if they may."""
+    left = right = UNBOUNDED
+    if window is not None:
+        if not isinstance(window, tuple | list) or len(window) != 2:
+            raise TypeError(f"window: got {window!r}, expected a pair (left, right)")
+        left, right = _bound(window[0], window), _bound(window[1], window)
+    if flag("causal", causal):
+        right = 0
+    if align is None:
+        if lengths and min(left, right) < UNBOUNDED:
+            raise ValueError(
+                f"align: got None, but causal or window is on and {lengths}. Expected 'top_left' "
+                "(query i is at position i, as in PyTorch) or 'bottom_right' (at i + S - L: the "
+                "queries are the last tokens, as with a KV cache)"
+            )
+    elif not isinstance(align, str) or align not in ("top_left", "bottom_right"):
+        raise ValueError(f"align: got {align!r}, expected 'top_left', 'bottom_right' or None")
+    return left, right, align == "bottom_right"
+
+
+def _bound(bound: Any, window: Any) -> int:
+    if bound is None:
+        return UNBOUNDED
+    if type(bound) is not int and (
+        isinstance(bound, bool) or not isinstance(bound, numbers.Integral)
+    ):
+        raise TypeError(f"window: got {window!r}, expected each side to be an integer or None")
+    if bound < 0:
+        raise ValueError(
+            f"window: got {window!r}, expected sides of 0 or more, or None for no bound"
+        )
+    return min(int(bound), UNBOUNDED)
+
+
+def mask(tensor: Any, scores: tuple[int, int, int, int]) -> tuple[View, list[int]]:
+    """The mask's view, and its strides once broadcast to the shape of the scores."""
+    view = describe("mask", tensor)
+    if view.dtype != "bool" and view.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"mask: got dtype {view.dtype}, expected bool, {_FLOATS}")
+    strides = [0, 0, 0, 0]
+    for axis, size in enumerate(view.shape, -len(view.shape)):
+        if axis < -4 or size not in (1, scores[axis]):
+            raise ValueError(
+                f"mask: got shape {tuple(view.shape)}, expected one that broadcasts to "
+                f"[B, H, L, S] = {scores}"
+            )
+        if size > 1:
+            strides[axis] = view.strides[axis]
+    return view, strides
+
+
+def sinks(tensor: Any, heads: int) -> tuple[View, View]:
+    """The sinks' view, and the dense float64 form that the kernel reads."""
+    view = describe("sinks", tensor)
+    if view.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"sinks: got dtype {view.dtype}, expected {_FLOATS}")
+    if tuple(view.shape) != (heads,):
+        raise ValueError(f"sinks: got shape {tuple(view.shape)}, expected [H] = ({heads},)")
+    return view, NumpyView(view.numpy().astype(np.float64))
+
+
+def offsets(name: str, tensor: Any) -> View:
+    view = describe(name, tensor)
+    if view.dtype not in ("int32", "int64"):
+        raise TypeError(f"{name}: got dtype {view.dtype}, expected int32 or int64")
+    if len(view.shape) != 1 or view.shape[0] < 1:
+        raise ValueError(f"{name}: got shape {tuple(view.shape)}, expected [sequences + 1]")
+    return view
+
+
+def offset_values(name: str, view: View, tokens: int) -> None:
+    """The kernel makes this check itself, quicker. This one says what is wrong."""
+    values = view.numpy()
+    if values[0] != 0:
+        raise ValueError(f"{name}: got a first offset of {values[0]}, expected 0")
+    for n in np.flatnonzero(values[1:] < values[:-1])[:1]:
+        fall = f"{values[n]} then {values[n + 1]} at index {n + 1}"
+        raise ValueError(f"{name}: got {fall}, expected offsets that never fall")
+    if values[-1] != tokens:
+        raise ValueError(f"{name}: got a last offset of {values[-1]}, expected the {tokens} tokens")
+
+
+def out(tensor: Any, shape: Sequence[int], dtype: str, inputs: Iterable[tuple[str, View]]) -> View:
+    view = describe("out", tensor)
+    if view.dtype != dtype:
+        raise TypeError(f"out: got dtype {view.dtype}, expected q's {dtype}")
+    if tuple(view.shape) != shape:
+        raise ValueError(f"out: got shape {tuple(view.shape)}, expected {shape}")
+    if not view.is_writable():
+        raise ValueError("out: got a read-only tensor, expected a writable one")
+    if overlaps_itself(view):
+        raise ValueError("out: got a tensor whose elements overlap, expected distinct ones")
+    for name, other in inputs:
+        if overlap(view, other):
+            raise ValueError(f"out: got a tensor that overlaps {name}, expected separate memory")
+        if other.tracks_gradient() or view.tracks_gradient():
+            raise ValueError("out: got a tensor beside one that requires grad, expected None then")
+    return view

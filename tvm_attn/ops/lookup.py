@@ -1,0 +1,43 @@
+"""Finds a spec's kernel: already loaded, else in the disk cache, else compiled now."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+
+from tvm_attn.runtime.cpu import Target
+from tvm_attn.runtime.library import Kernel
+from tvm_attn.spec import FORWARD_PARAMETERS, KernelSpec
+
+_lock = threading.Lock()
+_loaded: dict[KernelSpec, Kernel] = {}
+
+
+@functools.cache
+def find_kernel(
+    op: str, dtype: str, dims: tuple[int, int], mask: str | None, softcap: bool, target: Target
+) -> Kernel:
+    """Keyed on plain values, because building a spec would take a tenth of a call's overhead."""
+    spec = KernelSpec(op, dtype, *dims, target.tier, mask, softcap, modelled=target.modelled)
+    with _lock:  # so that threads that all miss compile once
+        if spec not in _loaded:
+            _loaded[spec] = _load(spec)
+        return _loaded[spec]
+
+
+def _load(spec: KernelSpec) -> Kernel:
+    from tvm_attn.compiler import cache
+
+    launcher = cache.launcher()
+    with cache.kernel_file(spec) as path:
+        return Kernel(path, FORWARD_PARAMETERS, launcher)
+
+
+def _renew_lock() -> None:
+    """The thread that held the lock does not exist in a forked child."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

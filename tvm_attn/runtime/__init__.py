@@ -1,0 +1,1 @@
+"""What a call needs: tensors, the CPU, threads and loaded kernels. Nothing here imports TVM."""

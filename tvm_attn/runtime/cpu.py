@@ -1,0 +1,96 @@
+"""Which tier this CPU runs."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tvm_attn.spec import TIERS
+
+# Everything that LLVM may use for a tier, beyond the tiers below it, as Linux names it.
+_FEATURES = {
+    "generic": "",
+    "avx2": "ssse3 sse4_1 sse4_2 popcnt avx avx2 fma f16c bmi1 bmi2 abm movbe",
+    "avx512": "avx512f avx512bw avx512cd avx512dq avx512vl",
+    "avx512_bf16": "avx512_bf16",
+}
+
+
+class Target(NamedTuple):
+    tier: str
+    modelled: bool = False
+
+
+_selected: Target | None = None
+
+
+@functools.cache
+def _cpuinfo() -> dict[str, str]:
+    """The first CPU's entry. Linux leaves out the flags whose registers it does not save."""
+    fields = {}
+    try:
+        with open("/proc/cpuinfo") as lines:
+            for line in lines:
+                if not line.strip():
+                    break
+                name, _, value = line.partition(":")
+                fields[name.strip()] = value.strip()
+    except OSError:
+        pass
+    return fields
+
+
+def cpu_name() -> str:
+    info = _cpuinfo()
+    if "model name" not in info or "cpu family" not in info:
+        return platform.machine()
+    return f"{info['model name']} (family {info['cpu family']}, model {info.get('model')})"
+
+
+def tiers_for(flags: Set[str]) -> list[str]:
+    """The tiers that a CPU with these flags runs, lowest first."""
+    tiers = []
+    for tier in TIERS:
+        if not flags >= set(_FEATURES[tier].split()):
+            break
+        tiers.append(tier)
+    return tiers
+
+
+def supported_tiers() -> list[str]:
+    return tiers_for(set(_cpuinfo().get("flags", "").split()))
+
+
+def require_tier(tier: str, source: str) -> str:
+    """`tier`, if this CPU runs it. `source` says who asked for it."""
+    supported = supported_tiers()
+    if tier not in supported:
+        problem = "needs instructions that this CPU lacks" if tier in TIERS else "is not a tier"
+        raise ValueError(f"{source}: {tier!r} {problem}; expected one of {', '.join(supported)}")
+    return tier
+
+
+def current_target() -> Target:
+    """The best tier, or the one that TVM_ATTN_TARGET named at the first call."""
+    global _selected
+    if _selected is None:
+        forced = os.environ.get("TVM_ATTN_TARGET", "").strip()
+        _selected = Target(
+            require_tier(forced, "TVM_ATTN_TARGET") if forced else supported_tiers()[-1]
+        )
+    return _selected
+
+
+@contextmanager
+def using_tier(tier: str) -> Iterator[None]:
+    """For tests: run a tier's schedule, through a model of its instructions if the CPU lacks it."""
+    global _selected
+    previous, _selected = _selected, Target(tier, modelled=tier not in supported_tiers())
+    try:
+        yield
+    finally:
+        _selected = previous

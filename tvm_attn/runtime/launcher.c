@@ -1,0 +1,137 @@
+// Calls a kernel and runs its parallel loop: on PyTorch's OpenMP threads when given them, and
+// otherwise on a pool of its own. TVM's pool pins its threads, which starves PyTorch's.
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+enum { OUT_OF_MEMORY = -1, KERNEL_FAILED = -2 };
+enum { IDLE_YIELDS = 200 };  // a worker stays awake this long, in case calls come back to back
+
+// The parts of tvm-ffi's and TVM's ABI that a kernel uses.
+typedef struct { int32_t type, padding; int64_t bits; } Value;
+typedef struct { void *barrier; int32_t count; } Group;
+typedef int (*Entry)(void *self, const Value *args, int32_t count, Value *result);
+typedef int (*Share)(int id, Group *group, void *closure);
+typedef void (*OpenMP)(void (*body)(void *), void *data, unsigned threads, unsigned flags);
+
+typedef struct {
+  Entry entry;
+  const int32_t *types;  // of all the kernel's parameters
+  int64_t count, scratch_bytes;
+  OpenMP openmp;
+  int64_t threads;
+  int64_t values[];  // of the parameters after threads, workspace and status
+} Call;
+
+typedef struct {
+  Share share;
+  void *closure;
+  Group group;
+  atomic_int next, finished, failed;
+} Job;
+
+static _Thread_local const Call *current_call;
+
+static void run_share(Job *job, int id) {
+  if (job->share(id, &job->group, job->closure)) job->failed = 1;
+  job->finished++;  // the job may be gone after this
+}
+
+static void run_on_team(void *data) {
+  Job *job = data;
+  for (int id; (id = job->next++) < job->group.count;) run_share(job, id);
+}
+
+static struct Pool {
+  pthread_mutex_t turn, lock;  // one job at a time; the fields below
+  pthread_cond_t posted;
+  Job *job;
+  atomic_int unclaimed;
+  int workers;
+} pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0, 0, 0};
+
+static int claim_and_run(int wait) {
+  pthread_mutex_lock(&pool.lock);
+  while (wait && !pool.unclaimed) pthread_cond_wait(&pool.posted, &pool.lock);
+  Job *job = pool.job;
+  int id = pool.unclaimed ? --pool.unclaimed : -1;
+  pthread_mutex_unlock(&pool.lock);
+  if (id >= 0) run_share(job, id);
+  return id >= 0;
+}
+
+static void *work(void *unused) {
+  for (;;) {
+    for (int n = 0; n < IDLE_YIELDS && !pool.unclaimed; n++) sched_yield();
+    claim_and_run(1);
+  }
+  return unused;
+}
+
+// The caller runs whatever no worker has claimed, so a slow or missing worker delays nothing.
+static void run_on_pool(Job *job) {
+  int count = job->group.count;
+  pthread_mutex_lock(&pool.turn);
+  pthread_t thread;
+  for (; pool.workers < count - 1 && !pthread_create(&thread, NULL, work, NULL); pool.workers++)
+    pthread_detach(thread);
+  pthread_mutex_lock(&pool.lock);
+  pool.job = job;
+  pool.unclaimed = count;
+  pthread_mutex_unlock(&pool.lock);
+  for (int n = 1; n < count; n++) pthread_cond_signal(&pool.posted);
+  while (claim_and_run(0)) {}
+  while (job->finished < count) sched_yield();
+  pthread_mutex_unlock(&pool.turn);
+}
+
+int tvm_attn_parallel_launch(Share share, void *closure, int requested) {
+  (void)requested;
+  Job job = {share, closure, {NULL, (int32_t)current_call->threads}, 0, 0, 0};
+  if (job.group.count == 1) run_share(&job, 0);
+  else if (current_call->openmp) current_call->openmp(run_on_team, &job, job.group.count, 0);
+  else run_on_pool(&job);
+  return -job.failed;
+}
+
+// Each calling thread keeps its largest workspace until it ends.
+static pthread_key_t workspace_key;
+static _Thread_local size_t workspace_bytes;
+
+static void *workspace(size_t bytes) {
+  void *memory = pthread_getspecific(workspace_key);
+  if (bytes > workspace_bytes) {
+    free(memory);
+    memory = aligned_alloc(64, bytes);
+    workspace_bytes = memory ? bytes : 0;
+    pthread_setspecific(workspace_key, memory);
+  }
+  return memory;
+}
+
+// Returns the kernel's status word, or one of the negative codes above.
+int64_t tvm_attn_call(const Call *call) {
+  int64_t status = 0;
+  void *memory = workspace(call->threads * call->scratch_bytes);
+  if (!memory) return OUT_OF_MEMORY;
+  const int64_t common[] = {call->threads, (intptr_t)memory, (intptr_t)&status};
+  Value args[call->count], result = {0, 0, 0};
+  for (int n = 0; n < call->count; n++)
+    args[n] = (Value){call->types[n], 0, n < 3 ? common[n] : call->values[n - 3]};
+  current_call = call;
+  return call->entry(NULL, args, (int32_t)call->count, &result) ? KERNEL_FAILED : status;
+}
+
+// A forked child has none of the parent's workers, and its locks may have been held.
+static void forget_workers(void) {
+  pool = (struct Pool){
+      PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0, 0, 0};
+}
+
+__attribute__((constructor)) static void set_up(void) {
+  pthread_key_create(&workspace_key, free);
+  pthread_atfork(NULL, NULL, forget_workers);
+}

@@ -1,0 +1,61 @@
+"""Loads compiled kernels and calls them.
+
+Kernels follow tvm-ffi's calling convention but are called through ctypes, which releases the GIL:
+importing `tvm_ffi` would import PyTorch wherever it is installed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tvm_attn.runtime.threads import shared_team
+from tvm_attn.spec import COMMON_PARAMETERS, ENTRY_SYMBOL, SCRATCH_SYMBOL, Parameter
+
+LAUNCHER_SOURCE = Path(__file__).with_name("launcher.c")
+_FFI_TYPES = {"int64": 1, "float64": 3, "pointer": 4}
+_FORMATS = {"int64": "q", "float64": "d", "pointer": "Q"}
+_OUT_OF_MEMORY = -1
+
+
+def _address(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+class Launcher:
+    """The loaded `launcher.c`. All kernels share one, and so share its threads."""
+
+    def __init__(self, path: Path) -> None:
+        library = ctypes.CDLL(str(path))
+        self.parallel_launch = _address(library.tvm_attn_parallel_launch)
+        self.call = library.tvm_attn_call
+        self.call.restype = ctypes.c_int64
+
+
+class Kernel:
+    def __init__(self, path: Path, parameters: Sequence[Parameter], launcher: Launcher) -> None:
+        library = ctypes.CDLL(str(path))
+        ctypes.c_void_p.in_dll(
+            library, "__TVMBackendParallelLaunch"
+        ).value = launcher.parallel_launch
+        types = [_FFI_TYPES[kind] for _, kind in (*COMMON_PARAMETERS, *parameters)]
+        self._types = (ctypes.c_int32 * len(types))(*types)
+        self.scratch_bytes = ctypes.c_int64.in_dll(library, SCRATCH_SYMBOL).value
+        # The two halves of the launcher's `Call`.
+        entry, table = _address(library[ENTRY_SYMBOL]), ctypes.addressof(self._types)
+        self._head = struct.pack("QQqq", entry, table, len(types), self.scratch_bytes)
+        self._pack = struct.Struct("Qq" + "".join(_FORMATS[kind] for _, kind in parameters)).pack
+        self._call = launcher.call
+
+    def __call__(self, threads: int, values: Sequence[float]) -> int:
+        """Run with these values of the parameters, and return the status word."""
+        team = shared_team() if threads > 1 else 0
+        status: int = self._call(self._head + self._pack(team, threads, *values))
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError(f"no memory for {threads} times {self.scratch_bytes} scratch bytes")
+        if status < 0:
+            raise RuntimeError("an attention kernel failed")
+        return status

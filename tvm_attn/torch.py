@@ -1,0 +1,156 @@
+"""PyTorch's `scaled_dot_product_attention` on these kernels, as a `torch.library` operator."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tvm_attn.ops import checks, forward
+from tvm_attn.runtime.torch_tensors import NO_GRADIENT
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+@torch.library.custom_op("tvm_attn::attention", mutates_args=())
+def attention_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    layout: str = "bhld",
+) -> Tensor:
+    """`tvm_attn.attention` with top-left `causal`, in the form that `torch.compile` can trace."""
+    options: dict[str, Any] = {"mask": mask, "scale": scale, "softcap": softcap, "sinks": sinks}
+    result: Tensor = forward.attention(
+        q, k, v, causal=causal, align="top_left", layout=layout, **options
+    )
+    return result
+
+
+@attention_op.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *options: Any, **named: Any) -> Tensor:
+    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+
+
+# An operator of its own, so that a compiled model fails when a gradient is computed, and not
+# already when its backward graph is traced.
+@torch.library.custom_op("tvm_attn::missing_gradient", mutates_args=())
+def _missing_gradient(incoming: Tensor, of: Tensor) -> Tensor:
+    raise NotImplementedError(NO_GRADIENT)
+
+
+@_missing_gradient.register_fake
+def _(incoming: Tensor, of: Tensor) -> Tensor:
+    return torch.empty_like(of)
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+
+
+def _backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+    pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+    return tuple(_missing_gradient(incoming, value) if needed else None for value, needed in pairs)
+
+
+attention_op.register_autograd(_backward, setup_context=_save_inputs)
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The tensors in the dtype that CPU autocast gives PyTorch's own attention."""
+    if not torch.is_autocast_enabled("cpu"):
+        return tensors
+    dtype = torch.get_autocast_dtype("cpu")
+    return tuple(
+        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
+    )
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`, forward only."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name}: got {type(tensor).__name__}, expected a torch tensor")
+        if tensor.dim() < 2:
+            raise ValueError(f"{name}: got shape {tuple(tensor.shape)}, expected 2 or more axes")
+    if dropout_p != 0:
+        checks.dropout(dropout_p, None)
+    query, key, value = autocast(query, key, value)
+    if attn_mask is not None:
+        attn_mask, is_causal = _unwrap_mask(attn_mask, is_causal)
+
+    rank = max(query.dim(), key.dim(), value.dim())
+    q, k, v = (_with_rank(x, max(rank, 4)) for x in (query, key, value))
+    heads, kv_heads = _count_heads(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)
+    batch = _common_batch(q, k, v)
+    if attn_mask is not None and attn_mask.dim() > max(rank, 2):
+        raise ValueError(
+            f"attn_mask: got shape {tuple(attn_mask.shape)}, expected at most {rank} axes"
+        )
+    if attn_mask is not None and len(batch) > 1:
+        attn_mask = _with_rank(attn_mask, rank)
+        attn_mask = _flatten_batch(attn_mask, batch, attn_mask.shape[-3])
+    if v.shape[-3] not in (1, kv_heads) or k.shape[-3] not in (1, kv_heads):
+        k, v = (x.repeat_interleave(kv_heads // x.shape[-3], -3) for x in (k, v))
+    q, k, v = _flatten_batch(q, batch, heads), *(_flatten_batch(x, batch, kv_heads) for x in (k, v))
+    out: Tensor = attention_op(q, k, v, attn_mask, is_causal, scale)
+    return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
+
+
+def _unwrap_mask(mask: Tensor, is_causal: bool) -> tuple[Tensor | None, bool]:
+    """`torch.nn.attention.bias.CausalBias` is a tensor whose memory means nothing."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attn_mask: got {type(mask).__name__}, expected a torch tensor or None")
+    if type(mask).__name__ != "CausalBias":
+        return mask, is_causal
+    bias: Any = mask
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        return None, True
+    everything = torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool)
+    return everything.tril(bias.seq_len_kv - bias.seq_len_q), is_causal
+
+
+def _count_heads(q_heads: int, k_heads: int, v_heads: int, enable_gqa: bool) -> tuple[int, int]:
+    """(H, Hkv). Without `enable_gqa` the heads broadcast like any other leading axis."""
+    heads = q_heads if enable_gqa or q_heads != 1 else max(k_heads, v_heads)
+    for name, count in (("key", k_heads), ("value", v_heads)):
+        if count != heads and count != 1 and not (enable_gqa and count and heads % count == 0):
+            expected = "a divisor of that" if enable_gqa else "as many, or enable_gqa=True"
+            raise ValueError(f"{name}: got {count} heads for query's {heads}, expected {expected}")
+    return heads, k_heads if k_heads == v_heads else math.lcm(k_heads, v_heads)
+
+
+def _common_batch(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    batch = []
+    for sizes in zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True):
+        others = [size for size in sizes if size != 1]
+        if any(size != others[0] for size in others):
+            shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+            raise ValueError(f"query, key, value: got {shapes}, expected batch axes that broadcast")
+        batch.append(others[0] if others else 1)
+    return tuple(batch)
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
+
+
+def _flatten_batch(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    shape = (*batch, heads, *tensor.shape[-2:])
+    return (tensor if tensor.shape == shape else tensor.expand(shape)).flatten(0, -4)
