@@ -78,27 +78,25 @@ def varlen_attention(
     return out, lse
 
 
-def error_and_limit(
-    result: np.ndarray, definition: Callable[..., Any], *operands: np.ndarray, **options: Any
-) -> tuple[float, float]:
-    """The largest error of `result` against `definition`, and the most that the accuracy rule allows.
+def distance(result: np.ndarray, exact: np.ndarray) -> float:
+    """The largest error. NaN in other places than `exact` makes it NaN, which meets no limit."""
+    result = result.astype(np.float64)
+    agree = (result == exact) | (np.isnan(result) & np.isnan(exact))
+    return float(np.abs(result[~agree] - exact[~agree]).max(initial=0))
+
+
+def result_and_limit(
+    definition: Callable[..., Any], *operands: np.ndarray, **options: Any
+) -> tuple[np.ndarray, float]:
+    """The exact output, and the largest error that the accuracy rule allows.
 
     In 16 bits that is twice the error of eager attention with its scores and probabilities rounded
     to the dtype, plus one rounding of the output. Otherwise it is a share of the largest output.
     """
     dtype = operands[0].dtype
     exact, _ = definition(*operands, **options)
-
-    def distance(other: np.ndarray) -> float:
-        """NaN in other places than the definition's makes this NaN, which meets no limit."""
-        other = other.astype(np.float64)
-        agree = (other == exact) | (np.isnan(other) & np.isnan(exact))
-        return float(np.abs(other[~agree] - exact[~agree]).max(initial=0))
-
     largest = float(np.abs(exact[np.isfinite(exact)]).max(initial=0))
     if dtype.name in _RELATIVE_ERROR:
-        return distance(result), _RELATIVE_ERROR[dtype.name] * largest
-    eager, _ = definition(
-        *operands, **options, rounded=lambda x: x.astype(dtype).astype(np.float64)
-    )
-    return distance(result), 2 * distance(eager) + _ROUNDING[dtype.name] * largest
+        return exact, _RELATIVE_ERROR[dtype.name] * largest
+    eager, _ = definition(*operands, **options, rounded=lambda x: x.astype(dtype).astype(float))
+    return exact, 2 * distance(eager, exact) + _ROUNDING[dtype.name] * largest

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -53,10 +53,11 @@ class KernelSpec:
         parts += ["softcap"] * self.softcap
         return "-".join([*parts, self.target, *["modelled"] * self.modelled])
 
-    @property
-    def real_dtype(self) -> str:
-        """The dtype of sums and of the lse."""
-        return "float64" if self.dtype == "float64" else "float32"
+    def on_lowest_tier(self) -> KernelSpec:
+        """The bfloat16 instructions change no other dtype's code, so those share avx512's."""
+        if self.target == "avx512_bf16" and self.dtype != "bfloat16":
+            return replace(self, target="avx512")
+        return self
 
 
 class Parameter(NamedTuple):

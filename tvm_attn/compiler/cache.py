@@ -46,6 +46,13 @@ def kernel_file(spec: KernelSpec) -> AbstractContextManager[Path]:
     )
 
 
+def stored_kernels() -> list[str]:
+    names = {
+        path.name.rpartition("-")[0] for path in kernel_folder().glob("*.so") if is_whole(path)
+    }
+    return sorted(names - {"launcher"})
+
+
 @functools.cache
 def launcher() -> Launcher:
     name = f"launcher-{_key(LAUNCHER_SOURCE.read_bytes())}.so"

@@ -64,7 +64,10 @@ class Bench:
         self.spec = spec
         scale = (get_num_threads() + 1) // 2
         self.timed = [_Problem(spec, (shape[0] * scale, *shape[1:])) for shape in _TIMED]
-        self.checked = _Problem(spec, _CHECKED)
+        self.checked = one = _Problem(spec, _CHECKED)
+        self.exact, self.limit = reference.result_and_limit(
+            reference.attention, one.q, one.k, one.v, causal=True, align="bottom_right"
+        )
 
     def build(self, decisions: Decisions) -> Kernel:
         with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
@@ -74,10 +77,7 @@ class Bench:
         problem = self.checked
         problem.out[...] = np.nan
         problem.run(kernel)
-        operands = problem.q, problem.k, problem.v
-        error, limit = reference.error_and_limit(
-            problem.out, reference.attention, *operands, causal=True, align="bottom_right"
-        )
+        error, limit = reference.distance(problem.out, self.exact), self.limit
         if not error <= limit:
             raise RuntimeError(f"{self.spec.name} with {decisions} is off by {error}, over {limit}")
         return kernel

@@ -16,7 +16,7 @@ from typing import Any
 from tvm_attn.compiler.folders import SHIPPED_LOGS, user_logs
 from tvm_attn.schedules.x86 import space
 from tvm_attn.schedules.x86.space import Decisions
-from tvm_attn.spec import KernelSpec
+from tvm_attn.spec import FLOAT_DTYPES, KernelSpec
 
 FORMAT = 1
 PREFIX = "tvm_attn."
@@ -41,6 +41,16 @@ def kernel_key(spec: KernelSpec) -> str:
 def decisions_for(spec: KernelSpec, *more_logs: Path) -> Decisions:
     record = winners(spec.target, *more_logs).get(kernel_key(spec))
     return record.decisions if record else space.default_decisions(spec)
+
+
+def in_use(tier: str) -> dict[str, Record]:
+    """The records that calls on this tier follow, some of which a lower tier holds."""
+
+    def holder(kernel: str) -> str:
+        return KernelSpec("attention", kernel.split("/")[1], 1, 1, tier).on_lowest_tier().target
+
+    found = {other: winners(other) for other in {holder(f"/{dtype}") for dtype in FLOAT_DTYPES}}
+    return {k: one for other in found for k, one in found[other].items() if holder(k) == other}
 
 
 def winners(tier: str, *more_logs: Path) -> dict[str, Record]:

@@ -73,6 +73,7 @@ def tune(
     while candidates := context.generate_measure_candidates():
         results = []
         for candidate in candidates:
+            on_trial()
             decisions = search.decisions_of(candidate.sch)
             kernel = bench.build(decisions)
             times, beside = bench.race([kernel, yardstick], _TRIAL_ROUNDS)
@@ -81,7 +82,6 @@ def tune(
             ratio = time_ratio(times, beside)
             results.append(ms.runner.RunnerResult([ratio], None))
             measured.append((ratio, decisions, kernel))
-            on_trial()
         context.notify_runner_results(candidates, results)
         model.update(context, candidates, results)
     context.post_tuning()

@@ -20,6 +20,7 @@ def find_kernel(
 ) -> Kernel:
     """Keyed on plain values, because building a spec would take a tenth of a call's overhead."""
     spec = KernelSpec(op, dtype, *dims, target.tier, mask, softcap, modelled=target.modelled)
+    spec = spec.on_lowest_tier()
     with _lock:  # so that threads that all miss compile once
         if spec not in _loaded:
             _loaded[spec] = _load(spec)

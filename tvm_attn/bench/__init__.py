@@ -1,0 +1,1 @@
+"""The benchmark: each case is checked, then timed beside the peers that are installed."""

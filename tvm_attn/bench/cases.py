@@ -1,0 +1,93 @@
+"""The operator cases: their operands, their work, and how a result is checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tvm_attn import reference
+from tvm_attn.runtime.tensors import numpy_dtype
+
+Forms = Mapping[str, Callable[[], Any]]  # the ways in which one contender can run one case
+_CHECKED_ROWS = 48
+
+
+@dataclass(frozen=True)
+class Operands:
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    mask: np.ndarray | None  # [B,1,1,S]
+
+
+@dataclass(frozen=True)
+class Attention:
+    group: str
+    dtype: str
+    shape: tuple[int, int, int, int, int, int]  # B, H, Hkv, L, S, D
+    causal: bool = False
+    padded: bool = False
+
+    @property
+    def name(self) -> str:
+        words = [",".join(map(str, self.shape))]
+        return " ".join(words + ["causal"] * self.causal + ["padded"] * self.padded)
+
+    def lengths(self) -> np.ndarray:
+        batch, *_, keys, _ = self.shape
+        return np.linspace(keys, keys // 2 if self.padded else keys, batch).astype(np.int64)
+
+    def operands(self) -> Operands:
+        batch, heads, kv_heads, queries, keys, width = self.shape
+        generator, dtype = np.random.default_rng(0), numpy_dtype(self.dtype)
+        q, k, v = (
+            generator.standard_normal((batch, *axes, width), "float32").astype(dtype, copy=False)
+            for axes in ((heads, queries), (kv_heads, keys), (kv_heads, keys))
+        )
+        mask = np.arange(keys) < self.lengths()[:, None, None, None] if self.padded else None
+        return Operands(q, k, v, mask)
+
+    def flops(self) -> int:
+        """Two products, over the visible pairs."""
+        batch, heads, _, queries, _, width = self.shape
+        hidden = batch * queries * (queries - 1) // 2 if self.causal else 0
+        return 4 * heads * width * (queries * int(self.lengths().sum()) - hidden)
+
+    def bytes_read(self) -> int:
+        batch, heads, kv_heads, queries, _, width = self.shape
+        rows = batch * heads * queries + 2 * kv_heads * int(self.lengths().sum())
+        return rows * width * numpy_dtype(self.dtype).itemsize
+
+    def sample(self, result: np.ndarray) -> np.ndarray:
+        """The part of a `[B,H,L,D]` result that is checked: some rows of the last sequence."""
+        return np.array(result[-1:, :, self._rows()])
+
+    def errors(self, samples: Mapping[Any, np.ndarray]) -> dict[Any, float]:
+        """Each sample's error, as a share of what the accuracy rule allows."""
+        (*_, queries, keys, _), rows, data = self.shape, self._rows(), self.operands()
+        seen = np.arange(keys) < self.lengths()[-1]
+        if self.causal:
+            seen = seen & (np.arange(keys) <= rows[:, None] + keys - queries)
+        operands = self.sample(data.q), data.k[-1:], data.v[-1:]
+        exact, limit = reference.result_and_limit(reference.attention, *operands, mask=seen)
+        return {name: reference.distance(one, exact) / limit for name, one in samples.items()}
+
+    def _rows(self) -> np.ndarray:
+        queries = self.shape[3]
+        return np.unique(np.linspace(0, queries - 1, _CHECKED_ROWS).astype(np.int64))
+
+
+def prefill(dtype: str) -> list[Attention]:
+    return [
+        Attention("prefill", dtype, (8, 12, 12, 128, 128, 64)),
+        Attention("prefill", dtype, (4, 12, 12, 512, 512, 64)),
+        Attention("prefill", dtype, (4, 12, 12, 512, 512, 64), padded=True),
+        Attention("prefill", dtype, (4, 16, 16, 257, 257, 64)),
+        Attention("prefill", dtype, (2, 8, 8, 4096, 77, 40)),
+        Attention("prefill", dtype, (1, 8, 8, 4096, 4096, 40)),
+        Attention("prefill", dtype, (1, 32, 8, 2048, 2048, 128), causal=True),
+        Attention("prefill", dtype, (1, 9, 3, 8192, 8192, 64), causal=True),
+    ]

@@ -1,0 +1,42 @@
+// Loops that do nothing but multiply-add, or read. Each returns the operations or bytes done.
+
+#include <stdint.h>
+
+typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef int64_t Words __attribute__((vector_size(VECTOR_BYTES), aligned(8)));
+enum { CHAINS = 12, STEPS = 1 << 21, LANES = VECTOR_BYTES / 4 };
+
+volatile float floats_in = 1e-3f, floats_out;  // so that the compiler cannot fold the loops away
+volatile int64_t words_out;
+
+double multiply_add(void) {
+  Floats factor = (Floats){0} + floats_in, sums[CHAINS];
+  for (int n = 0; n < CHAINS; n++) sums[n] = (Floats){0} + floats_in;
+  for (int step = 0; step < STEPS; step++) {
+#pragma GCC unroll 12
+    for (int n = 0; n < CHAINS; n++)
+#ifdef BF16_DOT
+      __asm__("vdpbf16ps %1, %1, %0" : "+v"(sums[n]) : "v"(factor));
+#else
+      sums[n] = sums[n] * factor + factor;
+#endif
+  }
+  for (int n = 0; n < CHAINS; n++)
+    for (int lane = 0; lane < LANES; lane++) floats_out = sums[n][lane];
+#ifdef BF16_DOT
+  return 4.0 * LANES * CHAINS * STEPS;
+#else
+  return 2.0 * LANES * CHAINS * STEPS;
+#endif
+}
+
+// Several streams at once keep more requests in flight than one.
+double read_all(const Words *memory, int64_t bytes) {
+  enum { STREAMS = 4 };
+  int64_t count = bytes / VECTOR_BYTES / STREAMS;
+  Words sum = {0};
+  for (int64_t n = 0; n < count; n++)
+    for (int stream = 0; stream < STREAMS; stream++) sum ^= memory[stream * count + n];
+  for (int lane = 0; lane < VECTOR_BYTES / 8; lane++) words_out ^= sum[lane];
+  return (double)count * STREAMS * VECTOR_BYTES;
+}

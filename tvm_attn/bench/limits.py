@@ -1,0 +1,59 @@
+"""What this machine can do at best: its multiply-add peak and its read bandwidth."""
+
+from __future__ import annotations
+
+import ctypes
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from tvm_attn.bench.cases import Attention
+from tvm_attn.compiler.link import link
+from tvm_attn.spec import TIERS, Tier
+
+_FLAGS = {32: ["-mavx2", "-mfma"], 64: ["-mavx512f", "-mfma"]}
+_READ_BYTES = 2**30  # well past any CPU's caches
+_REPEATS = 5
+
+
+class Limits:
+    """Operations and bytes per second. The peak is the best of a measurement beside each case."""
+
+    def __init__(self, tier: str, threads: int) -> None:
+        self.tier, self.threads = TIERS[tier], threads
+        self.peaks: dict[str, float] = {}
+        self._libraries = {dot: _load(self.tier, dot) for dot in {False, self.tier.bf16_dot}}
+        shares = np.ones((threads, _READ_BYTES // threads // 64 * 64), np.uint8)
+        read = self._libraries[False].read_all
+        read.argtypes = [ctypes.c_void_p, ctypes.c_int64]
+        self.bandwidth = self._rate(lambda n: read(shares[n].ctypes.data, shares[n].size))
+
+    def seconds(self, case: Attention) -> float:
+        library = self._libraries[self.tier.bf16_dot and case.dtype == "bfloat16"]
+        measured = self._rate(lambda _: library.multiply_add())
+        self.peaks[case.dtype] = peak = max(measured, self.peaks.get(case.dtype, 0))
+        return max(case.flops() / peak, case.bytes_read() / self.bandwidth)
+
+    def _rate(self, work: Callable[[int], float]) -> float:
+        rates = []
+        with ThreadPoolExecutor(self.threads) as pool:
+            for _ in range(_REPEATS):
+                start = time.perf_counter()
+                done = sum(pool.map(work, range(self.threads)))
+                rates.append(done / (time.perf_counter() - start))
+        return max(rates)
+
+
+def _load(tier: Tier, bf16_dot: bool) -> ctypes.CDLL:
+    flags = [*_FLAGS.get(tier.vector_bytes, []), f"-DVECTOR_BYTES={tier.vector_bytes}"]
+    flags += ["-O3", "-ffp-contract=fast"] + ["-DBF16_DOT"] * bf16_dot
+    with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
+        path = Path(folder, "limits.so")
+        link(Path(__file__).with_name("limits.c"), path, *flags)
+        library = ctypes.CDLL(str(path))
+    library.multiply_add.restype = library.read_all.restype = ctypes.c_double
+    return library

@@ -1,0 +1,91 @@
+"""Whole Hugging Face models, with these kernels and with `sdpa`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tvm_attn.bench.cases import Forms
+from tvm_attn.bench.contenders import OURS, Contender
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PEER = "sdpa"
+_SENTENCES = 8
+_ALLOWED_DIFFERENCE = {"float32": 1e-3, "bfloat16": 0.1}  # relative, in the Euclidean norm
+
+
+@dataclass(frozen=True)
+class Model:
+    dtype: str
+    model: str
+    task: str  # "encode", "prefill" or "decode"
+    tokens: int
+    group: str = "models"
+
+    @property
+    def name(self) -> str:
+        return f"{'MiniLM' if self.model == ENCODER else 'SmolLM2'} {self.task} {self.tokens}"
+
+    def sample(self, result: np.ndarray) -> np.ndarray:
+        return result.astype(np.float64)
+
+    def errors(self, samples: Mapping[Any, np.ndarray]) -> dict[Any, float]:
+        """Each result's distance from `sdpa`'s, as a share of what is allowed."""
+        peer = samples[_PEER, self.task]
+        allowed = _ALLOWED_DIFFERENCE[self.dtype] * float(np.linalg.norm(peer))
+        return {name: float(np.linalg.norm(x - peer)) / allowed for name, x in samples.items()}
+
+
+def models(dtype: str) -> list[Model]:
+    if dtype not in _ALLOWED_DIFFERENCE:
+        return []
+    encoding = [Model(dtype, ENCODER, "encode", tokens) for tokens in (128, 512)]
+    tasks = [(task, tokens) for task in ("prefill", "decode") for tokens in (2048, 8191)]
+    return encoding + [Model(dtype, GENERATOR, *task) for task in tasks]
+
+
+def _forms(implementation: str, case: Model, threads: int) -> Forms:
+    import torch
+    import transformers
+
+    import tvm_attn.transformers
+
+    tvm_attn.transformers.register()
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    kind = transformers.AutoModel if case.task == "encode" else transformers.AutoModelForCausalLM
+    dtype = getattr(torch, case.dtype)
+    model = kind.from_pretrained(case.model, dtype=dtype, attn_implementation=implementation)
+    config = model.config
+    tokens = torch.randint(1000, 20000, (_SENTENCES, case.tokens))
+    if case.task == "encode":
+        return {case.task: lambda: model(tokens).last_hidden_state}
+    if case.task == "prefill":
+        return {case.task: lambda: model(tokens[:1], logits_to_keep=1).logits}
+
+    # A step's time does not depend on what the cache holds, so no prompt is run to fill it.
+    cache = transformers.DynamicCache(config=config)
+    shape = (1, config.num_key_value_heads, case.tokens, config.head_dim)
+    for layer in range(config.num_hidden_layers):
+        cache.update(torch.randn(shape).to(dtype), torch.randn(shape).to(dtype), layer)
+
+    def step() -> torch.Tensor:
+        logits: torch.Tensor = model(tokens[:1, :1], past_key_values=cache).logits
+        cache.crop(-1)
+        return logits
+
+    return {case.task: step}
+
+
+CONTENDERS = (
+    Contender(OURS, ("tvm_attn", "transformers", "torch"), functools.partial(_forms, "tvm_attn")),
+    Contender(_PEER, ("transformers", "torch"), functools.partial(_forms, "sdpa")),
+)

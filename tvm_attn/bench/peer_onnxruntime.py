@@ -1,0 +1,97 @@
+"""ONNX Runtime's three attention operators, each given its operands in its own layout."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper
+
+from tvm_attn.bench.cases import Attention, Forms
+
+_OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+
+
+def forms(case: Attention, threads: int) -> Forms:
+    onnxruntime.disable_telemetry_events()
+    batch, heads, kv_heads, queries, keys, _ = case.shape
+    data, causal = case.operands(), int(case.causal)
+    q, k, v = data.q, data.k, data.v
+    mask = None if data.mask is None else data.mask.repeat(queries, 2)
+    lengths = case.lengths().astype(np.int32)
+
+    def by_token(x: np.ndarray) -> np.ndarray:
+        return x.swapaxes(1, 2).reshape(batch, x.shape[2], -1)
+
+    operators: dict[str, tuple[list[Any], dict[str, int]]] = {
+        "Attention": ([q, k, v, mask], {"is_causal": causal})
+    }
+    if heads == kv_heads:
+        operators["MultiHeadAttention"] = (
+            [by_token(q), k, v, None, lengths if case.padded else None],
+            {"num_heads": heads, "unidirectional": causal},
+        )
+    if causal:
+        operators["GroupQueryAttention"] = (
+            [*map(by_token, (q, k, v)), None, None, lengths - 1, np.array(keys, np.int32)],
+            {"num_heads": heads, "kv_num_heads": kv_heads},
+        )
+    # It has no bfloat16 attention on the CPU.
+    widenings = {"float32": [False], "float16": [False, True], "bfloat16": [True]}[case.dtype]
+    return {
+        name + ", widened" * widen: _runner(case, threads, name, *operator, widen)
+        for name, operator in operators.items()
+        for widen in widenings
+    }
+
+
+def _runner(
+    case: Attention, threads: int, op: str, inputs: list[Any], options: Any, widen: bool
+) -> Callable[[], np.ndarray]:
+    feeds = {f"x{n}": np.array(x, order="C") for n, x in enumerate(inputs) if x is not None}
+    names = [f"x{n}" if f"x{n}" in feeds else "" for n in range(len(inputs))]
+    out = np.empty_like(feeds["x0"])
+    is_contrib = op != "Attention"
+    outputs = ["wide" if widen else "out"] + ["keys", "values"] * (op == "GroupQueryAttention")
+    nodes = []
+    if widen:
+        nodes = [helper.make_node("Cast", [x], [x + "w"], to=TensorProto.FLOAT) for x in names[:3]]
+        names[:3] = [x + "w" for x in names[:3]]
+    nodes += [helper.make_node(op, names, outputs, domain="com.microsoft" * is_contrib, **options)]
+    nodes += [helper.make_node("Cast", ["wide"], ["out"], to=_code(out))] * widen
+    declared = [helper.make_tensor_value_info(name, _code(x), x.shape) for name, x in feeds.items()]
+    result = helper.make_tensor_value_info("out", _code(out), out.shape)
+    graph = helper.make_graph(nodes, op, declared, [result])
+    model = helper.make_model(graph, opset_imports=_OPSETS, ir_version=10)
+
+    @functools.cache
+    def bound() -> tuple[Any, Any]:
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads, settings.log_severity_level = threads, 4
+        # Idle threads that went on spinning would slow down the next contender.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), settings, ["CPUExecutionProvider"]
+        )
+        binding = session.io_binding()
+        for name, x in feeds.items():
+            binding.bind_input(name, "cpu", 0, _code(x), x.shape, x.ctypes.data)
+        binding.bind_output("out", "cpu", 0, _code(out), out.shape, out.ctypes.data)
+        return session, binding
+
+    batch, heads, _, queries, _, width = case.shape
+    by_head = out.reshape(batch, queries, heads, width).swapaxes(1, 2) if is_contrib else out
+
+    def run() -> np.ndarray:
+        session, binding = bound()
+        session.run_with_iobinding(binding)
+        return by_head
+
+    return run
+
+
+def _code(array: np.ndarray) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(array.dtype))

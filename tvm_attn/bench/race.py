@@ -1,0 +1,108 @@
+"""Checks and times the contenders, each in its own process, in alternating rounds."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm_attn.bench import cases, models, worker
+from tvm_attn.bench.contenders import OPERATORS, OURS, Contender
+from tvm_attn.bench.limits import Limits
+
+GROUPS: dict[str, tuple[Callable[[str], Sequence[Any]], Sequence[Contender]]] = {
+    "prefill": (cases.prefill, OPERATORS),
+    "models": (models.models, models.CONTENDERS),
+}
+_PEER_ALLOWANCE = 100  # a peer's check only shows that it did the same job
+_CONTENDING = 1.3  # a form this much slower than its contender's best is not timed again
+_SETTLE_SECONDS = 0.03  # for the last contender's threads to stop spinning
+
+
+@dataclass
+class Result:
+    group: str
+    case: str
+    dtype: str
+    seconds: dict[str, float] = field(default_factory=dict)  # each contender's best
+    forms: dict[str, str] = field(default_factory=dict)  # and the form that gave it
+    left_out: dict[str, str] = field(default_factory=dict)  # forms that failed, and why
+    ratio: float | None = None  # the fastest peer's time over ours
+    gflops: float | None = None
+    share_of_limit: float | None = None
+
+
+def run(chosen: Iterable[Any], threads: int, rounds: int, limits: Limits) -> Iterator[Result]:
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    spawn = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        processes: dict[Contender, ProcessPoolExecutor] = {}
+        for case in chosen:
+            contenders = [one for one in GROUPS[case.group][1] if one.is_installed()]
+            for one in set(contenders) - processes.keys():
+                processes[one] = stack.enter_context(ProcessPoolExecutor(1, spawn))
+            result = _race(case, {one: processes[one] for one in contenders}, threads, rounds)
+            if isinstance(case, cases.Attention):
+                result.gflops = case.flops() / result.seconds[OURS] / 1e9
+                result.share_of_limit = limits.seconds(case) / result.seconds[OURS]
+            yield result
+
+
+def _race(
+    case: Any, processes: dict[Contender, ProcessPoolExecutor], threads: int, rounds: int
+) -> Result:
+    result = Result(case.group, case.name, case.dtype)
+    right = _check(case, processes, threads, result)
+    for _ in range(rounds):
+        for contender, process in processes.items():
+            name, times = contender.name, {}
+            for form in right[name]:
+                time.sleep(_SETTLE_SECONDS)
+                times[form] = seconds = process.submit(worker.best_time, form).result()
+                if seconds < result.seconds.get(name, float("inf")):
+                    result.seconds[name], result.forms[name] = seconds, form
+            right[name] = [f for f in times if times[f] <= _CONTENDING * min(times.values())]
+            if len(right[name]) < len(times):
+                process.submit(worker.keep, *right[name]).result()
+    for process in processes.values():
+        process.submit(worker.keep).result()
+    peers = [seconds for name, seconds in result.seconds.items() if name != OURS]
+    result.ratio = min(peers) / result.seconds[OURS] if peers else None
+    return result
+
+
+def _check(
+    case: Any, processes: dict[Contender, ProcessPoolExecutor], threads: int, result: Result
+) -> dict[str, list[str]]:
+    """Each contender's forms that give the right result. A fault of ours ends the run."""
+    samples, faults = {}, {}
+    for contender, process in processes.items():
+        prepared = process.submit(worker.prepare, contender, case, threads).result()
+        samples |= {(contender.name, form): x for form, x in prepared.samples.items()}
+        faults |= {(contender.name, form): why for form, why in prepared.failures.items()}
+    right: dict[str, list[str]] = {contender.name: [] for contender in processes}
+    for (name, form), error in case.errors(samples).items():
+        if error <= (1 if name == OURS else _PEER_ALLOWANCE):
+            right[name].append(form)
+        else:
+            faults[name, form] = f"its error is {error:.3g} times the limit"
+    for (name, form), why in faults.items():
+        if name == OURS:
+            raise RuntimeError(f"{case.name} in {case.dtype} failed its check: {why}")
+        result.left_out[f"{name} ({form})"] = why
+    return right
+
+
+def summarize(results: Iterable[Result]) -> dict[str, float] | None:
+    ratios = [result.ratio for result in results if result.ratio]
+    if not ratios:
+        return None
+    return {"geometric_mean": statistics.geometric_mean(ratios), "worst": min(ratios)}

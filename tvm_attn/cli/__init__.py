@@ -1,0 +1,1 @@
+"""The `tvm-attn` command. Each subcommand has `add_arguments`, `run` and `show`."""

@@ -1,0 +1,82 @@
+"""Argument types, tables and progress for all subcommands."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+from tvm_attn.runtime.cpu import cpu_name, current_target
+from tvm_attn.runtime.threads import get_num_threads
+
+Report = dict[str, Any]
+_SHORT_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "f64": "float64"}
+
+
+def integer(low: int, high: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < low or (high and int(text) > high):
+            expected = f"from {low} to {high}" if high else f"of {low} or more"
+            raise argparse.ArgumentTypeError(f"got {text!r}, expected an integer {expected}")
+        return int(text)
+
+    return parse
+
+
+def add_list(parser: argparse.ArgumentParser, flag: str, about: str, **options: Any) -> None:
+    """A flag that takes several values, and may be repeated."""
+    parser.add_argument(flag, nargs="+", action="extend", help=about, **options)
+
+
+def add_dtypes(parser: argparse.ArgumentParser, choices: Sequence[str], about: str) -> None:
+    add_list(parser, "--dtype", about, type=lambda x: _SHORT_DTYPES.get(x, x), choices=choices)
+
+
+def machine() -> Report:
+    return {"cpu": cpu_name(), "tier": current_target().tier, "threads": get_num_threads()}
+
+
+def describe_machine(report: Report) -> str:
+    return f"{report['cpu']}, tier {report['tier']}, {report['threads']} threads"
+
+
+def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    result = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
+    for column in columns:
+        result.add_column(column, overflow="fold")
+    for row in rows:
+        result.add_row(*("" if cell is None else str(cell) for cell in row))
+    return result
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Callable[[str], None]]:
+    """Call the result as each step starts. A terminal gets a bar, a log a line per new label."""
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
+    # No refresh thread: it would disturb the measurements.
+    bar = Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task, done, last = bar.add_task("", total=total), 0, ""
+
+    def step(label: str) -> None:
+        nonlocal done, last
+        bar.update(task, completed=done, description=label, refresh=True)
+        if not console.is_terminal and label != last:
+            print(f"[{done}/{total}] {label}", file=sys.stderr, flush=True)
+        done, last = done + 1, label
+
+    with bar:
+        yield step

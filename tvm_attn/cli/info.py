@@ -1,0 +1,68 @@
+"""Show the CPU tier, GPUs, threads, cached kernels and the tuning records that apply."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import subprocess
+
+from rich.console import Console
+
+import tvm_attn
+from tvm_attn.cli import common
+from tvm_attn.cli.common import Report
+from tvm_attn.compiler import cache, folders, records
+from tvm_attn.runtime.cpu import supported_tiers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(options: argparse.Namespace) -> Report:
+    report = {"version": tvm_attn.__version__, **common.machine()}
+    return report | {
+        "supported_tiers": supported_tiers(),
+        "gpus": _gpus(),
+        "cache": str(folders.cache_folder()),
+        "kernels": cache.stored_kernels(),
+        "records": [
+            {
+                "kernel": record.kernel,
+                "source": "shipped" if folders.SHIPPED_LOGS in record.path.parents else "user",
+                "cpu": record.cpu,
+                "decisions": dataclasses.asdict(record.decisions),
+            }
+            for _, record in sorted(records.in_use(report["tier"]).items())
+        ],
+    }
+
+
+def _gpus() -> list[str]:
+    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return done.stdout.splitlines()
+
+
+def show(report: Report, console: Console) -> None:
+    gpus = ", ".join(report["gpus"])
+    facts = {
+        "tvm-attn": report["version"],
+        "CPU": report["cpu"],
+        "Tier": f"{report['tier']} (this CPU runs {', '.join(report['supported_tiers'])})",
+        "Threads": report["threads"],
+        "GPU": f"{gpus} (unused: there are no CUDA kernels yet)" if gpus else "none",
+        "Cache": report["cache"],
+        "Kernels": f"\n{'':10}".join(report["kernels"]) or "none yet; each compiles on first use",
+    }
+    for name, fact in facts.items():
+        console.print(f"{name:10}{fact}", soft_wrap=True)
+    rows = [(one["kernel"], one["source"], one["cpu"]) for one in report["records"]]
+    if rows:
+        title = "\nTuning records in use; other kernels take the defaults"
+        console.print(common.table(title, ("kernel", "source", "measured on"), rows))
+    else:
+        console.print("No tuning record applies to this tier; `tvm-attn tune` makes some.")

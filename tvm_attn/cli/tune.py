@@ -1,0 +1,73 @@
+"""Search for the fastest schedules on this machine, and record them."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+from pathlib import Path
+
+from rich.console import Console
+
+from tvm_attn.cli import common
+from tvm_attn.cli.common import Report
+from tvm_attn.compiler import folders, records
+from tvm_attn.runtime.cpu import current_target, require_tier
+from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM, KernelSpec
+
+_FAMILIES = {"attention": "attention", "varlen_attention": "attention"}  # they share records
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target", default="host", help="host (the default) or a tier that it runs"
+    )
+    common.add_list(parser, "--op", "default: all", choices=list(_FAMILIES))
+    common.add_dtypes(parser, FLOAT_DTYPES, "default: float32")
+    sizes = common.integer(1, MAX_HEAD_DIM)
+    common.add_list(parser, "--head-dim", "default: 64", type=sizes, metavar="D")
+    parser.add_argument(
+        "--trials", type=common.integer(1), default=32, help="for each kernel; default: 32"
+    )
+    parser.add_argument(
+        "--log-dir", type=Path, help="default: tuning_logs in the cache, where calls find them"
+    )
+    parser.add_argument("--seed", type=common.integer(0, 2**30), default=0, help="of the search")
+
+
+def run(options: argparse.Namespace) -> Report:
+    is_host = options.target == "host"
+    tier = current_target().tier if is_host else require_tier(options.target, "--target")
+    logs = options.log_dir or folders.user_logs()
+    specs = dict.fromkeys(
+        KernelSpec(_FAMILIES[op], dtype, size, size, tier).on_lowest_tier()
+        for op in options.op or _FAMILIES
+        for dtype in options.dtype or ["float32"]
+        for size in options.head_dim or [64]
+    )
+    kernels = []
+    with common.progress(len(specs) * options.trials + 1) as step:
+        step("loading TVM and MetaSchedule")
+        from tvm_attn.compiler.tuning import tune
+
+        for spec in specs:
+            on_trial = functools.partial(step, spec.name)
+            outcome = tune(spec, options.trials, logs, options.seed, on_trial)
+            label = {"kernel": records.kernel_key(spec), "tier": spec.target}
+            kernels.append(label | dataclasses.asdict(outcome))
+    return common.machine() | {"tier": tier, "log_dir": str(logs), "kernels": kernels}
+
+
+def show(report: Report, console: Console) -> None:
+    rows = [
+        (
+            *(one[name] for name in ("kernel", "tier", "trials")),
+            f"{one['seconds_before'] * 1e3:.2f}",
+            f"{one['seconds_after'] * 1e3:.2f}",
+            f"{one['seconds_before'] / one['seconds_after']:.2f}",
+        )
+        for one in report["kernels"]
+    ]
+    columns = "kernel", "tier", "trials", "before, ms", "after, ms", "speed-up"
+    console.print(common.table(common.describe_machine(report), columns, rows))
+    console.print(f"The records are in {report['log_dir']}", soft_wrap=True)
