@@ -1,4 +1,4 @@
-"""The operators by their definition, in float64 NumPy. For checking results; no operator uses it."""
+"""The operators by their definition, in float64 NumPy. For checks; no operator uses it."""
 
 from __future__ import annotations
 

@@ -14,8 +14,7 @@ from tvm_attn.runtime.torch_tensors import NO_GRADIENT
 __all__ = ["scaled_dot_product_attention"]
 
 
-@torch.library.custom_op("tvm_attn::attention", mutates_args=())
-def attention_op(
+def _attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -26,12 +25,35 @@ def attention_op(
     sinks: Tensor | None = None,
     layout: str = "bhld",
 ) -> Tensor:
-    """`tvm_attn.attention` with top-left `causal`, in the form that `torch.compile` can trace."""
-    options: dict[str, Any] = {"mask": mask, "scale": scale, "softcap": softcap, "sinks": sinks}
     result: Tensor = forward.attention(
-        q, k, v, causal=causal, align="top_left", layout=layout, **options
+        q,
+        k,
+        v,
+        mask=mask,
+        causal=causal,
+        align="top_left",
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+        layout=layout,
     )
     return result
+
+
+attention_op = torch.library.custom_op("tvm_attn::attention", _attention, mutates_args=())
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    """`attention_op`. Where nothing traces or transforms the call, it skips PyTorch's dispatcher,
+    which takes longer than a small attention."""
+    is_watched = (
+        torch.compiler.is_compiling()
+        or not type(q) is type(k) is type(v) is Tensor
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+    return (attention_op if is_watched else _attention)(q, k, v, *options)
 
 
 @attention_op.register_fake
@@ -87,14 +109,33 @@ def scaled_dot_product_attention(
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name}: got {type(tensor).__name__}, expected a torch tensor")
-        if tensor.dim() < 2:
-            raise ValueError(f"{name}: got shape {tuple(tensor.shape)}, expected 2 or more axes")
     if dropout_p != 0:
         checks.dropout(dropout_p, None)
     query, key, value = autocast(query, key, value)
     if attn_mask is not None:
         attn_mask, is_causal = _unwrap_mask(attn_mask, is_causal)
 
+    q, k, v = query.shape, key.shape, value.shape
+    if len(q) == len(k) == len(v) == 4:  # the usual case, which needs no broadcasting
+        same_heads = k[1] == v[1] and (enable_gqa or k[1] == q[1])
+        if same_heads and q[0] == k[0] == v[0]:
+            return attend(query, key, value, attn_mask, is_causal, scale)
+    return _broadcast(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+
+
+def _broadcast(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """Attention over any number of leading axes, which broadcast."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if tensor.dim() < 2:
+            raise ValueError(f"{name}: got shape {tuple(tensor.shape)}, expected 2 or more axes")
     rank = max(query.dim(), key.dim(), value.dim())
     q, k, v = (_with_rank(x, max(rank, 4)) for x in (query, key, value))
     heads, kv_heads = _count_heads(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)
@@ -109,7 +150,7 @@ def scaled_dot_product_attention(
     if v.shape[-3] not in (1, kv_heads) or k.shape[-3] not in (1, kv_heads):
         k, v = (x.repeat_interleave(kv_heads // x.shape[-3], -3) for x in (k, v))
     q, k, v = _flatten_batch(q, batch, heads), *(_flatten_batch(x, batch, kv_heads) for x in (k, v))
-    out: Tensor = attention_op(q, k, v, attn_mask, is_causal, scale)
+    out = attend(q, k, v, attn_mask, is_causal, scale)
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
 
 

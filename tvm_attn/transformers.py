@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from tvm_attn.ops import checks
-from tvm_attn.torch import attention_op, autocast
+from tvm_attn.torch import attend, autocast
 
 __all__ = ["register"]
 NAME = "tvm_attn"
@@ -26,15 +26,15 @@ def register() -> None:
 
 
 def _mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
-    """The mask that `sdpa` gets: bool, with sliding windows in it, or None where causal says all."""
+    """`sdpa`'s mask: bool, with sliding windows in it, or None where causal says all."""
     model_code = sys.modules.get(type(config).__module__.replace("configuration_", "modeling_"))
-    if model_code and ".modeling_" in model_code.__name__:
-        # Such a model would add this mask to its own scores, and be silently wrong.
-        if not hasattr(model_code, "ALL_ATTENTION_FUNCTIONS"):
-            raise ValueError(
-                f"attn_implementation: got {NAME!r}, but {config.model_type} models compute "
-                "attention themselves; expected 'eager' or 'sdpa' for them"
-            )
+    is_stock = model_code and ".modeling_" in model_code.__name__
+    # Such a model would add this mask to its own scores, and be silently wrong.
+    if is_stock and not hasattr(model_code, "ALL_ATTENTION_FUNCTIONS"):
+        raise ValueError(
+            f"attn_implementation: got {NAME!r}, but {config.model_type} models compute "
+            "attention themselves; expected 'eager' or 'sdpa' for them"
+        )
     return sdpa_mask(*args, config=config, **options)
 
 
@@ -71,7 +71,7 @@ def _attention(
     # As [B,L,H,D] views, the result comes out in the layout that the model wants next.
     q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
     sinks = None if s_aux is None else s_aux.reshape(-1)
-    return attention_op(q, k, v, mask, causal, scaling, softcap or None, sinks, "blhd"), None
+    return attend(q, k, v, mask, causal, scaling, softcap or None, sinks, "blhd"), None
 
 
 def _add_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

@@ -51,15 +51,15 @@ def schedule_forward(spec: KernelSpec, decisions: Decisions) -> s_tir.Schedule:
         _lay_out(sch, "load_v", lambda j, d: (j // depth, d, j % depth))
 
     # Memory is read and written along the head, so those copies turn their data in registers.
-    microkernels.transpose(sch, *_loops(sch, "load_q"), lanes, depth)
-    microkernels.transpose(sch, *_rows_innermost(sch, "store"), lanes)
+    microkernels.transpose(sch, _loops(sch, "load_q")[0], lanes, depth)
+    microkernels.transpose(sch, _rows_innermost(sch, "store")[0], lanes)
     if spec.mask:
-        microkernels.transpose(sch, *_loops(sch, "arrange_mask"), lanes)
+        microkernels.transpose(sch, _loops(sch, "arrange_mask")[0], lanes)
     _vectorize(sch, _loops(sch, "load_k")[-1], lanes)
     if depth > 1:
-        for j, across in (_loops(sch, "load_v"), _rows_innermost(sch, "round")):
+        for j, _ in (_loops(sch, "load_v"), _rows_innermost(sch, "round")):
             _, pair = sch.split(j, [None, depth])
-            microkernels.transpose(sch, pair, across, lanes * depth)
+            microkernels.interleave(sch, pair, lanes * depth)
     else:
         _vectorize(sch, _loops(sch, "load_v")[-1], lanes)
 

@@ -15,13 +15,17 @@ from tvm_attn.kernels.elements import ELEMENTS
 from tvm_attn.kernels.ir import Buffer, Expr
 
 BF16_DOT = "tvm_attn.bf16_dot"
-_TRANSPOSE, _DEPTH, _PEEL = "tvm_attn.transpose", "tvm_attn.depth", "tvm_attn.peel"
+_TRANSPOSE, _PEEL = "tvm_attn.transpose", "tvm_attn.peel"
 
 
-def transpose(sch: s_tir.Schedule, outer: Any, inner: Any, lanes: int, depth: int = 1) -> None:
-    """Mark a copy that reads along `inner` and writes along `outer`, `depth` elements together."""
-    sch.annotate(outer, _TRANSPOSE, lanes)
-    sch.annotate(outer, _DEPTH, depth)
+def transpose(sch: s_tir.Schedule, outer: Any, lanes: int, depth: int = 1) -> None:
+    """Mark a copy that writes along `outer`, `depth` elements together, and reads across it."""
+    sch.annotate(outer, _TRANSPOSE, [lanes, lanes * depth, depth])
+
+
+def interleave(sch: s_tir.Schedule, outer: Any, lanes: int) -> None:
+    """Mark a copy that zips all of `outer`'s few rows into one run."""
+    sch.annotate(outer, _TRANSPOSE, [int(sch.get(outer).extent), lanes, 1])
 
 
 def peel_remainder(sch: s_tir.Schedule, loop: Any) -> None:
@@ -32,7 +36,7 @@ def peel_remainder(sch: s_tir.Schedule, loop: Any) -> None:
 def expand(loop: tirx.For) -> tirx.Stmt:
     """Replace a marked loop by its micro-kernel. Buffers have to be flat by now."""
     if _TRANSPOSE in loop.annotations:
-        return _transposed(loop, int(loop.annotations[_TRANSPOSE]), int(loop.annotations[_DEPTH]))
+        return _transposed(loop, *map(int, loop.annotations[_TRANSPOSE]))
     if _PEEL in loop.annotations and int(loop.extent) > 1:
         last = ir.index(int(loop.extent) - 1)
         rest = tirx.For(loop.loop_var, loop.min, last, loop.kind, loop.body)
@@ -49,11 +53,11 @@ def _for(extent: int, body: Callable[[Expr], Any], kind: Any = tirx.ForKind.SERI
     return tirx.For(counter, ir.index(0), ir.index(extent), kind, body(counter))
 
 
-def _transposed(outer: tirx.For, lanes: int, depth: int) -> tirx.Stmt:
+def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.Stmt:
+    """Whole tiles of `rows` by `columns` turn in registers. What is left over goes singly."""
     inner = outer.body if isinstance(outer.body, tirx.For) else None
     store = inner.body if inner else outer.body
     height, width = int(outer.extent), int(inner.extent) if inner else 1
-    rows, columns = min(height, lanes), lanes * depth
     dtype = ir.dtype_of(store.value)
 
     def at(node: Any, a: Expr, b: Expr) -> Any:
@@ -78,8 +82,6 @@ def _transposed(outer: tirx.For, lanes: int, depth: int) -> tirx.Stmt:
             body.append(tirx.BufferStore(store.buffer, vector, [_run(start, columns)]))
         return tirx.SeqStmt(body)
 
-    if rows & (rows - 1) or (rows < lanes and height > 2):
-        rows = 1 << 30  # too few rows for a square: every element is a leftover
     tall, wide = height // rows * rows, width // columns * columns
     parts = [
         _for(height - tall, lambda a: _for(width, lambda b: at(store, a + tall, b))),

@@ -40,9 +40,9 @@ def _pytorch(case: Attention, threads: int) -> Forms:
     q, k, v = (torch.from_numpy(x.astype(np.float32)).to(dtype) for x in (data.q, data.k, data.v))
     mask = None if data.mask is None else torch.from_numpy(data.mask)
 
-    def run(*operands: torch.Tensor) -> torch.Tensor:
+    def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.scaled_dot_product_attention(
-            *operands, mask, is_causal=case.causal, enable_gqa=q.shape[1] != k.shape[1]
+            q, k, v, mask, is_causal=case.causal, enable_gqa=q.shape[1] != k.shape[1]
         )
 
     forms = {"sdpa": lambda: run(q, k, v)}

@@ -83,7 +83,8 @@ def _check(
     case: Any, processes: dict[Contender, ProcessPoolExecutor], threads: int, result: Result
 ) -> dict[str, list[str]]:
     """Each contender's forms that give the right result. A fault of ours ends the run."""
-    samples, faults = {}, {}
+    samples: dict[tuple[str, str], Any] = {}
+    faults: dict[tuple[str, str], str] = {}
     for contender, process in processes.items():
         prepared = process.submit(worker.prepare, contender, case, threads).result()
         samples |= {(contender.name, form): x for form, x in prepared.samples.items()}

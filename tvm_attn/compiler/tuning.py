@@ -19,6 +19,7 @@ from tvm_attn.spec import KernelSpec
 
 _TRIAL_ROUNDS, _FINAL_ROUNDS = 11, 41
 _FINALISTS = 4
+_MARGIN = 0.99  # a smaller gain over the kernel in use is noise
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class _Log:
 
 
 def tune(
-    spec: KernelSpec, trials: int, logs: Path, seed: int = 0, on_trial: Callable[[], None] = bool
+    spec: KernelSpec, trials: int, logs: Path, seed: int = 0, on_trial: Callable[[], object] = bool
 ) -> Outcome:
     log, bench = _Log(logs, spec), Bench(spec)
     key = records.kernel_key(spec)
@@ -93,7 +94,8 @@ def tune(
         zip(finalists, bench.race(list(finalists.values()), _FINAL_ROUNDS), strict=True)
     )
     ratios = {one: time_ratio(times, times_of[standing]) for one, times in times_of.items()}
-    winner = min(ratios, key=ratios.__getitem__)
+    fastest = min(ratios, key=ratios.__getitem__)
+    winner = fastest if ratios[fastest] < _MARGIN else standing
     log.add(winner, times_of[winner], is_winner=True)
     before = statistics.median(times_of[standing])
     return Outcome(winner, len(measured), before, before * ratios[winner])

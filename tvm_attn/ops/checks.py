@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 
 from tvm_attn.runtime.tensors import NumpyView, View, describe, overlap, overlaps_itself
 from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM, UNBOUNDED
+
+Ints = tuple[int, ...]
 
 _FLOATS = "float32, bfloat16, float16 or float64"
 _LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": float(np.finfo(np.float64).max)}
@@ -81,6 +84,8 @@ def softcap(value: Any, scale: float, real: str) -> float:
 
 
 def dropout(probability: Any, seed: Any) -> None:
+    if seed is None and type(probability) is float and not probability:
+        return
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
         raise TypeError(f"seed: got {seed!r}, expected an integer or None")
     if not 0 <= number("dropout_p", probability) <= 1:
@@ -126,21 +131,25 @@ def _bound(bound: Any, window: Any) -> int:
     return min(int(bound), UNBOUNDED)
 
 
-def mask(tensor: Any, scores: tuple[int, int, int, int]) -> tuple[View, list[int]]:
+def mask(tensor: Any, scores: Ints) -> tuple[View, Ints]:
     """The mask's view, and its strides once broadcast to the shape of the scores."""
     view = describe("mask", tensor)
     if view.dtype != "bool" and view.dtype not in FLOAT_DTYPES:
         raise TypeError(f"mask: got dtype {view.dtype}, expected bool, {_FLOATS}")
-    strides = [0, 0, 0, 0]
-    for axis, size in enumerate(view.shape, -len(view.shape)):
-        if axis < -4 or size not in (1, scores[axis]):
-            raise ValueError(
-                f"mask: got shape {tuple(view.shape)}, expected one that broadcasts to "
-                f"[B, H, L, S] = {scores}"
-            )
+    return view, broadcast("mask", view.shape, view.strides, scores, "[B, H, L, S]")
+
+
+@functools.lru_cache
+def broadcast(name: str, shape: Ints, strides: Ints, full: Ints, axes: str) -> Ints:
+    """A tensor's strides once it is broadcast to `full`."""
+    result = [0] * len(full)
+    for axis, size in enumerate(shape, -len(shape)):
+        if axis < -len(full) or size not in (1, full[axis]):
+            expected = f"one that broadcasts to {axes} = {tuple(full)}"
+            raise ValueError(f"{name}: got shape {tuple(shape)}, expected {expected}")
         if size > 1:
-            strides[axis] = view.strides[axis]
-    return view, strides
+            result[axis] = strides[axis]
+    return tuple(result)
 
 
 def sinks(tensor: Any, heads: int) -> tuple[View, View]:
@@ -182,11 +191,12 @@ def out(tensor: Any, shape: Sequence[int], dtype: str, inputs: Iterable[tuple[st
         raise ValueError(f"out: got shape {tuple(view.shape)}, expected {shape}")
     if not view.is_writable():
         raise ValueError("out: got a read-only tensor, expected a writable one")
-    if overlaps_itself(view):
+    if overlaps_itself(view.shape, view.strides):
         raise ValueError("out: got a tensor whose elements overlap, expected distinct ones")
+    is_tracked = view.tracks_gradient()
     for name, other in inputs:
         if overlap(view, other):
             raise ValueError(f"out: got a tensor that overlaps {name}, expected separate memory")
-        if other.tracks_gradient() or view.tracks_gradient():
+        if is_tracked or other.tracks_gradient():
             raise ValueError("out: got a tensor beside one that requires grad, expected None then")
     return view

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tvm_attn.ops import checks
 from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.runtime.cpu import current_target
-from tvm_attn.runtime.tensors import DLPackView, View
+from tvm_attn.runtime.tensors import DLPackView, NumpyView, View
 from tvm_attn.runtime.threads import get_num_threads
 
 Tensor = Any
@@ -151,7 +149,7 @@ def _run(
         inputs["sinks"], sink_logits = checks.sinks(sinks, heads)
     if checks.flag("return_lse", return_lse):
         lse = query.empty((heads, queries) if packed else (batch, heads, queries), real)
-    shape = (*query.shape,)[:-1] + dims[1:]
+    shape = query.shape[:-1] + dims[1:]
     if out is None:
         result = written = query.empty(shape, dtype)
     else:
@@ -166,15 +164,15 @@ def _run(
             inputs["k"].with_dense_rows(),
             inputs["v"].with_dense_rows(),
         )
-        pointers = [q.pointer, k.pointer, v.pointer, written.pointer]
-        pointers += [view.pointer if view else 0 for view in (lse, mask, sink_logits)]
+        pointers = [q.pointer, k.pointer, v.pointer, written.pointer, lse.pointer if lse else 0]
+        pointers += (mask.pointer if mask else 0, sink_logits.pointer if sink_logits else 0)
         if packed:
             offsets = [inputs[name].with_dense_rows() for name in ("cu_seqlens_q", "cu_seqlens_k")]
             pointers += [view.pointer for view in offsets]
             pointers += [8 if view.dtype == "int64" else 4 for view in offsets]
         else:
             pointers += (0, 0, 0, 0)
-        strides = []
+        strides: list[int] = []
         h, t = axes
         for view in (q, k, v, written):
             steps = view.strides
@@ -201,8 +199,10 @@ def _hand_over(result: View, inputs: dict[str, View]) -> Tensor:
     query = inputs["q"]
     if isinstance(query, DLPackView):
         return query.export(result)
+    if type(result) is NumpyView:
+        return result.tensor
     tracked = [view.tensor for view in inputs.values() if view.tracks_gradient()]
-    if tracked and type(result.tensor) is not np.ndarray:
+    if tracked:
         from tvm_attn.runtime.torch_tensors import RefuseGradient
 
         return RefuseGradient.apply([result.tensor], *tracked)

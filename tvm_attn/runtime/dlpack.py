@@ -1,4 +1,4 @@
-"""DLPack tensors to and from NumPy. NumPy's own exchange refuses bfloat16, so it passes as uint16."""
+"""DLPack tensors to and from NumPy. NumPy refuses bfloat16, so that passes as uint16."""
 
 from __future__ import annotations
 

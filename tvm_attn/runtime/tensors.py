@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +12,9 @@ import numpy as np
 
 from tvm_attn.runtime import dlpack
 
-_OVERLAP_EFFORT = 100_000  # steps that NumPy may take to tell interleaved tensors apart
+_OVERLAP_EFFORT: Any = 100_000  # steps that NumPy may take to tell interleaved tensors apart
+# An array's address is the first field of its C struct. `array.ctypes.data` takes a microsecond.
+_DATA_FIELD, _pointer_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 
 class View:
@@ -21,8 +23,8 @@ class View:
     __slots__ = ("dtype", "pointer", "shape", "strides", "tensor")
     dtype: str
     pointer: int
-    shape: Sequence[int]
-    strides: Sequence[int]  # in elements
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
     tensor: Any
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> View:
@@ -49,6 +51,11 @@ class View:
             return self
         return NumpyView(np.ascontiguousarray(self.numpy()))
 
+    def span(self) -> tuple[int, int]:
+        """The addresses between which all elements lie."""
+        below, above = _reach(self.shape, self.strides, self.dtype)
+        return self.pointer + below, self.pointer + above
+
     def is_writable(self) -> bool:
         return True
 
@@ -68,18 +75,12 @@ class NumpyView(View):
 
     def __init__(self, array: np.ndarray) -> None:
         self.tensor = self.array = self.described = array
-        size = array.itemsize or 1
-        strides = []
-        for stride in array.strides:
-            if stride % size:  # a field of a packed record: no count of elements describes it
-                self.described = np.array(array, order="C")
-                strides = [stride // size for stride in self.described.strides]
-                break
-            strides.append(stride // size)
-        self.dtype = _dtype_name(array.dtype)
-        self.pointer = self.described.ctypes.data
+        self.dtype, self.strides, is_exact = _in_elements(array.dtype, array.strides)
+        if not is_exact:  # a field of a packed record: no count of elements describes it
+            self.described = array = np.array(array, order="C")
+            _, self.strides, _ = _in_elements(array.dtype, array.strides)
+        self.pointer = _pointer_at(id(array) + _DATA_FIELD).value
         self.shape = array.shape
-        self.strides = strides
 
     def numpy(self) -> np.ndarray:
         return self.array
@@ -111,7 +112,8 @@ def describe(name: str, tensor: Any) -> View:
     """The view of the argument called `name`."""
     if isinstance(tensor, np.ndarray):
         return NumpyView(tensor)
-    if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
         return _torch_view()(name, tensor)
     if hasattr(tensor, "__dlpack__"):
         return DLPackView(tensor, dlpack.to_numpy(name, tensor))
@@ -128,9 +130,18 @@ def _torch_view() -> Any:
     return TorchView
 
 
-@functools.cache
-def _dtype_name(dtype: np.dtype) -> str:
-    return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
+@functools.lru_cache
+def _in_elements(dtype: np.dtype, strides: tuple[int, ...]) -> tuple[str, tuple[int, ...], bool]:
+    """The dtype's name, the strides in elements, and whether those are exact."""
+    name, size = dtype.name if dtype.isnative else f"byte-swapped {dtype.name}", dtype.itemsize or 1
+    return name, tuple(n // size for n in strides), not any(n % size for n in strides)
+
+
+@functools.lru_cache
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> tuple[int, int]:
+    size = numpy_dtype(dtype).itemsize
+    steps = [(count - 1) * stride * size for count, stride in zip(shape, strides, strict=True)]
+    return sum(step for step in steps if step < 0), size + sum(step for step in steps if step > 0)
 
 
 @functools.cache
@@ -144,17 +155,25 @@ def numpy_dtype(name: str) -> np.dtype:
 
 def overlap(first: View, second: View) -> bool:
     """Whether two tensors share an element, or are too entangled to tell."""
+    (start, stop), (other_start, other_stop) = first.span(), second.span()
+    if (
+        (stop <= other_start or other_stop <= start)
+        and first.is_original()
+        and second.is_original()
+    ):
+        return False
     try:
         return bool(np.shares_memory(first.numpy(), second.numpy(), max_work=_OVERLAP_EFFORT))
     except np.exceptions.TooHardError:
         return True
 
 
-def overlaps_itself(view: View) -> bool:
+@functools.lru_cache
+def overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     """Whether some axis steps into the span of the axes with smaller strides."""
     span = 1
-    for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
         if size > 1 and stride < span:
-            return 0 not in view.shape
+            return 0 not in shape
         span += stride * (size - 1)
     return False

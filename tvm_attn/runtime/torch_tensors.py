@@ -27,7 +27,7 @@ class TorchView(View):
         self.described = described = tensor.resolve_neg() if tensor.is_neg() else tensor
         try:
             self.pointer = described.data_ptr()
-            self.shape = described.shape
+            self.shape = (*described.shape,)  # a torch.Size is slow to index
             self.strides = described.stride()
         except RuntimeError as error:  # sparse, nested, or inside a transform such as vmap
             raise TypeError(f"{name}: expected a plain strided tensor, but: {error}") from None
@@ -37,7 +37,11 @@ class TorchView(View):
         self.dtype = _NAMES[tensor.dtype]
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> View:
-        return TorchView("out", torch.empty(*shape, dtype=_DTYPES[dtype], device=_CPU))
+        view = TorchView.__new__(TorchView)  # a new tensor needs none of the checks
+        view.tensor = view.described = new = torch.empty(*shape, dtype=_DTYPES[dtype], device=_CPU)
+        view.pointer, view.shape, view.strides = new.data_ptr(), shape, new.stride()
+        view.dtype = dtype
+        return view
 
     def is_original(self) -> bool:
         return self.described is self.tensor

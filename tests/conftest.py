@@ -1,0 +1,75 @@
+"""The grid of tiers and dtypes, and the settings that all tests share."""
+
+import os
+import random
+
+import hypothesis
+import pytest
+
+from tvm_attn.runtime.cpu import using_tier
+from tvm_attn.runtime.tensors import numpy_dtype
+from tvm_attn.spec import FLOAT_DTYPES, TIERS
+
+pytest.register_assert_rewrite("tests.support")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,  # a first call compiles
+    max_examples=40,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full-grid", action="store_true", help="run every dtype on every tier")
+    parser.addoption("--grid-seed", type=int, default=0, help="chooses the sample of the grid")
+
+
+def pytest_configure(config):
+    # Kept between runs, and apart from the user's own kernels and tuning records.
+    os.environ["TVM_ATTN_CACHE"] = str(config.rootpath / ".tests_cache")
+    os.environ.pop("TVM_ATTN_TARGET", None)
+
+
+def pytest_generate_tests(metafunc):
+    if "dtype" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("dtypes")
+        cells = _cells(
+            metafunc.config, metafunc.module.__name__, only.args if only else FLOAT_DTYPES
+        )
+        # One worker takes a whole cell, so that two do not compile the same kernels.
+        params = [
+            pytest.param(cell, id="-".join(cell), marks=pytest.mark.xdist_group("-".join(cell)))
+            for cell in cells
+        ]
+        metafunc.parametrize("dtype", params, indirect=True)
+
+
+def _cells(config, module, dtypes):
+    """Every tier: with each dtype in the full grid, and otherwise with one, seeded per file."""
+    general = [tier for tier in TIERS if not TIERS[tier].bf16_dot]
+    cells = [(tier, "bfloat16") for tier in TIERS if tier not in general and "bfloat16" in dtypes]
+    if config.getoption("full_grid"):
+        return cells + [(tier, dtype) for tier in general for dtype in dtypes]
+    order = random.Random(f"{config.getoption('grid_seed')} {module}").sample(dtypes, len(dtypes))
+    return cells + [(tier, order[n % len(order)]) for n, tier in enumerate(general)]
+
+
+@pytest.fixture
+def dtype(request):
+    """A dtype of the grid. The test's calls run on that cell's tier."""
+    tier, name = request.param
+    with using_tier(tier):
+        yield numpy_dtype(name)
+
+
+@pytest.fixture
+def set_threads(monkeypatch):
+    """`set_num_threads`, undone after the test."""
+    from tvm_attn.runtime import threads
+
+    monkeypatch.setattr(threads, "_requested", None)
+    return threads.set_num_threads

@@ -1,0 +1,106 @@
+"""Operands, comparisons and subprocesses for the tests."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import tvm_attn
+from tvm_attn import reference
+
+ROOT = Path(__file__).parent.parent
+D = 32  # the head size of every test that is not about head sizes, since each size compiles
+
+
+def normal(shape, dtype="float32", seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def operands(dtype="float32", B=2, H=4, Hkv=2, L=70, S=150, D=D, Dv=None, seed=0):
+    shapes = (B, H, L, D), (B, Hkv, S, D), (B, Hkv, S, Dv or D)
+    return [normal(shape, dtype, 3 * seed + n) for n, shape in enumerate(shapes)]
+
+
+def offsets(lengths, dtype="int32"):
+    return np.cumsum([0, *lengths]).astype(dtype)
+
+
+def check(*inputs, op="attention", **options):
+    """Run an operator, hold its output and lse to the definition, and return both."""
+    out, lse = getattr(tvm_attn, op)(*inputs, **options, return_lse=True)
+    assert_right(out, lse, getattr(reference, op), *inputs, **options)
+    return out, lse
+
+
+def assert_right(out, lse, definition, *inputs, **options):
+    dtype = inputs[0].dtype
+    exact, limit = reference.result_and_limit(definition, *inputs, **options)
+    assert (out.dtype, out.shape) == (dtype, exact.shape)
+    assert reference.distance(out, exact) <= limit
+    if lse is not None:
+        _, exact_lse = definition(*inputs, **options)
+        tolerance = 1e-12 if dtype == np.float64 else 1e-5
+        assert lse.dtype == (np.float64 if dtype == np.float64 else np.float32)
+        np.testing.assert_allclose(lse, exact_lse, rtol=tolerance, atol=tolerance, strict=False)
+
+
+def assert_same_bits(first, second):
+    assert (first.dtype, first.shape) == (second.dtype, second.shape)
+    assert first.tobytes() == second.tobytes()
+
+
+def guarded(array, side):
+    """A copy that touches an unreadable page at its "start" or its "end"."""
+    page = mmap.PAGESIZE
+    room = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for start in (0, page + room):
+        address = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    start = page if side == "start" else page + room - array.nbytes
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def far_apart(array, axis):
+    """A copy whose last index on `axis` lies past 2^32 elements. Untouched pages cost nothing."""
+    step = 2**32 // (array.shape[axis] - 1) + 1
+    size = (step * (array.shape[axis] - 1) + array.size) * array.itemsize
+    no_reserve = 0x4000
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    strides = list(np.ascontiguousarray(array).strides)
+    strides[axis] = step * array.itemsize
+    copy = np.ndarray(array.shape, array.dtype, memory, strides=strides)
+    copy[...] = array
+    return copy
+
+
+def start_python(code, **environment):
+    variables = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={name: str(value) for name, value in variables.items() if value is not None},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, succeeds=True):
+    """(stdout, stderr). A hang fails the test."""
+    try:
+        output, errors = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert (process.returncode == 0) == succeeds, errors
+    return output, errors
+
+
+def run_python(code, succeeds=True, **environment):
+    return finish(start_python(code, **environment), succeeds)

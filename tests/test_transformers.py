@@ -1,0 +1,124 @@
+"""Models on these kernels against the same models with `eager`."""
+
+import functools
+from unittest.mock import Mock
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+import tvm_attn.transformers
+from tvm_attn.ops import forward
+
+tvm_attn.transformers.register()
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SENTENCES = [
+    "Rain.",
+    "The night train to Vienna was held at the border for two hours.",
+    "Knead the dough until it is smooth, cover it, and leave it somewhere warm. " * 12,
+]
+SMALL = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0}
+SMALL |= {"initializer_range": 0.2}
+pytestmark = pytest.mark.xdist_group("transformers")
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@functools.cache
+def pretrained(kind, name):
+    """The model with `tvm_attn`, and with `eager`."""
+    return [
+        kind.from_pretrained(name, dtype=torch.float32, attn_implementation=implementation)
+        for implementation in ("tvm_attn", "eager")
+    ]
+
+
+def untrained(kind, model_type, **settings):
+    models = []
+    for implementation in ("tvm_attn", "eager"):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(model_type, **settings)
+        models.append(kind.from_config(config, attn_implementation=implementation).eval())
+    return models
+
+
+def padded_tokens():
+    tokens = torch.randint(3, 99, (3, 21), generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(21) >= torch.tensor([[0], [5], [19]])
+    return {"input_ids": tokens * mask, "attention_mask": mask.long()}
+
+
+def assert_same_generation(models, inputs, **options):
+    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    ours, eager = (model.generate(**inputs, **options) for model in models)
+    assert torch.equal(ours.sequences, eager.sequences)
+    torch.testing.assert_close(ours.logits, eager.logits, atol=1e-3, rtol=1e-4)
+    return ours.sequences
+
+
+@pytest.mark.hub
+def test_minilm_on_a_padded_batch(monkeypatch):
+    spy = Mock(wraps=forward.attention)
+    monkeypatch.setattr(forward, "attention", spy)
+    inputs = AutoTokenizer.from_pretrained(ENCODER)(SENTENCES, padding=True, return_tensors="pt")
+    ours, eager = (m(**inputs).last_hidden_state for m in pretrained(AutoModel, ENCODER))
+    torch.testing.assert_close(ours, eager, atol=2e-5, rtol=1e-5)
+    assert spy.call_count == 6
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("count", [1, 2])
+def test_smollm2_generates_eagers_text(count):
+    tokenizer = AutoTokenizer.from_pretrained(GENERATOR, padding_side="left")
+    questions = ["What is the capital of France?", "Name three animals that live in the open sea."]
+    chats = [[{"role": "user", "content": question}] for question in questions[:count]]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+    )
+    models = pretrained(AutoModelForCausalLM, GENERATOR)
+    assert "Paris" in tokenizer.decode(assert_same_generation(models, inputs, max_new_tokens=24)[0])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 6}),
+        ("gemma2", {"sliding_window": 6, "attn_logit_softcapping": 1.0}),
+        ("gpt_oss", {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1}),
+    ],
+    ids=["plain", "window", "softcap", "sinks"],
+)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation(model_type, settings, cache):
+    models = untrained(AutoModelForCausalLM, model_type, **SMALL, **settings)
+    padded = padded_tokens()
+    for inputs in (padded, {name: x[:1] for name, x in padded.items()}):
+        assert_same_generation(models, inputs, max_new_tokens=8, cache_implementation=cache)
+
+
+def test_a_prompt_in_two_pieces():
+    ours, eager = untrained(AutoModelForCausalLM, "llama", **SMALL)
+    tokens = padded_tokens()["input_ids"][:1]
+    cache = ours(tokens[:, :12]).past_key_values
+    later = ours(tokens[:, 12:], past_key_values=cache).logits
+    torch.testing.assert_close(later, eager(tokens).logits[:, 12:], atol=1e-4, rtol=1e-4)
+
+
+def test_position_bias_and_cross_attention():
+    sizes = {"vocab_size": 99, "d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 2}
+    models = untrained(transformers.AutoModelForSeq2SeqLM, "t5", **sizes, decoder_start_token_id=0)
+    assert_same_generation(models, padded_tokens(), max_new_tokens=6)
+
+
+def test_a_model_that_computes_attention_itself_is_refused():
+    with pytest.raises(ValueError, match="attn_implementation"):
+        model, _ = untrained(AutoModelForCausalLM, "bloom", vocab_size=99)
+        model(**padded_tokens())
