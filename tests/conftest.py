@@ -32,6 +32,8 @@ def pytest_configure(config):
     # Kept between runs, and apart from the user's own kernels and tuning records.
     os.environ["TVM_ATTN_CACHE"] = str(config.rootpath / ".tests_cache")
     os.environ.pop("TVM_ATTN_TARGET", None)
+    # Test processes share the cores, and OpenMP threads that spin would starve each other.
+    os.environ["OMP_WAIT_POLICY"] = "passive"
 
 
 def pytest_generate_tests(metafunc):

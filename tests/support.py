@@ -104,3 +104,33 @@ def finish(process, succeeds=True):
 
 def run_python(code, succeeds=True, **environment):
     return finish(start_python(code, **environment), succeeds)
+
+
+def paged(caches, lengths, page_size, filler=np.nan):
+    """Dense caches, or scales, as pools of shuffled pages, and their table. The rest is junk."""
+    needed = [-(-int(length) // page_size) for length in lengths]
+    table = np.full((len(lengths), max(needed) + 1), -1, np.int32)
+    order = iter(np.random.default_rng(0).permutation(sum(needed) + 2))
+    pools = [
+        np.full((sum(needed) + 2, x.shape[1], page_size, *x.shape[3:]), filler, x.dtype)
+        for x in caches
+    ]
+    for b, length in enumerate(lengths):
+        for n, start in enumerate(range(0, length, page_size)):
+            table[b, n], count = next(order), min(page_size, length - start)
+            for pool, cache in zip(pools, caches, strict=True):
+                pool[table[b, n], :, :count] = cache[b, :, start : start + count]
+    return *pools, table
+
+
+def rotary_tables(positions, pairs, dtype="float32"):
+    angles = np.arange(positions)[:, None] * 1e-2 ** (np.arange(pairs) / pairs)
+    return np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)
+
+
+def assert_rounded(result, exact, dtype):
+    """Right but for the arithmetic's error and one rounding to the dtype."""
+    rounding = {"bfloat16": 2.0**-8, "float16": 2.0**-11}.get(dtype.name, 0)
+    error = (1e-13 if dtype == np.float64 else 1e-6) * np.abs(exact).max(initial=0)
+    assert (result.dtype, result.shape) == (dtype, exact.shape)
+    np.testing.assert_allclose(result.astype(np.float64), exact, rtol=rounding, atol=error)

@@ -78,6 +78,49 @@ def varlen_attention(
     return out, lse
 
 
+def decode(
+    q: np.ndarray,
+    k_cache: np.ndarray,
+    v_cache: np.ndarray,
+    lengths: np.ndarray,
+    *,
+    page_table: np.ndarray | None = None,
+    mask: np.ndarray | None = None,
+    k_scale: Any = 1,
+    v_scale: Any = 1,
+    **options: Any,
+) -> tuple[np.ndarray, np.ndarray]:
+    out, lse = np.zeros((*q.shape[:3], v_cache.shape[3])), np.zeros(q.shape[:3])
+    for b, length in enumerate(lengths):
+        page, slot = np.full(length, b), np.arange(length)
+        if page_table is not None:
+            entry, slot = np.divmod(slot, k_cache.shape[2])
+            page = page_table[b, entry]
+        k, v = (
+            cache[page, :, slot].astype(np.float64)
+            * np.broadcast_to(np.asarray(scale, np.float64), cache.shape[:3])[page, :, slot, None]
+            for cache, scale in ((k_cache, k_scale), (v_cache, v_scale))
+        )
+        if mask is not None:
+            options["mask"] = np.broadcast_to(mask, (*q.shape[:3], mask.shape[-1]))[b, ..., :length]
+        sequence = q[b : b + 1], k.swapaxes(0, 1)[None], v.swapaxes(0, 1)[None]
+        out[b], lse[b] = attention(*sequence, causal=True, align="bottom_right", **options)
+        lse[b, :, : max(q.shape[2] - length, 0)] = -np.inf
+    return out, lse
+
+
+def rotary(
+    x: np.ndarray, cos: np.ndarray, sin: np.ndarray, positions: np.ndarray, rope: str = "neox"
+) -> np.ndarray:
+    """`positions` broadcasts to all of `x`'s axes but the last."""
+    pairs, result = np.arange(cos.shape[1]), x.astype(np.float64)
+    first, second = (pairs, pairs + len(pairs)) if rope == "neox" else (2 * pairs, 2 * pairs + 1)
+    angle = cos[positions].astype(np.float64) + 1j * sin[positions].astype(np.float64)
+    turned = (result[..., first] + 1j * result[..., second]) * angle
+    result[..., first], result[..., second] = turned.real, turned.imag
+    return result
+
+
 def distance(result: np.ndarray, exact: np.ndarray) -> float:
     """The largest error. NaN in other places than `exact` makes it NaN, which meets no limit."""
     result = result.astype(np.float64)

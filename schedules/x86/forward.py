@@ -13,15 +13,22 @@ from tvm import s_tir
 from tvm_attn.kernels.call import Tiling
 from tvm_attn.kernels.forward import forward
 from tvm_attn.schedules.x86 import microkernels
-from tvm_attn.schedules.x86.space import Decisions
+from tvm_attn.schedules.x86.bf16_dot import BF16_DOT
+from tvm_attn.schedules.x86.primitives import (
+    Handle,
+    allow_in_place,
+    largest_divisor,
+    loops,
+    spread_tasks_and_rows,
+    vector_lanes,
+)
+from tvm_attn.schedules.x86.space import ForwardDecisions
 from tvm_attn.spec import TIERS, KernelSpec
 
-Handle = Any  # a schedule's reference to a block or a loop
 
-
-def schedule_forward(spec: KernelSpec, decisions: Decisions) -> s_tir.Schedule:
+def schedule_forward(spec: KernelSpec, decisions: ForwardDecisions) -> s_tir.Schedule:
     tier = TIERS[spec.target]
-    lanes = tier.vector_bytes // (8 if spec.dtype == "float64" else 4)
+    lanes = vector_lanes(spec)
     strip = decisions.vectors * lanes
     # vdpbf16ps sums two neighbours at a time. An odd head size multiplies in float32 instead.
     depth = 2 if tier.bf16_dot and spec.dtype == "bfloat16" and spec.head_dim % 2 == 0 else 1
@@ -37,9 +44,7 @@ def schedule_forward(spec: KernelSpec, decisions: Decisions) -> s_tir.Schedule:
     )
     sch = s_tir.Schedule(forward(spec, tiling))
 
-    # Threads take tasks from a queue (see `lowering.py`), which balances causal and packed work.
-    _allow_in_place(sch, "task")
-    sch.parallel(_loops(sch, "task")[0])
+    spread_tasks_and_rows(sch, lanes)
 
     # Tiles are laid out with rows innermost, or just outside the pairs that one instruction sums.
     _lay_out(sch, "load_q", lambda s, i, d: (s, d // depth, i, d % depth))
@@ -51,20 +56,20 @@ def schedule_forward(spec: KernelSpec, decisions: Decisions) -> s_tir.Schedule:
         _lay_out(sch, "load_v", lambda j, d: (j // depth, d, j % depth))
 
     # Memory is read and written along the head, so those copies turn their data in registers.
-    microkernels.transpose(sch, _loops(sch, "load_q")[0], lanes, depth)
+    microkernels.transpose(sch, loops(sch, "load_q")[0], lanes, depth)
     microkernels.transpose(sch, _rows_innermost(sch, "store")[0], lanes)
     if spec.mask:
-        microkernels.transpose(sch, _loops(sch, "arrange_mask")[0], lanes)
-    _vectorize(sch, _loops(sch, "load_k")[-1], lanes)
+        microkernels.transpose(sch, loops(sch, "arrange_mask")[0], lanes)
+    _vectorize(sch, loops(sch, "load_k")[-1], lanes)
     if depth > 1:
-        for j, _ in (_loops(sch, "load_v"), _rows_innermost(sch, "round")):
+        for j, _ in (loops(sch, "load_v"), _rows_innermost(sch, "round")):
             _, pair = sch.split(j, [None, depth])
             microkernels.interleave(sch, pair, lanes * depth)
     else:
-        _vectorize(sch, _loops(sch, "load_v")[-1], lanes)
+        _vectorize(sch, loops(sch, "load_v")[-1], lanes)
 
     # Both products keep a tile of sums in registers, and finish it before it is stored.
-    qk_unroll = _largest_divisor(spec.head_dim // depth, decisions.qk_unroll)
+    qk_unroll = largest_divisor(spec.head_dim // depth, decisions.qk_unroll)
     _product(sch, "qk", "score", decisions.key_rows, lanes, depth, qk_unroll)
     _product(sch, "pv", "merge", decisions.value_rows, lanes, depth, tiling.key_multiple // depth)
 
@@ -73,16 +78,16 @@ def schedule_forward(spec: KernelSpec, decisions: Decisions) -> s_tir.Schedule:
     sch.reverse_compute_at(sch.get_sblock("sum"), keys)
     _rows_innermost(sch, "max")
     for name in ("max", "exp", "sum"):
-        _vectorize(sch, _loops(sch, name)[-1], lanes)
+        _vectorize(sch, loops(sch, name)[-1], lanes)
     for name in ("max", "sum"):
-        sch.decompose_reduction(sch.get_sblock(name), _loops(sch, name)[0])
+        sch.decompose_reduction(sch.get_sblock(name), loops(sch, name)[0])
 
     for name in ("clear_weighted", "hide", *["add_mask"] * bool(spec.mask)):
-        _allow_in_place(sch, name)
+        allow_in_place(sch, name)
         _vectorize(sch, _rows_innermost(sch, name)[-1], lanes)
     for name in ("clear_state", "absorb", "normalize"):
-        _allow_in_place(sch, name)
-        _vectorize(sch, _loops(sch, name)[0], lanes)
+        allow_in_place(sch, name)
+        _vectorize(sch, loops(sch, name)[0], lanes)
     return sch
 
 
@@ -97,7 +102,7 @@ def _product(
     steps, step, pair = sch.split(k, [None, unroll, depth])
     sch.reorder(tiles, steps, step, row, vector, lane, pair)
 
-    _allow_in_place(sch, epilogue)
+    allow_in_place(sch, epilogue)
     sch.reverse_compute_at(sch.get_sblock(epilogue), tiles, preserve_unit_loops=True)
     epilogue_row, epilogue_lanes = _rows_innermost(sch, epilogue)
     _vectorize(sch, epilogue_lanes, lanes)
@@ -108,16 +113,12 @@ def _product(
     clear = sch.decompose_reduction(product, steps)
     sch.vectorize(sch.get_loops(clear)[-1])
     if depth > 1:
-        sch.tensorize(lane, microkernels.BF16_DOT)
+        sch.tensorize(lane, BF16_DOT)
     microkernels.peel_remainder(sch, tiles)
 
 
-def _loops(sch: s_tir.Schedule, name: str) -> list[Handle]:
-    return list(sch.get_loops(sch.get_sblock(name)))
-
-
 def _rows_innermost(sch: s_tir.Schedule, name: str) -> tuple[Handle, Handle]:
-    *_, i, other = _loops(sch, name)
+    *_, i, other = loops(sch, name)
     sch.reorder(other, i)
     return other, i
 
@@ -129,21 +130,7 @@ def _lay_out(sch: s_tir.Schedule, writer: str, layout: Any) -> None:
 def _vectorize(sch: s_tir.Schedule, loop: Handle, lanes: int) -> None:
     """Cut a loop of any constant length into vectors, and unroll a few of them."""
     extent = int(sch.get(loop).extent)
-    width = _largest_divisor(extent, 2 * lanes if extent % lanes else lanes)
-    _, vector, lane = sch.split(loop, [None, _largest_divisor(extent // width, 8), width])
+    width = largest_divisor(extent, 2 * lanes if extent % lanes else lanes)
+    _, vector, lane = sch.split(loop, [None, largest_divisor(extent // width, 8), width])
     sch.unroll(vector)
     sch.vectorize(lane)
-
-
-def _largest_divisor(number: int, most: int) -> int:
-    return max(n for n in range(1, most + 1) if number % n == 0)
-
-
-def _allow_in_place(sch: s_tir.Schedule, name: str) -> None:
-    """TVM takes any update in place for a dependence, but these touch one element each."""
-    handle = sch.get_sblock(name)
-    block = sch.get(handle)
-    written = [region.source for region in block.writes]
-    updated = [n for n, read in enumerate(block.reads) if any(map(read.source.same_as, written))]
-    if updated:
-        sch.unsafe_hide_buffer_access(handle, "read", updated)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,10 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tvm_attn.kernels import ir
+from tvm_attn.parameters import SCRATCH_SYMBOL
 from tvm_attn.schedules.x86 import microkernels
-from tvm_attn.spec import SCRATCH_SYMBOL, TIERS, KernelSpec
+from tvm_attn.schedules.x86.variants import Variant
+from tvm_attn.spec import TIERS, KernelSpec
 
 _AVX512 = {"mcpu": "x86-64-v4", "mattr": ["-prefer-256-bit"]}
 _X86_OPTIONS: dict[str, dict[str, Any]] = {
@@ -37,31 +39,28 @@ def llvm_target(tier: str) -> tvm.target.Target:
 
 
 def generate(
-    sch: s_tir.Schedule, spec: KernelSpec, target: tvm.target.Target
+    variants: Sequence[Variant], spec: KernelSpec, target: tvm.target.Target
 ) -> tvm.runtime.Module:
-    scratch = _Scratch(sch.mod["main"])
-    module = _run(
-        sch.mod,
-        tirx.transform.BindTarget(target.with_host(target)),
-        s_tir.transform.LowerInitBlock(),
-        _rewrite(tirx.Bind, _conceal),
-        _rewrite(s_tir.SBlock, scratch.place),
-        # These three shrink what is left, the products' sums, to their register tiles.
-        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
-        s_tir.transform.ConvertBlocksToOpaque(),
-        s_tir.transform.CompactBufferAllocation(),
-        s_tir.transform.LowerMatchBuffer(),
-        s_tir.transform.LowerOpaqueBlock(),
-        tirx.transform.FlattenBuffer(),
-        _rewrite(tirx.Bind, _reveal),
-        _rewrite(tirx.For, microkernels.expand),
-    )
-    imports = ["task_queue.ll"]
+    """One function that runs the first variant that suits the call."""
+    function = variants[0].schedule.mod["main"]
+    args = ir.Arguments(**{parameter.name: parameter for parameter in function.params})
+    scratch, body = _Scratch(args), None
+    for variant in reversed(variants):
+        own = _flattened(variant, args, scratch, target)
+        if body is not None:
+            suits = args.queries * args.heads <= variant.most_rows * args.kv_heads
+            own = tirx.IfThenElse(suits, own, body)
+        body = own
+    imports = ["support.ll"]
     if TIERS[spec.target].bf16_dot:
         imports.append("bf16_dot_model.ll" if spec.modelled else "bf16_dot.ll")
+    sources = [Path(__file__).with_name(name).read_text() for name in imports]
+    for source in (*sources, f"@{SCRATCH_SYMBOL} = constant i64 {scratch.bytes}\n"):
+        body = tirx.AttrStmt(ir.index(0), "pragma_import_llvm", source, body)
     module = _run(
-        module,
-        _rewrite(tirx.For, lambda loop: _share_out(loop, scratch, imports)),
+        tvm.IRModule({"main": function.with_body(body)}),
+        tirx.transform.BindTarget(target.with_host(target)),
+        _rewrite(tirx.For, lambda loop: _share_out(loop, scratch)),
         tirx.transform.ConvertSSA(),
         tirx.transform.VectorizeLoop(),
         tirx.transform.UnrollLoop(),
@@ -73,6 +72,33 @@ def generate(
         tirx.transform.LowerIntrin(),
     )
     return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def _flattened(
+    variant: Variant, args: ir.Arguments, scratch: _Scratch, target: tvm.target.Target
+) -> tirx.Stmt:
+    """The body as plain loops over flat buffers, in terms of `args`."""
+    function = variant.schedule.mod["main"]
+    renamed = dict(zip(function.params, vars(args).values(), strict=True))
+    scratch.start_variant()
+    module = _run(
+        tvm.IRModule({"main": function}),
+        tirx.transform.BindTarget(target.with_host(target)),
+        s_tir.transform.LowerInitBlock(),
+        _rewrite(tirx.Bind, _conceal),
+        _rewrite(s_tir.SBlock, scratch.place),
+        # The first and the last of these three are slow, and run only where they are needed.
+        *[s_tir.transform.PlanAndUpdateBufferAllocationLocation()] * variant.shrinks_sums,
+        s_tir.transform.ConvertBlocksToOpaque(),
+        *[s_tir.transform.CompactBufferAllocation()] * variant.shrinks_sums,
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+        _rewrite(tirx.Bind, _reveal),
+        _rewrite(tirx.For, microkernels.expand),
+        _rewrite(tirx.Var, lambda var: renamed.get(var, var)),
+    )
+    return module["main"].body
 
 
 def _run(module: tvm.IRModule, *passes: Any) -> tvm.IRModule:
@@ -104,11 +130,14 @@ def _reveal(bind: tirx.Bind) -> tirx.Bind:
 class _Scratch:
     """Gives every tile a fixed place in its thread's share of the workspace."""
 
-    def __init__(self, function: tirx.PrimFunc) -> None:
-        parameters = {parameter.name: parameter for parameter in function.params}
-        self.workspace, self.threads = parameters["workspace"], parameters["threads"]
+    def __init__(self, args: ir.Arguments) -> None:
+        self.workspace, self.threads = args.workspace, args.threads
         self.start = tirx.Var("scratch_start", "int64")
-        self.bytes = 0
+        self.bytes = self._used = 0
+
+    def start_variant(self) -> None:
+        """A call runs only one, so they share the same memory."""
+        self._used = 0
 
     def place(self, block: s_tir.SBlock) -> s_tir.SBlock:
         registers = [buffer for buffer in block.alloc_buffers if buffer.scope() == "local"]
@@ -121,13 +150,14 @@ class _Scratch:
         )
 
     def _declare(self, tile: ir.Buffer) -> tirx.Stmt:
-        address = tirx.handle_add_byte_offset(self.workspace, self.start + self.bytes)
+        address = tirx.handle_add_byte_offset(self.workspace, self.start + self._used)
         size = math.prod(map(int, tile.shape)) * tvm.DataType(str(tile.dtype)).itemsize
-        self.bytes += -(-size // _CACHE_LINE) * _CACHE_LINE
+        self._used += -(-size // _CACHE_LINE) * _CACHE_LINE
+        self.bytes = max(self.bytes, self._used)
         return tirx.DeclBuffer(tile, data=tirx.reinterpret(tile.data.ty, address))
 
 
-def _share_out(loop: tirx.For, scratch: _Scratch, imports: list[str]) -> tirx.Stmt:
+def _share_out(loop: tirx.For, scratch: _Scratch) -> tirx.Stmt:
     """Turn the parallel loop into one worker per thread, each taking tasks until none is left."""
     if loop.kind != tirx.ForKind.PARALLEL:
         return loop
@@ -147,7 +177,4 @@ def _share_out(loop: tirx.For, scratch: _Scratch, imports: list[str]) -> tirx.St
         tirx.While(task[zero] < loop.extent, one_task),
     ]
     launch = tirx.For(worker, zero, scratch.threads, loop.kind, tirx.SeqStmt(work))
-    sources = [Path(__file__).with_name(name).read_text() for name in imports]
-    for source in (*sources, f"@{SCRATCH_SYMBOL} = constant i64 {scratch.bytes}\n"):
-        launch = tirx.AttrStmt(zero, "pragma_import_llvm", source, launch)
     return tirx.SeqStmt([tirx.AllocBuffer(queue), tirx.BufferStore(queue, zero, [zero]), launch])

@@ -7,15 +7,12 @@ from typing import Any
 
 import tvm_ffi
 from tvm import s_tir, tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.tirx.script import builder as T
 
 from tvm_attn.kernels import ir
-from tvm_attn.kernels.elements import ELEMENTS
-from tvm_attn.kernels.ir import Buffer, Expr
+from tvm_attn.kernels.ir import Expr
 
-BF16_DOT = "tvm_attn.bf16_dot"
 _TRANSPOSE, _PEEL = "tvm_attn.transpose", "tvm_attn.peel"
+_VECTORIZE, _FOLD, _KEEP_LOADS = "tvm_attn.vectorize", "tvm_attn.fold", "tvm_attn.keep_loads"
 
 
 def transpose(sch: s_tir.Schedule, outer: Any, lanes: int, depth: int = 1) -> None:
@@ -33,10 +30,34 @@ def peel_remainder(sch: s_tir.Schedule, loop: Any) -> None:
     sch.annotate(loop, _PEEL, 1)
 
 
+def vectorize(sch: s_tir.Schedule, loop: Any, lanes: int) -> None:
+    """Mark a loop of any length to run in whole vectors, and what is left over singly."""
+    sch.annotate(loop, _VECTORIZE, lanes)
+
+
+def fold(sch: s_tir.Schedule, outer: Any) -> None:
+    """Mark a sum over the lanes of each of several vectors."""
+    sch.annotate(outer, _FOLD, 1)
+
+
+def keep_loads(sch: s_tir.Schedule, loop: Any) -> None:
+    """Mark a loop with more invariant loads than registers, which LLVM would copy to the stack."""
+    sch.annotate(loop, _KEEP_LOADS, 1)
+
+
 def expand(loop: tirx.For) -> tirx.Stmt:
     """Replace a marked loop by its micro-kernel. Buffers have to be flat by now."""
     if _TRANSPOSE in loop.annotations:
         return _transposed(loop, *map(int, loop.annotations[_TRANSPOSE]))
+    if _VECTORIZE in loop.annotations:
+        return _vectorized(loop, int(loop.annotations[_VECTORIZE]))
+    if _FOLD in loop.annotations:
+        return _folded(loop)
+    if _KEEP_LOADS in loop.annotations:
+        body = tirx.SeqStmt(
+            [tirx.Evaluate(tirx.call_extern("int32", "tvm_attn_keep_loads")), loop.body]
+        )
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
     if _PEEL in loop.annotations and int(loop.extent) > 1:
         last = ir.index(int(loop.extent) - 1)
         rest = tirx.For(loop.loop_var, loop.min, last, loop.kind, loop.body)
@@ -48,9 +69,66 @@ def _substitute(node: Any, values: dict[tirx.Var, Expr]) -> Any:
     return tvm_ffi.structural_map(node, (tirx.Var, lambda var: values.get(var, var)))
 
 
-def _for(extent: int, body: Callable[[Expr], Any], kind: Any = tirx.ForKind.SERIAL) -> tirx.Stmt:
+def _for(extent: Expr, body: Callable[[Expr], Any], kind: Any = tirx.ForKind.SERIAL) -> tirx.Stmt:
     counter = tirx.Var("n", "int64")
     return tirx.For(counter, ir.index(0), ir.index(extent), kind, body(counter))
+
+
+def _vectorized(loop: tirx.For, lanes: int) -> tirx.Stmt:
+    def run(start: Expr, extent: Expr, kind: Any) -> tirx.Stmt:
+        return _for(extent, lambda n: _substitute(loop.body, {loop.loop_var: start + n}), kind)
+
+    is_constant = isinstance(loop.extent, tirx.IntImm)
+    if is_constant and int(loop.extent) == 1:
+        return _substitute(loop.body, {loop.loop_var: ir.index(0)})
+    if is_constant and int(loop.extent) <= 2 * lanes:
+        return run(ir.index(0), loop.extent, tirx.ForKind.VECTORIZED)
+    vectors = ir.quotient(loop.extent, lanes)
+    whole = _for(vectors, lambda n: run(n * lanes, lanes, tirx.ForKind.VECTORIZED))
+    if is_constant and int(loop.extent) % lanes == 0:
+        return whole
+    rest = run(vectors * lanes, loop.extent - vectors * lanes, tirx.ForKind.SERIAL)
+    return tirx.SeqStmt([whole, rest])
+
+
+def _folded(outer: tirx.For) -> tirx.Stmt:
+    """Two vectors become one of half sums, until each lane is a whole sum. Lanes are first added
+    within 128 bits, where shuffles are cheapest."""
+    inner = outer.body
+    update = inner.body.seq[-1]
+    count, lanes, term = int(outer.extent), int(inner.extent), update.value.b
+    block = min(lanes, 128 // term.ty.dtype.bits)
+
+    def at(index: Expr, n: int) -> Expr:
+        return _substitute(index, {outer.loop_var: ir.index(n), inner.loop_var: ir.index(0)})
+
+    body: list[tirx.Stmt] = []
+
+    def halved(a: Expr, b: Expr, unit: int, span: int) -> Expr:
+        evens = [
+            which * lanes + run + start + lane
+            for run in range(0, lanes, span)
+            for which in (0, 1)
+            for start in range(0, span, 2 * unit)
+            for lane in range(unit)
+        ]
+        result = tirx.Var("halved", a.ty)
+        odds = [n + unit for n in evens]
+        body.append(tirx.Bind(result, tirx.Shuffle([a, b], evens) + tirx.Shuffle([a, b], odds)))
+        return result
+
+    vectors = [term.source[ramp(at(term.indices[0], n), lanes)] for n in range(count)]
+    for unit, span in ((1, block), (block, lanes)):
+        for _ in range((span // unit).bit_length() - 1):
+            pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+            vectors = [halved(a, b, unit, span) for a, b in pairs]
+    used = min(count, lanes)
+    for n, vector in enumerate(vectors):
+        place = ramp(at(update.indices[0], n * lanes), used)
+        body.append(
+            tirx.BufferStore(update.buffer, tirx.Shuffle([vector], [*range(used)]), [place])
+        )
+    return tirx.SeqStmt(body)
 
 
 def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.Stmt:
@@ -76,10 +154,10 @@ def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.St
             )
 
         body = [tirx.AllocBuffer(staged), *map(load_row, range(rows))]
-        vectors = [staged[_run(r * columns, columns)] for r in range(rows)]
+        vectors = [staged[ramp(r * columns, columns)] for r in range(rows)]
         for n, vector in enumerate(_turn(vectors, depth, body)):
             start = at(store.indices[0], a, b + n * columns // rows)
-            body.append(tirx.BufferStore(store.buffer, vector, [_run(start, columns)]))
+            body.append(tirx.BufferStore(store.buffer, vector, [ramp(start, columns)]))
         return tirx.SeqStmt(body)
 
     tall, wide = height // rows * rows, width // columns * columns
@@ -96,7 +174,7 @@ def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.St
     return tirx.SeqStmt(parts)
 
 
-def _run(start: Expr, lanes: int) -> Expr:
+def ramp(start: Expr, lanes: int) -> Expr:
     return tirx.Ramp(ir.index(start), ir.index(1), lanes)
 
 
@@ -132,48 +210,3 @@ def _riffle(vectors: list[Expr], unit: int, span: int, body: list[tirx.Stmt]) ->
     for _ in range(half.bit_length()):
         vectors = [zipped(vectors[n], vectors[n + half], up) for n in range(half) for up in (0, 1)]
     return vectors
-
-
-def _bf16_dot(emit: Callable[[Buffer, Buffer, Buffer], None]) -> tirx.PrimFunc:
-    """Sixteen sums, each of one shared pair of bfloat16 times a pair of its own."""
-    with IRBuilder() as builder, T.prim_func(s_tir=True):
-        shared, own, sums = (
-            T.match_buffer(
-                T.arg(name, T.handle()),
-                [ir.index(n) for n in shape],
-                dtype,
-                elem_offset=tirx.Var("offset", "int64"),
-                scope=scope,
-                align=1,
-                offset_factor=1,
-                layout=None,
-            )
-            for name, shape, dtype, scope in (
-                ("shared", (2,), "uint16", "global"),
-                ("own", (16, 2), "uint16", "global"),
-                ("sums", (16,), "float32", "local"),
-            )
-        )
-        with T.sblock("root"):
-            T.reads(sums[0:16], shared[0:2], own[0:16, 0:2])
-            T.writes(sums[0:16])
-            emit(shared, own, sums)
-    return builder.get()
-
-
-def _describe_bf16_dot(shared: Buffer, own: Buffer, sums: Buffer) -> None:
-    widen = ELEMENTS["bfloat16"].widen
-    with ir.block("update", 16, 2, reduces=True) as (i, p):
-        ir.assign(sums[i], sums[i] + widen(shared[p]) * widen(own[i, p]))
-
-
-def _call_bf16_dot(shared: Buffer, own: Buffer, sums: Buffer) -> None:
-    pair = tirx.Broadcast(tirx.reinterpret("uint32", shared[_run(0, 2)]), 16)
-    pairs = tirx.reinterpret("uint32x16", own[ir.index(0), _run(0, 32)])
-    old = sums[_run(0, 16)]
-    ir.assign(old, tirx.call_pure_extern("float32x16", "tvm_attn_bf16_dot", old, pair, pairs))
-
-
-s_tir.TensorIntrin.register(
-    BF16_DOT, _bf16_dot(_describe_bf16_dot), _bf16_dot(_call_bf16_dot), override=True
-)

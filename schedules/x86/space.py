@@ -1,19 +1,49 @@
-"""The decisions of the CPU forward schedule: their ranges, and defaults where nothing is tuned.
+"""The decisions of each CPU schedule: their ranges, and defaults where nothing is tuned.
 
-Nothing here imports TVM, because the decisions are part of a cached kernel's key.
+Nothing here imports TVM, because the decisions are part of a cached kernel's key. Removing a
+decision or one of its values would orphan stored records.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import Self
 
 from tvm_attn.spec import TIERS, KernelSpec
 
+Candidates = dict[str, tuple[int, ...]]
+_ITEM_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 _TASK_BYTES = 320 * 1024  # a task's rows of Q and of the output should stay in L2
+
+
+def _is_wide(tier: str) -> bool:
+    return TIERS[tier].vector_registers >= 32
 
 
 @dataclass(frozen=True)
 class Decisions:
+    """One point of a family's search space."""
+
+    @staticmethod
+    def candidates(tier: str) -> Candidates:
+        raise NotImplementedError
+
+    @classmethod
+    def default(cls, spec: KernelSpec) -> Self:
+        raise NotImplementedError
+
+    def is_valid(self, tier: str) -> bool:
+        chosen = vars(self)
+        pairs = ((chosen[name], values) for name, values in self.candidates(tier).items())
+        return all(type(value) is int and value in values for value, values in pairs)
+
+    def features(self, spec: KernelSpec) -> list[int]:
+        """What the cost model sees."""
+        return list(vars(self).values())
+
+
+@dataclass(frozen=True)
+class ForwardDecisions(Decisions):
     query_tile: int  # the most rows that share one load of K and V
     key_tile: int
     vectors: int  # width of both register tiles, in vectors of query rows
@@ -23,51 +53,109 @@ class Decisions:
     pv_unroll: int  # of the loop over keys
     prefetch: int  # 1 to fetch the next rows during q.k
 
+    @staticmethod
+    def candidates(tier: str) -> Candidates:
+        rows = (4, 5, 6, 8, 10, 12) if _is_wide(tier) else (4, 5, 6)
+        return {
+            "query_tile": (64, 128, 192, 256, 384, 512),
+            "key_tile": (48, 60, 64, 96, 120, 128, 192, 240, 256),
+            "vectors": (2, 3, 4) if _is_wide(tier) else (2, 3),
+            "key_rows": rows,
+            "value_rows": rows,
+            "qk_unroll": (2, 4, 8),
+            "pv_unroll": (1, 2, 4),
+            "prefetch": (0, 1),
+        }
 
-NAMES = tuple(field.name for field in fields(Decisions))
+    @classmethod
+    def default(cls, spec: KernelSpec) -> Self:
+        row_bytes = (spec.head_dim + spec.value_dim) * (8 if spec.dtype == "float64" else 4)
+        query_tiles = [tile for tile in (128, 192, 256, 384) if tile * row_bytes <= _TASK_BYTES]
+        # Without a fused multiply-add, `generic` needs registers for the products too.
+        rows = {"generic": 4, "avx2": 6}.get(spec.target, 8)
+        return cls(
+            query_tile=max(query_tiles, default=64),
+            key_tile=96 if spec.head_dim <= 256 else 48,
+            vectors=2,
+            key_rows=rows,
+            value_rows=rows,
+            qk_unroll=4,
+            pv_unroll=1,
+            prefetch=1,
+        )
 
-
-def candidates(tier: str) -> dict[str, tuple[int, ...]]:
-    """The values that each decision may take. Removing one would orphan stored records."""
-    wide = TIERS[tier].vector_registers >= 32
-    rows = (4, 5, 6, 8, 10, 12) if wide else (4, 5, 6)
-    return {
-        "query_tile": (64, 128, 192, 256, 384, 512),
-        "key_tile": (48, 60, 64, 96, 120, 128, 192, 240, 256),
-        "vectors": (2, 3, 4) if wide else (2, 3),
-        "key_rows": rows,
-        "value_rows": rows,
-        "qk_unroll": (2, 4, 8),
-        "pv_unroll": (1, 2, 4),
-        "prefetch": (0, 1),
-    }
-
-
-def is_valid(tier: str, decisions: Decisions) -> bool:
-    """In range, with whole groups in a key tile, and with sums and operands in registers."""
-    for name, values in candidates(tier).items():
-        value = getattr(decisions, name)
-        if type(value) is not int or value not in values:
+    def is_valid(self, tier: str) -> bool:
+        """In range, with whole groups in a key tile, and with sums and operands in registers."""
+        if not super().is_valid(tier):
             return False
-    rows = max(decisions.key_rows, decisions.value_rows)
-    registers = (rows + 1) * decisions.vectors + 1
-    return (
-        registers <= TIERS[tier].vector_registers and decisions.key_tile % decisions.key_rows == 0
-    )
+        registers = (max(self.key_rows, self.value_rows) + 1) * self.vectors + 1
+        return registers <= TIERS[tier].vector_registers and self.key_tile % self.key_rows == 0
+
+    def features(self, spec: KernelSpec) -> list[int]:
+        """Beside the decisions: register use, waste and cache use."""
+        return [
+            *super().features(spec),
+            self.vectors * self.key_rows,
+            self.vectors * self.value_rows,
+            spec.value_dim % self.value_rows,
+            self.vectors * self.key_tile,
+            self.query_tile + self.key_tile,
+        ]
 
 
-def default_decisions(spec: KernelSpec) -> Decisions:
-    row_bytes = (spec.head_dim + spec.value_dim) * (8 if spec.dtype == "float64" else 4)
-    query_tiles = [tile for tile in (128, 192, 256, 384) if tile * row_bytes <= _TASK_BYTES]
-    # Without a fused multiply-add, `generic` needs registers for the products too.
-    rows = {"generic": 4, "avx2": 6}.get(spec.target, 8)
-    return Decisions(
-        query_tile=max(query_tiles, default=64),
-        key_tile=96 if spec.head_dim <= 256 else 48,
-        vectors=2,
-        key_rows=rows,
-        value_rows=rows,
-        qk_unroll=4,
-        pv_unroll=1,
-        prefetch=1,
-    )
+@dataclass(frozen=True)
+class DecodeDecisions(Decisions):
+    partition: int  # the fewest keys in one. Small enough to leave work for many cores
+    key_tile: int
+    qk_sums: int  # vectors in the register tile of q.k
+    pv_sums: int  # the most vectors in that of p.v
+    qk_unroll: int  # of the loop over the head
+    pv_unroll: int  # of the loop over keys
+    prefetch: int  # 1 to fetch each product's operand during the product before
+
+    @staticmethod
+    def candidates(tier: str) -> Candidates:
+        return {
+            "partition": (256, 384, 512),
+            "key_tile": (16, 32, 48, 64),
+            "qk_sums": (8, 16) if _is_wide(tier) else (8,),
+            "pv_sums": (8, 16, 24) if _is_wide(tier) else (8, 12),
+            "qk_unroll": (2, 4, 8, 16),
+            "pv_unroll": (2, 4, 8),
+            "prefetch": (0, 1),
+        }
+
+    @classmethod
+    def default(cls, spec: KernelSpec) -> Self:
+        row_bytes = spec.value_dim * _ITEM_BYTES[spec.dtype]
+        sums = 16 if _is_wide(spec.target) else 8
+        return cls(
+            partition=512,
+            key_tile=32 if row_bytes <= 256 else 16,
+            qk_sums=sums,
+            pv_sums=sums,
+            qk_unroll=4,
+            pv_unroll=4,
+            prefetch=1,
+        )
+
+
+@dataclass(frozen=True)
+class RowDecisions(Decisions):
+    task_elements: int
+    vectors: int  # in one step along a row
+
+    @staticmethod
+    def candidates(tier: str) -> Candidates:
+        return {"task_elements": tuple(2**n for n in range(11, 18)), "vectors": (1, 2, 4)}
+
+    @classmethod
+    def default(cls, spec: KernelSpec) -> Self:
+        return cls(task_elements=2**14, vectors=1)
+
+
+SPACES: dict[str, type[Decisions]] = {
+    "forward": ForwardDecisions,
+    "decode": DecodeDecisions,
+    "rows": RowDecisions,
+}

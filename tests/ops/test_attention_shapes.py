@@ -16,7 +16,7 @@ from tests.support import (
 )
 from tvm_attn import reference
 from tvm_attn.runtime.cpu import current_target
-from tvm_attn.schedules.x86 import space
+from tvm_attn.schedules.x86.space import ForwardDecisions
 
 
 def around(*sizes):
@@ -34,7 +34,7 @@ def check_guarded(inputs, **options):
 
 
 def test_lengths_around_every_tile_size(dtype):
-    tiles = space.candidates(current_target().tier)
+    tiles = ForwardDecisions.candidates(current_target().tier)
     for L in around(1, 2, 4, 8, 12, 16, 24, 32, 48, *tiles["query_tile"]):
         check_guarded(operands(dtype, B=1, H=1, Hkv=1, L=L, S=13))
     for S in around(1, 2, 16, 32, *tiles["key_rows"], *tiles["key_tile"], 512, 1024):

@@ -78,6 +78,21 @@ check(*inputs)
     run_python(PRELUDE + code)
 
 
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    code = """
+import signal, sys, threading, time
+threading.Thread(target=tvm_attn.attention, args=inputs).start()
+while "tvm" not in sys.modules:
+    time.sleep(0.01)
+if (child := os.fork()) == 0:
+    signal.alarm(200)
+    check(*inputs)
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+"""
+    run_python(PRELUDE + code, TVM_ATTN_CACHE=tmp_path)
+
+
 def test_many_python_threads(set_threads):
     set_threads(2)
     problems = [operands(L=1 + 20 * n, S=700, seed=n) for n in range(8)]

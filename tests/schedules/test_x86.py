@@ -1,6 +1,5 @@
 """The code that each tier gets for its real target, which this machine need not run."""
 
-import dataclasses
 import random
 import re
 
@@ -10,20 +9,20 @@ import tvm
 from tvm_attn.compiler import build, records
 from tvm_attn.compiler.measure import Bench
 from tvm_attn.runtime.cpu import current_target
-from tvm_attn.schedules.x86 import space
-from tvm_attn.schedules.x86.forward import schedule_forward
 from tvm_attn.schedules.x86.lowering import generate
+from tvm_attn.schedules.x86.space import SPACES
+from tvm_attn.schedules.x86.variants import variants
 from tvm_attn.spec import KernelSpec
 
 
-def product_loops(assembly, instruction):
+def product_loops(assembly, instruction, share=0.45):
     """The innermost loops that do little but this multiply-add."""
     loops = []
     for label, body in re.findall(r"^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", assembly, re.S | re.M):
         loop, jump, _ = body.partition(f"\t{label}\n")
         lines = [line.strip() for line in loop.splitlines() if re.match(r"\t\w", line)]
         count = sum(bool(re.match(instruction, line)) for line in lines)
-        if jump and count >= 8 and count > 0.45 * len(lines):
+        if jump and count >= 8 and count > share * len(lines):
             loops.append(lines)
     return loops
 
@@ -50,9 +49,29 @@ def test_both_products_run_in_registers(tier, name, instruction, size):
     assert "zmm" not in assembly or tier != "avx2"
 
 
+@pytest.mark.parametrize(("tier", "register"), [("avx2", "ymm"), ("avx512", "zmm")])
+@pytest.mark.parametrize(
+    ("name", "widening"),
+    [
+        ("float32", "vmovups"),
+        ("bfloat16", "vpmovzxwd"),
+        ("float16", "vcvtph2ps"),
+        ("int8", "vpmovsxbd"),
+    ],
+)
+def test_decoding_widens_and_sums_in_registers(tier, register, name, widening):
+    spec = KernelSpec("decode", name, 128, 128, tier)
+    assembly = build.build_module(spec, SPACES["decode"].default(spec)).inspect_source("asm")
+    loops = product_loops(assembly, rf"vfmadd\d+ps.*%{register}", share=0.35)
+    assert any(line.startswith(widening) for loop in loops for line in loop)
+    assert not [line for loop in loops for line in loop if re.search(r"mm\d+, \d*\(%rsp\)", line)]
+
+
 def test_generic_needs_no_avx():
     spec = KernelSpec("attention", "float16", 32, 32, "generic")
-    assembly = build.build_module(spec, space.default_decisions(spec)).inspect_source("asm")
+    assembly = build.build_module(
+        spec, *map(records.decisions_for, spec.tuned_as())
+    ).inspect_source("asm")
     assert "mulps" in assembly and not re.search(r"^\tv\w+\t", assembly, re.M)
 
 
@@ -60,19 +79,21 @@ def test_generic_needs_no_avx():
 def test_generic_builds_for_arm(name):
     spec = KernelSpec("attention", name, 64, 64, "generic", mask="bool")
     arm = tvm.target.Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
-    module = generate(schedule_forward(spec, space.default_decisions(spec)), spec, arm)
+    module = generate(variants(spec, *map(records.decisions_for, spec.tuned_as())), spec, arm)
     assert len(product_loops(module.inspect_source("asm"), r"fmla\s+v\d+\.4s")) >= 2
 
 
-def test_any_point_of_the_search_space_is_right(dtype):
+@pytest.mark.parametrize("op", ["attention", "decode", "rotary"])
+def test_any_point_of_the_search_space_is_right(dtype, op):
     """`Bench.build` holds each candidate to the definition."""
     tier, modelled = current_target()
     generator = random.Random(f"{tier} {dtype}")
-    spec = KernelSpec("attention", dtype.name, 26, 44, tier, modelled=modelled)
-    default, bench, points = space.default_decisions(spec), Bench(spec), set()
-    assert space.is_valid(tier, default)
+    sizes = {"attention": (26, 44), "decode": (96, 48), "rotary": (0, 0)}[op]
+    spec = KernelSpec(op, dtype.name, *sizes, tier, modelled=modelled)
+    space, bench, points = SPACES[spec.family], Bench(spec), set()
+    assert space.default(spec).is_valid(tier)
     while len(points) < 3:
         drawn = {name: generator.choice(values) for name, values in space.candidates(tier).items()}
-        if space.is_valid(tier, point := dataclasses.replace(default, **drawn)):
+        if (point := space(**drawn)).is_valid(tier):
             points.add(point)
     assert all(bench.build(point).scratch_bytes < 2**21 for point in points)

@@ -15,15 +15,21 @@ from tvm_attn.compiler import folders, records
 from tvm_attn.runtime.cpu import current_target, require_tier
 from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM, KernelSpec
 
-_FAMILIES = {"attention": "attention", "varlen_attention": "attention"}  # they share records
+# The kernel that is tuned for each function. Those of one family share its records.
+_TUNED = {
+    **dict.fromkeys(("attention", "varlen_attention"), "attention"),
+    **dict.fromkeys(("decode", "decode_step", "decode_shared_prefix"), "decode"),
+    **dict.fromkeys(("split_qkv", "apply_rotary", "write_cache", "bias_activation"), "rotary"),
+    **dict.fromkeys(("merge_states", "remove_padding", "restore_padding"), "rotary"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target", default="host", help="host (the default) or a tier that it runs"
     )
-    common.add_list(parser, "--op", "default: all", choices=list(_FAMILIES))
-    common.add_dtypes(parser, FLOAT_DTYPES, "default: float32")
+    common.add_list(parser, "--op", "default: all", choices=list(_TUNED), metavar="FUNCTION")
+    common.add_dtypes(parser, (*FLOAT_DTYPES, "int8"), "of K and V; default: float32")
     sizes = common.integer(1, MAX_HEAD_DIM)
     common.add_list(parser, "--head-dim", "default: 64", type=sizes, metavar="D")
     parser.add_argument(
@@ -40,11 +46,14 @@ def run(options: argparse.Namespace) -> Report:
     tier = current_target().tier if is_host else require_tier(options.target, "--target")
     logs = options.log_dir or folders.user_logs()
     specs = dict.fromkeys(
-        KernelSpec(_FAMILIES[op], dtype, size, size, tier).on_lowest_tier()
-        for op in options.op or _FAMILIES
+        _spec(_TUNED[op], dtype, size, tier)
+        for op in options.op or _TUNED
         for dtype in options.dtype or ["float32"]
         for size in options.head_dim or [64]
+        if (_TUNED[op], dtype) != ("attention", "int8")
     )
+    if not specs:
+        raise ValueError("--dtype: got int8, expected a float dtype for attention")
     kernels = []
     with common.progress(len(specs) * options.trials + 1) as step:
         step("loading TVM and MetaSchedule")
@@ -56,6 +65,13 @@ def run(options: argparse.Namespace) -> Report:
             label = {"kernel": records.kernel_key(spec), "tier": spec.target}
             kernels.append(label | dataclasses.asdict(outcome))
     return common.machine() | {"tier": tier, "log_dir": str(logs), "kernels": kernels}
+
+
+def _spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec:
+    spec = KernelSpec(op, dtype, size, size, tier)
+    if spec.family == "rows":
+        spec = KernelSpec(op, spec.real, 0, 0, tier)
+    return spec.on_lowest_tier()
 
 
 def show(report: Report, console: Console) -> None:

@@ -8,15 +8,16 @@ import tvm
 
 from tvm_attn.compiler.link import link
 from tvm_attn.runtime.cpu import supported_tiers
-from tvm_attn.schedules.x86.forward import schedule_forward
 from tvm_attn.schedules.x86.lowering import generate, llvm_target
 from tvm_attn.schedules.x86.space import Decisions
+from tvm_attn.schedules.x86.variants import variants
 from tvm_attn.spec import KernelSpec
 
 
-def build_module(spec: KernelSpec, decisions: Decisions) -> tvm.runtime.Module:
+def build_module(spec: KernelSpec, *decisions: Decisions) -> tvm.runtime.Module:
+    """`decisions` go with `spec.tuned_as()`. Tuning passes only the first."""
     target = llvm_target(instruction_tier(spec))
-    return generate(schedule_forward(spec, decisions), spec, target)
+    return generate(variants(spec, *decisions), spec, target)
 
 
 def instruction_tier(spec: KernelSpec) -> str:

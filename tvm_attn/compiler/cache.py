@@ -10,7 +10,9 @@ import functools
 import gc
 import hashlib
 import importlib.metadata
+import pickle
 import platform
+import subprocess
 import sys
 import tempfile
 import uuid
@@ -23,27 +25,47 @@ from tvm_attn.compiler.folders import PACKAGE, kernel_folder
 from tvm_attn.compiler.link import link
 from tvm_attn.runtime.cpu import supported_tiers
 from tvm_attn.runtime.library import LAUNCHER_SOURCE, Launcher
+from tvm_attn.schedules.x86.space import Decisions
 from tvm_attn.spec import KernelSpec
 
 _DIGEST_BYTES = 32
-_SOURCES = ("spec.py", "compiler/build.py", "compiler/link.py", "kernels/*.py", "schedules/*/*.*")
+_SOURCES = (
+    "spec.py",
+    "parameters.py",
+    "compiler/build.py",
+    "compiler/link.py",
+    "kernels/*.py",
+    "schedules/*/*.*",
+)
 
 
-def kernel_file(spec: KernelSpec) -> AbstractContextManager[Path]:
+def kernel_file(spec: KernelSpec, in_new_process: bool = False) -> AbstractContextManager[Path]:
     """The spec's `.so`, compiled if need be. Load it before leaving the `with`."""
-    decisions = records.decisions_for(spec)
+    decisions = [records.decisions_for(one) for one in spec.tuned_as()]
 
     def compile_to(path: Path) -> None:
         print(f"tvm-attn: compiling {spec.name} (first use)", file=sys.stderr, flush=True)
-        with _collector_paused():  # TVM and PyTorch load a third faster
-            from tvm_attn.compiler import build
-
-        build.export(build.build_module(spec, decisions), path)
+        (_compile_apart if in_new_process else _compile)(spec, decisions, path)
 
     host = supported_tiers()[-1] if spec.modelled else None
     return _cached(
         f"{spec.name}-{_key(spec, decisions, host, _compiler_identity())}.so", compile_to
     )
+
+
+def _compile(spec: KernelSpec, decisions: list[Decisions], path: Path) -> None:
+    with _collector_paused():  # TVM and PyTorch load a third faster
+        from tvm_attn.compiler import build
+
+    build.export(build.build_module(spec, *decisions), path)
+
+
+def _compile_apart(*arguments: object) -> None:
+    code = f"import pickle, sys; sys.path[:] = {sys.path!r}; pickle.load(sys.stdin.buffer)()"
+    job = pickle.dumps(functools.partial(_compile, *arguments))  # type: ignore[arg-type]
+    done = subprocess.run([sys.executable, "-c", code], input=job, capture_output=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"compiling a kernel failed:\n{done.stderr.decode(errors='replace')}")
 
 
 def stored_kernels() -> list[str]:

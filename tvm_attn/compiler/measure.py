@@ -12,49 +12,11 @@ import numpy as np
 
 from tvm_attn import reference
 from tvm_attn.compiler import build, cache
+from tvm_attn.compiler.problems import problems
+from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime.library import Kernel
-from tvm_attn.runtime.tensors import numpy_dtype
-from tvm_attn.runtime.threads import get_num_threads
 from tvm_attn.schedules.x86.space import Decisions
-from tvm_attn.spec import FORWARD_PARAMETERS, UNBOUNDED, KernelSpec
-
-# (B, H, Hkv, L, S, causal) per two threads: short, middling and long prompts, and a few queries
-# against a cache.
-_TIMED = (
-    (6, 8, 8, 160, 160, False),
-    (1, 6, 6, 448, 448, False),
-    (1, 2, 1, 1400, 1400, True),
-    (1, 8, 8, 32, 1000, False),
-)
-_CHECKED = (2, 6, 2, 203, 531, True)
-
-
-class _Problem:
-    """Random, dense operands of one shape."""
-
-    def __init__(self, spec: KernelSpec, shape: tuple[int, int, int, int, int, bool]) -> None:
-        batch, heads, kv_heads, queries, keys, causal = shape
-        generator, dtype = np.random.default_rng(0), numpy_dtype(spec.dtype)
-        self.q, self.k, self.v = (
-            generator.standard_normal((batch, *axes), "float32").astype(dtype)
-            for axes in (
-                (heads, queries, spec.head_dim),
-                (kv_heads, keys, spec.head_dim),
-                (kv_heads, keys, spec.value_dim),
-            )
-        )
-        self.out = np.empty((batch, heads, queries, spec.value_dim), dtype)
-        values: dict[str, float] = {"batch": batch, "heads": heads, "kv_heads": kv_heads}
-        values |= {"queries": queries, "keys": keys, "scale": spec.head_dim**-0.5}
-        values |= {"left": UNBOUNDED, "right": 0 if causal else UNBOUNDED, "bottom_right": 1}
-        for name, array in (("q", self.q), ("k", self.k), ("v", self.v), ("out", self.out)):
-            values[name] = array.ctypes.data
-            for axis, stride in zip(("batch", "head", "token"), array.strides, strict=False):
-                values[f"{name}_{axis}"] = stride // array.itemsize
-        self.values = [values.get(name, 0) for name, _ in FORWARD_PARAMETERS]
-
-    def run(self, kernel: Kernel) -> None:
-        kernel(get_num_threads(), self.values)
+from tvm_attn.spec import KernelSpec
 
 
 class Bench:
@@ -62,18 +24,14 @@ class Bench:
 
     def __init__(self, spec: KernelSpec) -> None:
         self.spec = spec
-        scale = (get_num_threads() + 1) // 2
-        self.timed = [_Problem(spec, (shape[0] * scale, *shape[1:])) for shape in _TIMED]
-        self.checked = one = _Problem(spec, _CHECKED)
-        self.exact, self.limit = reference.result_and_limit(
-            reference.attention, one.q, one.k, one.v, causal=True, align="bottom_right"
-        )
+        self.checked, *self.timed = problems(spec)
+        self.exact, self.limit = self.checked.result_and_limit()
 
     def build(self, decisions: Decisions) -> Kernel:
         with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
             path = Path(folder, "candidate.so")
             build.export(build.build_module(self.spec, decisions), path)
-            kernel = Kernel(path, FORWARD_PARAMETERS, cache.launcher())
+            kernel = Kernel(path, PARAMETERS[self.spec.op], cache.launcher())
         problem = self.checked
         problem.out[...] = np.nan
         problem.run(kernel)

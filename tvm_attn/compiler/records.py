@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from tvm_attn.compiler.folders import SHIPPED_LOGS, user_logs
-from tvm_attn.schedules.x86 import space
-from tvm_attn.schedules.x86.space import Decisions
-from tvm_attn.spec import FLOAT_DTYPES, KernelSpec
+from tvm_attn.schedules.x86.space import SPACES, Decisions
+from tvm_attn.spec import KernelSpec, code_tier
 
 FORMAT = 1
 PREFIX = "tvm_attn."
@@ -34,23 +33,23 @@ class Record:
 
 def kernel_key(spec: KernelSpec) -> str:
     """Masks, softcap and packing are left out: they all take the plain kernel's decisions."""
-    value_dim = "" if spec.value_dim == spec.head_dim else f"/dv{spec.value_dim}"
-    return f"forward/{spec.dtype}/d{spec.head_dim}{value_dim}"
+    parts = [spec.family, spec.dtype, *[f"d{spec.head_dim}"] * bool(spec.head_dim)]
+    return "/".join(parts + [f"dv{spec.value_dim}"] * (spec.value_dim != spec.head_dim))
 
 
 def decisions_for(spec: KernelSpec, *more_logs: Path) -> Decisions:
     record = winners(spec.target, *more_logs).get(kernel_key(spec))
-    return record.decisions if record else space.default_decisions(spec)
+    return record.decisions if record else SPACES[spec.family].default(spec)
 
 
 def in_use(tier: str) -> dict[str, Record]:
     """The records that calls on this tier follow, some of which a lower tier holds."""
-
-    def holder(kernel: str) -> str:
-        return KernelSpec("attention", kernel.split("/")[1], 1, 1, tier).on_lowest_tier().target
-
-    found = {other: winners(other) for other in {holder(f"/{dtype}") for dtype in FLOAT_DTYPES}}
-    return {k: one for other in found for k, one in found[other].items() if holder(k) == other}
+    return {
+        kernel: record
+        for holder in {tier, code_tier(tier, "rows", "float32")}
+        for kernel, record in winners(holder).items()
+        if code_tier(tier, *kernel.split("/")[:2]) == holder
+    }
 
 
 def winners(tier: str, *more_logs: Path) -> dict[str, Record]:
@@ -92,7 +91,8 @@ def _parse(line: str, tier: str, path: Path) -> Record:
             notes[name] = value.strip('"') if isinstance(value, str) else value
     if notes["format"] != FORMAT:
         raise ValueError(f"format {notes['format']}, but this release reads format {FORMAT}")
-    decisions = Decisions(**{name: notes[name] for name in space.NAMES})
-    if not space.is_valid(tier, decisions):
+    family, _dtype, *_ = notes["kernel"].split("/")
+    decisions = SPACES[family](**{name: notes[name] for name in SPACES[family].candidates(tier)})
+    if not decisions.is_valid(tier):
         raise ValueError(f"{decisions} is outside the search space of {tier}")
     return Record(notes["kernel"], notes["cpu"], decisions, "winner" in notes, path)

@@ -8,7 +8,6 @@ real kernel from the annotations. Records therefore outlive changes to the kerne
 from __future__ import annotations
 
 import random
-from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -19,23 +18,31 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvm_attn.compiler import records
 from tvm_attn.runtime.cpu import cpu_name
-from tvm_attn.schedules.x86 import space
 from tvm_attn.schedules.x86.lowering import llvm_target
-from tvm_attn.schedules.x86.space import Decisions
+from tvm_attn.schedules.x86.space import SPACES, Decisions
 from tvm_attn.spec import KernelSpec
 
 BATCH = 8  # trials between two fits of the cost model
 
 
 def workload(spec: KernelSpec, tokens: int = 1024) -> tvm.IRModule:
-    """softmax(q k^T) v, which identifies a kernel in the database."""
-    q, k = (te.placeholder((tokens, spec.head_dim), spec.dtype, name) for name in "qk")
-    v = te.placeholder((tokens, spec.value_dim), spec.dtype, "v")
+    """A plain definition, which identifies a kernel in the database."""
+    if spec.family == "rows":
+        x, bias = (te.placeholder(n, spec.dtype) for n in ((tokens, tokens), (tokens,)))
+        out = te.compute(x.shape, lambda a, b: x[a, b] + bias[b], "out")
+        return tvm.IRModule({"main": te.create_prim_func([x, bias, out])})
+    dtype = "float32" if spec.dtype == "int8" else spec.dtype
+    queries = 1 if spec.family == "decode" else tokens
+    q = te.placeholder((queries, spec.head_dim), dtype, "q")
+    k = te.placeholder((tokens, spec.head_dim), dtype, "k")
+    v = te.placeholder((tokens, spec.value_dim), dtype, "v")
     d, j, n = (te.reduce_axis((0, size)) for size in (spec.head_dim, tokens, tokens))
-    scores = te.compute((tokens, tokens), lambda a, b: te.sum(q[a, d] * k[b, d], d), "scores")
-    total = te.compute((tokens,), lambda a: te.sum(te.exp(scores[a, j]), j), "total")
+    scores = te.compute((queries, tokens), lambda a, b: te.sum(q[a, d] * k[b, d], d), "scores")
+    total = te.compute((queries,), lambda a: te.sum(te.exp(scores[a, j]), j), "total")
     out = te.compute(
-        v.shape, lambda a, c: te.sum(te.exp(scores[a, n]) / total[a] * v[n, c], n), "out"
+        (queries, spec.value_dim),
+        lambda a, c: te.sum(te.exp(scores[a, n]) / total[a] * v[n, c], n),
+        "out",
     )
     return tvm.IRModule({"main": te.create_prim_func([q, k, v, out])})
 
@@ -46,22 +53,23 @@ def annotate(sch: s_tir.Schedule, spec: KernelSpec, fixed: Decisions | None = No
     labels = {"format": records.FORMAT, "kernel": records.kernel_key(spec), "cpu": cpu_name()}
     for name, label in labels.items():
         sch.annotate(root, records.PREFIX + name, label)
-    for name, values in space.candidates(spec.target).items():
+    for name, values in SPACES[spec.family].candidates(spec.target).items():
         choice = values.index(getattr(fixed, name)) if fixed else None
         value = sch.sample_categorical(values, [1 / len(values)] * len(values), decision=choice)
         sch.annotate(root, records.PREFIX + name, value)
 
 
-def decisions_of(sch: s_tir.Schedule) -> Decisions:
+def decisions_of(sch: s_tir.Schedule, spec: KernelSpec) -> Decisions:
     notes = sch.mod["main"].body.block.annotations
-    return Decisions(*(int(notes[records.PREFIX + name]) for name in space.NAMES))
+    space = SPACES[spec.family]
+    return space(*(int(notes[records.PREFIX + name]) for name in space.candidates(spec.target)))
 
 
 def make_context(spec: KernelSpec, seed: int) -> ms.TuneContext:
     generator = ms.space_generator.ScheduleFn(
         lambda sch: annotate(sch, spec),
         sch_rules=[],
-        postprocs=[_FitsTier(spec.target)],
+        postprocs=[_FitsTier(spec)],
         mutator_probs={_ChangeOneDecision(random.Random(seed)): 1.0},
     )
     strategy = ms.search_strategy.EvolutionarySearch(
@@ -87,17 +95,17 @@ def make_cost_model(spec: KernelSpec) -> ms.CostModel:
 
 @derived_object
 class _FitsTier(ms.postproc.PyPostproc):
-    def __init__(self, tier: str) -> None:
-        self.tier = tier
+    def __init__(self, spec: KernelSpec) -> None:
+        self.spec = spec
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         pass
 
     def apply(self, sch: s_tir.Schedule) -> bool:
-        return space.is_valid(self.tier, decisions_of(sch))
+        return decisions_of(sch, self.spec).is_valid(self.spec.target)
 
     def clone(self) -> Any:
-        return _FitsTier(self.tier)
+        return _FitsTier(self.spec)
 
 
 @derived_object
@@ -109,7 +117,9 @@ class _ChangeOneDecision(ms.mutator.PyMutator):
         pass
 
     def apply(self, trace: s_tir.Trace, _: Any) -> s_tir.Trace:
-        sample = self.generator.choice([step for step in trace.insts if step in trace.decisions])
+        sample = self.generator.choice(
+            [step for step in trace.insts if step in trace.decisions and len(step.attrs[0]) > 1]
+        )
         others = [n for n in range(len(sample.attrs[0])) if n != int(trace.decisions[sample])]
         return trace.with_decision(sample, self.generator.choice(others), remove_postproc=True)
 
@@ -119,21 +129,9 @@ class _ChangeOneDecision(ms.mutator.PyMutator):
 
 @derived_object
 class _Features(ms.feature_extractor.PyFeatureExtractor):
-    """The decisions, and what follows from several of them: register use, waste, cache use."""
-
     def __init__(self, spec: KernelSpec) -> None:
         self.spec = spec
 
     def extract_from(self, context: ms.TuneContext, candidates: list[Any]) -> list[Any]:
-        rows = (self._row(decisions_of(candidate.sch)) for candidate in candidates)
+        rows = (decisions_of(one.sch, self.spec).features(self.spec) for one in candidates)
         return [tvm.runtime.tensor(np.array([row], "float32")) for row in rows]
-
-    def _row(self, decisions: Decisions) -> list[int]:
-        return [
-            *astuple(decisions),
-            decisions.vectors * decisions.key_rows,
-            decisions.vectors * decisions.value_rows,
-            self.spec.value_dim % decisions.value_rows,
-            decisions.vectors * decisions.key_tile,
-            decisions.query_tile + decisions.key_tile,
-        ]

@@ -75,7 +75,7 @@ def tune(
         results = []
         for candidate in candidates:
             on_trial()
-            decisions = search.decisions_of(candidate.sch)
+            decisions = search.decisions_of(candidate.sch, spec)
             kernel = bench.build(decisions)
             times, beside = bench.race([kernel, yardstick], _TRIAL_ROUNDS)
             log.add(decisions, times)

@@ -9,8 +9,9 @@ from tvm import tirx
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.elements import ELEMENTS
 from tvm_attn.kernels.ir import Expr
-from tvm_attn.kernels.scores import Scaled, Softcapped
-from tvm_attn.kernels.sources import SOURCES, Operand
+from tvm_attn.kernels.operands import Operand
+from tvm_attn.kernels.scores import make_score
+from tvm_attn.kernels.sources import SOURCES
 from tvm_attn.kernels.visibility import make_mask
 from tvm_attn.spec import KernelSpec
 
@@ -27,9 +28,7 @@ class Tiling:
     key_group: int = 1  # q.k is computed for this many keys at a time
     key_multiple: int = 1  # a step's keys start and end on a multiple of this; it divides the tile
     value_multiple: int = 1  # p.v's columns are rounded up to this, and the excess is dropped
-    narrow: bool = (
-        False  # tiles and weights keep the input's dtype, for an instruction that needs it
-    )
+    narrow: bool = False  # tiles and weights keep the input's dtype, for a dot instruction
     prefetch: bool = False
 
 
@@ -39,16 +38,14 @@ class Call:
         self.element = element = ELEMENTS[spec.dtype]
         self.real = element.real
         self.tile_element = element if tiling.narrow else ELEMENTS[self.real]
-        self.q, self.k = (
-            Operand(args, name, element.storage, spec.head_dim) for name in ("q", "k")
-        )
+        self.q, self.k = (Operand(args, name, [spec.dtype], spec.head_dim) for name in ("q", "k"))
         self.v, self.out = (
-            Operand(args, name, element.storage, spec.value_dim) for name in ("v", "out")
+            Operand(args, name, [spec.dtype], spec.value_dim) for name in ("v", "out")
         )
-        self.lse = Operand(args, "lse", self.real, 1)
+        self.lse = Operand(args, "lse", [self.real])
         self.sinks = ir.memory(args.sinks, "float64")
         self.mask = make_mask(args, spec.mask, self.real)
-        self.score = (Softcapped if spec.softcap else Scaled)(args, self.real)
+        self.score = make_score(args, spec.softcap, self.real)
         self.group = ir.let("group", ir.quotient(args.heads, args.kv_heads))
         self.source = SOURCES[spec.op](args, self.group)
         self.task_rows = ir.let("task_rows", self._strips_per_task() * tiling.strip)

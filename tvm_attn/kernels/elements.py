@@ -43,9 +43,23 @@ class BFloat16(Element):
         return ((bits + like(bits, 0x8000)) >> 16).astype("uint16")
 
 
+class Int8(Element):
+    def narrow(self, value: Expr) -> Expr:
+        """To the nearest step from -127 to 127, ties to even. NaN becomes 0."""
+        limit, rounder = like(value, 127), like(value, 1.5 * 2**23)
+        clamped = tirx.max(tirx.min(value, limit), -limit)
+        number = tirx.Select(tirx.isnan(value), like(value, 0), clamped)
+        # The sum's low bits are the rounded integer.
+        return tirx.reinterpret("int32", number + rounder).astype("int8")
+
+
 ELEMENTS = {
     "float64": Element("float64", "float64"),
     "float32": Element("float32", "float32"),
     "float16": Element("float16", "float32"),
     "bfloat16": BFloat16("uint16", "float32"),
+    "int8": Int8("int8", "float32"),
+    "int32": Element("int32", "int32"),
+    "int64": Element("int64", "int64"),
+    "bool": Element("uint8", "uint8"),
 }

@@ -9,11 +9,10 @@ neighbours nor on how the rows were dealt into tasks.
 
 from __future__ import annotations
 
+import functools
 import math
 
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.tirx.script import builder as T
 
 from tvm_attn.kernels import ir, softmax
 from tvm_attn.kernels.call import Call, Tiling
@@ -21,30 +20,27 @@ from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let
 from tvm_attn.kernels.sources import Sequence
 from tvm_attn.kernels.tiles import KeyTile, Rows
 from tvm_attn.kernels.visibility import Band, Mask
-from tvm_attn.spec import COMMON_PARAMETERS, FORWARD_PARAMETERS, KernelSpec
+from tvm_attn.spec import KernelSpec
 
 
 def forward(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
-    with IRBuilder() as builder, T.prim_func(s_tir=True):
-        T.func_attr({"global_symbol": "main", "tirx.noalias": True})
-        args = ir.declare(COMMON_PARAMETERS + FORWARD_PARAMETERS)
-        with ir.stage("call"):
-            call = Call(spec, tiling, args)
-            tasks = let("tasks", call.source.count_tasks(call.task_rows))
-            with block("task", tasks) as (task,), ir.stage("work"):
-                # Last rows first: under `causal` they cost most, so the cheap tasks fill the gaps.
-                sequence = call.source.locate(tasks - 1 - task, call.task_rows)
-                first = let("first_row", sequence.block * call.task_rows)
-                count = let(
-                    "count", tirx.min(sequence.queries * call.group - first, call.task_rows)
-                )
-                with ir.when(count > 0), ir.stage("rows"):
-                    _walk(call, sequence, Rows(call, sequence, first, count))
-    return builder.get()
+    return ir.kernel(spec.op, lambda args: _share_rows(Call(spec, tiling, args)))
+
+
+def _share_rows(call: Call) -> None:
+    tasks = let("tasks", call.source.count_tasks(call.task_rows))
+    with ir.tasks(tasks) as task:
+        # Last rows first: under `causal` they cost most, so the cheap tasks fill the gaps.
+        sequence = call.source.locate(tasks - 1 - task, call.task_rows)
+        first = let("first_row", sequence.block * call.task_rows)
+        count = let("count", tirx.min(sequence.queries * call.group - first, call.task_rows))
+        with ir.when(count > 0), ir.stage("rows"):
+            _walk(call, sequence, Rows(call, sequence, first, count))
 
 
 def _walk(call: Call, sequence: Sequence, rows: Rows) -> None:
-    band, size = Band(call.args, sequence), call.tiling.key_tile
+    band = Band.aligned(call.args, sequence.queries, sequence.keys)
+    size = call.tiling.key_tile
     first_tile = let("first_tile", ir.quotient(band.start(rows.first_query(0)), size))
     stop = let("stop", band.stop(rows.last_query(rows.strips - 1)))
     # Rows that see no key still begin and finish, on one tile that they skip.
@@ -82,7 +78,10 @@ class _Step:
 
     def run(self) -> None:
         mask = self.call.mask
-        shown, altered = self._scan(mask) if mask else (True, False)
+        shown, altered = True, False
+        if mask:
+            entry = functools.partial(self._mask_entry, mask)
+            shown, altered = mask.scan(entry, self.strip, self.count)
         with ir.when(tirx.all(self.count > 0, shown)):
             self.tile.load_once()
             with ir.stage("visible"):
@@ -108,19 +107,6 @@ class _Step:
         ):
             assign(count, count - 1)
         return let("keys", count)
-
-    def _scan(self, mask: Mask) -> tuple[Expr, Expr]:
-        """Whether the mask shows any of these keys to the strip, and whether it alters any."""
-        shown, altered = ir.variable("shown", "uint8"), ir.variable("altered", "uint8")
-        assign(shown, 0)
-        assign(altered, 0)
-        distinct = tirx.Select(mask.same_for_all_rows, ir.index(1), ir.index(self.strip))
-        undecided = (shown & altered).equal(ir.like(shown, 0))
-        with ir.loop("row", distinct) as i, ir.when(undecided), ir.loop("key", self.count) as j:
-            entry = self._mask_entry(mask, i, j)
-            assign(shown, shown | mask.shows(entry).astype("uint8"))
-            assign(altered, altered | mask.alters(entry).astype("uint8"))
-        return shown.astype("bool"), altered.astype("bool")
 
     def _logits(self) -> Buffer:
         call, strip, group = self.call, self.strip, self.tiling.key_group

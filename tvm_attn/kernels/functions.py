@@ -1,4 +1,4 @@
-"""Exponential and tanh in plain arithmetic, so that they vectorise on every target."""
+"""The exponential and its relatives in plain arithmetic, so that they vectorise on every target."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvm_attn.kernels.ir import Expr, dtype_of, like
+from tvm_attn.kernels.ir import Expr, dtype_of, let, like
 
 
 class _Format(NamedTuple):
@@ -26,6 +26,25 @@ _FORMATS = {
         "int64", 52, 1023, tuple(math.log(2) ** n / math.factorial(n) for n in range(1, 13))
     ),
 }
+# The normal tail beyond x, over t * exp(-x^2 / 2), in powers of t = 1 / (1 + 0.28 x).
+_TAIL_STEP = 0.28
+_TAIL_SERIES = (
+    0.111556418,
+    0.114277318,
+    0.0842194816,
+    0.159195466,
+    -0.108741281,
+    0.262012088,
+    -0.147000841,
+    0.0244808597,
+)
+
+
+def _polynomial(coefficients: tuple[float, ...], x: Expr) -> Expr:
+    value = like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = value * x + like(x, coefficient)
+    return value
 
 
 def _split_exp(x: Expr) -> tuple[Expr, Expr, Expr]:
@@ -39,11 +58,8 @@ def _split_exp(x: Expr) -> tuple[Expr, Expr, Expr]:
     rounder = like(x, 1.5 * 2.0**form.mantissa_bits + form.exponent_bias)
     rounded = x * log2e + rounder
     r = x * log2e + (rounder - rounded)
-    series = like(x, form.series[-1])
-    for coefficient in reversed(form.series[:-1]):
-        series = series * r + like(x, coefficient)
     exponent = tirx.reinterpret(form.integer, rounded) << form.mantissa_bits
-    return tirx.reinterpret(dtype_of(x), exponent), r, series
+    return tirx.reinterpret(dtype_of(x), exponent), r, _polynomial(form.series, r)
 
 
 def exp_nonpositive(x: Expr) -> Expr:
@@ -57,3 +73,17 @@ def tanh(x: Expr) -> Expr:
     expm1 = power * (r * series) + (power - like(x, 1))
     magnitude = expm1 / (like(x, -2) - expm1)
     return tirx.Select(x < like(x, 0), like(x, 0) - magnitude, magnitude)
+
+
+def sigmoid(x: Expr) -> Expr:
+    small = let("small", exp_nonpositive(let("negative", like(x, 0) - tirx.abs(x))))
+    return tirx.Select(x < like(x, 0), small, like(x, 1)) / (small + like(x, 1))
+
+
+def normal_cdf(x: Expr) -> Expr:
+    if dtype_of(x) == "float64":  # no short series is accurate enough
+        return (tirx.erf(x * like(x, math.sqrt(0.5))) + like(x, 1)) * like(x, 0.5)
+    t = let("t", like(x, 1) / (tirx.abs(x) * like(x, _TAIL_STEP) + like(x, 1)))
+    density = exp_nonpositive(let("exponent", x * x * like(x, -0.5)))
+    tail = let("tail", t * _polynomial(_TAIL_SERIES, t) * density)
+    return tirx.Select(x < like(x, 0), tail, like(x, 1) - tail)

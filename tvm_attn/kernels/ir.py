@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -11,12 +11,13 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from tvm_attn.spec import Parameter
+from tvm_attn.parameters import COMMON_PARAMETERS, PARAMETERS
 
 Expr = Any
 Buffer = Any
 Arguments = SimpleNamespace
 repeat_while = T.While
+CALL, ROW, TASK = "call", "row", "task"  # the blocks that `kernel`, `row` and `tasks` make
 
 
 def index(value: Expr) -> Expr:
@@ -66,14 +67,17 @@ def assign(element: Expr, value: Expr) -> None:
     T.buffer_store(element.source, value, list(element.indices))
 
 
-def declare(parameters: Iterable[Parameter]) -> Arguments:
-    """Add scalar and pointer parameters to the function being built."""
-    return Arguments(
-        **{
+def kernel(op: str, body: Callable[[Arguments], None]) -> tirx.PrimFunc:
+    """A function with the parameters of `op`, whose statements `body` emits."""
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        T.func_attr({"global_symbol": "main", "tirx.noalias": True})
+        declared = {
             name: T.arg(name, T.handle() if kind == "pointer" else tirx.Var(name, kind))
-            for name, kind in parameters
+            for name, kind in (*COMMON_PARAMETERS, *PARAMETERS[op])
         }
-    )
+        with stage(CALL):
+            body(Arguments(**declared))
+    return builder.get()
 
 
 def memory(pointer: Expr, dtype: str) -> Buffer:
@@ -108,8 +112,24 @@ def loop(name: str, extent: Expr) -> Iterator[Expr]:
 
 @contextmanager
 def when(condition: Expr) -> Iterator[None]:
-    with T.If(condition), T.Then():
+    if condition is True:
         yield
+    else:
+        with T.If(condition), T.Then():
+            yield
+
+
+def last_reached(count: Expr, reached: Callable[[Expr], Expr]) -> Expr:
+    """By bisection, the last n below `count` that is `reached`. 0 has to be."""
+    low, high = variable("low"), variable("high")
+    assign(low, 0)
+    assign(high, count)
+    with repeat_while(low + 1 < high):
+        middle = let("middle", quotient(low + high, 2))
+        is_reached = let("reached", reached(middle))
+        assign(low, tirx.Select(is_reached, middle, low))
+        assign(high, tirx.Select(is_reached, high, middle))
+    return let("found", low)
 
 
 @contextmanager
@@ -132,6 +152,20 @@ def block(name: str, *extents: Expr, reduces: bool = False) -> Iterator[list[Exp
             kind((index(0), index(extent)), counter, "int64")
             for kind, extent, counter in zip(kinds, extents, counters, strict=True)
         ]
+
+
+@contextmanager
+def tasks(count: Expr) -> Iterator[Expr]:
+    """Independent pieces of work, each with its own buffers."""
+    with block(TASK, count) as (task,), stage("work"):
+        yield task
+
+
+@contextmanager
+def row(width: Expr) -> Iterator[Expr]:
+    """The columns of a row, which do not depend on each other."""
+    with block(ROW, width) as (column,):
+        yield column
 
 
 def reduce_into(element: Expr, start: Expr, update: Expr) -> None:

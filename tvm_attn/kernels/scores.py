@@ -22,3 +22,7 @@ class Softcapped:
 
     def logit(self, product: Expr) -> Expr:
         return self.cap * tanh(product * self.scale)
+
+
+def make_score(args: Arguments, softcap: bool, real: str) -> Scaled | Softcapped:
+    return (Softcapped if softcap else Scaled)(args, real)

@@ -7,7 +7,8 @@ from tvm import tirx
 from tvm_attn.kernels import ir, softmax
 from tvm_attn.kernels.call import Call
 from tvm_attn.kernels.ir import Expr, assign, block, let
-from tvm_attn.kernels.sources import Operand, Sequence
+from tvm_attn.kernels.operands import Operand
+from tvm_attn.kernels.sources import Sequence
 
 
 class Rows:

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from tvm import tirx
 
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.elements import ELEMENTS
 from tvm_attn.kernels.ir import Arguments, Expr
-from tvm_attn.kernels.sources import Sequence
+from tvm_attn.kernels.operands import Operand
 
 
 class Band:
     """Query i sees the keys in `[start(i), stop(i))`. Neither end falls as i grows."""
 
-    def __init__(self, args: Arguments, sequence: Sequence) -> None:
-        shift = args.bottom_right * (sequence.keys - sequence.queries)
-        self.keys = sequence.keys
-        self.before = ir.let("before", shift - args.left)
-        self.after = ir.let("after", shift + args.right + 1)
+    def __init__(self, keys: Expr, first_position: Expr, left: Expr, right: Expr) -> None:
+        self.keys, self.first_position = keys, first_position
+        self.before = ir.let("before", first_position - left)
+        self.after = ir.let("after", first_position + right + 1)
+
+    @classmethod
+    def aligned(cls, args: Arguments, queries: Expr, keys: Expr) -> Band:
+        return cls(keys, args.bottom_right * (keys - queries), args.left, args.right)
 
     def start(self, i: Expr) -> Expr:
         return tirx.max(i + self.before, ir.index(0))
@@ -35,15 +39,24 @@ class Band:
 class Mask:
     """A tensor over (b, h, i, j) whose entries add a bias to the score. -inf hides a key."""
 
-    def __init__(self, args: Arguments, storage: str, real: str) -> None:
-        self.args, self.real = args, real
-        self.data = ir.memory(args.mask, storage)
-        self.same_for_all_rows = tirx.all(args.mask_head.equal(0), args.mask_query.equal(0))
+    def __init__(self, args: Arguments, dtype: str, real: str) -> None:
+        self.tensor, self.element, self.real = Operand(args, "mask", [dtype]), ELEMENTS[dtype], real
+        self.same_for_all_rows = tirx.all(*(step.equal(0) for step in self.tensor.strides[1:3]))
 
     def entry(self, b: Expr, h: Expr, i: Expr, j: Expr) -> Expr:
-        args = self.args
-        row = b * args.mask_batch + h * args.mask_head + i * args.mask_query
-        return self.data[row + j * args.mask_key]
+        return self.tensor.data[self.tensor.offset(b, h, i, j)]
+
+    def scan(self, entry: Callable[[Expr, Expr], Expr], rows: int, keys: Expr) -> tuple[Expr, Expr]:
+        """Whether any `entry(row, key)` shows its key, and whether any alters its score."""
+        shown, altered = ir.variable("shown", "uint8"), ir.variable("altered", "uint8")
+        ir.assign(shown, 0)
+        ir.assign(altered, 0)
+        distinct = tirx.Select(self.same_for_all_rows, ir.index(1), ir.index(rows))
+        undecided = (shown & altered).equal(ir.like(shown, 0))
+        with ir.loop("row", distinct) as i, ir.when(undecided), ir.loop("key", keys) as j:
+            ir.assign(shown, shown | self.shows(entry(i, j)).astype("uint8"))
+            ir.assign(altered, altered | self.alters(entry(i, j)).astype("uint8"))
+        return shown.astype("bool"), altered.astype("bool")
 
     def bias(self, entry: Expr) -> Expr:
         raise NotImplementedError
@@ -61,9 +74,6 @@ class Mask:
 
 
 class BoolMask(Mask):
-    def __init__(self, args: Arguments, real: str) -> None:
-        super().__init__(args, "uint8", real)
-
     def bias(self, entry: Expr) -> Expr:
         zero = tirx.const(0, self.real)
         return tirx.Select(self.shows(entry), zero, ir.like(zero, -math.inf))
@@ -76,10 +86,6 @@ class BoolMask(Mask):
 
 
 class AdditiveMask(Mask):
-    def __init__(self, args: Arguments, dtype: str, real: str) -> None:
-        self.element = ELEMENTS[dtype]
-        super().__init__(args, self.element.storage, real)
-
     def bias(self, entry: Expr) -> Expr:
         bias = self.element.widen(entry)
         if (self.element.real, self.real) == ("float64", "float32"):
@@ -93,4 +99,4 @@ class AdditiveMask(Mask):
 def make_mask(args: Arguments, dtype: str | None, real: str) -> Mask | None:
     if dtype is None:
         return None
-    return BoolMask(args, real) if dtype == "bool" else AdditiveMask(args, dtype, real)
+    return (BoolMask if dtype == "bool" else AdditiveMask)(args, dtype, real)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.tensors import NumpyView, View, describe, overlap, overlaps_itself
-from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM, UNBOUNDED
+from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
 
 Ints = tuple[int, ...]
 
+INDICES = ("int32", "int64")
 _FLOATS = "float32, bfloat16, float16 or float64"
 _LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": float(np.finfo(np.float64).max)}
 
@@ -30,12 +32,90 @@ def operands(q: Any, k: Any, v: Any, axes: str) -> tuple[View, View, View]:
             expected = f"{len(axes)} axes, [{', '.join(axes.upper())}]"
             raise ValueError(f"{name}: got shape {tuple(view.shape)}, expected {expected}")
         if not 1 <= view.shape[-1] <= MAX_HEAD_DIM:
-            raise ValueError(
-                f"{name}: got head size {view.shape[-1]}, expected 1 to {MAX_HEAD_DIM}"
-            )
+            head_size(name, view)
     if key.shape[-1] != query.shape[-1]:
         raise ValueError(f"k: got head size {key.shape[-1]}, expected q's {query.shape[-1]}")
     return views
+
+
+def tensor(
+    name: str, value: Any, dtypes: Sequence[str], axes: str = "", *sizes: int | None
+) -> View:
+    """A view. If `axes` names them, it has an axis for each of `sizes`, where None allows any."""
+    view = describe(name, value)
+    if view.dtype not in dtypes:
+        raise TypeError(f"{name}: got dtype {view.dtype}, expected {' or '.join(dtypes)}")
+    if axes and view.shape != sizes and not _fits(view.shape, sizes):
+        known = ", ".join("any" if size is None else str(size) for size in sizes)
+        raise ValueError(f"{name}: got shape {view.shape}, expected {axes} = ({known})")
+    return view
+
+
+@functools.lru_cache
+def _fits(shape: Ints, sizes: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(sizes) and all(
+        b in (a, None) for a, b in zip(shape, sizes, strict=True)
+    )
+
+
+def head_size(name: str, view: View) -> int:
+    if not 1 <= view.shape[-1] <= MAX_HEAD_DIM:
+        raise ValueError(f"{name}: got head size {view.shape[-1]}, expected 1 to {MAX_HEAD_DIM}")
+    return view.shape[-1]
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> int:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}: got {value!r}, expected {' or '.join(map(repr, choices))}")
+    return choices.index(value)
+
+
+def integer(name: str, value: Any, low: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name}: got {value!r}, expected an integer")
+    if int(value) < low:
+        raise ValueError(f"{name}: got {value}, expected {low} or more")
+    return int(value)
+
+
+def quantization_step(name: str, value: Any) -> float:
+    step = number(name, value, "float32")
+    if not np.float32(step) > 0:
+        raise ValueError(f"{name}: got {value!r}, expected a scale above 0")
+    return step
+
+
+def output_step(value: Any, dtype: str) -> float:
+    if dtype == "float64":
+        raise TypeError(f"out_scale: got {value!r}, expected None with float64")
+    return quantization_step("out_scale", value)
+
+
+def is_scale(values: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        narrowed = values.astype(np.float32, copy=False)
+    return (narrowed > 0) & (narrowed < np.inf)
+
+
+def scale_values(name: str, view: View) -> None:
+    values = view.numpy()
+    for bad in values[~is_scale(values)][:1]:
+        raise ValueError(f"{name}: got {bad}, expected finite scales above 0")
+
+
+def counts(name: str, view: View) -> None:
+    values = view.numpy().astype(np.int64)
+    for bad in values[(values < 0) | (values > UNBOUNDED)][:1]:
+        raise ValueError(f"{name}: got {bad}, expected counts of 0 or more")
+
+
+def result_dtype(dtype: Any, source: str) -> str:
+    """An int32 input's result has the float dtype asked for, and any other input's its own."""
+    allowed = FLOAT_DTYPES if source == "int32" else (source,)
+    name = allowed[0] if dtype is None else getattr(dtype, "__name__", str(dtype))
+    if name.removeprefix("torch.") not in allowed:
+        raise TypeError(f"dtype: got {dtype!r}, expected {' or '.join(allowed)} for {source} input")
+    return name.removeprefix("torch.")
 
 
 def head_groups(heads: int, k_heads: int, v_heads: int, k_tokens: int, v_tokens: int) -> None:
@@ -131,11 +211,12 @@ def _bound(bound: Any, window: Any) -> int:
     return min(int(bound), UNBOUNDED)
 
 
-def mask(tensor: Any, scores: Ints) -> tuple[View, Ints]:
-    """The mask's view, and its strides once broadcast to the shape of the scores."""
+def mask(tensor: Any, rows: Ints, keys: int | None) -> tuple[View, Ints]:
+    """The mask's view, and its strides once broadcast. With None, it may cover any keys."""
     view = describe("mask", tensor)
     if view.dtype != "bool" and view.dtype not in FLOAT_DTYPES:
         raise TypeError(f"mask: got dtype {view.dtype}, expected bool, {_FLOATS}")
+    scores = (*rows, (1, *view.shape)[-1] if keys is None else keys)
     return view, broadcast("mask", view.shape, view.strides, scores, "[B, H, L, S]")
 
 
@@ -164,7 +245,7 @@ def sinks(tensor: Any, heads: int) -> tuple[View, View]:
 
 def offsets(name: str, tensor: Any) -> View:
     view = describe(name, tensor)
-    if view.dtype not in ("int32", "int64"):
+    if view.dtype not in INDICES:
         raise TypeError(f"{name}: got dtype {view.dtype}, expected int32 or int64")
     if len(view.shape) != 1 or view.shape[0] < 1:
         raise ValueError(f"{name}: got shape {tuple(view.shape)}, expected [sequences + 1]")
@@ -183,20 +264,26 @@ def offset_values(name: str, view: View, tokens: int) -> None:
         raise ValueError(f"{name}: got a last offset of {values[-1]}, expected the {tokens} tokens")
 
 
-def out(tensor: Any, shape: Sequence[int], dtype: str, inputs: Iterable[tuple[str, View]]) -> View:
+def out(tensor: Any, shape: Ints, dtype: str, inputs: Mapping[str, View]) -> View:
     view = describe("out", tensor)
     if view.dtype != dtype:
-        raise TypeError(f"out: got dtype {view.dtype}, expected q's {dtype}")
+        raise TypeError(f"out: got dtype {view.dtype}, expected {dtype}")
     if tuple(view.shape) != shape:
         raise ValueError(f"out: got shape {tuple(view.shape)}, expected {shape}")
-    if not view.is_writable():
-        raise ValueError("out: got a read-only tensor, expected a writable one")
-    if overlaps_itself(view.shape, view.strides):
-        raise ValueError("out: got a tensor whose elements overlap, expected distinct ones")
-    is_tracked = view.tracks_gradient()
-    for name, other in inputs:
-        if overlap(view, other):
-            raise ValueError(f"out: got a tensor that overlaps {name}, expected separate memory")
-        if is_tracked or other.tracks_gradient():
+    writable("out", view, inputs)
+    for other in (view, *inputs.values()):
+        if other.tracks_gradient():
             raise ValueError("out: got a tensor beside one that requires grad, expected None then")
     return view
+
+
+def writable(name: str, view: View, inputs: Mapping[str, View]) -> None:
+    if not view.is_writable():
+        raise ValueError(f"{name}: got a read-only tensor, expected a writable one")
+    if overlaps_itself(view.shape, view.strides):
+        raise ValueError(f"{name}: got a tensor whose elements overlap, expected distinct ones")
+    for other_name, other in inputs.items():
+        if other is not view and overlap(view, other):
+            raise ValueError(
+                f"{name}: got a tensor that overlaps {other_name}, expected separate memory"
+            )

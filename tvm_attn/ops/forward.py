@@ -7,14 +7,16 @@ from typing import Any
 
 from tvm_attn.ops import checks
 from tvm_attn.ops.lookup import find_kernel
+from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.parameters import TYPE_CODES
 from tvm_attn.runtime.cpu import current_target
-from tvm_attn.runtime.tensors import DLPackView, NumpyView, View
+from tvm_attn.runtime.tensors import View
 from tvm_attn.runtime.threads import get_num_threads
 
 Tensor = Any
 Window = tuple[int | None, int | None]
 
-_SERIAL_WORK = 2**18  # multiply-adds that take less time than waking another thread
+SERIAL_WORK = 2**18  # multiply-adds that take less time than waking another thread
 _FEWEST_ROWS = 16  # fewer query rows cost as much as this many
 _NO_MASK = (0, 0, 0, 0)
 
@@ -67,7 +69,7 @@ def attention(
     inputs = {"q": query, "k": key, "v": value}
     mask_strides: Sequence[int] = _NO_MASK
     if mask is not None:
-        inputs["mask"], mask_strides = checks.mask(mask, (batch, heads, queries, keys))
+        inputs["mask"], mask_strides = checks.mask(mask, (batch, heads, queries), keys)
     checks.dropout(dropout_p, seed)
     sizes = (batch, heads, key.shape[h], queries, keys)
     return _run(
@@ -137,7 +139,7 @@ def _run(
     return_lse: bool,
     out: Tensor | None,
 ) -> Any:
-    """Check the options that both functions share, then call the kernel with FORWARD_PARAMETERS."""
+    """Check the options that both functions share, then call the kernel."""
     query, mask, packed = inputs["q"], inputs.get("mask"), "cu_seqlens_q" in inputs
     batch, heads, kv_heads, queries, keys = sizes
     dtype, dims = query.dtype, (query.shape[-1], inputs["v"].shape[-1])
@@ -150,12 +152,7 @@ def _run(
     if checks.flag("return_lse", return_lse):
         lse = query.empty((heads, queries) if packed else (batch, heads, queries), real)
     shape = query.shape[:-1] + dims[1:]
-    if out is None:
-        result = written = query.empty(shape, dtype)
-    else:
-        result = written = checks.out(out, shape, dtype, inputs.items())
-        if result.strides[-1] != 1 or not result.is_original():
-            written = query.empty(shape, dtype)
+    result, written = make_output(out, query, shape, dtype, inputs)
 
     refused = True
     if 0 not in shape:
@@ -167,11 +164,10 @@ def _run(
         pointers = [q.pointer, k.pointer, v.pointer, written.pointer, lse.pointer if lse else 0]
         pointers += (mask.pointer if mask else 0, sink_logits.pointer if sink_logits else 0)
         if packed:
-            offsets = [inputs[name].with_dense_rows() for name in ("cu_seqlens_q", "cu_seqlens_k")]
-            pointers += [view.pointer for view in offsets]
-            pointers += [8 if view.dtype == "int64" else 4 for view in offsets]
+            for view in (inputs["cu_seqlens_q"], inputs["cu_seqlens_k"]):
+                pointers += (view.pointer, TYPE_CODES[view.dtype], view.strides[0])
         else:
-            pointers += (0, 0, 0, 0)
+            pointers += (0, 0, 0, 0, 0, 0)
         strides: list[int] = []
         h, t = axes
         for view in (q, k, v, written):
@@ -181,29 +177,11 @@ def _run(
         op = "varlen_attention" if packed else "attention"
         kernel = find_kernel(op, dtype, dims, mask and mask.dtype, cap > 0, current_target())
         work = batch * max(heads * queries, kv_heads * _FEWEST_ROWS) * keys * (dims[0] + dims[1])
-        threads = get_num_threads() if work > _SERIAL_WORK else 1
+        threads = get_num_threads() if work > SERIAL_WORK else 1
         refused = bool(kernel(threads, (*pointers, *sizes, *strides, *visibility, scale, cap)))
     if packed and refused:
         checks.offset_values("cu_seqlens_q", inputs["cu_seqlens_q"], queries)
         checks.offset_values("cu_seqlens_k", inputs["cu_seqlens_k"], keys)
 
-    if out is not None:
-        if written is not result:
-            result.numpy()[...] = written.numpy()
-        result.mark_written()
-    output = out if out is not None else _hand_over(result, inputs)
-    return (output, _hand_over(lse, inputs)) if lse else output
-
-
-def _hand_over(result: View, inputs: dict[str, View]) -> Tensor:
-    query = inputs["q"]
-    if isinstance(query, DLPackView):
-        return query.export(result)
-    if type(result) is NumpyView:
-        return result.tensor
-    tracked = [view.tensor for view in inputs.values() if view.tracks_gradient()]
-    if tracked:
-        from tvm_attn.runtime.torch_tensors import RefuseGradient
-
-        return RefuseGradient.apply([result.tensor], *tracked)
-    return result.tensor
+    output = finish(out, result, written, query, inputs)
+    return (output, hand_over(lse, query, inputs)) if lse else output

@@ -6,11 +6,13 @@ import functools
 import os
 import threading
 
+from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime.cpu import Target
 from tvm_attn.runtime.library import Kernel
-from tvm_attn.spec import FORWARD_PARAMETERS, KernelSpec
+from tvm_attn.spec import KernelSpec
 
 _lock = threading.Lock()
+_forked_while_loading = False
 _loaded: dict[KernelSpec, Kernel] = {}
 
 
@@ -31,13 +33,15 @@ def _load(spec: KernelSpec) -> Kernel:
     from tvm_attn.compiler import cache
 
     launcher = cache.launcher()
-    with cache.kernel_file(spec) as path:
-        return Kernel(path, FORWARD_PARAMETERS, launcher)
+    with cache.kernel_file(spec, in_new_process=_forked_while_loading) as path:
+        return Kernel(path, PARAMETERS[spec.op], launcher)
 
 
 def _renew_lock() -> None:
-    """The thread that held the lock does not exist in a forked child."""
-    global _lock
+    """The thread that held the lock does not exist in a forked child, and may have left TVM
+    half imported there."""
+    global _lock, _forked_while_loading
+    _forked_while_loading |= _lock.locked()
     _lock = threading.Lock()
 
 

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 enum { OUT_OF_MEMORY = -1, KERNEL_FAILED = -2 };
+enum { COMMON_PARAMETERS = 5, KEPT_BYTES = 64 << 20 };
 enum { IDLE_YIELDS = 200 };  // a worker stays awake this long, in case calls come back to back
 
 // The parts of tvm-ffi's and TVM's ABI that a kernel uses.
@@ -23,7 +24,7 @@ typedef struct {
   int64_t count, scratch_bytes;
   OpenMP openmp;
   int64_t threads;
-  int64_t values[];  // of the parameters after threads, workspace and status
+  int64_t values[];  // of the parameters after the common ones
 } Call;
 
 typedef struct {
@@ -97,32 +98,40 @@ int tvm_attn_parallel_launch(Share share, void *closure, int requested) {
   return -job.failed;
 }
 
-// Each calling thread keeps its largest workspace until it ends.
+// Each calling thread keeps its workspace for its next call, unless that is large.
 static pthread_key_t workspace_key;
 static _Thread_local size_t workspace_bytes;
 
-static void *workspace(size_t bytes) {
-  void *memory = pthread_getspecific(workspace_key);
-  if (bytes > workspace_bytes) {
-    free(memory);
-    memory = aligned_alloc(64, bytes);
-    workspace_bytes = memory ? bytes : 0;
-    pthread_setspecific(workspace_key, memory);
-  }
+static char *resize_workspace(size_t bytes) {
+  free(pthread_getspecific(workspace_key));
+  char *memory = bytes ? aligned_alloc(64, bytes) : NULL;
+  workspace_bytes = memory ? bytes : 0;
+  pthread_setspecific(workspace_key, memory);
   return memory;
 }
 
 // Returns the kernel's status word, or one of the negative codes above.
 int64_t tvm_attn_call(const Call *call) {
-  int64_t status = 0;
-  void *memory = workspace(call->threads * call->scratch_bytes);
-  if (!memory) return OUT_OF_MEMORY;
-  const int64_t common[] = {call->threads, (intptr_t)memory, (intptr_t)&status};
-  Value args[call->count], result = {0, 0, 0};
-  for (int n = 0; n < call->count; n++)
-    args[n] = (Value){call->types[n], 0, n < 3 ? common[n] : call->values[n - 3]};
-  current_call = call;
-  return call->entry(NULL, args, (int32_t)call->count, &result) ? KERNEL_FAILED : status;
+  const size_t scratch = call->threads * call->scratch_bytes;
+  int64_t status = -1;  // a negative status asks for shared memory
+  while (status < 0) {
+    const size_t needed = scratch + (-status + 63) / 64 * 64;
+    char *memory = pthread_getspecific(workspace_key);
+    if (needed > workspace_bytes && !(memory = resize_workspace(needed))) return OUT_OF_MEMORY;
+    const int64_t common[COMMON_PARAMETERS] = {
+        call->threads, workspace_bytes - scratch, (intptr_t)memory, (intptr_t)(memory + scratch),
+        (intptr_t)&status};
+    Value args[call->count], result = {0, 0, 0};
+    for (int n = 0; n < call->count; n++) {
+      int64_t bits = n < COMMON_PARAMETERS ? common[n] : call->values[n - COMMON_PARAMETERS];
+      args[n] = (Value){call->types[n], 0, bits};
+    }
+    status = 0;
+    current_call = call;
+    if (call->entry(NULL, args, (int32_t)call->count, &result)) return KERNEL_FAILED;
+  }
+  if (workspace_bytes > scratch + KEPT_BYTES) resize_workspace(0);
+  return status;
 }
 
 // A forked child has none of the parent's workers, and its locks may have been held.

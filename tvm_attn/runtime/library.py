@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tvm_attn.parameters import COMMON_PARAMETERS, ENTRY_SYMBOL, SCRATCH_SYMBOL, Parameter
 from tvm_attn.runtime.threads import shared_team
-from tvm_attn.spec import COMMON_PARAMETERS, ENTRY_SYMBOL, SCRATCH_SYMBOL, Parameter
 
 LAUNCHER_SOURCE = Path(__file__).with_name("launcher.c")
 _FFI_TYPES = {"int64": 1, "float64": 3, "pointer": 4}
@@ -55,7 +55,7 @@ class Kernel:
         team = shared_team() if threads > 1 else 0
         status: int = self._call(self._head + self._pack(team, threads, *values))
         if status == _OUT_OF_MEMORY:
-            raise MemoryError(f"no memory for {threads} times {self.scratch_bytes} scratch bytes")
+            raise MemoryError("no memory for an attention kernel's workspace")
         if status < 0:
             raise RuntimeError("an attention kernel failed")
         return status

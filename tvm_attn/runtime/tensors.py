@@ -51,6 +51,23 @@ class View:
             return self
         return NumpyView(np.ascontiguousarray(self.numpy()))
 
+    def with_axis(self, axis: int) -> View:
+        """The same memory, with a new axis of size 1."""
+        shape, strides = self.shape, self.strides
+        return self._part(
+            0, (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:])
+        )
+
+    def from_index(self, axis: int, start: int) -> View:
+        shape = (*self.shape[:axis], self.shape[axis] - start, *self.shape[axis + 1 :])
+        return self._part(start * self.strides[axis], shape, self.strides)
+
+    def _part(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
+        part = View()
+        part.tensor, part.dtype, part.shape, part.strides = self, self.dtype, shape, strides
+        part.pointer = self.pointer + offset * numpy_dtype(self.dtype).itemsize
+        return part
+
     def span(self) -> tuple[int, int]:
         """The addresses between which all elements lie."""
         below, above = _reach(self.shape, self.strides, self.dtype)
@@ -112,8 +129,7 @@ def describe(name: str, tensor: Any) -> View:
     """The view of the argument called `name`."""
     if isinstance(tensor, np.ndarray):
         return NumpyView(tensor)
-    torch = sys.modules.get("torch")
-    if torch and isinstance(tensor, torch.Tensor):
+    if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
         return _torch_view()(name, tensor)
     if hasattr(tensor, "__dlpack__"):
         return DLPackView(tensor, dlpack.to_numpy(name, tensor))

@@ -14,6 +14,8 @@ NO_GRADIENT = (
     "use PyTorch's attention for training"
 )
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
+_is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
@@ -23,6 +25,11 @@ class TorchView(View):
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         if not tensor.is_cpu:
             raise ValueError(f"{name}: got a tensor on {tensor.device}, expected one on the CPU")
+        if _is_jit_tracing() or (_dispatch_modes() and torch._C._get_dispatch_mode(_PROXY_MODE)):
+            raise TypeError(
+                f"{name}: got a tensor that is being traced, which would miss this call; "
+                "expected a plain one, or tvm_attn.torch.scaled_dot_product_attention"
+            )
         self.tensor = tensor
         self.described = described = tensor.resolve_neg() if tensor.is_neg() else tensor
         try:
@@ -38,10 +45,15 @@ class TorchView(View):
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> View:
         view = TorchView.__new__(TorchView)  # a new tensor needs none of the checks
-        view.tensor = view.described = new = torch.empty(*shape, dtype=_DTYPES[dtype], device=_CPU)
+        view.tensor = view.described = new = torch.empty(
+            *shape or [()], dtype=_DTYPES[dtype], device=_CPU
+        )
         view.pointer, view.shape, view.strides = new.data_ptr(), shape, new.stride()
         view.dtype = dtype
         return view
+
+    def is_writable(self) -> bool:
+        return self.is_original()
 
     def is_original(self) -> bool:
         return self.described is self.tensor

@@ -1,0 +1,105 @@
+"""The inputs on which each family's candidates are checked and timed. None is the benchmark's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tvm_attn import reference
+from tvm_attn.parameters import PARAMETERS, TYPE_CODES, UNBOUNDED
+from tvm_attn.runtime.library import Kernel
+from tvm_attn.runtime.tensors import numpy_dtype
+from tvm_attn.runtime.threads import get_num_threads
+from tvm_attn.spec import KernelSpec
+
+_INT8_STEP = 1 / 32
+_UNCACHED_BYTES = 24 << 20  # for each timed decode; together they outgrow a CPU's caches
+
+
+class Problem:
+    """A call's arguments by name. Those left out are null or 0."""
+
+    def __init__(
+        self,
+        spec: KernelSpec,
+        result_and_limit: Callable[[], tuple[np.ndarray, float]],
+        tensors: dict[str, np.ndarray],
+        **values: float,
+    ) -> None:
+        self.result_and_limit, self.tensors, self.out = result_and_limit, tensors, tensors["out"]
+        for name, array in tensors.items():
+            values |= {name: array.ctypes.data, f"{name}_type": TYPE_CODES[array.dtype.name]}
+            values |= {
+                f"{name}_stride{n}": x // array.itemsize for n, x in enumerate(array.strides)
+            }
+        self._values = [values.get(name, 0) for name, _ in PARAMETERS[spec.op]]
+
+    def run(self, kernel: Kernel) -> None:
+        kernel(get_num_threads(), self._values)
+
+
+def problems(spec: KernelSpec) -> list[Problem]:
+    """The one to check, then those to time."""
+    more = (get_num_threads() + 1) // 2
+    if spec.family == "rows":
+        return [_rotary(spec, *sizes) for sizes in ((33, 26), (2000 * more, 64), (200, 128))]
+    if spec.family == "forward":
+        return [
+            _attention(spec, 2, 6, 2, 203, 531, causal=True),
+            _attention(spec, 6 * more, 8, 8, 160, 160),
+            _attention(spec, more, 6, 6, 448, 448),
+            _attention(spec, more, 2, 1, 1400, 1400, causal=True),
+            _attention(spec, more, 8, 8, 32, 1000),
+        ]
+    row_bytes = (spec.head_dim + spec.value_dim) * numpy_dtype(spec.dtype).itemsize
+    keys = _UNCACHED_BYTES // row_bytes // 8
+    return [
+        _attention(spec, 2, 6, 2, 3, 1531, causal=True),
+        _attention(spec, 2 * more, 16, 4, 1, keys, causal=True),
+        _attention(spec, 2 * more, 4, 4, 1, keys, causal=True),
+        _attention(spec, 4 * more, 8, 2, 1, keys, causal=True),
+        _attention(spec, 2 * more, 12, 2, 2, keys, causal=True),
+    ]
+
+
+def _normal(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    values = np.random.default_rng(shape).standard_normal(shape, "float32")
+    if dtype == "int8":
+        values = (values / _INT8_STEP).round().clip(-127, 127)
+    return values.astype(numpy_dtype(dtype))
+
+
+def _attention(
+    spec: KernelSpec, B: int, H: int, Hkv: int, L: int, S: int, causal: bool = False
+) -> Problem:
+    is_int8 = spec.dtype == "int8"
+    q = _normal((B, H, L, spec.head_dim), "float32" if is_int8 else spec.dtype)
+    k = _normal((B, Hkv, S, spec.head_dim), spec.dtype)
+    v = _normal((B, Hkv, S + 1, spec.value_dim), spec.dtype)[:, :, :S]
+    out = np.empty((B, H, L, spec.value_dim), q.dtype)
+    tensors = {"q": q, "k": k, "v": v, "out": out, "lengths": np.full(B, S)}
+    if is_int8:
+        tensors["k_scale"] = tensors["v_scale"] = np.full((B, Hkv, S), _INT8_STEP, "float32")
+
+    def result_and_limit() -> tuple[np.ndarray, float]:
+        real = (x * _INT8_STEP if is_int8 else x for x in (k, v))
+        options = {"causal": causal, "align": "bottom_right"}
+        return reference.result_and_limit(reference.attention, q, *real, **options)
+
+    sizes = {"batch": B, "heads": H, "kv_heads": Hkv, "queries": L, "keys": S, "page_size": S}
+    band = {"left": UNBOUNDED, "right": 0 if causal else UNBOUNDED, "bottom_right": 1}
+    return Problem(spec, result_and_limit, tensors, **sizes, **band, scale=spec.head_dim**-0.5)
+
+
+def _rotary(spec: KernelSpec, L: int, D: int, H: int = 12) -> Problem:
+    x = _normal((1, H, L, D), "float64" if spec.real == "float64" else "bfloat16")
+    cos, sin = _normal((2, L, D // 2), "float32")
+    tensors = {"x": x, "out": np.empty(x.shape, spec.real), "cos": cos, "sin": sin}
+
+    def result_and_limit() -> tuple[np.ndarray, float]:
+        exact = reference.rotary(x, cos, sin, np.arange(L))
+        return exact, 1e-5 * float(np.abs(exact).max())
+
+    sizes = {"batch": 1, "heads": H, "rotated_heads": H, "width": D, "tokens": L, "length": L}
+    return Problem(spec, result_and_limit, tensors, **sizes, max_positions=L, parts=1, pairs=D // 2)

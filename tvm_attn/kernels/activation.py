@@ -1,0 +1,45 @@
+"""A feed-forward layer's bias and activation, gated or not."""
+
+from __future__ import annotations
+
+import math
+
+from tvm import tirx
+
+from tvm_attn.kernels import ir
+from tvm_attn.kernels.functions import normal_cdf, sigmoid
+from tvm_attn.kernels.ir import Arguments, Expr, assign, let, like
+from tvm_attn.kernels.operands import Operand, storable
+from tvm_attn.kernels.rows import Projection, RowTiling, each_item
+from tvm_attn.parameters import ACTIVATIONS
+
+_PIECE = 1024  # columns at a time
+
+
+def _tanh_cdf(x: Expr) -> Expr:
+    return sigmoid(x * like(x, math.sqrt(8 / math.pi)) * (x * x * like(x, 0.044715) + like(x, 1)))
+
+
+# Each activation is x times one of these.
+_GATES = {"gelu": normal_cdf, "gelu_tanh": _tanh_cdf, "silu": sigmoid}
+
+
+def activation(args: Arguments, real: str, tiling: RowTiling) -> None:
+    projection, out = Projection(args, real), Operand(args, "out", storable(real))
+    pieces = let("pieces", ir.ceil_div(args.width, _PIECE))
+    with each_item(args.rows * pieces, tirx.min(args.width, ir.index(_PIECE)), tiling) as n:
+        x, up = (ir.allocate(name, (_PIECE,), real) for name in ("x", "up"))
+        row = let("row", ir.quotient(n, pieces))
+        first = let("first", (n - row * pieces) * _PIECE)
+        width = let("width", tirx.min(args.width - first, ir.index(_PIECE)))
+        projection.load(x, projection.x.offset(row, first), first, width)
+        for code, name in enumerate(ACTIVATIONS):
+            with ir.when(args.activation.equal(code)), ir.row(width) as d:
+                value = let("x", x[d])
+                assign(x[d], value * _GATES[name](value))
+        with ir.when(args.gated != 0):
+            second = first + args.width
+            projection.load(up, projection.x.offset(row, second), second, width)
+            with ir.row(width) as d:
+                assign(x[d], x[d] * up[d])
+        out.store_row(out.offset(row, first), width, lambda d: x[d], args.out_scale.astype(real))

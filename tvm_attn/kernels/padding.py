@@ -1,0 +1,29 @@
+"""Copies tokens, as bytes, from a padded batch into a packed one, or back."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tvm_attn.kernels import ir
+from tvm_attn.kernels.ir import Arguments, assign, let
+from tvm_attn.kernels.operands import Operand, Status
+from tvm_attn.kernels.rows import RowTiling, Tokens, each_item
+
+
+def padding(args: Arguments, real: str, tiling: RowTiling) -> None:
+    status = Status(args)
+    tokens = Tokens(args, status)
+    padded, packed = (Operand(args, name, ["bool"]) for name in ("padded", "packed"))
+    with each_item(status.if_clear(args.batch * args.length), args.width, tiling) as n:
+        b = let("batch", ir.quotient(n, args.length))
+        slot, length = let("slot", n - b * args.length), let("length", tokens.length(b))
+        position = let("position", slot - args.pads_left * (args.length - length))
+        is_token, restores = tirx.all(position >= 0, position < length), args.restores != 0
+        here = let("here", padded.offset(b, slot))
+        there = let("there", packed.offset(tokens.first(b) + position))
+        with ir.when(tirx.all(is_token, tirx.Not(restores))), ir.row(args.width) as d:
+            assign(packed.data[there + d], padded.data[here + d])
+        with ir.when(tirx.all(is_token, restores)), ir.row(args.width) as d:
+            assign(padded.data[here + d], packed.data[there + d])
+        with ir.when(tirx.all(tirx.Not(is_token), restores)), ir.row(args.width) as d:
+            assign(padded.data[here + d], 0)

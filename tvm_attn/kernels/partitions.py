@@ -1,0 +1,115 @@
+"""What all tasks of a split call share: its operands, and how its keys are cut into partitions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_attn.kernels import ir
+from tvm_attn.kernels.cache import CachedKeys, PlainKeys
+from tvm_attn.kernels.elements import ELEMENTS
+from tvm_attn.kernels.ir import Arguments, Expr, assign, let
+from tvm_attn.kernels.operands import Operand, Status, floats, storable
+from tvm_attn.kernels.scores import make_score
+from tvm_attn.kernels.visibility import Band, make_mask
+from tvm_attn.spec import FLOAT_DTYPES, KernelSpec
+
+_MOST_PARTITIONS = 64
+_MOST_PARTIAL_ROWS = 2048  # for one KV head of one sequence, unless it has more rows than this
+
+
+@dataclass(frozen=True)
+class SplitTiling:
+    """The sizes that a schedule chooses."""
+
+    strip: int  # rows that step together
+    task_rows: int  # a multiple of the strip
+    partition: int  # the fewest keys in one
+    key_tile: int  # a multiple of both groups
+    key_group: int  # keys whose q.k is computed together
+    value_group: int  # keys between two prefetches in p.v
+    lanes: int  # q.k sums each of these apart; it divides the head size
+    columns: int  # of p.v in one pass; it divides the value size
+    prefetch: bool = False
+
+
+class SplitCall:
+    def __init__(self, spec: KernelSpec, tiling: SplitTiling, args: Arguments) -> None:
+        self.tiling, self.args, self.real = tiling, args, spec.real
+        self.element, self.status = ELEMENTS[spec.dtype], Status(args)
+        self.is_cached = spec.op == "decode"
+        queries = results = [spec.dtype]
+        if self.is_cached:
+            queries, results = [*floats(self.real)], [*storable(self.real)]
+        self.q = Operand(args, "q", queries, spec.head_dim)
+        self.k = Operand(args, "k", [spec.dtype], spec.head_dim)
+        self.v = Operand(args, "v", [spec.dtype], spec.value_dim)
+        self.out = Operand(args, "out", results, spec.value_dim)
+        self.lse = Operand(args, "lse", [self.real])
+        self.sinks = Operand(args, "sinks", ["float64"])
+        names = ("k_scale", "v_scale") if spec.dtype == "int8" else ()
+        self.scales = [Operand(args, name, FLOAT_DTYPES) for name in names]
+        self.keys = (CachedKeys if self.is_cached else PlainKeys)(args, self.status)
+        self.mask = make_mask(args, spec.mask, self.real)
+        self.score = make_score(args, spec.softcap, self.real)
+        self.group = let("group", ir.quotient(args.heads, args.kv_heads))
+        self.rows = let("rows", args.queries * self.group)
+        self.blocks = let("blocks", ir.ceil_div(self.rows, tiling.task_rows))
+
+    def head_and_query(self, kv_head: Expr, row: Expr) -> tuple[Expr, Expr]:
+        """The heads that share a KV head take turns along the rows."""
+        query = let("query", ir.quotient(row, self.group))
+        return let("head", (kv_head - query) * self.group + row), query
+
+
+class Partitions:
+    """Numbers the partitions of all sequences, and keeps each one's result in shared memory.
+
+    A sequence's edges follow from its own length and the options, so its bits depend neither on
+    the batch, the cache's capacity nor the number of threads.
+    """
+
+    def __init__(self, call: SplitCall) -> None:
+        self.call, args, status = call, call.args, call.status
+        self._firsts, self.results = (ir.memory(args.shared, x) for x in ("int64", call.real))
+        self._row_size = call.v.width + 2  # the weighted values, the maximum and the sum
+        item_bytes = 8 if call.real == "float64" else 4
+        self._table_size = let("table_size", args.batch * (8 // item_bytes))
+
+        count = ir.variable("partitions")
+        assign(count, 0)
+        with ir.loop("sequence", args.batch) as b:
+            call.keys.check(b)
+            with ir.when(tirx.all(status.is_clear, (b + 1) * 8 <= args.shared_bytes)):
+                assign(self._firsts[b], count)
+            with ir.when(status.is_clear):
+                assign(count, count + self.count_for(call.keys.band(b)))
+        self.count = let("partitions", count)
+        status.need_shared(self.result(self.count, 0, 0) * item_bytes)
+
+    def first(self, b: Expr) -> Expr:
+        return self._firsts[b]
+
+    def sequence_of(self, partition: Expr) -> Expr:
+        return ir.last_reached(self.call.args.batch, lambda b: self.first(b) <= partition)
+
+    def count_for(self, band: Band) -> Expr:
+        return ir.ceil_div(self._span(band), self.size_for(band))
+
+    def size_for(self, band: Band) -> Expr:
+        call, tiling = self.call, self.call.tiling
+        most = ir.clamp(ir.quotient(_MOST_PARTIAL_ROWS, call.rows), 1, _MOST_PARTITIONS)
+        even = tirx.max(ir.ceil_div(self._span(band), most), ir.index(tiling.partition))
+        size = ir.round_up(even, tiling.key_tile)
+        if call.is_cached:
+            size = tirx.Select(call.args.partition_size > 0, call.args.partition_size, size)
+        return let("partition_size", size)
+
+    def result(self, partition: Expr, kv_head: Expr, row: Expr) -> Expr:
+        """Where a row's result starts."""
+        rows = (partition * self.call.args.kv_heads + kv_head) * self.call.rows + row
+        return let("result", self._table_size + rows * self._row_size)
+
+    def _span(self, band: Band) -> Expr:
+        return tirx.max(band.stop(self.call.args.queries - 1) - band.start(0), ir.index(0))

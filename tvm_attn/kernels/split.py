@@ -1,0 +1,87 @@
+"""Attention for few queries: partitions of the keys run as separate tasks, and are then merged.
+
+A task's rows all read K and V where they lie, once. While one product runs, the operand of the next
+one is fetched at an even pace.
+"""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tvm_attn.kernels import ir
+from tvm_attn.kernels.ir import Arguments, Expr, assign, let
+from tvm_attn.kernels.merge import Merged
+from tvm_attn.kernels.operands import Operand
+from tvm_attn.kernels.partitions import Partitions, SplitCall, SplitTiling
+from tvm_attn.kernels.split_step import Step
+from tvm_attn.kernels.split_tiles import KeyPlaces, TaskRows
+from tvm_attn.spec import KernelSpec
+
+
+def split(spec: KernelSpec, tiling: SplitTiling) -> tirx.PrimFunc:
+    def body(args: Arguments) -> None:
+        call = SplitCall(spec, tiling, args)
+        partitions = Partitions(call)
+        for count, work in ((partitions.count, _attend), (args.batch, _merge)):
+            with ir.tasks(call.status.if_clear(count * args.kv_heads * call.blocks)) as task:
+                head = let("head", ir.quotient(task, call.blocks))
+                first = let("first_row", ir.remainder(task, call.blocks) * tiling.task_rows)
+                rows = let("count", tirx.min(call.rows - first, ir.index(tiling.task_rows)))
+                n = let("n", ir.quotient(head, args.kv_heads))
+                work(partitions, n, let("kv_head", head - n * args.kv_heads), first, rows)
+
+    return ir.kernel(spec.op, body)
+
+
+def _attend(
+    partitions: Partitions, partition: Expr, kv_head: Expr, first: Expr, count: Expr
+) -> None:
+    call, size = partitions.call, partitions.call.tiling.key_tile
+    b = partitions.sequence_of(partition)
+    band = call.keys.band(b)
+    rows = TaskRows(call, b, kv_head, first, count)
+    keys = partitions.size_for(band)
+    edge = let("edge", band.start(0) + (partition - partitions.first(b)) * keys)
+    start = let("start", tirx.max(edge, band.start(rows.query[0])))
+    stop = let("stop", tirx.min(edge + keys, band.stop(rows.query[count - 1])))
+    places = KeyPlaces(call, b, kv_head, band, stop)
+    # Each tile is located a turn before it is used, so that it can be prefetched.
+    with ir.when(start < stop), ir.loop("tile", ir.ceil_div(stop - start, size) + 1) as t:
+        places.locate(t, start + t * size)
+        with ir.when(t > 0):
+            tile = places.tile(t - 1, start + (t - 1) * size, rows.strips)
+            with ir.loop("strip", rows.strips) as s, ir.stage("step"):
+                Step(rows, s, tile, band).run()
+    with ir.loop("row", count) as i:
+        result = partitions.result(partition, kv_head, first + i)
+        with ir.row(call.v.width) as d:
+            assign(partitions.results[result + d], rows.weighted[i, d])
+        assign(partitions.results[result + call.v.width], rows.maximum[i])
+        assign(partitions.results[result + call.v.width + 1], rows.total[i])
+
+
+def _merge(partitions: Partitions, b: Expr, kv_head: Expr, first: Expr, count: Expr) -> None:
+    call, results = partitions.call, partitions.results
+    args, real, width = call.args, call.real, call.v.width
+    band = call.keys.band(b)
+    parts = let("parts", partitions.count_for(band))
+    with ir.loop("row", count) as i:
+        head, query = call.head_and_query(kv_head, first + i)
+        merged = Merged(real, width, width)
+        with ir.loop("part", parts) as p:
+            result = partitions.result(partitions.first(b) + p, kv_head, first + i)
+            with merged.adding(results[result + width], results[result + width + 1]) as add:
+                with ir.row(width) as d:
+                    add(d, results[result + d])
+        with ir.when(tirx.Not(call.keys.is_idle(query, band))):
+            if call.is_cached:
+                earlier, lse = (Operand(args, name, [real]) for name in ("earlier", "earlier_lse"))
+                with ir.when(earlier.given):
+                    row = earlier.offset(b, head, query)
+                    merged.add_result(earlier, row, lse.read(b, head, query, dtype=real))
+            with ir.when(call.sinks.given):
+                merged.add_sink(call.sinks.read(head, dtype=real))
+        with ir.when(call.lse.given):
+            assign(call.lse.data[call.lse.offset(b, head, query)], merged.state.lse())
+        scale = args.out_scale.astype(real) if call.is_cached else None
+        merged.store(call.out, call.out.offset(b, head, query), scale)

@@ -1,0 +1,138 @@
+"""One strip of rows against one tile of keys, for the split kernel.
+
+Logit n belongs to key `n // strip` and row `n % strip`, so that even one row fills a vector.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from tvm import tirx
+
+from tvm_attn.kernels import ir, softmax
+from tvm_attn.kernels.ir import Expr, assign, block, let
+from tvm_attn.kernels.split_tiles import TaskRows, Tile
+from tvm_attn.kernels.visibility import Band, Mask
+
+
+class Step:
+    def __init__(self, rows: TaskRows, s: Expr, tile: Tile, band: Band) -> None:
+        self.rows, self.tile, self.band, self.call = rows, tile, band, rows.call
+        self.tiling = tiling = rows.call.tiling
+        self.strip, self.top = tiling.strip, let("top", s * tiling.strip)
+        self.run_length = tiling.key_group * tiling.strip  # the logits of one group of keys
+        self.padded = ir.round_up(tile.count, math.lcm(tiling.key_group, tiling.value_group))
+        self.groups = let("groups", ir.quotient(self.padded, tiling.key_group))
+        self.logits = ir.allocate("logits", (tiling.key_tile * self.strip,), self.call.real)
+
+    def run(self) -> None:
+        mask, shown, altered = self.call.mask, True, False
+        if mask:
+            entry = functools.partial(self._mask_entry, mask)
+            shown, altered = mask.scan(entry, self.strip, self.tile.count)
+        with ir.when(shown):
+            self._multiply_keys()
+            if mask:
+                with ir.when(altered):
+                    self._apply_mask(mask)
+            self._apply_band()
+            self._multiply_values(self._softmax())
+
+    def _multiply_keys(self) -> None:
+        call, tiling, tile, strip = self.call, self.tiling, self.tile, self.strip
+        group, lanes, length = tiling.key_group, tiling.lanes, self.run_length
+        with ir.loop("key_group", self.groups) as g, ir.stage("logits"):
+            if tiling.prefetch:
+                tile.during_qk.advance(group)
+            qk = ir.allocate("qk", (length, lanes), call.real, "local")
+            sums = ir.allocate("sums", (length,), call.real, "local")
+            with ir.stage("products"):
+                steps = call.k.width // lanes
+                with block("qk", group, strip, lanes, steps, reduces=True) as (j, i, lane, step):
+                    d, partial = step * lanes + lane, qk[j * strip + i, lane]
+                    key = call.element.widen(tile.k.read(g * group + j, d))
+                    ir.reduce_into(partial, 0, partial + key * self.rows.q[self.top + i, d])
+            with block("fold", length, lanes, reduces=True) as (n, lane):
+                ir.reduce_into(sums[n], 0, sums[n] + qk[n, lane])
+            with ir.row(length) as n:
+                product = self._dequantized(sums[n], 0, g * length + n)
+                assign(self.logits[g * length + n], call.score.logit(product))
+
+    def _dequantized(self, value: Expr, operand: int, n: Expr) -> Expr:
+        """An int8 row's scale multiplies its logit or its weight, not each of its elements."""
+        scales = self.tile.scales
+        return value * scales[operand][n] if scales else value
+
+    def _mask_entry(self, mask: Mask, i: Expr, j: Expr) -> Expr:
+        rows, row = self.rows, self.top + i
+        return mask.entry(rows.batch, rows.head[row], rows.query[row], self.tile.first + j)
+
+    def _apply_mask(self, mask: Mask) -> None:
+        with ir.loop("row", self.strip) as i, ir.loop("key", self.tile.count) as j:
+            logit = self.logits[j * self.strip + i]
+            assign(logit, mask.apply(logit, mask.bias(self._mask_entry(mask, i, j))))
+
+    def _apply_band(self) -> None:
+        band, tile, query = self.band, self.tile, self.rows.query
+        is_partial = tirx.any(
+            tile.count < self.padded,
+            tile.first < band.start(query[self.top + self.strip - 1]),
+            tile.first + tile.count > band.stop(query[self.top]),
+        )
+        with ir.when(is_partial), ir.loop("key", self.padded) as j, ir.loop("row", self.strip) as i:
+            seen = tirx.all(j < tile.count, band.sees(query[self.top + i], tile.first + j))
+            logit = self.logits[j * self.strip + i]
+            assign(logit, tirx.Select(seen, logit, ir.like(logit, -math.inf)))
+
+    def _softmax(self) -> ir.Buffer:
+        """Turn the logits into weights. Returns the factors that update the rows' older sums."""
+        strip, length, logits = self.strip, self.run_length, self.logits
+        peaks, masses, factor = (
+            ir.allocate(name, (size,), self.call.real, "local")
+            for name, size in (("peaks", length), ("masses", length), ("factor", strip))
+        )
+        with ir.row(length) as n:
+            assign(peaks[n], self.rows.maximum[self.top + ir.remainder(n, strip)])
+            assign(masses[n], 0)
+        with ir.loop("key_group", self.groups) as g, ir.row(length) as n:
+            assign(peaks[n], tirx.max(peaks[n], logits[g * length + n]))
+        self._fold_rows(peaks, tirx.max)
+        with ir.loop("key_group", self.groups) as g, ir.row(length) as n:
+            assign(logits[g * length + n], softmax.weight(logits[g * length + n], peaks[n]))
+            assign(masses[n], masses[n] + logits[g * length + n])
+            if self.tile.scales:
+                at = g * length + n
+                assign(logits[at], self._dequantized(logits[at], 1, at))
+        self._fold_rows(masses, lambda a, b: a + b)
+        with ir.row(strip) as i:
+            self.rows.state(self.top + i).absorb(peaks[i], masses[i], factor[i])
+        return factor
+
+    def _fold_rows(self, run: ir.Buffer, combine: Callable[[Expr, Expr], Expr]) -> None:
+        """Give every entry of a run the combination of all those of its row."""
+        halves = [self.strip << n for n in range(self.tiling.key_group.bit_length() - 1)]
+        for half in reversed(halves):
+            with ir.row(half) as n:
+                assign(run[n], combine(run[n], run[n + half]))
+        for half in halves:
+            with ir.row(half) as n:
+                assign(run[n + half], run[n])
+
+    def _multiply_values(self, factor: ir.Buffer) -> None:
+        call, tiling, tile, strip = self.call, self.tiling, self.tile, self.strip
+        group, columns = tiling.value_group, tiling.columns
+        with ir.loop("pass", call.v.width // columns) as c, ir.stage("weighting"):
+            pv = ir.allocate("pv", (strip, columns), call.real, "local")
+            with block("clear_pv", strip, columns) as (i, d):
+                assign(pv[i, d], 0)
+            with ir.loop("value_group", ir.quotient(self.padded, group)) as g, ir.stage("values"):
+                if tiling.prefetch:
+                    tile.during_pv.advance(group)
+                with block("pv", strip, columns, group, reduces=True) as (i, d, j):
+                    value = call.element.widen(tile.v.read(g * group + j, c * columns + d))
+                    assign(pv[i, d], pv[i, d] + value * self.logits[(g * group + j) * strip + i])
+            with block("merge", strip, columns) as (i, d):
+                weighted = self.rows.weighted[self.top + i, c * columns + d]
+                assign(weighted, softmax.merge(weighted, factor[i], pv[i, d]))

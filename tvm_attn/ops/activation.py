@@ -1,0 +1,52 @@
+"""`bias_activation`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.arguments import as_rows, operand, real_of, run_rows
+from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.projection import PROJECTED, Projection
+from tvm_attn.ops.results import finish, make_output
+from tvm_attn.parameters import ACTIVATIONS
+
+
+def bias_activation(
+    x: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str = "gelu",
+    gated: bool = False,
+    x_scale: Tensor | None = None,
+    dtype: Any = None,
+    out_scale: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`activation(x + bias)`, over the N channels of the last axis.
+
+    Args:
+        bias, x_scale: `[N]`. An int32 `x` is multiplied by the scales.
+        activation: "gelu", "gelu_tanh" (its tanh approximation) or "silu".
+        gated: activate the first half of the channels, and multiply it by the second.
+        dtype: of the result, if `x` is int32. By default float32.
+        out_scale: makes the result int8, with steps of this size.
+    """
+    source = checks.tensor("x", x, PROJECTED)
+    code, gated = checks.choice("activation", activation, ACTIVATIONS), checks.flag("gated", gated)
+    if not source.shape or (gated and source.shape[-1] % 2):
+        expected = "an even number of channels, to gate" if source.shape else "an axis of channels"
+        raise ValueError(f"x: got shape {source.shape}, expected {expected}")
+    inputs, shape = {"x": source}, (*source.shape[:-1], source.shape[-1] // (1 + gated))
+    projection = Projection(inputs, "x", source.shape[-1:], x_scale, bias, "bias")
+    result_dtype, step = checks.result_dtype(dtype, source.dtype), 1.0
+    if out_scale is not None:
+        result_dtype, step = "int8", checks.output_step(out_scale, result_dtype)
+    result, written = make_output(out, source, shape, result_dtype, inputs, as_one_block=True)
+    if 0 not in shape:
+        rows, target = as_rows(source), as_rows(written)
+        values: tuple[float, ...] = (*operand(rows, 1), *operand(target, 1))
+        values += (*operand(projection.views[0], 0), *operand(projection.views[1], 0))
+        values += (*target.shape, code, gated, step)
+        run_rows("activation", real_of(result_dtype), rows.shape[0] * rows.shape[1], values)
+    return finish(out, result, written, source, inputs)

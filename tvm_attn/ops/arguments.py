@@ -1,0 +1,70 @@
+"""Turns views into the values of a kernel's parameters, and calls the row kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.lookup import find_kernel
+from tvm_attn.parameters import TYPE_CODES
+from tvm_attn.runtime.cpu import current_target
+from tvm_attn.runtime.tensors import NumpyView, View
+from tvm_attn.runtime.threads import get_num_threads
+
+Ints = tuple[int, ...]
+_SERIAL_ELEMENTS = 2**15  # fewer take less time than waking another thread
+
+
+def operand(view: View | None, count: int, strides: Ints | None = None) -> Ints:
+    """A pointer, a type code and `count` strides, by default the view's first."""
+    if view is None:
+        return (0,) * (count + 2)
+    # An empty tensor may have no address, but must not pass for an absent one.
+    return (view.pointer or 1, TYPE_CODES[view.dtype], *(strides or view.strides)[:count])
+
+
+def as_rows(view: View) -> View:
+    """`[rows, last axis]` with dense rows: a copy only if the strides allow nothing else."""
+    return NumpyView(view.numpy().reshape(-1, view.shape[-1])).with_dense_rows()
+
+
+def real_of(dtype: str) -> str:
+    return "float64" if dtype == "float64" else "float32"
+
+
+def run_rows(op: str, real: str, elements: int, values: Sequence[float]) -> bool:
+    """Whether the kernel accepted the call."""
+    kernel = find_kernel(op, real, (0, 0), None, False, current_target())
+    return not kernel(get_num_threads() if elements > _SERIAL_ELEMENTS else 1, values)
+
+
+class Tokens:
+    """How a tensor of heads holds its tokens: `[B,H,L,D]`, `[B,L,H,D]`, or packed as `[T,H,D]`."""
+
+    def __init__(self, name: str, view: View, layout: str, cu_seqlens: Any = None) -> None:
+        self.offsets = None if cu_seqlens is None else checks.offsets("cu_seqlens", cu_seqlens)
+        self.layout = layout = "lhd" if self.offsets else layout
+        if len(view.shape) != len(layout):
+            axes = "T, H, D" if self.offsets else ", ".join(layout.upper())
+            raise ValueError(f"{name}: got shape {view.shape}, expected [{axes}]")
+        self.heads, self.length = view.shape[layout.index("h")], view.shape[layout.index("l")]
+        self.width = checks.head_size(name, view)
+        self.batch = self.offsets.shape[0] - 1 if self.offsets else view.shape[0]
+        self.count = self.length if self.offsets else self.batch * self.length
+        self.shape = (self.length,) if self.offsets else (self.batch, self.length)
+        self.values = (*operand(self.offsets, 1), self.count, self.length)
+
+    def operand(self, view: View) -> Ints:
+        """A view with dense rows, indexed by sequence, head and token."""
+        layout, steps = self.layout, view.strides
+        strides = (
+            steps[0] if "b" in layout else 0,
+            steps[layout.index("h")],
+            steps[layout.index("l")],
+        )
+        return operand(view, 3, strides)
+
+    def explain(self) -> None:
+        if self.offsets:
+            checks.offset_values("cu_seqlens", self.offsets, self.count)

@@ -1,0 +1,209 @@
+"""`decode` and `decode_shared_prefix`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tvm_attn.ops import checks, refusals
+from tvm_attn.ops.arguments import operand, real_of
+from tvm_attn.ops.checks import INDICES
+from tvm_attn.ops.forward import SERIAL_WORK, Tensor, Window
+from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.ops.lookup import find_kernel
+from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.runtime.cpu import current_target
+from tvm_attn.runtime.tensors import NumpyView, View
+from tvm_attn.runtime.threads import get_num_threads
+from tvm_attn.spec import FLOAT_DTYPES
+
+_PREFIX_PARTITIONS, _PREFIX_PARTITION_SIZE = 16, 512  # the most, and the smallest
+_FEWEST_ROWS = 4  # fewer query rows take as long, because reading K and V dominates
+
+
+def decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    *,
+    page_table: Tensor | None = None,
+    mask: Tensor | None = None,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    partition_size: int | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    beam_table: Tensor | None = None,
+) -> Any:
+    """Causal attention of each sequence's last tokens to its cached keys.
+
+    Args:
+        q: `[B,H,L,D]`.
+        k_cache, v_cache: `[B,Hkv,capacity,D]`, or `[pages,Hkv,page_size,D]` with a page table.
+        lengths: `[B]` cached keys, the last L included. 0 marks an idle row.
+        page_table: `[B,max_pages]`.
+        mask: broadcasts to `[B,H,L,S]`, where S is at least every length.
+        k_scale, v_scale: of an int8 cache; they broadcast to its first three axes.
+        partition_size: the keys in one task.
+        beam_table: `[B,tokens]`; the sequence whose cache holds each token.
+
+    The other arguments are those of `attention`.
+    """
+    query, cache = open_cache(q, k_cache, v_cache, lengths, page_table, k_scale, v_scale)
+    cache.add_beams(beam_table, 0)
+    call = Decoding(cache, query.shape[:3], mask, window, scale, softcap, sinks, partition_size)
+    return call.run_for_caller(query, return_lse, out)
+
+
+def decode_shared_prefix(
+    q: Tensor,
+    k_prefix: Tensor,
+    v_prefix: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    *,
+    page_table: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    partition_size: int | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Any:
+    """`decode` for sequences that all begin with one prompt, which is read once for the batch.
+
+    `k_prefix` and `v_prefix` are `[1,Hkv,P,D]`, in q's dtype. The caches and `lengths` hold only
+    what follows the prompt.
+    """
+    query, cache = open_cache(q, k_cache, v_cache, lengths, page_table, k_scale, v_scale)
+    axes, dtypes, start = "[1, Hkv, P, D]", (query.dtype,), (1, cache.kv_heads)
+    k = checks.tensor("k_prefix", k_prefix, dtypes, axes, *start, None, cache.dims[0])
+    v = checks.tensor("v_prefix", v_prefix, dtypes, axes, *start, k.shape[2], cache.dims[1])
+    cache.inputs.update(k_prefix=k, v_prefix=v)
+    call = Decoding(cache, query.shape[:3], None, None, scale, softcap, sinks, partition_size)
+    if 0 not in query.shape:
+        call.earlier, call.earlier_lse = _attend_to_prefix(
+            query, k, v, scale, softcap, partition_size
+        )
+    return call.run_for_caller(query, return_lse, out)
+
+
+def _attend_to_prefix(
+    query: View, k: View, v: View, scale: Any, softcap: Any, partition_size: Any
+) -> list[View]:
+    """(out, lse), unrounded. All the batch's queries become those of one sequence."""
+    (batch, heads, queries, width), keys = query.shape, k.shape[2]
+    count = batch * queries
+    # Left to itself, the kernel would pick its schedule and partitions by the size of the batch.
+    rows = (1, heads, max(count, 2))
+    partition_size = partition_size or max(-(-keys // _PREFIX_PARTITIONS), _PREFIX_PARTITION_SIZE)
+    folded = np.broadcast_to(
+        query.numpy().swapaxes(0, 1).reshape(heads, count, width), (*rows, width)
+    )
+    prefix = KVCache({}, 1, k.numpy(), v.numpy(), None, None, None)
+    prefix.add("lengths", np.array([keys]), INDICES)
+    prefix.add("later_keys", np.array([rows[2]]), INDICES)
+    call = Decoding(prefix, rows, None, None, scale, softcap, None, partition_size)
+    results = [np.empty(shape, call.real) for shape in ((*rows, v.shape[3]), rows)]
+    call.run(NumpyView(folded), *map(NumpyView, results))
+    unfolded = (x[0, :, :count].reshape(heads, batch, queries, *x.shape[3:]) for x in results)
+    return [NumpyView(x.swapaxes(0, 1)) for x in unfolded]
+
+
+def open_cache(
+    q: Any, k: Any, v: Any, lengths: Any, *table_and_scales: Any
+) -> tuple[View, KVCache]:
+    query = checks.tensor("q", q, FLOAT_DTYPES, "[B, H, L, D]", None, None, None, None)
+    cache = KVCache({"q": query}, query.shape[0], k, v, *table_and_scales)
+    cache.require("q", query.dtype, query.shape[3:])
+    if query.shape[1] % cache.kv_heads if cache.kv_heads else query.shape[1]:
+        expected = f"a divisor of q's {query.shape[1]} heads"
+        raise ValueError(f"k_cache: got {cache.kv_heads} heads, expected {expected}")
+    cache.add("lengths", lengths, INDICES)
+    return query, cache
+
+
+class Decoding:
+    """A call of the decode kernel whose options have been checked. `rows` is (B, H, L)."""
+
+    appended = 0
+    out_scale = 1.0
+    earlier: View | None = None
+    earlier_lse: View | None = None
+
+    def __init__(
+        self,
+        cache: KVCache,
+        rows: tuple[int, ...],
+        mask: Any,
+        window: Any,
+        scale: Any,
+        softcap: Any,
+        sinks: Any,
+        partition_size: Any,
+    ) -> None:
+        self.cache, self.rows, self.real = cache, rows, real_of(cache.dtype)
+        self.mask = self.sinks = self.mask_strides = None
+        if window is not None:
+            cache.left, _, _ = checks.band(True, window, None, None)
+        if mask is not None:
+            self.mask, self.mask_strides = checks.mask(mask, rows, None)
+            cache.inputs["mask"] = self.mask
+            if self.mask.shape[-1:] not in ((), (1,)):
+                cache.limit(self.mask.shape[-1], "the keys that mask covers")
+        width = cache.dims[0]
+        self.scale = width**-0.5 if scale is None else checks.number("scale", scale, self.real)
+        self.softcap = 0.0 if softcap is None else checks.softcap(softcap, self.scale, self.real)
+        if sinks is not None:
+            cache.inputs["sinks"], self.sinks = checks.sinks(sinks, rows[1])
+        self.partition_size = 0
+        if partition_size is not None:
+            self.partition_size = min(
+                checks.integer("partition_size", partition_size, 1), UNBOUNDED
+            )
+        # Found now, so that a step that cannot compile has not yet written.
+        mask_dtype, capped = self.mask and self.mask.dtype, self.softcap > 0
+        self.kernel = find_kernel(
+            "decode", cache.dtype, cache.dims, mask_dtype, capped, current_target()
+        )
+
+    def run_for_caller(self, query: View, return_lse: Any, out: Any) -> Any:
+        inputs, shape = self.cache.inputs, (*self.rows, self.cache.dims[1])
+        lse = query.empty(self.rows, self.real) if checks.flag("return_lse", return_lse) else None
+        result, written = make_output(out, query, shape, query.dtype, inputs)
+        self.run(query, written, lse)
+        output = finish(out, result, written, query, inputs)
+        return (output, hand_over(lse, query, inputs)) if lse else output
+
+    def run(self, query: View, out: View, lse: View | None) -> None:
+        cache, (batch, heads, queries) = self.cache, self.rows
+        if 0 in self.rows:
+            return
+        query = query.with_dense_rows()
+        values = (
+            *cache.values(),
+            *operand(query, 3),
+            *operand(out, 3),
+            *operand(lse, 2),
+            *operand(self.mask, 4, self.mask_strides),
+            *operand(cache.inputs.get("later_keys"), 1),
+            *operand(self.earlier, 3),
+            *operand(self.earlier_lse, 3),
+            *operand(self.sinks, 0),
+            *(heads, queries, self.appended, self.partition_size),
+            *(self.scale, self.softcap, self.out_scale),
+        )
+        rows = batch * max(heads * queries, cache.kv_heads * _FEWEST_ROWS)
+        is_large = rows * cache.capacity * sum(cache.dims) > SERIAL_WORK
+        if self.kernel(get_num_threads() if is_large else 1, values):
+            refusals.explain_read(cache, queries, self.appended)

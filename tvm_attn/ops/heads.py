@@ -1,0 +1,140 @@
+"""`split_qkv`, `apply_rotary` and `write_cache`: what happens to a prompt's heads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.arguments import Tokens, operand, real_of
+from tvm_attn.ops.checks import INDICES
+from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
+from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.spec import FLOAT_DTYPES
+
+_LAYOUTS = ("bhld", "blhd")
+
+
+def split_qkv(
+    qkv: Tensor,
+    kv_heads: int,
+    *,
+    qkv_bias: Tensor | None = None,
+    qkv_scale: Tensor | None = None,
+    dtype: Any = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    rope: str = "neox",
+    positions: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    layout: str = "bhld",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Add the bias to a fused projection, rotate its q and k, and return q, k and v.
+
+    Args:
+        qkv: `[B,L,H+2*Hkv,D]`, or `[T,H+2*Hkv,D]` with `cu_seqlens`.
+        qkv_bias, qkv_scale: `[H+2*Hkv,D]`. An int32 `qkv` is multiplied by the scales.
+        dtype: of the results, if `qkv` is int32. By default float32.
+        layout: of the results, unless they are packed.
+
+    The other arguments are those of `apply_rotary`.
+    """
+    fused = checks.tensor("qkv", qkv, PROJECTED)
+    inputs, tokens = {"qkv": fused}, Tokens("qkv", fused, "blhd", cu_seqlens)
+    by_head = _LAYOUTS[checks.choice("layout", layout, _LAYOUTS)] == "bhld" and not tokens.offsets
+    kv_heads = checks.integer("kv_heads", kv_heads, 1)
+    heads = tokens.heads - 2 * kv_heads
+    if heads <= 0 or heads % kv_heads:
+        expected = f"H + 2 * kv_heads, where H is a multiple of kv_heads, {kv_heads}"
+        raise ValueError(f"qkv: got {tokens.heads} heads, expected {expected}")
+    projection = Projection(inputs, "qkv", fused.shape[-2:], qkv_scale, qkv_bias, "qkv_bias")
+    rotary = Rotary(inputs, (cos, sin), rope, positions, tokens.shape, tokens.width)
+    result_dtype, source = checks.result_dtype(dtype, fused.dtype), fused.with_dense_rows()
+
+    def take(first: int, count: int, rotated: int) -> Tensor:
+        shape = (*tokens.shape, count, tokens.width)
+        if by_head:
+            shape = (tokens.batch, count, tokens.length, tokens.width)
+        result = fused.empty(shape, result_dtype)
+        x = tokens.operand(source.from_index(len(shape) - 2, first))
+        out = operand(result, 3) if by_head else tokens.operand(result)
+        real, chosen = real_of(result_dtype), range(first, first + count)
+        finish_heads(tokens, x, out, real, projection, rotary, chosen, rotated)
+        return hand_over(result, fused, inputs)
+
+    return (
+        take(0, heads, heads),
+        take(heads, kv_heads, kv_heads),
+        take(heads + kv_heads, kv_heads, 0),
+    )
+
+
+def apply_rotary(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    rope: str = "neox",
+    positions: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    layout: str = "bhld",
+    out: Tensor | None = None,
+) -> Tensor:
+    """Rotate each token's heads by the angles of its position.
+
+    Args:
+        x: `[B,H,L,D]`, or `[T,H,D]` with `cu_seqlens`.
+        cos, sin: `[max_positions,R/2]`, which rotate a head's first R elements.
+        rope: "neox" pairs i with `i + R/2`, and "interleaved" 2i with `2i + 1`.
+        positions: broadcasts to `[B,L]` or `[T]`; by default each sequence counts from 0. With one
+            more axis, of size 2, each half of the head has its own position.
+    """
+    source = checks.tensor("x", x, FLOAT_DTYPES)
+    checks.choice("layout", layout, _LAYOUTS)
+    inputs, tokens = {"x": source}, Tokens("x", source, layout, cu_seqlens)
+    checks.tensor("cos", cos, FLOAT_DTYPES)  # here they are not optional
+    rotary = Rotary(inputs, (cos, sin), rope, positions, tokens.shape, tokens.width)
+    result, written = make_output(out, source, source.shape, source.dtype, inputs)
+    dense, heads = source.with_dense_rows(), range(tokens.heads)
+    operands = tokens.operand(dense), tokens.operand(written)
+    finish_heads(tokens, *operands, real_of(source.dtype), None, rotary, heads, len(heads))
+    return finish(out, result, written, source, inputs)
+
+
+def write_cache(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    *,
+    starts: Tensor | None = None,
+    counts: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    layout: str = "bhld",
+) -> None:
+    """Write a prompt's keys and values into the caches of `decode`.
+
+    Args:
+        k, v: `[B,Hkv,L,D]`, or `[T,Hkv,D]` with `cu_seqlens`.
+        starts: `[B]` keys that each sequence already holds; by default 0.
+        counts: `[B]`; only so many of each sequence's first tokens are written.
+        k_scale, v_scale: of an int8 cache. With one entry for each slot, they are computed.
+    """
+    keys = checks.tensor("k", k, FLOAT_DTYPES)
+    checks.choice("layout", layout, _LAYOUTS)
+    tokens = Tokens("k", keys, layout, cu_seqlens)
+    values = checks.tensor("v", v, (keys.dtype,), "k's but for the last", *keys.shape[:-1], None)
+    inputs = {"k": keys, "v": values}
+    cache = KVCache(inputs, tokens.batch, k_cache, v_cache, page_table, k_scale, v_scale)
+    cache.require("k", keys.dtype, (tokens.width, values.shape[-1]))
+    if cache.kv_heads != tokens.heads:
+        raise ValueError(f"k_cache: got {cache.kv_heads} heads, expected k's {tokens.heads}")
+    for name, tensor in (("starts", starts), ("counts", counts)):
+        if tensor is not None:
+            cache.add(name, tensor, INDICES)
+    cache.left = 0  # no earlier key is needed
+    cache.append(tokens, keys, values)

@@ -1,0 +1,131 @@
+"""A KV cache's arguments, checked, and the call that appends to it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from tvm_attn.ops import checks, refusals
+from tvm_attn.ops.arguments import Ints, Tokens, operand, real_of, run_rows
+from tvm_attn.ops.checks import INDICES
+from tvm_attn.ops.results import write_back
+from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.runtime.tensors import NumpyView, View
+from tvm_attn.spec import FLOAT_DTYPES
+
+_STORED = (*FLOAT_DTYPES, "int8")
+_AXES = "[B or pages, Hkv, slots, D]"
+_SCALE_AXES = "the cache's first three axes"
+
+
+class KVCache:
+    """`inputs` gathers the call's views by name."""
+
+    def __init__(
+        self,
+        inputs: dict[str, View],
+        batch: int,
+        k_cache: Any,
+        v_cache: Any,
+        page_table: Any,
+        k_scale: Any,
+        v_scale: Any,
+    ) -> None:
+        self.inputs, self.batch, self.left = inputs, batch, UNBOUNDED
+        k = inputs["k_cache"] = checks.tensor("k_cache", k_cache, _STORED, _AXES, *[None] * 4)
+        self.slots = self.pages, self.kv_heads, self.page_size = k.shape[:3]
+        v = checks.tensor("v_cache", v_cache, (k.dtype,), _AXES, *self.slots, None)
+        inputs["v_cache"], self.dtype = v, k.dtype
+        self.dims = checks.head_size("k_cache", k), checks.head_size("v_cache", v)
+        self.k, self.v = k.with_dense_rows(), v.with_dense_rows()
+        self.capacity, self.limited_by = self.page_size, ""
+        if page_table is not None:
+            table = self.add("page_table", page_table, INDICES, "[B, max_pages]", None)
+            self.capacity *= table.shape[1]
+        elif self.pages != batch:
+            raise ValueError(
+                f"k_cache: got a batch of {self.pages}, expected {batch}, or a page_table"
+            )
+        self._scales = (*self._scale("k_scale", k_scale), *self._scale("v_scale", v_scale))
+
+    def add(
+        self, name: str, value: Any, dtypes: Any, axes: str = "[B]", *sizes: int | None
+    ) -> View:
+        """Check and keep a tensor that has an entry for each sequence."""
+        view = self.inputs[name] = checks.tensor(name, value, dtypes, axes, self.batch, *sizes)
+        return view
+
+    def add_beams(self, beam_table: Any, appended: int) -> None:
+        if beam_table is not None:
+            table = self.add("beam_table", beam_table, INDICES, "[B, tokens]", None)
+            self.limit(table.shape[1] + appended, "the tokens that beam_table covers")
+
+    def limit(self, keys: int, reason: str) -> None:
+        if keys < self.capacity:
+            self.capacity, self.limited_by = keys, reason
+
+    def require(self, name: str, dtype: str, dims: Ints) -> None:
+        """That tokens of this dtype and these head sizes go with the cache."""
+        if dtype != self.dtype and (self.dtype != "int8" or dtype == "float64"):
+            also = "" if dtype == "float64" else " or int8"
+            raise TypeError(f"k_cache: got dtype {self.dtype}, expected {name}'s {dtype}{also}")
+        for cache, own, size in zip(("k_cache", "v_cache"), self.dims, dims, strict=False):
+            if own != size:
+                raise ValueError(f"{cache}: got head size {own}, expected {size}")
+
+    def values(self) -> Ints:
+        get = self.inputs.get
+        return (
+            *operand(self.k, 3),
+            *operand(self.v, 3),
+            *self._scales,
+            *operand(get("page_table"), 2),
+            *operand(get("beam_table"), 2),
+            *operand(get("lengths") or get("starts"), 1),
+            *operand(get("active"), 1),
+            *(self.batch, self.kv_heads, self.capacity, self.pages, self.page_size, self.left),
+        )
+
+    def append(self, tokens: Tokens, k: View, v: View) -> None:
+        inputs = self.inputs
+        computed = [name for name in ("k_scale", "v_scale") if self._is_per_slot(name)]
+        for name in ("k_cache", "v_cache", *computed):
+            checks.writable(name, inputs[name], inputs)
+        k, v = k.with_dense_rows(), v.with_dense_rows()
+        values = (*self.values(), *tokens.values, *tokens.operand(k), *tokens.operand(v))
+        values += (*operand(inputs.get("counts"), 1), *self.dims)
+        values += ("k_scale" in computed, "v_scale" in computed)
+        rows = tokens.count * self.kv_heads
+        checked = self.capacity * self.batch * self.kv_heads if self.dtype == "int8" else 0
+        if not run_rows("write_cache", real_of(k.dtype), rows * sum(self.dims) + checked, values):
+            refusals.explain_append(self, tokens, computed)
+        write_back(inputs["k_cache"], self.k)
+        write_back(inputs["v_cache"], self.v)
+        for name in computed:
+            write_back(inputs[name], inputs[name])
+
+    def _scale(self, name: str, scale: Any) -> Ints:
+        if self.dtype != "int8":
+            if scale is not None:
+                raise ValueError(f"{name}: got a scale, expected None with a {self.dtype} cache")
+            return operand(None, 3)
+        if scale is None:
+            raise ValueError(f"{name}: got None, expected a scale with an int8 cache")
+        if isinstance(scale, numbers.Number):
+            view: View = NumpyView(np.array(checks.quantization_step(name, scale), np.float32))
+        else:
+            view = checks.tensor(name, scale, FLOAT_DTYPES)
+        self.inputs[name] = view
+        return operand(
+            view, 3, checks.broadcast(name, view.shape, view.strides, self.slots, _SCALE_AXES)
+        )
+
+    def _is_per_slot(self, name: str) -> bool:
+        view = self.inputs.get(name)
+        if view is None or not view.shape:
+            return False
+        distinct = (size for size, step in zip(view.shape, view.strides, strict=True) if step)
+        return math.prod(distinct) == math.prod(self.slots)

@@ -1,0 +1,37 @@
+"""`merge_states`."""
+
+from __future__ import annotations
+
+import math
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.arguments import as_rows, operand, real_of, run_rows
+from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.runtime.tensors import NumpyView
+from tvm_attn.spec import FLOAT_DTYPES
+
+
+def merge_states(outs: Tensor, lses: Tensor, *, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """(out, lse) over all the keys, from results over disjoint sets of them.
+
+    Args:
+        outs, lses: `[parts,...,D]` and `[parts,...]`. A part whose lse is -inf is ignored.
+    """
+    results = checks.tensor("outs", outs, FLOAT_DTYPES)
+    if len(results.shape) < 2:
+        raise ValueError(f"outs: got shape {results.shape}, expected [parts, ..., D]")
+    (parts, *axes), width = results.shape[:-1], checks.head_size("outs", results)
+    logs = checks.tensor("lses", lses, FLOAT_DTYPES, "outs' without its last axis", parts, *axes)
+    inputs, real, rows = {"outs": results, "lses": logs}, real_of(results.dtype), math.prod(axes)
+    result, written = make_output(
+        out, results, (*axes, width), results.dtype, inputs, as_one_block=True
+    )
+    lse = results.empty(tuple(axes), real)
+    if rows:
+        stacked = NumpyView(results.numpy().reshape(parts, rows, width)).with_dense_rows()
+        weights = NumpyView(logs.numpy().reshape(parts, rows))
+        values = (*operand(stacked, 2), *operand(weights, 2), *operand(as_rows(written), 1))
+        values += (*operand(lse, 0), parts, rows, width)
+        run_rows("merge_states", real, parts * rows * width, values)
+    return finish(out, result, written, results, inputs), hand_over(lse, results, inputs)

@@ -1,0 +1,77 @@
+"""`remove_padding` and `restore_padding`."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.arguments import operand, run_rows
+from tvm_attn.ops.checks import INDICES
+from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.results import hand_over
+from tvm_attn.parameters import TYPE_CODES
+from tvm_attn.runtime.tensors import NumpyView, View
+
+_DTYPES = (*TYPE_CODES, "uint8", "int16")
+_SIDES = ("right", "left")
+
+
+def remove_padding(x: Tensor, lengths: Tensor, *, side: str = "right") -> tuple[Tensor, Tensor]:
+    """Pack `[B,L,...]` as `[T,...]`. Returns that and the offsets, `cu_seqlens`.
+
+    Args:
+        lengths: `[B]` real tokens.
+        side: where the padding is, "right" or "left".
+    """
+    padded, pads_left = checks.tensor("x", x, _DTYPES), checks.choice("side", side, _SIDES)
+    if len(padded.shape) < 2:
+        raise ValueError(f"x: got shape {padded.shape}, expected [B, L, ...]")
+    batch, length, *rest = padded.shape
+    counted = checks.tensor("lengths", lengths, INDICES, "[B]", batch)
+    counts = counted.numpy()
+    for b in np.flatnonzero((counts < 0) | (counts > length))[:1]:
+        raise ValueError(f"lengths: got {counts[b]} for sequence {b}, expected 0 to {length}")
+    total = int(counts.sum(dtype=np.int64))
+    offsets = padded.empty((batch + 1,), counted.dtype if total < 2**31 else "int64")
+    offsets.numpy()[...] = np.cumsum([0, *counts.tolist()])
+    packed = padded.empty((total, *rest), padded.dtype)
+    _copy(padded, packed, offsets, pads_left, restores=False)
+    return hand_over(packed, padded, {"x": padded}), hand_over(offsets, padded, {})
+
+
+def restore_padding(
+    x: Tensor, cu_seqlens: Tensor, length: int | None = None, *, side: str = "right"
+) -> Tensor:
+    """Unpack `[T,...]` as `[B,length,...]`, padded with zeros; by default to the longest."""
+    packed, pads_left = checks.tensor("x", x, _DTYPES), checks.choice("side", side, _SIDES)
+    if not packed.shape:
+        raise ValueError("x: got shape (), expected [T, ...]")
+    offsets = checks.offsets("cu_seqlens", cu_seqlens)
+    checks.offset_values("cu_seqlens", offsets, packed.shape[0])
+    longest = int(np.diff(offsets.numpy()).max(initial=0))
+    length = longest if length is None else checks.integer("length", length, longest)
+    padded = packed.empty((offsets.shape[0] - 1, length, *packed.shape[1:]), packed.dtype)
+    _copy(padded, packed, offsets, pads_left, restores=True)
+    return hand_over(padded, packed, {"x": packed})
+
+
+def _copy(padded: View, packed: View, offsets: View, pads_left: int, restores: bool) -> None:
+    if 0 in padded.shape:
+        return
+    (batch, length, *rest), tokens = padded.shape, packed.shape[0]
+    rows = [
+        _as_bytes(view, (*leading, math.prod(rest)))
+        for view, leading in ((padded, (batch, length)), (packed, (tokens,)))
+    ]
+    width = rows[0].shape[-1]
+    values = (*operand(offsets, 1), tokens, length, *operand(rows[0], 2), *operand(rows[1], 1))
+    run_rows(
+        "padding", "float32", batch * length * width, (*values, batch, width, pads_left, restores)
+    )
+
+
+def _as_bytes(view: View, shape: tuple[int, ...]) -> View:
+    rows = view.numpy().reshape(shape)
+    return NumpyView((rows if rows.strides[-1] == rows.itemsize else rows.copy()).view(np.int8))

@@ -1,0 +1,134 @@
+"""What finishes a linear layer's output: its scales and bias, and a rotary embedding."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.arguments import Ints, Tokens, operand, run_rows
+from tvm_attn.ops.checks import INDICES
+from tvm_attn.runtime.tensors import View
+from tvm_attn.spec import FLOAT_DTYPES
+
+PROJECTED = (*FLOAT_DTYPES, "int32")
+
+
+class Projection:
+    """The scales and bias of the input called `name`, with one entry for each of its `channels`."""
+
+    def __init__(
+        self,
+        inputs: dict[str, View],
+        name: str,
+        channels: Ints,
+        scale: Any,
+        bias: Any,
+        bias_name: str,
+    ) -> None:
+        is_integer, scale_name = inputs[name].dtype == "int32", f"{name}_scale"
+        if is_integer != (scale is not None):
+            got, expected = ("None", "scales") if is_integer else ("scales", "None")
+            raise ValueError(
+                f"{scale_name}: got {got}, expected {expected} with a {inputs[name].dtype} {name}"
+            )
+        self.views: list[View | None] = [None, None]
+        for n, (label, tensor) in enumerate(((scale_name, scale), (bias_name, bias))):
+            if tensor is not None:
+                view = checks.tensor(label, tensor, FLOAT_DTYPES, "one for each channel", *channels)
+                inputs[label], self.views[n] = view, view.with_dense_rows()
+        if is_integer:
+            checks.scale_values(scale_name, inputs[scale_name])
+
+
+class Rotary:
+    """`tokens` is the shape of one position for each token. `counted` stands in for None."""
+
+    parts = 0
+
+    def __init__(
+        self,
+        inputs: dict[str, View],
+        tables: tuple[Any, Any],
+        rope: str,
+        positions: Any,
+        tokens: Ints,
+        width: int,
+        counted: View | None = None,
+    ) -> None:
+        is_interleaved = checks.choice("rope", rope, ("neox", "interleaved"))
+        if tables[0] is None and tables[1] is None:
+            if positions is not None:
+                raise ValueError("positions: got a tensor, expected None without cos and sin")
+            self.values = (*operand(None, 1), *operand(None, 1), *operand(None, 3), 0, 0, 0, 0, 0)
+            return
+        axes = "[max_positions, R/2]"
+        cos = inputs["cos"] = checks.tensor("cos", tables[0], FLOAT_DTYPES, axes, None, None)
+        sin = inputs["sin"] = checks.tensor("sin", tables[1], FLOAT_DTYPES, axes, *cos.shape)
+        self.tables, self.max_positions = (
+            (cos.with_dense_rows(), sin.with_dense_rows()),
+            cos.shape[0],
+        )
+        self.name, self.positions, self.parts = "lengths", counted, 1
+        if positions is not None:
+            self.name = "positions"
+            self.positions = inputs["positions"] = checks.tensor("positions", positions, INDICES)
+        self.values = (
+            *operand(self.tables[0], 1),
+            *operand(self.tables[1], 1),
+            *operand(self.positions, 3, self._strides(tokens, is_batch=counted is not None)),
+            *(self.max_positions, self.parts, *self._pairs(cos.shape[1], width), is_interleaved),
+        )
+
+    def explain(self, active: View | None) -> NoReturn:
+        expected = f"a position from 0 to {self.max_positions - 1}, as cos and sin cover"
+        if self.positions is None:
+            raise ValueError(
+                f"cos: got {self.max_positions} positions, expected one for each token"
+            )
+        values = self.positions.numpy()
+        if active and values.shape[:1] == active.shape:
+            values = values[active.numpy()]
+        outside = values[(values < 0) | (values >= self.max_positions)]
+        raise ValueError(f"{self.name}: got {outside[0]}, expected {expected}")
+
+    def _strides(self, tokens: Ints, is_batch: bool) -> Ints:
+        """By sequence, token and part."""
+        if self.positions is None:
+            return 0, 0, 0
+        shape, strides, part = self.positions.shape, self.positions.strides, 0
+        if shape[len(tokens) :] == (2,):
+            self.parts, shape, strides, part = 2, shape[:-1], strides[:-1], strides[-1]
+        steps = checks.broadcast("positions", shape, strides, tokens, "the tokens")
+        return (*steps, 0, part) if is_batch else (0, *steps, part)[-3:]
+
+    def _pairs(self, columns: int, width: int) -> tuple[int, int]:
+        """How many pairs turn in each part, and where the second part's columns start."""
+        if 0 < 2 * columns * self.parts <= width and width % self.parts == 0:
+            return columns, 0
+        if self.parts == 2 and 2 * columns == width and columns % 2 == 0:
+            return columns // 2, columns // 2
+        expected = f"1 to {width // 2}, half the head size"
+        if self.parts == 2:
+            expected = f"up to a quarter of the head size, {width}, or half, for two positions"
+        raise ValueError(f"cos: got {columns} columns, expected {expected}")
+
+
+def finish_heads(
+    tokens: Tokens,
+    x: Ints,
+    out: Ints,
+    real: str,
+    projection: Projection | None,
+    rotary: Rotary,
+    heads: range,
+    rotated: int,
+    active: View | None = None,
+) -> None:
+    """Run the kernel over these heads of the projection, of which so many are rotated."""
+    values = (*tokens.values, *x, *out)
+    for view in projection.views if projection else (None, None):
+        values += operand(view.from_index(0, heads.start) if view and heads.start else view, 1)
+    values += (*operand(active, 1), *rotary.values, tokens.batch, len(heads), rotated, tokens.width)
+    if not run_rows("rotary", real, tokens.count * len(heads) * tokens.width, values):
+        tokens.explain()
+        rotary.explain(active)

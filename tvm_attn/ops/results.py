@@ -1,0 +1,56 @@
+"""Makes a function's output, and hands it over as the kind of tensor that the caller gave."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tvm_attn.ops import checks
+from tvm_attn.runtime.tensors import DLPackView, NumpyView, View
+
+Inputs = Mapping[str, View]
+
+
+def make_output(
+    out: Any,
+    model: View,
+    shape: tuple[int, ...],
+    dtype: str,
+    inputs: Inputs,
+    as_one_block: bool = False,
+) -> tuple[View, View]:
+    """The result, and the tensor with dense rows that the kernel writes. Mostly they are one."""
+    if out is None:
+        result = model.empty(shape, dtype)
+        return result, result
+    result = checks.out(out, shape, dtype, inputs)
+    is_direct = result.strides[-1] == 1 and result.is_original()
+    if as_one_block:
+        is_direct = is_direct and result.numpy().flags.c_contiguous
+    return result, result if is_direct else model.empty(shape, dtype)
+
+
+def finish(out: Any, result: View, written: View, model: View, inputs: Inputs) -> Any:
+    if out is None:
+        return hand_over(result, model, inputs)
+    write_back(result, written)
+    return out
+
+
+def write_back(original: View, written: View) -> None:
+    if written is not original or not original.is_original():
+        original.numpy()[...] = View.numpy(written)  # the memory that the kernel saw
+    original.mark_written()
+
+
+def hand_over(result: View, model: View, inputs: Inputs) -> Any:
+    if type(result) is NumpyView:
+        return result.tensor
+    if isinstance(model, DLPackView):
+        return model.export(result)
+    tracked = [view.tensor for view in inputs.values() if view.tracks_gradient()]
+    if tracked:
+        from tvm_attn.runtime.torch_tensors import RefuseGradient
+
+        return RefuseGradient.apply([result.tensor], *tracked)
+    return result.tensor

@@ -1,0 +1,95 @@
+"""`decode_step`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.arguments import Tokens, operand
+from tvm_attn.ops.checks import INDICES
+from tvm_attn.ops.decode import Decoding
+from tvm_attn.ops.forward import Tensor, Window
+from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
+from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.runtime.tensors import NumpyView
+
+
+def decode_step(
+    qkv: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    *,
+    qkv_bias: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    rope: str = "neox",
+    positions: Tensor | None = None,
+    active: Tensor | None = None,
+    beam_table: Tensor | None = None,
+    page_table: Tensor | None = None,
+    mask: Tensor | None = None,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    partition_size: int | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    qkv_scale: Tensor | None = None,
+    out_scale: float | None = None,
+) -> Any:
+    """Add the bias, rotate q and k, append k and v to the cache, and attend. Returns `[B,H,D]`.
+
+    Args:
+        qkv: `[B,H+2*Hkv,D]`, with `qkv_bias` as `[H+2*Hkv,D]`.
+        lengths: `[B]` keys before the step, and so the slot to write. The caller advances them.
+        cos, sin: `[max_positions,R/2]`, which rotate a head's first R elements.
+        rope: "neox" pairs i with `i + R/2`, and "interleaved" 2i with `2i + 1`.
+        positions: `[B]`, by default `lengths`; or `[B,2]`, one for each half of the head.
+        active: `[B]` bool. A row with False writes nothing and gives zeros.
+        qkv_scale: `[H+2*Hkv,D]`, which an int32 `qkv` is multiplied by.
+        out_scale: makes the output int8, with steps of this size.
+
+    The other arguments are those of `decode`.
+    """
+    fused = checks.tensor("qkv", qkv, PROJECTED, "[B, H+2*Hkv, D]", *[None] * 3)
+    inputs, (batch, all_heads, width) = {"qkv": fused}, fused.shape
+    cache = KVCache(inputs, batch, k_cache, v_cache, page_table, k_scale, v_scale)
+    heads, kv_heads = all_heads - 2 * cache.kv_heads, cache.kv_heads
+    if heads <= 0 or not kv_heads or heads % kv_heads:
+        expected = f"H + 2 * Hkv, where H is a multiple of the cache's Hkv, {kv_heads}"
+        raise ValueError(f"qkv: got {all_heads} heads, expected {expected}")
+    dtype = fused.dtype if fused.dtype != "int32" else cache.dtype.replace("int8", "float32")
+    cache.require("qkv", dtype, (width, width))
+    counted = cache.add("lengths", lengths, INDICES)
+    if active is not None:
+        cache.add("active", active, ("bool",))
+    cache.add_beams(beam_table, 1)
+    projection = Projection(inputs, "qkv", fused.shape[1:], qkv_scale, qkv_bias, "qkv_bias")
+    rotary = Rotary(inputs, (cos, sin), rope, positions, (batch,), width, counted)
+    call = Decoding(cache, (batch, heads, 1), mask, window, scale, softcap, sinks, partition_size)
+    call.appended = 1
+    if out_scale is not None:
+        dtype, call.out_scale = "int8", checks.output_step(out_scale, dtype)
+    lse = fused.empty((batch, heads), call.real) if checks.flag("return_lse", return_lse) else None
+    result, written = make_output(out, fused, (batch, heads, width), dtype, inputs)
+
+    ready = fused.with_dense_rows().with_axis(2)
+    tokens = Tokens("qkv", ready, "bhld")
+    if any(projection.views) or rotary.parts:
+        raw, ready = ready, NumpyView(np.empty(ready.shape, call.real))
+        operands, chosen = (operand(raw, 3), operand(ready, 3)), inputs.get("active")
+        rotated = heads + kv_heads
+        finish_heads(
+            tokens, *operands, call.real, projection, rotary, range(all_heads), rotated, chosen
+        )
+    cache.append(tokens, ready.from_index(1, heads), ready.from_index(1, heads + kv_heads))
+    call.run(ready, written.with_axis(2), lse)
+    output = finish(out, result, written, fused, inputs)
+    return (output, hand_over(lse, fused, inputs)) if lse else output

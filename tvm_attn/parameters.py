@@ -1,0 +1,127 @@
+"""The calling convention: a kernel is a tvm-ffi packed function of scalars and pointers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+ENTRY_SYMBOL = "__tvm_ffi_main"
+SCRATCH_SYMBOL = "tvm_attn_scratch_bytes"
+REFUSED = 1
+UNBOUNDED = 2**60  # a `left` or `right` that hides nothing and overflows nothing
+TYPE_CODES = {
+    dtype: code
+    for code, dtype in enumerate(
+        ("float32", "bfloat16", "float16", "float64", "int8", "int32", "int64", "bool")
+    )
+}
+ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: str  # "pointer", "int64" or "float64"
+
+
+def _scalars(kind: str, names: str) -> list[Parameter]:
+    return [Parameter(name, kind) for name in names.split()]
+
+
+def _strides(**counts: int) -> list[Parameter]:
+    return [Parameter(f"{x}_stride{n}", "int64") for x in counts for n in range(counts[x])]
+
+
+def _tensors(**strides: int) -> list[Parameter]:
+    """For each: a pointer, null if it is optional and absent; a type code; and so many strides.
+
+    Strides count elements. An axis after them is dense.
+    """
+    return [
+        parameter
+        for name, count in strides.items()
+        for parameter in (
+            Parameter(name, "pointer"),
+            Parameter(f"{name}_type", "int64"),
+            *_strides(**{name: count}),
+        )
+    ]
+
+
+# Every kernel starts with these. `workspace` holds SCRATCH_SYMBOL bytes for each thread, and
+# `shared` is for all of them; both are 64-byte aligned. The caller zeroes `status`. Before it
+# writes any result, a kernel may set it to REFUSED, or to minus the `shared_bytes` that it needs.
+COMMON_PARAMETERS = (
+    *_scalars("int64", "threads shared_bytes"),
+    *_scalars("pointer", "workspace shared status"),
+)
+
+# Operands are indexed by sequence, head and token. `sinks` is float64. Packed operands have a
+# first stride of 0, and `queries` and `keys` then count all tokens. Position p sees the keys from
+# p - left to p + right.
+_FORWARD = (
+    *_scalars("pointer", "q k v out lse mask sinks"),
+    *_tensors(q_offsets=1, k_offsets=1),
+    *_scalars("int64", "batch heads kv_heads queries keys"),
+    *_strides(q=3, k=3, v=3, out=3, lse=2, mask=4),
+    *_scalars("int64", "left right bottom_right"),
+    *_scalars("float64", "scale softcap"),
+)
+
+# A cache is indexed by page, head and slot; without a table, sequence b's page is b. `keys` is the
+# most that a sequence may hold. Only its `left` keys before the new tokens have to be there.
+_CACHE = (
+    *_tensors(k=3, v=3, k_scale=3, v_scale=3, page_table=2, beam_table=2, lengths=1, active=1),
+    *_scalars("int64", "batch kv_heads keys pages page_size left"),
+)
+
+# `lengths` leaves out the last `appended` keys, and the `later` ones that another cache holds.
+# `earlier` and its lse are a result over other keys, to merge with this one.
+_DECODE = (
+    *_CACHE,
+    *_tensors(q=3, out=3, lse=2, mask=4, later=1, earlier=3, earlier_lse=3, sinks=0),
+    *_scalars("int64", "heads queries appended partition_size"),
+    *_scalars("float64", "scale softcap out_scale"),
+)
+
+# `tokens` counts all of them. Without `offsets`, each sequence has `length`.
+_TOKENS = (*_tensors(offsets=1), *_scalars("int64", "tokens length"))
+
+_WRITE_CACHE = (
+    *_CACHE,
+    *_TOKENS,
+    *_tensors(new_k=3, new_v=3, counts=1),
+    *_scalars("int64", "k_width v_width computes_k_scale computes_v_scale"),
+)
+
+# Each of a head's `parts` has `pairs` that turn. Part n reads the tables from `n * table_step` on.
+_ROTARY = (
+    *_TOKENS,
+    *_tensors(x=3, out=3, x_scale=1, bias=1, active=1, cos=1, sin=1, positions=3),
+    *_scalars("int64", "max_positions parts pairs table_step interleaved"),
+    *_scalars("int64", "batch heads rotated_heads width"),
+)
+
+_ACTIVATION = (
+    *_tensors(x=1, out=1, x_scale=0, bias=0),
+    *_scalars("int64", "rows width activation gated"),
+    *_scalars("float64", "out_scale"),
+)
+
+# Here strides and `width` count bytes.
+_PADDING = (
+    *_TOKENS,
+    *_tensors(padded=2, packed=1),
+    *_scalars("int64", "batch width pads_left restores"),
+)
+
+_MERGE = (*_tensors(outs=2, lses=2, out=1, lse=0), *_scalars("int64", "parts rows width"))
+
+PARAMETERS = {
+    "attention": _FORWARD,
+    "varlen_attention": _FORWARD,
+    "decode": _DECODE,
+    "write_cache": _WRITE_CACHE,
+    "rotary": _ROTARY,
+    "activation": _ACTIVATION,
+    "padding": _PADDING,
+    "merge_states": _MERGE,
+}
