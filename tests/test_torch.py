@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
+import tvm_attn
 from tvm_attn.torch import attention_op, scaled_dot_product_attention
 
 
@@ -101,6 +102,30 @@ def test_a_gradient_is_an_error(compiled):
     torch.testing.assert_close(out, F.scaled_dot_product_attention(q, k, v))
     with pytest.raises(NotImplementedError, match="no backward pass"):
         out.sum().backward()
+
+
+def test_function_transforms_get_no_derivative_either():
+    q, k, v = inputs()
+    for transform in (torch.func.grad, torch.func.jacfwd):
+        with pytest.raises(NotImplementedError, match="no backward pass"):
+            transform(lambda s: scaled_dot_product_attention(q * s, k, v).sum())(torch.tensor(1.0))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_cannot_work_says_so():
+    def layer(q, k, v):
+        return tvm_attn.attention(q, k, v)
+
+    for trace in (make_fx(layer), lambda *tensors: torch.jit.trace(layer, tensors)):
+        with pytest.raises(TypeError, match="q: got a tensor that is being traced"):
+            trace(*inputs())
+    nested = torch.nested.nested_tensor([randn(3, 4, 32), randn(5, 4, 32)], layout=torch.jagged)
+    with pytest.raises(TypeError, match="query: got a nested tensor"):
+        scaled_dot_product_attention(nested, nested, nested)
+
+
+def test_meta_tensors_give_the_shape():
+    assert scaled_dot_product_attention(*(x.to("meta") for x in inputs())).shape == (2, 4, 9, 32)
 
 
 def test_dropout_is_refused():

@@ -1,5 +1,6 @@
 """Models on these kernels against the same models with `eager`."""
 
+import copy
 import functools
 from unittest.mock import Mock
 
@@ -10,6 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import tvm_attn.transformers
 from tvm_attn.ops import forward
+from tvm_attn.transformers import InPlaceCache
 
 tvm_attn.transformers.register()
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -55,9 +57,10 @@ def padded_tokens():
     return {"input_ids": tokens * mask, "attention_mask": mask.long()}
 
 
-def assert_same_generation(models, inputs, **options):
+def assert_same_generation(models, inputs, cache=None, **options):
     options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    ours, eager = (model.generate(**inputs, **options) for model in models)
+    ours = models[0].generate(**inputs, **options, cache=cache)
+    eager = models[1].generate(**inputs, **options)
     assert torch.equal(ours.sequences, eager.sequences)
     torch.testing.assert_close(ours.logits, eager.logits, atol=1e-3, rtol=1e-4)
     return ours.sequences
@@ -74,8 +77,8 @@ def test_minilm_on_a_padded_batch(monkeypatch):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("count", [1, 2])
-def test_smollm2_generates_eagers_text(count):
+@pytest.mark.parametrize(("count", "in_place"), [(1, False), (1, True), (2, True)])
+def test_smollm2_generates_eagers_text(count, in_place):
     tokenizer = AutoTokenizer.from_pretrained(GENERATOR, padding_side="left")
     questions = ["What is the capital of France?", "Name three animals that live in the open sea."]
     chats = [[{"role": "user", "content": question}] for question in questions[:count]]
@@ -83,7 +86,9 @@ def test_smollm2_generates_eagers_text(count):
         chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
     )
     models = pretrained(AutoModelForCausalLM, GENERATOR)
-    assert "Paris" in tokenizer.decode(assert_same_generation(models, inputs, max_new_tokens=24)[0])
+    cache = InPlaceCache(models[0].config) if in_place else None
+    tokens = assert_same_generation(models, inputs, cache, max_new_tokens=24)
+    assert "Paris" in tokenizer.decode(tokens[0])
 
 
 @pytest.mark.parametrize(
@@ -104,11 +109,39 @@ def test_generation(model_type, settings, cache):
         assert_same_generation(models, inputs, max_new_tokens=8, cache_implementation=cache)
 
 
+@pytest.mark.parametrize("with_config", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{"max_new_tokens": 300, "min_new_tokens": 300}, {"max_new_tokens": 8, "num_beams": 3}],
+)
+def test_the_in_place_cache_grows_and_reorders(options, with_config):
+    models = untrained(AutoModelForCausalLM, "gemma2", **SMALL, sliding_window=6)
+    cache = InPlaceCache(models[0].config if with_config else None)
+    assert_same_generation(models, padded_tokens(), cache, **options)
+
+
+def test_the_in_place_cache_copies_nothing_to_append_or_crop():
+    cache, states = InPlaceCache(), torch.randn(2, 2, 9, 32)
+    start = cache.update(states[:, :, :6], states[:, :, :6], 0)[0].data_ptr()
+    cache.crop(-2)
+    saved = copy.deepcopy(cache)
+    keys, values = cache.update(states[:, :, 4:], -states[:, :, 4:], 0)
+    saved.update(states, states, 0)
+    assert keys.data_ptr() == start and torch.equal(keys, states)
+    assert torch.equal(values[:, :, 4:], -states[:, :, 4:])
+    layer = cache.layers[0]
+    layer.keys, layer.values = keys[:, :, ::2], values[:, :, ::2]  # as an eviction policy might
+    assert torch.equal(cache.update(states, states, 0)[0][:, :, :5], states[:, :, ::2])
+    with pytest.raises(ValueError, match="cache: got states"):
+        cache.update(states[:1], states[:1], 0)
+
+
 def test_a_prompt_in_two_pieces():
     ours, eager = untrained(AutoModelForCausalLM, "llama", **SMALL)
     tokens = padded_tokens()["input_ids"][:1]
-    cache = ours(tokens[:, :12]).past_key_values
-    later = ours(tokens[:, 12:], past_key_values=cache).logits
+    cache = InPlaceCache()
+    ours(tokens[:, :12], cache=cache)
+    later = ours(tokens[:, 12:], cache=cache).logits
     torch.testing.assert_close(later, eager(tokens).logits[:, 12:], atol=1e-4, rtol=1e-4)
 
 
@@ -116,6 +149,29 @@ def test_position_bias_and_cross_attention():
     sizes = {"vocab_size": 99, "d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 2}
     models = untrained(transformers.AutoModelForSeq2SeqLM, "t5", **sizes, decoder_start_token_id=0)
     assert_same_generation(models, padded_tokens(), max_new_tokens=6)
+
+
+def test_models_without_sdpa_take_causality_from_the_mask():
+    """Splinter's layers do not say whether they are causal, and PEGASUS-X's say it wrongly."""
+    tokens = {"input_ids": torch.arange(3, 15)[None]}
+    sizes = {"vocab_size": 199, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    decoder = {"decoder_layers": 1, "decoder_attention_heads": 2}
+    for models, inputs in (
+        (untrained(AutoModel, "splinter", **sizes), tokens),
+        (
+            untrained(AutoModel, "pegasus_x", **sizes, **decoder),
+            {**tokens, "decoder_input_ids": tokens["input_ids"]},
+        ),
+    ):
+        ours, eager = (model(**inputs).last_hidden_state for model in models)
+        torch.testing.assert_close(ours, eager)
+
+
+def test_a_model_compiles_without_a_graph_break():
+    ours, eager = untrained(AutoModelForCausalLM, "llama", **SMALL)
+    tokens = padded_tokens()["input_ids"][:1]
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(tokens).logits, eager(tokens).logits, atol=1e-4, rtol=1e-4)
 
 
 def test_a_model_that_computes_attention_itself_is_refused():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 from tvm_attn.ops import checks, forward
 from tvm_attn.runtime.torch_tensors import NO_GRADIENT
@@ -46,11 +47,19 @@ attention_op = torch.library.custom_op("tvm_attn::attention", _attention, mutate
 def attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
     """`attention_op`. Where nothing traces or transforms the call, it skips PyTorch's dispatcher,
     which takes longer than a small attention."""
+    if torch.compiler.is_compiling():
+        return attention_op(q, k, v, *options)
+    is_transformed = torch._C._are_functorch_transforms_active()
+    # `torch.func.jvp` would take the derivative of an operator that has none for zero.
+    if is_transformed and any(
+        transform.key().name in ("Grad", "Jvp") for transform in _functorch.get_interpreter_stack()
+    ):
+        raise NotImplementedError(NO_GRADIENT)
     is_watched = (
-        torch.compiler.is_compiling()
+        is_transformed
+        or q.is_meta
         or not type(q) is type(k) is type(v) is Tensor
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
     )
     return (attention_op if is_watched else _attention)(q, k, v, *options)
@@ -109,6 +118,10 @@ def scaled_dot_product_attention(
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name}: got {type(tensor).__name__}, expected a torch tensor")
+        if tensor.is_nested:
+            raise TypeError(
+                f"{name}: got a nested tensor, expected a dense one; see varlen_attention"
+            )
     if dropout_p != 0:
         checks.dropout(dropout_p, None)
     query, key, value = autocast(query, key, value)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.masking_utils import sdpa_mask
 
 from tvm_attn.ops import checks
 from tvm_attn.torch import attend, autocast
 
-__all__ = ["register"]
+__all__ = ["InPlaceCache", "register"]
 NAME = "tvm_attn"
+_SPARE_TOKENS = 256
 
 
 def register() -> None:
@@ -25,16 +29,42 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, _mask)
 
 
+def _model_code(config_type: type) -> ModuleType | None:
+    name = config_type.__module__.replace("configuration_", "modeling_")
+    return sys.modules.get(name) if ".modeling_" in name else None
+
+
+@torch.compiler.assume_constant_result
+def _knows_causality(config_type: type) -> bool:
+    """Only models that support `sdpa` keep `is_causal` true. For the others, the mask says all."""
+    return _supports_sdpa(config_type)
+
+
+@functools.cache
+def _supports_sdpa(config_type: type) -> bool:
+    code = _model_code(config_type)
+    members = vars(code).values() if code else ()
+    models: list[Any] = [
+        member
+        for member in members
+        if isinstance(member, type)
+        and issubclass(member, PreTrainedModel)
+        and member is not PreTrainedModel
+    ]
+    return bool(models) and all(model._supports_sdpa for model in models)
+
+
 def _mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
     """`sdpa`'s mask: bool, with sliding windows in it, or None where causal says all."""
-    model_code = sys.modules.get(type(config).__module__.replace("configuration_", "modeling_"))
-    is_stock = model_code and ".modeling_" in model_code.__name__
+    code = _model_code(type(config))
     # Such a model would add this mask to its own scores, and be silently wrong.
-    if is_stock and not hasattr(model_code, "ALL_ATTENTION_FUNCTIONS"):
+    if code and not hasattr(code, "ALL_ATTENTION_FUNCTIONS"):
         raise ValueError(
             f"attn_implementation: got {NAME!r}, but {config.model_type} models compute "
             "attention themselves; expected 'eager' or 'sdpa' for them"
         )
+    if not _knows_causality(type(config)):
+        options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     return sdpa_mask(*args, config=config, **options)
 
 
@@ -57,7 +87,9 @@ def _attention(
     if options.get("output_attentions"):
         raise ValueError(f"output_attentions: {NAME} never forms the probabilities; use 'eager'")
     if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
+        config = getattr(module, "config", None)
+        is_trusted = config is None or _knows_causality(type(config))
+        is_causal = is_trusted and getattr(module, "is_causal", True)
     # No mask on a causal layer means top-left, except that one new token sees the whole cache.
     causal = False
     if is_causal and attention_mask is None and query.shape[2] > 1:
@@ -78,3 +110,55 @@ def _add_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     if mask is None or bias is None:
         return bias if mask is None else mask
     return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else mask + bias
+
+
+class InPlaceCache(DynamicCache):
+    """A `DynamicCache` that keeps spare room, so that a new token does not copy all the others.
+
+    With the model's `config`, sliding-window layers stay short.
+    """
+
+    def __init__(self, config: Any = None) -> None:
+        super().__init__(config=config)
+        self.layers: list[Any] = [
+            _InPlaceLayer() if type(layer) is DynamicLayer else layer for layer in self.layers
+        ]
+        if not self.layers:
+            self.layer_class_to_replicate = _InPlaceLayer
+
+
+class _InPlaceLayer(DynamicLayer):
+    """`keys` and `values` are the first tokens of longer tensors."""
+
+    keys: Tensor
+    values: Tensor
+    _rooms: tuple[Tensor | None, Tensor | None] = (None, None)
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> Any:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        length = self.get_seq_length()
+        key_room, self.keys = _append(self._rooms[0], self.keys, length, keys)
+        value_room, self.values = _append(self._rooms[1], self.values, length, values)
+        self._rooms = key_room, value_room
+        return self.keys, self.values
+
+
+def _append(room: Tensor | None, held: Tensor, length: int, new: Tensor) -> tuple[Tensor, Tensor]:
+    batch, heads, count, width = new.shape
+    if length and (held.shape[:2], held.shape[3]) != ((batch, heads), width):
+        shapes = f"got states of shape {tuple(new.shape)}, expected ones that extend"
+        raise ValueError(f"cache: {shapes} {tuple(held.shape)}")
+    # Beam search and the like replace `held` by a tensor of their own.
+    if (
+        room is None
+        or held.data_ptr() != room.data_ptr()
+        or (held.shape[:2], held.stride()) != (room.shape[:2], room.stride())
+        or length + count > room.shape[2]
+        or room.is_inference() > torch.is_inference_mode_enabled()
+    ):
+        room = new.new_empty((batch, heads, (length + count) * 5 // 4 + _SPARE_TOKENS, width))
+        if length:
+            room[:, :, :length] = held
+    room[:, :, length : length + count] = new
+    return room, room[:, :, : length + count]
