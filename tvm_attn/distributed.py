@@ -1,0 +1,103 @@
+"""Decoding over a cache whose sequences are sharded across `torch.distributed` ranks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.decode import Decoding, open_cache
+from tvm_attn.ops.forward import Window
+from tvm_attn.ops.merge import merge_states
+from tvm_attn.ops.results import hand_over
+from tvm_attn.runtime.tensors import describe
+
+__all__ = ["decode"]
+_FAILED = -1
+
+
+def decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    *,
+    group: Any = None,
+    later_keys: Tensor | None = None,
+    page_table: Tensor | None = None,
+    mask: Tensor | None = None,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    partition_size: int | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`tvm_attn.decode` over all ranks' keys. Each rank passes the same q and gets the same result.
+
+    The caches, `lengths`, tables, scales and mask describe this rank's shard, which may be empty.
+
+    Args:
+        group: the process group; by default all ranks.
+        later_keys: `[B]` keys that come after this shard in each sequence. Needed for a window, or
+            for more than one query. Otherwise the keys may be dealt out in any order.
+    """
+    try:
+        if not isinstance(q, Tensor):
+            raise TypeError(f"q: got {type(q).__name__}, expected a torch tensor")
+        query, cache = open_cache(q, k_cache, v_cache, lengths, page_table, k_scale, v_scale)
+        rows, width = query.shape[:3], cache.dims[1]
+        if later_keys is not None:
+            checks.counts("later_keys", cache.add("later_keys", later_keys, checks.INDICES))
+        elif rows[2] > 1 or window is not None:
+            raise ValueError("later_keys: got None, expected counts for a window or more queries")
+        call = Decoding(cache, rows, mask, window, scale, softcap, None, partition_size)
+        if sinks is not None:
+            cache.inputs["sinks"], sink_logits = checks.sinks(sinks, rows[1])
+        checks.flag("return_lse", return_lse)
+        # One message holds the unrounded outputs, the lses, and how many queries have a key here.
+        sizes = [math.prod(rows) * width, math.prod(rows), rows[0]]
+        message = torch.zeros(sum(sizes), dtype=getattr(torch, call.real))
+        out, lse, held = message.split(sizes)
+        call.run(query, describe("out", out.view(*rows, width)), describe("lse", lse.view(rows)))
+        held.numpy()[...] = cache.inputs["lengths"].numpy().clip(max=rows[2])
+    except Exception:  # the other ranks are waiting, and have to hear of it
+        _gather(torch.tensor([_FAILED] * 5), group)
+        raise
+    _require_agreement([*rows, width, message.element_size()], group)
+
+    outs, lses, held = _gather(message, group).split(sizes, 1)
+    outs, lses = outs.unflatten(1, (*rows, width)), lses.unflatten(1, rows)
+    if sinks is not None:  # one more part, with no value; idle rows go without
+        is_idle = held.sum(0)[:, None, None] + torch.arange(-rows[2], 0) < 0
+        logits = torch.from_numpy(sink_logits.numpy()).to(lses.dtype)[:, None]
+        lses = torch.cat([lses, torch.where(is_idle, -math.inf, logits)[None]])
+        outs = torch.cat([outs, torch.zeros_like(outs[:1])])
+    merged, merged_lse = merge_states(outs, lses)
+    results = [describe("result", x) for x in (merged.to(q.dtype), merged_lse)]
+    output, lse = (hand_over(x, query, cache.inputs) for x in results)
+    return (output, lse) if return_lse else output
+
+
+def _gather(own: Tensor, group: Any) -> Tensor:
+    everyone = own.new_empty(dist.get_world_size(group), len(own))
+    dist.all_gather(list(everyone), own, group)
+    return everyone
+
+
+def _require_agreement(own: list[int], group: Any) -> None:
+    """Messages of different sizes would hang or abort the exchange."""
+    for rank, other in enumerate(_gather(torch.tensor(own), group).tolist()):
+        if other[0] == _FAILED:
+            raise ValueError(f"rank {rank} refused its shard; its error says why")
+        if other != own:
+            raise ValueError(
+                f"q, v_cache: got B, H, L, Dv and bytes of a sum {other} on rank {rank}, "
+                f"expected this rank's {own}"
+            )
