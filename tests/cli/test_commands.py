@@ -55,9 +55,12 @@ def test_every_peer_does_the_same_job_with_masks_and_groups():
     chosen = [
         cases.Attention("prefill", "bfloat16", (2, 4, 2, 50, 50, 32), causal=True),
         cases.Attention("prefill", "float32", (2, 4, 4, 30, 50, 32), padded=True),
+        cases.Attention("decode", "float16", (2, 4, 2, 1, 64, 32), True, page_size=16),
+        cases.Attention("decode", "bfloat16", (1, 4, 2, 3, 64, 32), True, quantized=True),
     ]
     for result in race.run(chosen, 2, 1, Limits("generic", 2)):
-        assert set(result.seconds) > PEERS, result.left_out
+        peers = PEERS - {"OpenVINO"} if result.group == "decode" else PEERS
+        assert set(result.seconds) > peers, result.left_out
 
 
 def test_work_counts_visible_pairs():

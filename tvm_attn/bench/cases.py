@@ -12,6 +12,7 @@ from tvm_attn import reference
 from tvm_attn.runtime.tensors import numpy_dtype
 
 Forms = Mapping[str, Callable[[], Any]]  # the ways in which one contender can run one case
+INT8_STEP = 1 / 32
 _CHECKED_ROWS = 48
 
 
@@ -30,11 +31,18 @@ class Attention:
     shape: tuple[int, int, int, int, int, int]  # B, H, Hkv, L, S, D
     causal: bool = False
     padded: bool = False
+    page_size: int = 0  # of our cache. The peers always get a dense one
+    quantized: bool = False  # our cache is int8, and the peers get the same values in `dtype`
 
     @property
     def name(self) -> str:
         words = [",".join(map(str, self.shape))]
-        return " ".join(words + ["causal"] * self.causal + ["padded"] * self.padded)
+        words += ["causal"] * (self.causal and self.group != "decode") + ["padded"] * self.padded
+        return " ".join(words + ["paged"] * bool(self.page_size))
+
+    @property
+    def stored(self) -> str:
+        return "int8" if self.quantized else self.dtype
 
     def lengths(self) -> np.ndarray:
         batch, *_, keys, _ = self.shape
@@ -43,12 +51,23 @@ class Attention:
     def operands(self) -> Operands:
         batch, heads, kv_heads, queries, keys, width = self.shape
         generator, dtype = np.random.default_rng(0), numpy_dtype(self.dtype)
-        q, k, v = (
-            generator.standard_normal((batch, *axes, width), "float32").astype(dtype, copy=False)
-            for axes in ((heads, queries), (kv_heads, keys), (kv_heads, keys))
-        )
+
+        def draw(*axes: int) -> np.ndarray:
+            values = generator.standard_normal((batch, *axes, width), "float32")
+            if self.quantized:  # whole steps, which every dtype holds exactly
+                values = (values / INT8_STEP).round().clip(-127, 127) * INT8_STEP
+            return values.astype(dtype, copy=False)
+
+        q, k, v = draw(heads, queries), draw(kv_heads, keys), draw(kv_heads, keys)
         mask = np.arange(keys) < self.lengths()[:, None, None, None] if self.padded else None
         return Operands(q, k, v, mask)
+
+    def folded(self) -> Operands:
+        """The operands with each head group as rows of one head, and `causal` as a mask."""
+        (batch, heads, kv_heads, queries, keys, width), data = self.shape, self.operands()
+        position = np.tile(np.arange(keys - queries, keys), heads // kv_heads)
+        mask = np.arange(keys) <= position[:, None] if queries > 1 else None
+        return Operands(data.q.reshape(batch, kv_heads, -1, width), data.k, data.v, mask)
 
     def flops(self) -> int:
         """Two products, over the visible pairs."""
@@ -58,8 +77,10 @@ class Attention:
 
     def bytes_read(self) -> int:
         batch, heads, kv_heads, queries, _, width = self.shape
-        rows = batch * heads * queries + 2 * kv_heads * int(self.lengths().sum())
-        return rows * width * numpy_dtype(self.dtype).itemsize
+        row_bytes = width * numpy_dtype(self.dtype).itemsize
+        stored_bytes = width + 4 if self.quantized else row_bytes  # with a float32 scale
+        keys = kv_heads * int(self.lengths().sum())
+        return batch * heads * queries * row_bytes + 2 * keys * stored_bytes
 
     def sample(self, result: np.ndarray) -> np.ndarray:
         """The part of a `[B,H,L,D]` result that is checked: some rows of the last sequence."""
@@ -80,7 +101,25 @@ class Attention:
         return np.unique(np.linspace(0, queries - 1, _CHECKED_ROWS).astype(np.int64))
 
 
+def decode(dtype: str) -> list[Attention]:
+    shapes = [
+        (1, 32, 8, 1, 32768, 128),
+        (32, 32, 8, 1, 2048, 128),
+        (1, 12, 12, 1, 1024, 64),
+        (1, 8, 1, 1, 16384, 256),
+        (4, 32, 8, 4, 8192, 128),
+    ]
+    cases = [(shape, 0) for shape in shapes] + [(shape, 16) for shape in shapes[:2]]
+    computed = dtype.replace("int8", "bfloat16")
+    return [
+        Attention("decode", computed, shape, True, page_size=page_size, quantized=dtype == "int8")
+        for shape, page_size in cases
+    ]
+
+
 def prefill(dtype: str) -> list[Attention]:
+    if dtype == "int8":
+        return []
     return [
         Attention("prefill", dtype, (8, 12, 12, 128, 128, 64)),
         Attention("prefill", dtype, (4, 12, 12, 512, 512, 64)),

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import tvm_attn
-from tvm_attn.bench.cases import Attention, Forms
+from tvm_attn.bench.cases import INT8_STEP, Attention, Forms
 
 OURS = "tvm-attn"
+UNPAGED = "unpaged"  # ours again, to show what paging costs. It is no peer
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Contender:
     name: str
     needs: tuple[str, ...]  # modules; the first one's version is reported
@@ -36,19 +37,50 @@ def _pytorch(case: Attention, threads: int) -> Forms:
     import torch
 
     torch.set_num_threads(threads)
-    data, dtype = case.operands(), getattr(torch, case.dtype)
+    is_decode = case.group == "decode"
+    data, dtype = case.folded() if is_decode else case.operands(), getattr(torch, case.dtype)
+    shape = (*case.shape[:2], case.shape[3], case.shape[5])
     q, k, v = (torch.from_numpy(x.astype(np.float32)).to(dtype) for x in (data.q, data.k, data.v))
     mask = None if data.mask is None else torch.from_numpy(data.mask)
 
     def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=case.causal, enable_gqa=q.shape[1] != k.shape[1]
-        )
+            q,
+            k,
+            v,
+            mask,
+            is_causal=case.causal and not is_decode,
+            enable_gqa=q.shape[1] != k.shape[1],
+        ).reshape(shape)
 
     forms = {"sdpa": lambda: run(q, k, v)}
     if dtype != torch.float32:
         forms["sdpa, widened"] = lambda: run(q.float(), k.float(), v.float()).to(dtype)
     return forms
+
+
+def _our_decode(case: Attention, threads: int) -> Forms:
+    tvm_attn.set_num_threads(threads)
+    data, lengths = case.operands(), case.lengths()
+    caches, options = [data.k, data.v], dict[str, Any]()
+    if case.quantized:
+        caches = [(x.astype(np.float32) / INT8_STEP).astype(np.int8) for x in caches]
+    if case.page_size:  # in no order, as in a pool that has been in use
+        batch, _, kv_heads, _, keys, width = case.shape
+        table = np.random.default_rng(0).permutation(batch * keys // case.page_size)
+        options["page_table"] = table.reshape(batch, -1).astype(np.int32)
+        pages = (
+            x.reshape(batch, kv_heads, -1, case.page_size, width).swapaxes(1, 2) for x in caches
+        )
+        caches = [x.reshape(-1, *x.shape[2:]).take(table.argsort(), 0) for x in pages]
+    if case.quantized:
+        options |= {f"{x}_scale": np.full(caches[0].shape[:3], INT8_STEP, "float32") for x in "kv"}
+    q, k, v = data.q, *caches
+    return {"decode": lambda: tvm_attn.decode(q, k, v, lengths, **options)}
+
+
+def _unpaged(case: Attention, threads: int) -> Forms:
+    return _our_decode(dataclasses.replace(case, page_size=0), threads) if case.page_size else {}
 
 
 def _onnxruntime(case: Attention, threads: int) -> Forms:
@@ -68,4 +100,9 @@ OPERATORS = (
     Contender("PyTorch", ("torch",), _pytorch),
     Contender("ONNX Runtime", ("onnxruntime", "onnx"), _onnxruntime),
     Contender("OpenVINO", ("openvino",), _openvino),
+)
+DECODERS = (
+    Contender(OURS, ("tvm_attn",), _our_decode),
+    Contender(UNPAGED, ("tvm_attn",), _unpaged),
+    *OPERATORS[1:3],
 )

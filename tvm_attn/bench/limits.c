@@ -30,13 +30,17 @@ double multiply_add(void) {
 #endif
 }
 
-// Several streams at once keep more requests in flight than one.
-double read_all(const Words *memory, int64_t bytes) {
-  enum { STREAMS = 4 };
-  int64_t count = bytes / VECTOR_BYTES / STREAMS;
+// Which number of streams, and how early a prefetch, reads fastest depends on the CPU.
+double read_all(const Words *memory, int64_t bytes, int streams, int bytes_ahead) {
+  enum { LINE = 64 / VECTOR_BYTES };
+  int64_t count = bytes / 64 / streams * LINE;
   Words sum = {0};
-  for (int64_t n = 0; n < count; n++)
-    for (int stream = 0; stream < STREAMS; stream++) sum ^= memory[stream * count + n];
+  for (int64_t n = 0; n < count; n += LINE)
+    for (int stream = 0; stream < streams; stream++) {
+      const Words *line = memory + stream * count + n;
+      if (bytes_ahead) __builtin_prefetch((const char *)line + bytes_ahead, 0, 2);
+      for (int part = 0; part < LINE; part++) sum ^= line[part];
+    }
   for (int lane = 0; lane < VECTOR_BYTES / 8; lane++) words_out ^= sum[lane];
-  return (double)count * STREAMS * VECTOR_BYTES;
+  return (double)count * streams * VECTOR_BYTES;
 }

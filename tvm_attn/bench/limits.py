@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,22 +22,31 @@ _REPEATS = 5
 
 
 class Limits:
-    """Operations and bytes per second. The peak is the best of a measurement beside each case."""
+    """Operations and bytes per second. Each is the best of measurements beside the cases."""
 
     def __init__(self, tier: str, threads: int) -> None:
         self.tier, self.threads = TIERS[tier], threads
         self.peaks: dict[str, float] = {}
         self._libraries = {dot: _load(self.tier, dot) for dot in {False, self.tier.bf16_dot}}
-        shares = np.ones((threads, _READ_BYTES // threads // 64 * 64), np.uint8)
-        read = self._libraries[False].read_all
-        read.argtypes = [ctypes.c_void_p, ctypes.c_int64]
-        self.bandwidth = self._rate(lambda n: read(shares[n].ctypes.data, shares[n].size))
+        self._shares = np.ones((threads, _READ_BYTES // threads // 64 * 64), np.uint8)
+        rates = {way: self._read(*way) for way in itertools.product((1, 2, 4), (0, 4096))}
+        self._best_way = max(rates, key=rates.__getitem__)
+        self.bandwidth = rates[self._best_way]
 
     def seconds(self, case: Attention) -> float:
         library = self._libraries[self.tier.bf16_dot and case.dtype == "bfloat16"]
         measured = self._rate(lambda _: library.multiply_add())
         self.peaks[case.dtype] = peak = max(measured, self.peaks.get(case.dtype, 0))
+        if case.group == "decode":
+            self.bandwidth = max(self.bandwidth, self._read(*self._best_way))
         return max(case.flops() / peak, case.bytes_read() / self.bandwidth)
+
+    def _read(self, streams: int, bytes_ahead: int) -> float:
+        read, shares = self._libraries[False].read_all, self._shares
+        read.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int]
+        return self._rate(
+            lambda n: read(shares[n].ctypes.data, shares[n].size, streams, bytes_ahead)
+        )
 
     def _rate(self, work: Callable[[int], float]) -> float:
         rates = []

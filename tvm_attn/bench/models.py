@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,10 @@ class Model:
     @property
     def name(self) -> str:
         return f"{'MiniLM' if self.model == ENCODER else 'SmolLM2'} {self.task} {self.tokens}"
+
+    @property
+    def stored(self) -> str:
+        return self.dtype
 
     def sample(self, result: np.ndarray) -> np.ndarray:
         return result.astype(np.float64)
@@ -72,13 +77,19 @@ def _forms(implementation: str, case: Model, threads: int) -> Forms:
         return {case.task: lambda: model(tokens[:1], logits_to_keep=1).logits}
 
     # A step's time does not depend on what the cache holds, so no prompt is run to fill it.
-    cache = transformers.DynamicCache(config=config)
+    is_ours = implementation == tvm_attn.transformers.NAME
+    cache = (tvm_attn.transformers.InPlaceCache if is_ours else transformers.DynamicCache)(
+        config=config
+    )
     shape = (1, config.num_key_value_heads, case.tokens, config.head_dim)
     for layer in range(config.num_hidden_layers):
         cache.update(torch.randn(shape).to(dtype), torch.randn(shape).to(dtype), layer)
 
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    passed = {"cache" if is_renamed else "past_key_values": cache}
+
     def step() -> torch.Tensor:
-        logits: torch.Tensor = model(tokens[:1, :1], past_key_values=cache).logits
+        logits: torch.Tensor = model(tokens[:1, :1], **passed).logits
         cache.crop(-1)
         return logits
 

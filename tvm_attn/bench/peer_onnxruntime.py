@@ -13,58 +13,85 @@ from onnx import TensorProto, helper
 from tvm_attn.bench.cases import Attention, Forms
 
 _OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+Operators = dict[str, tuple[list[Any], dict[str, int]]]  # inputs and attributes, by name
 
 
 def forms(case: Attention, threads: int) -> Forms:
     onnxruntime.disable_telemetry_events()
-    batch, heads, kv_heads, queries, keys, _ = case.shape
-    data, causal = case.operands(), int(case.causal)
-    q, k, v = data.q, data.k, data.v
-    mask = None if data.mask is None else data.mask.repeat(queries, 2)
-    lengths = case.lengths().astype(np.int32)
-
-    def by_token(x: np.ndarray) -> np.ndarray:
-        return x.swapaxes(1, 2).reshape(batch, x.shape[2], -1)
-
-    operators: dict[str, tuple[list[Any], dict[str, int]]] = {
-        "Attention": ([q, k, v, mask], {"is_causal": causal})
-    }
-    if heads == kv_heads:
-        operators["MultiHeadAttention"] = (
-            [by_token(q), k, v, None, lengths if case.padded else None],
-            {"num_heads": heads, "unidirectional": causal},
-        )
-    if causal:
-        operators["GroupQueryAttention"] = (
-            [*map(by_token, (q, k, v)), None, None, lengths - 1, np.array(keys, np.int32)],
-            {"num_heads": heads, "kv_num_heads": kv_heads},
-        )
     # It has no bfloat16 attention on the CPU.
     widenings = {"float32": [False], "float16": [False, True], "bfloat16": [True]}[case.dtype]
     return {
         name + ", widened" * widen: _runner(case, threads, name, *operator, widen)
-        for name, operator in operators.items()
+        for name, operator in (_decoding if case.group == "decode" else _prefill)(case).items()
         for widen in widenings
+    }
+
+
+def _by_token(x: np.ndarray) -> np.ndarray:
+    return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
+
+
+def _prefill(case: Attention) -> Operators:
+    _, heads, kv_heads, queries, keys, _ = case.shape
+    data, causal = case.operands(), int(case.causal)
+    q, k, v = data.q, data.k, data.v
+    mask = None if data.mask is None else data.mask.repeat(queries, 2)
+    lengths = case.lengths().astype(np.int32)
+    operators: Operators = {"Attention": ([q, k, v, mask], {"is_causal": causal})}
+    if heads == kv_heads:
+        operators["MultiHeadAttention"] = (
+            [_by_token(q), k, v, None, lengths if case.padded else None],
+            {"num_heads": heads, "unidirectional": causal},
+        )
+    if causal:
+        operators["GroupQueryAttention"] = (
+            [*map(_by_token, (q, k, v)), None, None, lengths - 1, np.array(keys, np.int32)],
+            {"num_heads": heads, "kv_num_heads": kv_heads},
+        )
+    return operators
+
+
+def _decoding(case: Attention) -> Operators:
+    """Two take a head group as query rows, and the third appends to its cache in place."""
+    batch, heads, kv_heads, queries, keys, width = case.shape
+    data = case.folded()
+    q, k, v = data.q, data.k, data.v
+    bias = (
+        None if data.mask is None else np.where(data.mask, 0, -np.inf).astype(q.dtype)[None, None]
+    )
+    new = q.reshape(batch, heads, queries, width), k[:, :, -queries:], v[:, :, -queries:]
+    lengths = case.lengths().astype(np.int32) - 1, np.array(keys, np.int32)
+    return {
+        "Attention": ([q, k, v, data.mask], {}),
+        "MultiHeadAttention": ([_by_token(q), k, v, None, None, bias], {"num_heads": kv_heads}),
+        "GroupQueryAttention": (
+            [*map(_by_token, new), k, v, *lengths],
+            {"num_heads": heads, "kv_num_heads": kv_heads},
+        ),
     }
 
 
 def _runner(
     case: Attention, threads: int, op: str, inputs: list[Any], options: Any, widen: bool
 ) -> Callable[[], np.ndarray]:
-    feeds = {f"x{n}": np.array(x, order="C") for n, x in enumerate(inputs) if x is not None}
+    feeds = {f"x{n}": np.asarray(x, order="C") for n, x in enumerate(inputs) if x is not None}
     names = [f"x{n}" if f"x{n}" in feeds else "" for n in range(len(inputs))]
     out = np.empty_like(feeds["x0"])
     is_contrib = op != "Attention"
     outputs = ["wide" if widen else "out"] + ["keys", "values"] * (op == "GroupQueryAttention")
     nodes = []
     if widen:
-        nodes = [helper.make_node("Cast", [x], [x + "w"], to=TensorProto.FLOAT) for x in names[:3]]
-        names[:3] = [x + "w" for x in names[:3]]
+        narrow = [name for name, x in feeds.items() if x.dtype == out.dtype]
+        nodes = [helper.make_node("Cast", [x], [x + "w"], to=TensorProto.FLOAT) for x in narrow]
+        names = [x + "w" * (x in narrow) for x in names]
     nodes += [helper.make_node(op, names, outputs, domain="com.microsoft" * is_contrib, **options)]
     nodes += [helper.make_node("Cast", ["wide"], ["out"], to=_code(out))] * widen
     declared = [helper.make_tensor_value_info(name, _code(x), x.shape) for name, x in feeds.items()]
-    result = helper.make_tensor_value_info("out", _code(out), out.shape)
-    graph = helper.make_graph(nodes, op, declared, [result])
+    results = {"out": out}
+    if op == "GroupQueryAttention" and "x3" in feeds and not widen:
+        results |= {"keys": feeds["x3"], "values": feeds["x4"]}
+    returned = [helper.make_tensor_value_info(n, _code(x), x.shape) for n, x in results.items()]
+    graph = helper.make_graph(nodes, op, declared, returned)
     model = helper.make_model(graph, opset_imports=_OPSETS, ir_version=10)
 
     @functools.cache
@@ -79,16 +106,17 @@ def _runner(
         binding = session.io_binding()
         for name, x in feeds.items():
             binding.bind_input(name, "cpu", 0, _code(x), x.shape, x.ctypes.data)
-        binding.bind_output("out", "cpu", 0, _code(out), out.shape, out.ctypes.data)
+        for name, x in results.items():
+            binding.bind_output(name, "cpu", 0, _code(x), x.shape, x.ctypes.data)
         return session, binding
 
     batch, heads, _, queries, _, width = case.shape
-    by_head = out.reshape(batch, queries, heads, width).swapaxes(1, 2) if is_contrib else out
+    by_head = out.reshape(*out.shape[:2], -1, width).swapaxes(1, 2) if is_contrib else out
 
     def run() -> np.ndarray:
         session, binding = bound()
         session.run_with_iobinding(binding)
-        return by_head
+        return by_head.reshape(batch, heads, queries, width)
 
     return run
 

@@ -13,11 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm_attn.bench import cases, models, worker
-from tvm_attn.bench.contenders import OPERATORS, OURS, Contender
+from tvm_attn.bench.contenders import DECODERS, OPERATORS, OURS, UNPAGED, Contender
 from tvm_attn.bench.limits import Limits
 
 GROUPS: dict[str, tuple[Callable[[str], Sequence[Any]], Sequence[Contender]]] = {
     "prefill": (cases.prefill, OPERATORS),
+    "decode": (cases.decode, DECODERS),
     "models": (models.models, models.CONTENDERS),
 }
 _PEER_ALLOWANCE = 100  # a peer's check only shows that it did the same job
@@ -59,7 +60,7 @@ def run(chosen: Iterable[Any], threads: int, rounds: int, limits: Limits) -> Ite
 def _race(
     case: Any, processes: dict[Contender, ProcessPoolExecutor], threads: int, rounds: int
 ) -> Result:
-    result = Result(case.group, case.name, case.dtype)
+    result = Result(case.group, case.name, case.stored)
     right = _check(case, processes, threads, result)
     for _ in range(rounds):
         for contender, process in processes.items():
@@ -74,7 +75,7 @@ def _race(
                 process.submit(worker.keep, *right[name]).result()
     for process in processes.values():
         process.submit(worker.keep).result()
-    peers = [seconds for name, seconds in result.seconds.items() if name != OURS]
+    peers = [seconds for name, seconds in result.seconds.items() if name not in (OURS, UNPAGED)]
     result.ratio = min(peers) / result.seconds[OURS] if peers else None
     return result
 

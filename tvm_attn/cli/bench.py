@@ -17,7 +17,7 @@ from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
 from tvm_attn.runtime.threads import MAX_THREADS, set_num_threads
 
-_DTYPES = ("float32", "bfloat16", "float16")
+_DTYPES = ("float32", "bfloat16", "float16", "int8")
 _LIBRARIES = ("tvm-attn", "torch", "onnxruntime", "openvino", "transformers")
 
 
@@ -67,7 +67,7 @@ def _cases(group: str, options: argparse.Namespace) -> list[Any]:
 
 def _announced(cases: list[Any], step: Callable[[str], None]) -> Iterator[Any]:
     for case in cases:
-        step(f"{case.group} {case.name} {case.dtype}")
+        step(f"{case.group} {case.name} {case.stored}")
         yield case
 
 
