@@ -61,6 +61,13 @@ def let(name: str, value: Expr) -> Expr:
     return T.Bind(value, var=tirx.Var(name, value.ty))
 
 
+def opaque(name: str, value: Expr) -> Expr:
+    """`let`, for a value whose formula TVM should not reason about: that can take many seconds."""
+    stored = variable(name)
+    assign(stored, index(value))
+    return let(name, stored)
+
+
 def assign(element: Expr, value: Expr) -> None:
     if isinstance(value, int | float):
         value = like(element, value)

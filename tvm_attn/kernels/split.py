@@ -42,8 +42,8 @@ def _attend(
     rows = TaskRows(call, b, kv_head, first, count)
     keys = partitions.size_for(band)
     edge = let("edge", band.start(0) + (partition - partitions.first(b)) * keys)
-    start = let("start", tirx.max(edge, band.start(rows.query[0])))
-    stop = let("stop", tirx.min(edge + keys, band.stop(rows.query[count - 1])))
+    start = ir.opaque("start", tirx.max(edge, band.start(rows.query[0])))
+    stop = ir.opaque("stop", tirx.min(edge + keys, band.stop(rows.query[count - 1])))
     places = KeyPlaces(call, b, kv_head, band, stop)
     # Each tile is located a turn before it is used, so that it can be prefetched.
     with ir.when(start < stop), ir.loop("tile", ir.ceil_div(stop - start, size) + 1) as t:

@@ -161,11 +161,11 @@ class KeyPlaces:
         assign(done, 0)
         with ir.repeat_while(done < size):
             at = let("at", done)
-            real = let("real_keys", self.stop - first - at)
+            real = ir.opaque("real_keys", self.stop - first - at)
             key = let("key", tirx.min(first + at, self.stop - 1))
             page, slot, adjacent = self.call.keys.locate(self.batch, key, self.band)
             most = tirx.Select(real > 0, tirx.min(adjacent, real), ir.index(size))
-            count = let("run", tirx.min(most, size - at))
+            count = ir.opaque("run", tirx.min(most, size - at))
             yield _Run(at, count, (page, self.kv_head, slot), real > 0)
             assign(done, at + count)
 
