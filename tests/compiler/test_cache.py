@@ -86,6 +86,6 @@ def test_a_change_to_the_schedule_is_a_new_key(warm, tmp_path):
     copy = shutil.copytree(ROOT / "tvm_attn", tmp_path / "copy/tvm_attn")
     call = f"import sys; sys.path.insert(0, {str(copy.parent)!r}); {CALL}"
     assert run_python(call, TVM_ATTN_CACHE=warm)[1] == ""
-    with open(copy / "schedules/x86/task_queue.ll", "a") as source:
+    with open(copy / "schedules/x86/support.ll", "a") as source:
         source.write("; changed\n")
     assert "compiling" in run_python(call, TVM_ATTN_CACHE=warm)[1]

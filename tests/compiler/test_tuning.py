@@ -22,7 +22,7 @@ pytestmark = pytest.mark.xdist_group("tuning")
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
     cache = tmp_path_factory.mktemp("cache")
-    command = f"tune --target generic --head-dim 8 --trials {TRIALS} --json".split()
+    command = f"tune --target generic --op attention --head-dim 8 --trials {TRIALS} --json".split()
     code = f"from tvm_attn.cli.main import main; raise SystemExit(main({command}))"
     output, _ = run_python(code, TVM_ATTN_CACHE=cache)
     return cache, json.loads(output)["kernels"][0]
@@ -93,7 +93,8 @@ def test_shipped_records_cover_the_common_head_sizes(capsys):
     assert "avx2" in tiers
     for tier in tiers:
         shipped = {r.kernel for r in records.read(folders.SHIPPED_LOGS, tier) if r.is_winner}
-        assert shipped >= {f"forward/bfloat16/d{size}" for size in (32, 64, 80, 128)}
+        families = ["forward"] if tier == "avx512_bf16" else ["forward", "decode"]
+        assert shipped >= {f"{x}/bfloat16/d{size}" for x in families for size in (32, 64, 80, 128)}
     assert capsys.readouterr().err == ""
 
 
