@@ -17,6 +17,7 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PEER = "sdpa"
 _SENTENCES = 8
+_SHORT_PROMPT = 64
 _ALLOWED_DIFFERENCE = {"float32": 1e-3, "bfloat16": 0.1}  # relative, in the Euclidean norm
 
 
@@ -76,20 +77,20 @@ def _forms(implementation: str, case: Model, threads: int) -> Forms:
     if case.task == "prefill":
         return {case.task: lambda: model(tokens[:1], logits_to_keep=1).logits}
 
-    # A step's time does not depend on what the cache holds, so no prompt is run to fill it.
-    is_ours = implementation == tvm_attn.transformers.NAME
-    cache = (tvm_attn.transformers.InPlaceCache if is_ours else transformers.DynamicCache)(
-        config=config
-    )
-    shape = (1, config.num_key_value_heads, case.tokens, config.head_dim)
-    for layer in range(config.num_hidden_layers):
-        cache.update(torch.randn(shape).to(dtype), torch.randn(shape).to(dtype), layer)
-
     is_renamed = "cache" in inspect.signature(model.forward).parameters
-    passed = {"cache" if is_renamed else "past_key_values": cache}
+    keyword = "cache" if is_renamed else "past_key_values"
+    is_ours = implementation == tvm_attn.transformers.NAME
+    cache_type = tvm_attn.transformers.InPlaceCache if is_ours else transformers.DynamicCache
+    cache, short = cache_type(config=config), transformers.DynamicCache(config=config)
+    # A step's time does not depend on what the cache holds, so a short prompt's keys repeat to
+    # fill it. Random ones would amplify rounding until no two implementations agreed.
+    model(tokens[:1, :_SHORT_PROMPT], **{keyword: short})
+    slots = torch.arange(case.tokens) % _SHORT_PROMPT
+    for n, layer in enumerate(short.layers):
+        cache.update(layer.keys[:, :, slots], layer.values[:, :, slots], n)
 
     def step() -> torch.Tensor:
-        logits: torch.Tensor = model(tokens[:1, :1], **passed).logits
+        logits: torch.Tensor = model(tokens[:1, :1], **{keyword: cache}).logits
         cache.crop(-1)
         return logits
 
