@@ -89,6 +89,15 @@ def test_a_window_needs_no_page_behind_it(dtype):
     )
 
 
+@pytest.mark.parametrize("H", [2, 6])
+def test_a_nan_reaches_the_rows_that_see_it_from_any_place(dtype, H):
+    q, k, v, lengths = ragged(dtype, [1, 30, 33, 77, 600, 603], H=H)
+    q[:, 0, :, 3] = np.nan
+    k[range(6), 1, [0, 29, 7, 76, 511, 602], 0] = np.nan
+    out, lse = check(q, k, v, lengths)
+    assert np.isnan(out[:, [0, -1]]).all() and np.isnan(lse[:, [0, -1]]).all()
+
+
 def test_equal_huge_logits_survive_the_merge(dtype):
     q, k, v, lengths = ragged(dtype, [1003])
     q[...], k[...] = 256, 256

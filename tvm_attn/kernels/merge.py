@@ -34,10 +34,8 @@ class Merged:
         A part that saw no key is never read, whatever it holds.
         """
         maximum, total = let("maximum", maximum), let("total", total)
-        is_empty = tirx.any(
-            total.equal(ir.like(total, 0)), maximum.equal(ir.like(total, -math.inf))
-        )
-        with ir.when(tirx.Not(is_empty)):
+        # Only the sum tells: after a NaN logit, the maximum may be anything, -inf included.
+        with ir.when(tirx.Not(total.equal(ir.like(total, 0)))):
             peak = let("peak", tirx.max(maximum, self.state.maximum))
             share = let("share", softmax.weight(maximum, peak))
             self.state.absorb(peak, total * share, self._factor)
@@ -48,7 +46,8 @@ class Merged:
 
     def add_result(self, out: Operand, start: Expr, lse: Expr) -> None:
         """A finished result is a part whose weights, relative to its lse, sum to 1."""
-        with self.adding(lse, ir.like(lse, 1)) as add:
+        total = tirx.Select(lse.equal(ir.like(lse, -math.inf)), ir.like(lse, 0), ir.like(lse, 1))
+        with self.adding(lse, total) as add:
             out.each_in_row(start, self.width, add)
 
     def add_sink(self, sink: Expr) -> None:
