@@ -35,8 +35,7 @@ def activation(args: Arguments, real: str, tiling: RowTiling) -> None:
         projection.load(x, projection.x.offset(row, first), first, width)
         for code, name in enumerate(ACTIVATIONS):
             with ir.when(args.activation.equal(code)), ir.row(width) as d:
-                value = let("x", x[d])
-                assign(x[d], value * _GATES[name](value))
+                assign(x[d], x[d] * _GATES[name](x[d]))
         with ir.when(args.gated != 0):
             second = first + args.width
             projection.load(up, projection.x.offset(row, second), second, width)
