@@ -32,6 +32,11 @@ TIERS = {
 }
 
 
+def real_of(dtype: str) -> str:
+    """The dtype of the sums."""
+    return "float64" if dtype == "float64" else "float32"
+
+
 def code_tier(tier: str, family: str, dtype: str) -> str:
     """Kernels that have no use for the bfloat16 instructions share avx512's code and records."""
     uses_dot = (family, dtype) == ("forward", "bfloat16")
@@ -58,7 +63,7 @@ class KernelSpec:
 
     @property
     def real(self) -> str:
-        return "float64" if self.dtype == "float64" else "float32"
+        return real_of(self.dtype)
 
     @property
     def name(self) -> str:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from tvm_attn.ops import checks
-from tvm_attn.ops.arguments import as_rows, operand, real_of, run_rows
+from tvm_attn.ops.arguments import as_rows, operand, run_rows
 from tvm_attn.ops.forward import Tensor
 from tvm_attn.ops.projection import PROJECTED, Projection
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.parameters import ACTIVATIONS
+from tvm_attn.spec import real_of
 
 
 def bias_activation(

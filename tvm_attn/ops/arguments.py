@@ -29,10 +29,6 @@ def as_rows(view: View) -> View:
     return NumpyView(view.numpy().reshape(-1, view.shape[-1])).with_dense_rows()
 
 
-def real_of(dtype: str) -> str:
-    return "float64" if dtype == "float64" else "float32"
-
-
 def run_rows(op: str, real: str, elements: int, values: Sequence[float]) -> bool:
     """Whether the kernel accepted the call."""
     kernel = find_kernel(op, real, (0, 0), None, False, current_target())

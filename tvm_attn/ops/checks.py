@@ -16,6 +16,7 @@ from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
 Ints = tuple[int, ...]
 
 INDICES = ("int32", "int64")
+LAYOUTS = ("bhld", "blhd")
 _FLOATS = "float32, bfloat16, float16 or float64"
 _LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": float(np.finfo(np.float64).max)}
 
@@ -127,12 +128,9 @@ def head_groups(heads: int, k_heads: int, v_heads: int, k_tokens: int, v_tokens:
         raise ValueError(f"v: got {v_tokens} tokens, expected k's {k_tokens}")
 
 
-def batch_stride(name: str, view: View, batch: int) -> int:
-    if view.shape[0] == 1:
-        return 0
-    if view.shape[0] != batch:
-        raise ValueError(f"{name}: got a batch of {view.shape[0]}, expected q's {batch} or 1")
-    return view.strides[0]
+def batch(name: str, view: View, size: int) -> None:
+    if view.shape[0] not in (1, size):
+        raise ValueError(f"{name}: got a batch of {view.shape[0]}, expected q's {size} or 1")
 
 
 def flag(name: str, value: Any) -> bool:
@@ -155,12 +153,16 @@ def number(name: str, value: Any, real: str = "float64") -> float:
     return float(value)
 
 
-def softcap(value: Any, scale: float, real: str) -> float:
+def scale_and_softcap(scale: Any, value: Any, width: int, real: str) -> tuple[float, float]:
+    """As a kernel takes them: a cap of 0 is none."""
+    scale = width**-0.5 if scale is None else number("scale", scale, real)
+    if value is None:
+        return scale, 0.0
     cap = number("softcap", value, real)
     if cap <= 0:
         raise ValueError(f"softcap: got {value!r}, expected a positive number, or None for no cap")
     number("scale / softcap", scale / cap, real)
-    return cap
+    return scale, cap
 
 
 def dropout(probability: Any, seed: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tvm_attn.ops import checks, refusals
-from tvm_attn.ops.arguments import operand, real_of
+from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.forward import SERIAL_WORK, Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache
@@ -17,7 +17,7 @@ from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.tensors import NumpyView, View
 from tvm_attn.runtime.threads import get_num_threads
-from tvm_attn.spec import FLOAT_DTYPES
+from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 _PREFIX_PARTITIONS, _PREFIX_PARTITION_SIZE = 16, 512  # the most, and the smallest
 _FEWEST_ROWS = 4  # fewer query rows take as long, because reading K and V dominates
@@ -161,9 +161,9 @@ class Decoding:
             cache.inputs["mask"] = self.mask
             if self.mask.shape[-1:] not in ((), (1,)):
                 cache.limit(self.mask.shape[-1], "the keys that mask covers")
-        width = cache.dims[0]
-        self.scale = width**-0.5 if scale is None else checks.number("scale", scale, self.real)
-        self.softcap = 0.0 if softcap is None else checks.softcap(softcap, self.scale, self.real)
+        self.scale, self.softcap = checks.scale_and_softcap(
+            scale, softcap, cache.dims[0], self.real
+        )
         if sinks is not None:
             cache.inputs["sinks"], self.sinks = checks.sinks(sinks, rows[1])
         self.partition_size = 0

@@ -12,6 +12,7 @@ from tvm_attn.parameters import TYPE_CODES
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.tensors import View
 from tvm_attn.runtime.threads import get_num_threads
+from tvm_attn.spec import real_of
 
 Tensor = Any
 Window = tuple[int | None, int | None]
@@ -56,14 +57,13 @@ def attention(
         return_lse: return `(out, lse)`, with each row's log-sum-exp as `[B,H,L]`.
         out: a tensor to write the result into.
     """
-    if not isinstance(layout, str) or layout not in ("bhld", "blhd"):
-        raise ValueError(f"layout: got {layout!r}, expected 'bhld' or 'blhd'")
+    checks.choice("layout", layout, checks.LAYOUTS)
     h, t = (1, 2) if layout == "bhld" else (2, 1)
     query, key, value = checks.operands(q, k, v, layout)
     batch, heads, queries, keys = query.shape[0], query.shape[h], query.shape[t], key.shape[t]
     checks.head_groups(heads, key.shape[h], value.shape[h], keys, value.shape[t])
-    checks.batch_stride("k", key, batch)
-    checks.batch_stride("v", value, batch)
+    checks.batch("k", key, batch)
+    checks.batch("v", value, batch)
     lengths = None if queries == keys else f"there are {queries} queries and {keys} keys"
     band = checks.band(causal, window, align, lengths)
     inputs = {"q": query, "k": key, "v": value}
@@ -143,9 +143,8 @@ def _run(
     query, mask, packed = inputs["q"], inputs.get("mask"), "cu_seqlens_q" in inputs
     batch, heads, kv_heads, queries, keys = sizes
     dtype, dims = query.dtype, (query.shape[-1], inputs["v"].shape[-1])
-    real = "float64" if dtype == "float64" else "float32"
-    scale = dims[0] ** -0.5 if scale is None else checks.number("scale", scale, real)
-    cap = 0.0 if softcap is None else checks.softcap(softcap, scale, real)
+    real = real_of(dtype)
+    scale, cap = checks.scale_and_softcap(scale, softcap, dims[0], real)
     sink_logits = lse = None
     if sinks is not None:
         inputs["sinks"], sink_logits = checks.sinks(sinks, heads)

@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from tvm_attn.ops import checks
-from tvm_attn.ops.arguments import Tokens, operand, real_of
+from tvm_attn.ops.arguments import Tokens, operand
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.forward import Tensor
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
 from tvm_attn.ops.results import finish, hand_over, make_output
-from tvm_attn.spec import FLOAT_DTYPES
-
-_LAYOUTS = ("bhld", "blhd")
+from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 
 def split_qkv(
@@ -42,7 +40,8 @@ def split_qkv(
     """
     fused = checks.tensor("qkv", qkv, PROJECTED)
     inputs, tokens = {"qkv": fused}, Tokens("qkv", fused, "blhd", cu_seqlens)
-    by_head = _LAYOUTS[checks.choice("layout", layout, _LAYOUTS)] == "bhld" and not tokens.offsets
+    checks.choice("layout", layout, checks.LAYOUTS)
+    by_head = layout == "bhld" and not tokens.offsets
     kv_heads = checks.integer("kv_heads", kv_heads, 1)
     heads = tokens.heads - 2 * kv_heads
     if heads <= 0 or heads % kv_heads:
@@ -91,7 +90,7 @@ def apply_rotary(
             more axis, of size 2, each half of the head has its own position.
     """
     source = checks.tensor("x", x, FLOAT_DTYPES)
-    checks.choice("layout", layout, _LAYOUTS)
+    checks.choice("layout", layout, checks.LAYOUTS)
     inputs, tokens = {"x": source}, Tokens("x", source, layout, cu_seqlens)
     checks.tensor("cos", cos, FLOAT_DTYPES)  # here they are not optional
     rotary = Rotary(inputs, (cos, sin), rope, positions, tokens.shape, tokens.width)
@@ -125,7 +124,7 @@ def write_cache(
         k_scale, v_scale: of an int8 cache. With one entry for each slot, they are computed.
     """
     keys = checks.tensor("k", k, FLOAT_DTYPES)
-    checks.choice("layout", layout, _LAYOUTS)
+    checks.choice("layout", layout, checks.LAYOUTS)
     tokens = Tokens("k", keys, layout, cu_seqlens)
     values = checks.tensor("v", v, (keys.dtype,), "k's but for the last", *keys.shape[:-1], None)
     inputs = {"k": keys, "v": values}

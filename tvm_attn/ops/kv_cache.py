@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from tvm_attn.ops import checks, refusals
-from tvm_attn.ops.arguments import Ints, Tokens, operand, real_of, run_rows
+from tvm_attn.ops.arguments import Ints, Tokens, operand, run_rows
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.results import write_back
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.tensors import NumpyView, View
-from tvm_attn.spec import FLOAT_DTYPES
+from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 _STORED = (*FLOAT_DTYPES, "int8")
 _AXES = "[B or pages, Hkv, slots, D]"

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from tvm_attn.ops import checks
-from tvm_attn.ops.arguments import as_rows, operand, real_of, run_rows
+from tvm_attn.ops.arguments import as_rows, operand, run_rows
 from tvm_attn.ops.forward import Tensor
 from tvm_attn.ops.results import finish, hand_over, make_output
 from tvm_attn.runtime.tensors import NumpyView
-from tvm_attn.spec import FLOAT_DTYPES
+from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 
 def merge_states(outs: Tensor, lses: Tensor, *, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
