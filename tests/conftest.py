@@ -39,9 +39,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "dtype" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("dtypes")
-        cells = _cells(
-            metafunc.config, metafunc.module.__name__, only.args if only else FLOAT_DTYPES
-        )
+        dtypes, marks = (only.args, only.kwargs) if only else (FLOAT_DTYPES, {})
+        cells = _cells(metafunc.config, metafunc.module.__name__, dtypes, marks.get("integer"))
         # One worker takes a whole cell, so that two do not compile the same kernels.
         params = [
             pytest.param(cell, id="-".join(cell), marks=pytest.mark.xdist_group("-".join(cell)))
@@ -50,10 +49,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("dtype", params, indirect=True)
 
 
-def _cells(config, module, dtypes):
+def _cells(config, module, dtypes, is_integer):
     """Every tier: with each dtype in the full grid, and otherwise with one, seeded per file."""
-    general = [tier for tier in TIERS if not TIERS[tier].bf16_dot]
-    cells = [(tier, "bfloat16") for tier in TIERS if tier not in general and "bfloat16" in dtypes]
+    general = [tier for tier in TIERS if not TIERS[tier].byte_dot]
+    cells = [("avx512_bf16", "bfloat16")] * ("bfloat16" in dtypes)
+    if is_integer:
+        general, cells = [*general, "avx512_vnni"], []
     if config.getoption("full_grid"):
         return cells + [(tier, dtype) for tier in general for dtype in dtypes]
     order = random.Random(f"{config.getoption('grid_seed')} {module}").sample(dtypes, len(dtypes))

@@ -67,6 +67,18 @@ def assert_same_generation(models, inputs, cache=None, **options):
 
 
 @pytest.mark.hub
+def test_minilm_in_int8():
+    inputs = AutoTokenizer.from_pretrained(ENCODER)(SENTENCES, padding=True, return_tensors="pt")
+    model = AutoModel.from_pretrained(ENCODER, attn_implementation="tvm_attn_int8")
+    ours, eager = (
+        (one(**inputs).last_hidden_state * inputs.attention_mask[..., None]).sum(1)
+        for one in (model, pretrained(AutoModel, ENCODER)[1])
+    )
+    assert torch.cosine_similarity(ours, eager).min() > 0.999
+    assert (ours - eager).norm() > 1e-4 * eager.norm()  # so it did quantize
+
+
+@pytest.mark.hub
 def test_minilm_on_a_padded_batch(monkeypatch):
     spy = Mock(wraps=forward.attention)
     monkeypatch.setattr(forward, "attention", spy)

@@ -11,7 +11,7 @@ UNBOUNDED = 2**60  # a `left` or `right` that hides nothing and overflows nothin
 TYPE_CODES = {
     dtype: code
     for code, dtype in enumerate(
-        ("float32", "bfloat16", "float16", "float64", "int8", "int32", "int64", "bool")
+        ("float32", "bfloat16", "float16", "float64", "int8", "int32", "int64", "bool", "uint8")
     )
 }
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
@@ -56,14 +56,21 @@ COMMON_PARAMETERS = (
 
 # Operands are indexed by sequence, head and token. `sinks` is float64. Packed operands have a
 # first stride of 0, and `queries` and `keys` then count all tokens. Position p sees the keys from
-# p - left to p + right.
+# p - left to p + right. With `peak`, a row's largest logit goes there and is left out of its lse.
 _FORWARD = (
-    *_scalars("pointer", "q k v out lse mask sinks"),
+    *_scalars("pointer", "q k v out lse peak mask sinks"),
     *_tensors(q_offsets=1, k_offsets=1),
     *_scalars("int64", "batch heads kv_heads queries keys"),
     *_strides(q=3, k=3, v=3, out=3, lse=2, mask=4),
     *_scalars("int64", "left right bottom_right"),
     *_scalars("float64", "scale softcap"),
+)
+
+# `scale` includes those of q and k. `out_factor` is p's scale times v's, over the output's.
+_QUANTIZED = (
+    *_FORWARD,
+    *_scalars("int64", "q_zero k_zero v_zero p_zero out_zero"),
+    *_scalars("float64", "p_scale out_factor"),
 )
 
 # A cache is indexed by page, head and slot; without a table, sequence b's page is b. `keys` is the
@@ -113,15 +120,24 @@ _PADDING = (
     *_scalars("int64", "batch width pads_left restores"),
 )
 
+_CONVERT = (
+    *_tensors(x=1, out=1),
+    *_scalars("int64", "rows width zero"),
+    *_scalars("float64", "scale"),
+)
+
 _MERGE = (*_tensors(outs=2, lses=2, out=1, lse=0), *_scalars("int64", "parts rows width"))
 
 PARAMETERS = {
     "attention": _FORWARD,
     "varlen_attention": _FORWARD,
+    "dynamic_attention": _FORWARD,
+    "quantized_attention": _QUANTIZED,
     "decode": _DECODE,
     "write_cache": _WRITE_CACHE,
     "rotary": _ROTARY,
     "activation": _ACTIVATION,
     "padding": _PADDING,
+    "convert": _CONVERT,
     "merge_states": _MERGE,
 }

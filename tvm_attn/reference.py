@@ -9,13 +9,23 @@ from typing import Any
 import numpy as np
 
 _RELATIVE_ERROR = {"float32": 1e-5, "float64": 1e-12}
+_TIE = 1e-5  # float32 cannot tell which way a probability this close to a tie rounds
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 
 
 def attention(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, **options: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """(out, lse) for `[B,H,L,D]` operands, with the options of `probabilities`."""
+    p, lse, seen = probabilities(q, k, **options)
+    v = v.astype(np.float64).repeat(q.shape[1] // max(k.shape[1], 1), 1)
+    with np.errstate(all="ignore"):
+        return np.where(seen.any(-1, keepdims=True), p @ v, 0), lse
+
+
+def probabilities(
     q: np.ndarray,
     k: np.ndarray,
-    v: np.ndarray,
     *,
     mask: np.ndarray | None = None,
     causal: bool = False,
@@ -25,10 +35,10 @@ def attention(
     softcap: float | None = None,
     sinks: np.ndarray | None = None,
     rounded: Callable[[np.ndarray], np.ndarray] = lambda exact: exact,
-) -> tuple[np.ndarray, np.ndarray]:
-    """(out, lse) for `[B,H,L,D]` operands. `rounded` is applied to scores and probabilities."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """With the lse, and which pairs are seen. `rounded` is applied to scores and probabilities."""
     group = q.shape[1] // max(k.shape[1], 1)
-    q, k, v = (x.astype(np.float64) for x in (q, k.repeat(group, 1), v.repeat(group, 1)))
+    q, k = (x.astype(np.float64) for x in (q, k.repeat(group, 1)))
     queries, keys = q.shape[2], k.shape[2]
     position = np.arange(queries)[:, None] + (keys - queries if align == "bottom_right" else 0)
     ahead = np.arange(keys) - position
@@ -56,8 +66,8 @@ def attention(
         peak = np.where(peak == -np.inf, 0, peak)
         weights = np.exp(scores - peak)
         total = weights.sum(-1, keepdims=True) + np.exp(sink - peak)
-        out = np.where(seen.any(-1, keepdims=True), rounded(weights / total) @ v, 0)
-        return out, (peak + np.log(total))[..., 0]
+        p = np.where(seen.any(-1, keepdims=True), rounded(weights / total), 0)
+        return p, (peak + np.log(total))[..., 0], seen
 
 
 def varlen_attention(
@@ -119,6 +129,40 @@ def rotary(
     turned = (result[..., first] + 1j * result[..., second]) * angle
     result[..., first], result[..., second] = turned.real, turned.imag
     return result
+
+
+def quantized_attention(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    *,
+    p_quant: tuple[float, int],
+    out_quant: tuple[float, int],
+    **options: Any,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The output, and how many steps the rounding ties among a row's probabilities may move it."""
+    q, k, v = (
+        dequantize(x, options.pop(f"{n}_quant")) for x, n in zip((q, k, v), "qkv", strict=True)
+    )
+    p, v = probabilities(q, k, **options)[0], v.repeat(q.shape[1] // max(k.shape[1], 1), 1)
+    low, exact, high = (
+        dequantize(quantize(p * (1 + nudge), p_quant), p_quant) for nudge in (-_TIE, 0, _TIE)
+    )
+    return quantize(exact @ v, out_quant), (high - low) @ np.abs(v) / out_quant[0]
+
+
+def quantize(x: np.ndarray, quant: tuple[float, int]) -> np.ndarray:
+    steps = np.round(x.astype(np.float64) / np.float32(quant[0]))
+    return (steps + quant[1]).clip(0, 255).astype(np.uint8)
+
+
+def dequantize(x: np.ndarray, quant: tuple[float, int]) -> np.ndarray:
+    return (x.astype(np.float64) - quant[1]) * np.float32(quant[0])
+
+
+def dynamic_limit(exact: np.ndarray) -> float:
+    """The largest error of `quantize="int8"` on unit-normal inputs."""
+    return 0.04 * float(np.abs(exact[np.isfinite(exact)]).max(initial=0))
 
 
 def distance(result: np.ndarray, exact: np.ndarray) -> float:

@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 MAX_HEAD_DIM = 1024
 # Kernels of one family share a schedule and tuning records. All others are in the family "rows".
-_FAMILIES = {"attention": "forward", "varlen_attention": "forward", "decode": "decode"}
+_FAMILIES = {
+    "attention": "forward",
+    "varlen_attention": "forward",
+    "decode": "decode",
+    "quantized_attention": "quantized",
+    "dynamic_attention": "dynamic",
+}
+INTEGER_FAMILIES = ("quantized", "dynamic")
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,7 @@ class Tier:
     name: str
     vector_bytes: int
     vector_registers: int
+    byte_dot: bool = False
     bf16_dot: bool = False
 
 
@@ -27,7 +35,8 @@ TIERS = {
         Tier("generic", 16, 16),
         Tier("avx2", 32, 16),
         Tier("avx512", 64, 32),
-        Tier("avx512_bf16", 64, 32, bf16_dot=True),
+        Tier("avx512_vnni", 64, 32, byte_dot=True),
+        Tier("avx512_bf16", 64, 32, byte_dot=True, bf16_dot=True),
     )
 }
 
@@ -38,9 +47,12 @@ def real_of(dtype: str) -> str:
 
 
 def code_tier(tier: str, family: str, dtype: str) -> str:
-    """Kernels that have no use for the bfloat16 instructions share avx512's code and records."""
-    uses_dot = (family, dtype) == ("forward", "bfloat16")
-    return "avx512" if tier == "avx512_bf16" and not uses_dot else tier
+    """A kernel with no use for a tier's dot instructions shares a lower one's code and records."""
+    if tier not in ("avx512_vnni", "avx512_bf16"):
+        return tier
+    if tier == "avx512_bf16" and (family, dtype) == ("forward", "bfloat16"):
+        return tier
+    return "avx512_vnni" if family in INTEGER_FAMILIES else "avx512"
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,10 @@ class KernelSpec:
     @property
     def family(self) -> str:
         return _FAMILIES.get(self.op, "rows")
+
+    @property
+    def is_packed(self) -> bool:
+        return self.op.startswith("varlen")
 
     @property
     def real(self) -> str:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
-from tvm_attn.ops import checks, forward
+from tvm_attn.ops import checks, forward, quantized
 from tvm_attn.runtime.torch_tensors import NO_GRADIENT
 
-__all__ = ["scaled_dot_product_attention"]
+__all__ = ["qscaled_dot_product", "scaled_dot_product_attention"]
 
 
 def _attention(
@@ -25,6 +25,7 @@ def _attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     layout: str = "bhld",
+    quantize: str | None = None,
 ) -> Tensor:
     result: Tensor = forward.attention(
         q,
@@ -37,6 +38,7 @@ def _attention(
         softcap=softcap,
         sinks=sinks,
         layout=layout,
+        quantize=quantize,
     )
     return result
 
@@ -45,24 +47,27 @@ attention_op = torch.library.custom_op("tvm_attn::attention", _attention, mutate
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    """`attention_op`. Where nothing traces or transforms the call, it skips PyTorch's dispatcher,
-    which takes longer than a small attention."""
+    return (attention_op if _is_watched(q, k, v) else _attention)(q, k, v, *options)
+
+
+def _is_watched(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Where nothing traces or transforms a call, it skips PyTorch's dispatcher, which takes longer
+    than a small attention."""
     if torch.compiler.is_compiling():
-        return attention_op(q, k, v, *options)
+        return True
     is_transformed = torch._C._are_functorch_transforms_active()
     # `torch.func.jvp` would take the derivative of an operator that has none for zero.
     if is_transformed and any(
         transform.key().name in ("Grad", "Jvp") for transform in _functorch.get_interpreter_stack()
     ):
         raise NotImplementedError(NO_GRADIENT)
-    is_watched = (
+    return bool(
         is_transformed
         or q.is_meta
         or not type(q) is type(k) is type(v) is Tensor
         or torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()
     )
-    return (attention_op if is_watched else _attention)(q, k, v, *options)
 
 
 @attention_op.register_fake
@@ -134,6 +139,69 @@ def scaled_dot_product_attention(
         if same_heads and q[0] == k[0] == v[0]:
             return attend(query, key, value, attn_mask, is_causal, scale)
     return _broadcast(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+
+
+def qscaled_dot_product(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    q_scale: float = 1.0,
+    q_zp: int = 0,
+    k_scale: float = 1.0,
+    k_zp: int = 0,
+    v_scale: float = 1.0,
+    v_zp: int = 0,
+    a_scale: float = 1.0,
+    a_zp: int = 0,
+    o_scale: float = 1.0,
+    o_zp: int = 0,
+) -> Tensor:
+    """A drop-in for `torchao.ops.qscaled_dot_product`. `a` stands for the probabilities."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name}: got {type(tensor).__name__}, expected a torch tensor")
+    if dropout_p != 0:
+        raise ValueError(f"dropout_p: got {dropout_p!r}, expected 0: int8 is for inference")
+    if attn_mask is not None:
+        attn_mask, is_causal = _unwrap_mask(attn_mask, is_causal)
+    mask = attn_mask if attn_mask is not None and attn_mask.numel() else None
+    scales, zeros = [q_scale, k_scale, v_scale, a_scale, o_scale], [q_zp, k_zp, v_zp, a_zp, o_zp]
+    run = _quantized_op if _is_watched(query, key, value) else _quantized
+    return run(query, key, value, mask, is_causal, scale, scales, zeros)
+
+
+def _quantized(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    scales: list[float],
+    zeros: list[int],
+) -> Tensor:
+    names = (f"{x}_quant" for x in ("q", "k", "v", "p", "out"))
+    options: dict[str, Any] = dict(zip(names, zip(scales, zeros, strict=True), strict=True))
+    out = _tokens_first(q, k, v) if q.dim() == v.dim() == 4 else None
+    result: Tensor = quantized.quantized_attention(
+        q, k, v, mask=mask, causal=causal, align="top_left", scale=scale, out=out, **options
+    )
+    return result
+
+
+_quantized_op = torch.library.custom_op("tvm_attn::quantized", _quantized, mutates_args=())
+
+
+def _tokens_first(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    """torchao's result lies in memory as `[B,L,H,D]`, and its callers view it so."""
+    return q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[3])).transpose(1, 2)
+
+
+_quantized_op.register_fake(_tokens_first)
 
 
 def _broadcast(

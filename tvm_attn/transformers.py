@@ -18,15 +18,17 @@ from tvm_attn.ops import checks
 from tvm_attn.torch import attend, autocast
 
 __all__ = ["InPlaceCache", "register"]
-NAME = "tvm_attn"
+NAME, INT8_NAME = "tvm_attn", "tvm_attn_int8"
 _SPARE_TOKENS = 256
 
 
 def register() -> None:
-    """Make `from_pretrained(..., attn_implementation="tvm_attn")` available."""
-    AttentionInterface.register(NAME, _attention)
-    # Without a mask function of the same name, transformers drops padding silently.
-    AttentionMaskInterface.register(NAME, _mask)
+    """Make `from_pretrained(..., attn_implementation="tvm_attn")` available, and
+    "tvm_attn_int8", which runs both products in 8 bits."""
+    for name, quantize in ((NAME, None), (INT8_NAME, "int8")):
+        AttentionInterface.register(name, functools.partial(_attention, quantize))
+        # Without a mask function of the same name, transformers drops padding silently.
+        AttentionMaskInterface.register(name, _mask)
 
 
 def _model_code(config_type: type) -> ModuleType | None:
@@ -69,6 +71,7 @@ def _mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
 
 
 def _attention(
+    quantize: str | None,
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -103,7 +106,7 @@ def _attention(
     # As [B,L,H,D] views, the result comes out in the layout that the model wants next.
     q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
     sinks = None if s_aux is None else s_aux.reshape(-1)
-    return attend(q, k, v, mask, causal, scaling, softcap or None, sinks, "blhd"), None
+    return attend(q, k, v, mask, causal, scaling, softcap or None, sinks, "blhd", quantize), None
 
 
 def _add_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

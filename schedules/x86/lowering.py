@@ -7,7 +7,6 @@ memory from its own runtime, and deals a parallel loop out in equal, fixed share
 from __future__ import annotations
 
 import math
-import platform
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from tvm import s_tir, tirx
 from tvm_attn.kernels import ir
 from tvm_attn.parameters import SCRATCH_SYMBOL
 from tvm_attn.schedules.x86 import microkernels
+from tvm_attn.schedules.x86.dots import on_x86
 from tvm_attn.schedules.x86.variants import Variant
 from tvm_attn.spec import TIERS, KernelSpec
 
@@ -27,14 +27,14 @@ _X86_OPTIONS: dict[str, dict[str, Any]] = {
     "generic": {"mcpu": "x86-64"},
     "avx2": {"mcpu": "x86-64-v3"},
     "avx512": _AVX512,
+    "avx512_vnni": {**_AVX512, "mattr": [*_AVX512["mattr"], "+avx512vnni"]},
     "avx512_bf16": {**_AVX512, "mattr": [*_AVX512["mattr"], "+avx512bf16"]},
 }
 _CACHE_LINE = 64
 
 
 def llvm_target(tier: str) -> tvm.target.Target:
-    on_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    options = _X86_OPTIONS[tier] if on_x86 else {}
+    options = _X86_OPTIONS[tier] if on_x86() else {}
     return tvm.target.Target({"kind": "llvm", **options})
 
 
@@ -169,7 +169,10 @@ def _share_out(loop: tirx.For, scratch: _Scratch) -> tirx.Stmt:
     taken = tirx.call_extern("int64", "tvm_attn_take_task", queue.data)
     take = tirx.BufferStore(task, taken, [zero])
     worker = tirx.Var("worker", "int64")
-    one_task = tirx.SeqStmt([tirx.Bind(loop.loop_var, task[zero]), loop.body, take])
+    body = tvm_ffi.structural_map(
+        loop.body, (tirx.Bind, lambda x: tirx.Bind(x.var, worker) if x.var.name == ir.WORKER else x)
+    )
+    one_task = tirx.SeqStmt([tirx.Bind(loop.loop_var, task[zero]), body, take])
     work = [
         tirx.Bind(scratch.start, worker * scratch.bytes),
         tirx.AllocBuffer(task),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,7 @@ from tvm import s_tir, tirx
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.ir import Expr
 
-_TRANSPOSE, _PEEL = "tvm_attn.transpose", "tvm_attn.peel"
+_TRANSPOSE, _PACK, _PEEL = "tvm_attn.transpose", "tvm_attn.pack", "tvm_attn.peel"
 _VECTORIZE, _FOLD, _KEEP_LOADS = "tvm_attn.vectorize", "tvm_attn.fold", "tvm_attn.keep_loads"
 
 
@@ -23,6 +25,11 @@ def transpose(sch: s_tir.Schedule, outer: Any, lanes: int, depth: int = 1) -> No
 def interleave(sch: s_tir.Schedule, outer: Any, lanes: int) -> None:
     """Mark a copy that zips all of `outer`'s few rows into one run."""
     sch.annotate(outer, _TRANSPOSE, [int(sch.get(outer).extent), lanes, 1])
+
+
+def pack(sch: s_tir.Schedule, outer: Any, lanes: int) -> None:
+    """`interleave` for rows that together fill 32-bit lanes, with shifts in place of shuffles."""
+    sch.annotate(outer, _PACK, lanes)
 
 
 def peel_remainder(sch: s_tir.Schedule, loop: Any) -> None:
@@ -49,6 +56,8 @@ def expand(loop: tirx.For) -> tirx.Stmt:
     """Replace a marked loop by its micro-kernel. Buffers have to be flat by now."""
     if _TRANSPOSE in loop.annotations:
         return _transposed(loop, *map(int, loop.annotations[_TRANSPOSE]))
+    if _PACK in loop.annotations:
+        return _packed(loop, int(loop.annotations[_PACK]))
     if _VECTORIZE in loop.annotations:
         return _vectorized(loop, int(loop.annotations[_VECTORIZE]))
     if _FOLD in loop.annotations:
@@ -89,6 +98,38 @@ def _vectorized(loop: tirx.For, lanes: int) -> tirx.Stmt:
         return whole
     rest = run(vectors * lanes, loop.extent - vectors * lanes, tirx.ForKind.SERIAL)
     return tirx.SeqStmt([whole, rest])
+
+
+def _packed(outer: tirx.For, lanes: int) -> tirx.Stmt:
+    inner = outer.body if isinstance(outer.body, tirx.For) else None
+    store = inner.body if inner else outer.body
+    depth, width = int(outer.extent), int(inner.extent) if inner else 1
+    bits, dtype = 32 // depth, ir.dtype_of(store.value)
+
+    def at(node: Any, a: Expr, b: Expr) -> Any:
+        values = {outer.loop_var: ir.index(a), **({inner.loop_var: b} if inner else {})}
+        return _substitute(node, values)
+
+    def word(b: Expr) -> Expr:
+        parts = (at(store.value, a, b).astype(f"uint{bits}").astype("uint32") for a in range(depth))
+        return functools.reduce(operator.or_, (x << n * bits for n, x in enumerate(parts)))
+
+    def run(start: Expr, count: int) -> tirx.Stmt:
+        words = tirx.decl_buffer((ir.index(count),), "uint32", scope="local", layout=None)
+        kind = tirx.ForKind.VECTORIZED if count > 1 else tirx.ForKind.SERIAL
+        fill = _for(count, lambda n: tirx.BufferStore(words, word(start + n), [n]), kind)
+        filled = words[ramp(0, count) if count > 1 else ir.index(0)]
+        entries = tirx.reinterpret(f"{dtype}x{count * depth}", filled)
+        place = ramp(at(store.indices[0], 0, start), count * depth)
+        return tirx.SeqStmt(
+            [tirx.AllocBuffer(words), fill, tirx.BufferStore(store.buffer, entries, [place])]
+        )
+
+    runs, rest = divmod(width, lanes)
+    kind = tirx.ForKind.UNROLLED if runs <= 4 else tirx.ForKind.SERIAL
+    parts = [_for(runs, lambda n: run(n * lanes, lanes), kind)] if runs else []
+    parts += [run(ir.index(runs * lanes), rest)] if rest else []
+    return tirx.SeqStmt(parts) if len(parts) > 1 else parts[0]
 
 
 def _folded(outer: tirx.For) -> tirx.Stmt:

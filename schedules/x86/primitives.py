@@ -52,3 +52,22 @@ def allow_in_place(sch: s_tir.Schedule, block: Handle | str) -> None:
     updated = [n for n, read in enumerate(node.reads) if any(map(read.source.same_as, written))]
     if updated:
         sch.unsafe_hide_buffer_access(handle, "read", updated)
+
+
+def rows_innermost(sch: s_tir.Schedule, name: str) -> tuple[Handle, Handle]:
+    *_, i, other = loops(sch, name)
+    sch.reorder(other, i)
+    return other, i
+
+
+def lay_out(sch: s_tir.Schedule, writer: str, layout: Any) -> None:
+    sch.transform_layout(sch.get_sblock(writer), ("write", 0), layout)
+
+
+def vectorize(sch: s_tir.Schedule, loop: Handle, lanes: int) -> None:
+    """Cut a loop of any constant length into vectors, and unroll a few of them."""
+    extent = int(sch.get(loop).extent)
+    width = largest_divisor(extent, 2 * lanes if extent % lanes else lanes)
+    _, vector, lane = sch.split(loop, [None, largest_divisor(extent // width, 8), width])
+    sch.unroll(vector)
+    sch.vectorize(lane)

@@ -104,6 +104,21 @@ class ForwardDecisions(Decisions):
 
 
 @dataclass(frozen=True)
+class IntegerDecisions(ForwardDecisions):
+    @classmethod
+    def default(cls, spec: KernelSpec) -> Self:
+        is_static = spec.family == "quantized"  # whose tasks keep their weights in the cache
+        rows = 8 if _is_wide(spec.target) else 6 if is_static else 4  # scales take registers too
+        query_tile = (128 if is_static else 384) if spec.head_dim <= 256 else 64
+        return cls(query_tile, 96, 2, rows, 6, qk_unroll=2, pv_unroll=1, prefetch=1)
+
+    def is_valid(self, tier: str) -> bool:
+        """`vpmaddwd` needs one more register, for its result."""
+        registers = (max(self.key_rows, self.value_rows) + 1) * self.vectors + 2
+        return super().is_valid(tier) and registers <= TIERS[tier].vector_registers
+
+
+@dataclass(frozen=True)
 class DecodeDecisions(Decisions):
     partition: int  # the fewest keys in one. Small enough to leave work for many cores
     key_tile: int
@@ -156,6 +171,8 @@ class RowDecisions(Decisions):
 
 SPACES: dict[str, type[Decisions]] = {
     "forward": ForwardDecisions,
+    "quantized": IntegerDecisions,
+    "dynamic": IntegerDecisions,
     "decode": DecodeDecisions,
     "rows": RowDecisions,
 }

@@ -9,6 +9,7 @@ from tvm import s_tir
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.activation import activation
 from tvm_attn.kernels.append import write_cache
+from tvm_attn.kernels.convert import convert
 from tvm_attn.kernels.merge import merge_states
 from tvm_attn.kernels.padding import padding
 from tvm_attn.kernels.rotary import rotary
@@ -20,7 +21,8 @@ from tvm_attn.schedules.x86.split import head_lanes, schedule_split
 from tvm_attn.spec import KernelSpec
 
 _ROW_KERNELS = {
-    body.__name__: body for body in (activation, merge_states, padding, rotary, write_cache)
+    body.__name__: body
+    for body in (activation, convert, merge_states, padding, rotary, write_cache)
 }
 _STRIP = 4
 

@@ -20,7 +20,8 @@ CALL = "from tests.support import *; check(*operands())"
         (HASWELL | {"avx512f", "avx512cd"}, "avx2"),
         (HASWELL | {"avx512_bf16"}, "avx2"),
         (SKYLAKE, "avx512"),
-        (SKYLAKE | {"avx512_bf16", "amx_bf16"}, "avx512_bf16"),
+        (SKYLAKE | {"avx512_vnni"}, "avx512_vnni"),
+        (SKYLAKE | {"avx512_vnni", "avx512_bf16", "amx_bf16"}, "avx512_bf16"),
     ],
 )
 def test_the_tier_follows_the_flags(flags, best):

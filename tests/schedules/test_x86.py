@@ -67,6 +67,26 @@ def test_decoding_widens_and_sums_in_registers(tier, register, name, widening):
     assert not [line for loop in loops for line in loop if re.search(r"mm\d+, \d*\(%rsp\)", line)]
 
 
+@pytest.mark.parametrize(
+    ("tier", "instruction"),
+    [
+        ("avx2", r"vpmaddwd.*%ymm"),
+        ("avx512", r"vpmaddwd.*%zmm"),
+        ("avx512_vnni", r"vpdpbusd.*%zmm"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("op", "name"), [("quantized_attention", "uint8"), ("dynamic_attention", "bfloat16")]
+)
+def test_integer_products_run_in_registers(tier, instruction, op, name):
+    spec = KernelSpec(op, name, 64, 64, tier)
+    assembly = build.build_module(spec, SPACES[spec.family].default(spec)).inspect_source("asm")
+    loops = product_loops(assembly, instruction, share=0.3)
+    assert len(loops) >= 2
+    assert not [line for loop in loops for line in loop if re.search(r"\(%rsp\)|call", line)]
+    assert not re.search("vpmaddubsw|vpdpbusds", assembly)  # these saturate
+
+
 def test_generic_needs_no_avx():
     spec = KernelSpec("attention", "float16", 32, 32, "generic")
     assembly = build.build_module(
@@ -85,10 +105,19 @@ def test_generic_builds_for_arm(name):
 
 @pytest.mark.parametrize("op", ["attention", "decode", "rotary"])
 def test_any_point_of_the_search_space_is_right(dtype, op):
+    sizes = {"attention": (26, 44), "decode": (96, 48), "rotary": (0, 0)}[op]
+    check_some_points(op, dtype, sizes)
+
+
+@pytest.mark.dtypes("uint8", "float32", integer=True)
+def test_any_point_of_the_integer_spaces_is_right(dtype):
+    check_some_points("quantized_attention" if dtype == "uint8" else "dynamic_attention", dtype)
+
+
+def check_some_points(op, dtype, sizes=(26, 44)):
     """`Bench.build` holds each candidate to the definition."""
     tier, modelled = current_target()
     generator = random.Random(f"{tier} {dtype}")
-    sizes = {"attention": (26, 44), "decode": (96, 48), "rotary": (0, 0)}[op]
     spec = KernelSpec(op, dtype.name, *sizes, tier, modelled=modelled)
     space, bench, points = SPACES[spec.family], Bench(spec), set()
     assert space.default(spec).is_valid(tier)

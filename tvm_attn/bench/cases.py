@@ -110,6 +110,8 @@ def decode(dtype: str) -> list[Attention]:
         (4, 32, 8, 4, 8192, 128),
     ]
     cases = [(shape, 0) for shape in shapes] + [(shape, 16) for shape in shapes[:2]]
+    if dtype == "uint8":
+        return []
     computed = dtype.replace("int8", "bfloat16")
     return [
         Attention("decode", computed, shape, True, page_size=page_size, quantized=dtype == "int8")
@@ -118,7 +120,7 @@ def decode(dtype: str) -> list[Attention]:
 
 
 def prefill(dtype: str) -> list[Attention]:
-    if dtype == "int8":
+    if "int8" in dtype:
         return []
     return [
         Attention("prefill", dtype, (8, 12, 12, 128, 128, 64)),

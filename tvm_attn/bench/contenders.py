@@ -13,7 +13,6 @@ import tvm_attn
 from tvm_attn.bench.cases import INT8_STEP, Attention, Forms
 
 OURS = "tvm-attn"
-UNPAGED = "unpaged"  # ours again, to show what paging costs. It is no peer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +20,11 @@ class Contender:
     name: str
     needs: tuple[str, ...]  # modules; the first one's version is reported
     forms: Callable[[Any, int], Forms]  # of a case and a thread count
+
+    @property
+    def is_peer(self) -> bool:
+        """Ours may run in further forms, to show what an option costs."""
+        return self.needs[0] != "tvm_attn"
 
     def is_installed(self) -> bool:
         return all(map(importlib.util.find_spec, self.needs))
@@ -95,14 +99,13 @@ def _openvino(case: Attention, threads: int) -> Forms:
     return peer_openvino.forms(case, threads)
 
 
-OPERATORS = (
-    Contender(OURS, ("tvm_attn",), _ours),
-    Contender("PyTorch", ("torch",), _pytorch),
-    Contender("ONNX Runtime", ("onnxruntime", "onnx"), _onnxruntime),
-    Contender("OpenVINO", ("openvino",), _openvino),
-)
+PYTORCH = Contender("PyTorch", ("torch",), _pytorch)
+ONNX_RUNTIME = Contender("ONNX Runtime", ("onnxruntime", "onnx"), _onnxruntime)
+OPENVINO = Contender("OpenVINO", ("openvino",), _openvino)
+OPERATORS = (Contender(OURS, ("tvm_attn",), _ours), PYTORCH, ONNX_RUNTIME, OPENVINO)
 DECODERS = (
     Contender(OURS, ("tvm_attn",), _our_decode),
-    Contender(UNPAGED, ("tvm_attn",), _unpaged),
-    *OPERATORS[1:3],
+    Contender("unpaged", ("tvm_attn",), _unpaged),
+    PYTORCH,
+    ONNX_RUNTIME,
 )

@@ -4,6 +4,7 @@
 
 typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int64_t Words __attribute__((vector_size(VECTOR_BYTES), aligned(8)));
+typedef int32_t Sums __attribute__((vector_size(VECTOR_BYTES)));
 enum { CHAINS = 12, STEPS = 1 << 21, LANES = VECTOR_BYTES / 4 };
 
 volatile float floats_in = 1e-3f, floats_out;  // so that the compiler cannot fold the loops away
@@ -27,6 +28,34 @@ double multiply_add(void) {
   return 4.0 * LANES * CHAINS * STEPS;
 #else
   return 2.0 * LANES * CHAINS * STEPS;
+#endif
+}
+
+// The exact product of 8-bit integers: four to a lane with VNNI, and otherwise two.
+double multiply_add_integers(void) {
+  Sums factor = (Sums){0} + (int32_t)words_out, sums[CHAINS] = {0}, term = factor;
+  for (int step = 0; step < STEPS; step++) {
+#pragma GCC unroll 12
+    for (int n = 0; n < CHAINS; n++) {
+#ifdef BYTE_DOT
+      __asm__ volatile("vpdpbusd %1, %1, %0" : "+v"(sums[n]) : "v"(term));
+#elif VECTOR_BYTES > 16
+      __asm__ volatile("vpmaddwd %1, %1, %0" : "=x"(term) : "x"(factor));
+      sums[n] += term;
+#elif defined(__x86_64__)
+      __asm__ volatile("movdqa %1, %0; pmaddwd %1, %0" : "=&x"(term) : "x"(factor));
+      sums[n] += term;
+#else
+      sums[n] += (sums[n] >> 16) * factor + (sums[n] & 0xFFFF) * term;
+#endif
+    }
+  }
+  for (int n = 0; n < CHAINS; n++)
+    for (int lane = 0; lane < LANES; lane++) words_out ^= sums[n][lane];
+#ifdef BYTE_DOT
+  return 8.0 * LANES * CHAINS * STEPS;
+#else
+  return 4.0 * LANES * CHAINS * STEPS;
 #endif
 }
 

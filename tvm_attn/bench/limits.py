@@ -35,8 +35,10 @@ class Limits:
 
     def seconds(self, case: Attention) -> float:
         library = self._libraries[self.tier.bf16_dot and case.dtype == "bfloat16"]
-        measured = self._rate(lambda _: library.multiply_add())
-        self.peaks[case.dtype] = peak = max(measured, self.peaks.get(case.dtype, 0))
+        is_integer = case.stored == "uint8"
+        dtype = case.stored if is_integer else case.dtype
+        loop = library.multiply_add_integers if is_integer else library.multiply_add
+        self.peaks[dtype] = peak = max(self._rate(lambda _: loop()), self.peaks.get(dtype, 0))
         if case.group == "decode":
             self.bandwidth = max(self.bandwidth, self._read(*self._best_way))
         return max(case.flops() / peak, case.bytes_read() / self.bandwidth)
@@ -61,9 +63,11 @@ class Limits:
 def _load(tier: Tier, bf16_dot: bool) -> ctypes.CDLL:
     flags = [*_FLAGS.get(tier.vector_bytes, []), f"-DVECTOR_BYTES={tier.vector_bytes}"]
     flags += ["-O3", "-ffp-contract=fast"] + ["-DBF16_DOT"] * bf16_dot
+    flags += ["-DBYTE_DOT"] * tier.byte_dot
     with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
         path = Path(folder, "limits.so")
         link(Path(__file__).with_name("limits.c"), path, *flags)
         library = ctypes.CDLL(str(path))
-    library.multiply_add.restype = library.read_all.restype = ctypes.c_double
+    for loop in (library.multiply_add, library.multiply_add_integers, library.read_all):
+        loop.restype = ctypes.c_double
     return library

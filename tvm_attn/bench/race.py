@@ -12,13 +12,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm_attn.bench import cases, models, worker
-from tvm_attn.bench.contenders import DECODERS, OPERATORS, OURS, UNPAGED, Contender
+from tvm_attn.bench import cases, int8, models, worker
+from tvm_attn.bench.contenders import DECODERS, OPERATORS, OURS, Contender
 from tvm_attn.bench.limits import Limits
 
 GROUPS: dict[str, tuple[Callable[[str], Sequence[Any]], Sequence[Contender]]] = {
     "prefill": (cases.prefill, OPERATORS),
     "decode": (cases.decode, DECODERS),
+    "int8": (int8.cases, int8.CONTENDERS),
     "models": (models.models, models.CONTENDERS),
 }
 _PEER_ALLOWANCE = 100  # a peer's check only shows that it did the same job
@@ -75,7 +76,7 @@ def _race(
                 process.submit(worker.keep, *right[name]).result()
     for process in processes.values():
         process.submit(worker.keep).result()
-    peers = [seconds for name, seconds in result.seconds.items() if name not in (OURS, UNPAGED)]
+    peers = [result.seconds[one.name] for one in processes if one.is_peer and right[one.name]]
     result.ratio = min(peers) / result.seconds[OURS] if peers else None
     return result
 
@@ -91,13 +92,14 @@ def _check(
         samples |= {(contender.name, form): x for form, x in prepared.samples.items()}
         faults |= {(contender.name, form): why for form, why in prepared.failures.items()}
     right: dict[str, list[str]] = {contender.name: [] for contender in processes}
+    ours = {contender.name for contender in processes if not contender.is_peer}
     for (name, form), error in case.errors(samples).items():
-        if error <= (1 if name == OURS else _PEER_ALLOWANCE):
+        if error <= (1 if name in ours else _PEER_ALLOWANCE):
             right[name].append(form)
         else:
             faults[name, form] = f"its error is {error:.3g} times the limit"
     for (name, form), why in faults.items():
-        if name == OURS:
+        if name in ours:
             raise RuntimeError(f"{case.name} in {case.dtype} failed its check: {why}")
         result.left_out[f"{name} ({form})"] = why
     return right

@@ -17,7 +17,7 @@ from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
 from tvm_attn.runtime.threads import MAX_THREADS, set_num_threads
 
-_DTYPES = ("float32", "bfloat16", "float16", "int8")
+_DTYPES = ("float32", "bfloat16", "float16", "int8", "uint8")
 _LIBRARIES = ("tvm-attn", "torch", "onnxruntime", "openvino", "transformers")
 
 
@@ -62,7 +62,8 @@ def _cases(group: str, options: argparse.Namespace) -> list[Any]:
     if not ours.is_installed():
         raise ValueError(f"--group: {group} needs {' and '.join(ours.needs[1:])} to be installed")
     dtypes = dict.fromkeys(options.dtype or _DTYPES)
-    return [case for dtype in dtypes for case in cases_in(dtype) if options.case in case.name]
+    cases = dict.fromkeys(case for dtype in dtypes for case in cases_in(dtype))
+    return [case for case in cases if options.case in case.name]
 
 
 def _announced(cases: list[Any], step: Callable[[str], None]) -> Iterator[Any]:

@@ -18,6 +18,7 @@ from tvm_attn.runtime.threads import get_num_threads
 
 Report = dict[str, Any]
 _SHORT_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "f64": "float64"}
+_SHORT_DTYPES |= {"u8": "uint8"}
 
 
 def integer(low: int, high: int | None = None) -> Callable[[str], int]:

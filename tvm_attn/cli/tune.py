@@ -13,7 +13,7 @@ from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
 from tvm_attn.compiler import folders, records
 from tvm_attn.runtime.cpu import current_target, require_tier
-from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM, KernelSpec
+from tvm_attn.spec import FLOAT_DTYPES, INTEGER_FAMILIES, MAX_HEAD_DIM, KernelSpec
 
 # The kernel that is tuned for each function. Those of one family share its records.
 _TUNED = {
@@ -21,7 +21,11 @@ _TUNED = {
     **dict.fromkeys(("decode", "decode_step", "decode_shared_prefix"), "decode"),
     **dict.fromkeys(("split_qkv", "apply_rotary", "write_cache", "bias_activation"), "rotary"),
     **dict.fromkeys(("merge_states", "remove_padding", "restore_padding"), "rotary"),
+    **dict.fromkeys(("quantize", "dequantize"), "rotary"),
+    "quantized_attention": "quantized_attention",
+    "dynamic_attention": "dynamic_attention",  # `attention` with `quantize="int8"`
 }
+_UNSUITED = {"attention": ("int8", "uint8"), "decode": ("uint8",)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--target", default="host", help="host (the default) or a tier that it runs"
     )
     common.add_list(parser, "--op", "default: all", choices=list(_TUNED), metavar="FUNCTION")
-    common.add_dtypes(parser, (*FLOAT_DTYPES, "int8"), "of K and V; default: float32")
+    common.add_dtypes(parser, (*FLOAT_DTYPES, "int8", "uint8"), "of K and V; default: float32")
     sizes = common.integer(1, MAX_HEAD_DIM)
     common.add_list(parser, "--head-dim", "default: 64", type=sizes, metavar="D")
     parser.add_argument(
@@ -50,10 +54,10 @@ def run(options: argparse.Namespace) -> Report:
         for op in options.op or _TUNED
         for dtype in options.dtype or ["float32"]
         for size in options.head_dim or [64]
-        if (_TUNED[op], dtype) != ("attention", "int8")
+        if dtype not in _UNSUITED.get(_TUNED[op], ())
     )
     if not specs:
-        raise ValueError("--dtype: got int8, expected a float dtype for attention")
+        raise ValueError(f"--dtype: got {options.dtype[0]}, expected a float dtype for this --op")
     kernels = []
     with common.progress(len(specs) * options.trials + 1) as step:
         step("loading TVM and MetaSchedule")
@@ -71,6 +75,8 @@ def _spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec:
     spec = KernelSpec(op, dtype, size, size, tier)
     if spec.family == "rows":
         spec = KernelSpec(op, spec.real, 0, 0, tier)
+    elif spec.family in INTEGER_FAMILIES:  # one kernel serves for all dtypes
+        spec = dataclasses.replace(spec, dtype="uint8" if spec.family == "quantized" else "float32")
     return spec.on_lowest_tier()
 
 

@@ -33,7 +33,7 @@ class Bench:
             build.export(build.build_module(self.spec, decisions), path)
             kernel = Kernel(path, PARAMETERS[self.spec.op], cache.launcher())
         problem = self.checked
-        problem.out[...] = np.nan
+        problem.out.view(np.uint8)[...] = 0xFF  # NaN in every float dtype
         problem.run(kernel)
         error, limit = reference.distance(problem.out, self.exact), self.limit
         if not error <= limit:

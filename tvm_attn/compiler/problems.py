@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -44,13 +45,14 @@ def problems(spec: KernelSpec) -> list[Problem]:
     more = (get_num_threads() + 1) // 2
     if spec.family == "rows":
         return [_rotary(spec, *sizes) for sizes in ((33, 26), (2000 * more, 64), (200, 128))]
-    if spec.family == "forward":
+    if spec.family != "decode":
+        make = _quantized if spec.family == "quantized" else _attention
         return [
-            _attention(spec, 2, 6, 2, 203, 531, causal=True),
-            _attention(spec, 6 * more, 8, 8, 160, 160),
-            _attention(spec, more, 6, 6, 448, 448),
-            _attention(spec, more, 2, 1, 1400, 1400, causal=True),
-            _attention(spec, more, 8, 8, 32, 1000),
+            make(spec, 2, 6, 2, 203, 531, causal=True),
+            make(spec, 6 * more, 8, 8, 160, 160),
+            make(spec, more, 6, 6, 448, 448),
+            make(spec, more, 2, 1, 1400, 1400, causal=True),
+            make(spec, more, 8, 8, 32, 1000),
         ]
     row_bytes = (spec.head_dim + spec.value_dim) * numpy_dtype(spec.dtype).itemsize
     keys = _UNCACHED_BYTES // row_bytes // 8
@@ -85,11 +87,39 @@ def _attention(
     def result_and_limit() -> tuple[np.ndarray, float]:
         real = (x * _INT8_STEP if is_int8 else x for x in (k, v))
         options = {"causal": causal, "align": "bottom_right"}
-        return reference.result_and_limit(reference.attention, q, *real, **options)
+        exact, limit = reference.result_and_limit(reference.attention, q, *real, **options)
+        return exact, reference.dynamic_limit(exact) if spec.family == "dynamic" else limit
 
+    sizes = _sizes(B, H, Hkv, L, S, causal)
+    return Problem(spec, result_and_limit, tensors, **sizes, scale=spec.head_dim**-0.5)
+
+
+def _sizes(B: int, H: int, Hkv: int, L: int, S: int, causal: bool) -> dict[str, int]:
     sizes = {"batch": B, "heads": H, "kv_heads": Hkv, "queries": L, "keys": S, "page_size": S}
-    band = {"left": UNBOUNDED, "right": 0 if causal else UNBOUNDED, "bottom_right": 1}
-    return Problem(spec, result_and_limit, tensors, **sizes, **band, scale=spec.head_dim**-0.5)
+    return sizes | {"left": UNBOUNDED, "right": 0 if causal else UNBOUNDED, "bottom_right": 1}
+
+
+def _quantized(
+    spec: KernelSpec, B: int, H: int, Hkv: int, L: int, S: int, causal: bool = False
+) -> Problem:
+    pairs = {"q": (2**-5, 120), "k": (2**-5, 131), "v": (2**-5, 140), "p": (2**-10, 0)}
+    pairs |= {"out": (2**-8, 128)}
+    shapes = (B, H, L, spec.head_dim), (B, Hkv, S, spec.head_dim), (B, Hkv, S, spec.value_dim)
+    tensors = {
+        x: reference.quantize(_normal(shape, "float32"), pairs[x])
+        for x, shape in zip("qkv", shapes, strict=True)
+    }
+
+    def result_and_limit() -> tuple[np.ndarray, float]:
+        options: dict[str, Any] = {f"{x}_quant": pair for x, pair in pairs.items()}
+        options |= {"causal": causal, "align": "bottom_right"}
+        exact, ties = reference.quantized_attention(*map(tensors.__getitem__, "qkv"), **options)
+        return exact, 1 + float(ties.max())
+
+    tensors["out"] = np.empty((B, H, L, spec.value_dim), np.uint8)
+    values = _sizes(B, H, Hkv, L, S, causal) | {f"{x}_zero": pairs[x][1] for x in pairs}
+    scales = {"scale": spec.head_dim**-0.5 * 2**-10, "p_scale": 2**-10, "out_factor": 2**-7}
+    return Problem(spec, result_and_limit, tensors, **values, **scales)
 
 
 def _rotary(spec: KernelSpec, L: int, D: int, H: int = 12) -> Problem:

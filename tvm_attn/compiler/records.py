@@ -6,9 +6,9 @@ name the format, the kernel and the CPU. The last record marked as a winner is t
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,8 @@ class Record:
 
 def kernel_key(spec: KernelSpec) -> str:
     """Masks, softcap and packing are left out: they all take the plain kernel's decisions."""
-    parts = [spec.family, spec.dtype, *[f"d{spec.head_dim}"] * bool(spec.head_dim)]
+    dtype = "float32" if spec.family == "dynamic" else spec.dtype  # its tiles are integers anyway
+    parts = [spec.family, dtype, *[f"d{spec.head_dim}"] * bool(spec.head_dim)]
     return "/".join(parts + [f"dv{spec.value_dim}"] * (spec.value_dim != spec.head_dim))
 
 
@@ -46,7 +47,7 @@ def in_use(tier: str) -> dict[str, Record]:
     """The records that calls on this tier follow, some of which a lower tier holds."""
     return {
         kernel: record
-        for holder in {tier, code_tier(tier, "rows", "float32")}
+        for holder in {tier, *(code_tier(tier, family, "float32") for family in SPACES)}
         for kernel, record in winners(holder).items()
         if code_tier(tier, *kernel.split("/")[:2]) == holder
     }
@@ -59,22 +60,29 @@ def winners(tier: str, *more_logs: Path) -> dict[str, Record]:
     return {record.kernel: record for record in records if record.is_winner}
 
 
-def read(logs: Path, tier: str) -> Iterator[Record]:
+def read(logs: Path, tier: str) -> list[Record]:
     """A tier's records, oldest first. A line that cannot be used is reported and skipped."""
     path = logs / tier / RECORD_FILE
     try:
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
     except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return
-    for number, line in enumerate(lines, 1):
+        return []
+    return _parse_file(text, tier, path)
+
+
+@functools.lru_cache(maxsize=8)
+def _parse_file(text: str, tier: str, path: Path) -> list[Record]:
+    found = []
+    for number, line in enumerate(text.splitlines(), 1):
         if line.strip():
             try:
-                yield _parse(line, tier, path)
+                found.append(_parse(line, tier, path))
             except (ValueError, TypeError, LookupError, AttributeError) as error:
                 reason = f"{type(error).__name__}: {error}"
                 print(
                     f"tvm-attn: skipped the record at {path}:{number} ({reason})", file=sys.stderr
                 )
+    return found
 
 
 def _parse(line: str, tier: str, path: Path) -> Record:

@@ -20,7 +20,7 @@ from tvm_attn.compiler import records
 from tvm_attn.runtime.cpu import cpu_name
 from tvm_attn.schedules.x86.lowering import llvm_target
 from tvm_attn.schedules.x86.space import SPACES, Decisions
-from tvm_attn.spec import KernelSpec
+from tvm_attn.spec import FLOAT_DTYPES, KernelSpec
 
 BATCH = 8  # trials between two fits of the cost model
 
@@ -31,7 +31,7 @@ def workload(spec: KernelSpec, tokens: int = 1024) -> tvm.IRModule:
         x, bias = (te.placeholder(n, spec.dtype) for n in ((tokens, tokens), (tokens,)))
         out = te.compute(x.shape, lambda a, b: x[a, b] + bias[b], "out")
         return tvm.IRModule({"main": te.create_prim_func([x, bias, out])})
-    dtype = "float32" if spec.dtype == "int8" else spec.dtype
+    dtype = spec.dtype if spec.dtype in FLOAT_DTYPES else "float32"
     queries = 1 if spec.family == "decode" else tokens
     q = te.placeholder((queries, spec.head_dim), dtype, "q")
     k = te.placeholder((tokens, spec.head_dim), dtype, "k")
@@ -44,7 +44,11 @@ def workload(spec: KernelSpec, tokens: int = 1024) -> tvm.IRModule:
         lambda a, c: te.sum(te.exp(scores[a, n]) / total[a] * v[n, c], n),
         "out",
     )
-    return tvm.IRModule({"main": te.create_prim_func([q, k, v, out])})
+    function = te.create_prim_func([q, k, v, out])
+    if spec.family not in ("forward", "decode") or dtype != spec.dtype:
+        # Otherwise its search would start from the trials of a kernel with this definition.
+        function = function.with_attr(records.PREFIX + "kernel", records.kernel_key(spec))
+    return tvm.IRModule({"main": function})
 
 
 def annotate(sch: s_tir.Schedule, spec: KernelSpec, fixed: Decisions | None = None) -> None:

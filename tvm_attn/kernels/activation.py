@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import math
 
-from tvm import tirx
-
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.functions import normal_cdf, sigmoid
-from tvm_attn.kernels.ir import Arguments, Expr, assign, let, like
+from tvm_attn.kernels.ir import Arguments, Expr, assign, like
 from tvm_attn.kernels.operands import Operand, storable
-from tvm_attn.kernels.rows import Projection, RowTiling, each_item
+from tvm_attn.kernels.rows import PIECE, Projection, RowTiling, each_piece
 from tvm_attn.parameters import ACTIVATIONS
-
-_PIECE = 1024  # columns at a time
 
 
 def _tanh_cdf(x: Expr) -> Expr:
@@ -26,12 +22,8 @@ _GATES = {"gelu": normal_cdf, "gelu_tanh": _tanh_cdf, "silu": sigmoid}
 
 def activation(args: Arguments, real: str, tiling: RowTiling) -> None:
     projection, out = Projection(args, real), Operand(args, "out", storable(real))
-    pieces = let("pieces", ir.ceil_div(args.width, _PIECE))
-    with each_item(args.rows * pieces, tirx.min(args.width, ir.index(_PIECE)), tiling) as n:
-        x, up = (ir.allocate(name, (_PIECE,), real) for name in ("x", "up"))
-        row = let("row", ir.quotient(n, pieces))
-        first = let("first", (n - row * pieces) * _PIECE)
-        width = let("width", tirx.min(args.width - first, ir.index(_PIECE)))
+    with each_piece(args.rows, args.width, tiling) as (row, first, width):
+        x, up = (ir.allocate(name, (PIECE,), real) for name in ("x", "up"))
         projection.load(x, projection.x.offset(row, first), first, width)
         for code, name in enumerate(ACTIVATIONS):
             with ir.when(args.activation.equal(code)), ir.row(width) as d:

@@ -11,8 +11,9 @@ from tvm_attn.kernels.elements import ELEMENTS
 from tvm_attn.kernels.ir import Expr
 from tvm_attn.kernels.operands import Operand
 from tvm_attn.kernels.scores import make_score
-from tvm_attn.kernels.sources import SOURCES
+from tvm_attn.kernels.sources import Packed, Sequence, Strided
 from tvm_attn.kernels.visibility import make_mask
+from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.spec import KernelSpec
 
 _TASKS_PER_THREAD = 4  # enough to even out the threads' loads
@@ -28,35 +29,40 @@ class Tiling:
     key_group: int = 1  # q.k is computed for this many keys at a time
     key_multiple: int = 1  # a step's keys start and end on a multiple of this; it divides the tile
     value_multiple: int = 1  # p.v's columns are rounded up to this, and the excess is dropped
-    narrow: bool = False  # tiles and weights keep the input's dtype, for a dot instruction
+    head_multiple: int = 1  # of the rows of integer q, which are filled up with zeros
+    depth: int = 1  # the terms that one instruction sums. Above 1, tiles hold narrow entries
     prefetch: bool = False
 
 
 class Call:
-    def __init__(self, spec: KernelSpec, tiling: Tiling, args: ir.Arguments) -> None:
+    def __init__(
+        self, spec: KernelSpec, tiling: Tiling, args: ir.Arguments, most_strips: Expr = UNBOUNDED
+    ) -> None:
         self.spec, self.tiling, self.args = spec, tiling, args
-        self.element = element = ELEMENTS[spec.dtype]
-        self.real = element.real
-        self.tile_element = element if tiling.narrow else ELEMENTS[self.real]
+        self.element, self.real = ELEMENTS[spec.dtype], spec.real
         self.q, self.k = (Operand(args, name, [spec.dtype], spec.head_dim) for name in ("q", "k"))
         self.v, self.out = (
             Operand(args, name, [spec.dtype], spec.value_dim) for name in ("v", "out")
         )
-        self.lse = Operand(args, "lse", [self.real])
-        self.sinks = ir.memory(args.sinks, "float64")
         self.mask = make_mask(args, spec.mask, self.real)
         self.score = make_score(args, spec.softcap, self.real)
         self.group = ir.let("group", ir.quotient(args.heads, args.kv_heads))
-        self.source = SOURCES[spec.op](args, self.group)
-        self.task_rows = ir.let("task_rows", self._strips_per_task() * tiling.strip)
+        self.source = (Packed if spec.is_packed else Strided)(args, self.group)
+        self.task_rows = ir.let("task_rows", self._strips_per_task(most_strips) * tiling.strip)
 
-    def for_tile(self, stored: Expr) -> Expr:
-        """An element of q, k or v, as a tile holds it."""
-        return stored if self.tiling.narrow else self.element.widen(stored)
+    def count_tasks(self) -> Expr:
+        return self.source.count_tasks(self.task_rows)
 
-    def _strips_per_task(self) -> Expr:
+    def rows_of(self, sequence: Sequence) -> tuple[Expr, Expr]:
+        """A task's first row, and how many it has. That may be 0 or less."""
+        first = ir.let("first_row", sequence.block * self.task_rows)
+        rest = sequence.queries * self.group - first
+        return first, ir.let("count", tirx.min(rest, self.task_rows))
+
+    def _strips_per_task(self, most: Expr) -> Expr:
         """As many as fit while every thread has work, evened out so that no task is a stub."""
         strip, source = self.tiling.strip, self.source
         share = ir.quotient(source.all_rows, self.args.threads * (strip * _TASKS_PER_THREAD))
         strips = ir.let("all_strips", tirx.max(ir.ceil_div(source.rows, strip), ir.index(1)))
-        return ir.ceil_div(strips, ir.ceil_div(strips, ir.clamp(share, 1, self.tiling.strips)))
+        most = ir.clamp(tirx.min(share, ir.index(most)), 1, self.tiling.strips)
+        return ir.ceil_div(strips, ir.ceil_div(strips, most))

@@ -59,6 +59,7 @@ ELEMENTS = {
     "float16": Element("float16", "float32"),
     "bfloat16": BFloat16("uint16", "float32"),
     "int8": Int8("int8", "float32"),
+    "uint8": Element("uint8", "int32"),
     "int32": Element("int32", "int32"),
     "int64": Element("int64", "int64"),
     "bool": Element("uint8", "uint8"),

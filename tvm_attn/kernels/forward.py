@@ -9,185 +9,104 @@ neighbours nor on how the rows were dealt into tasks.
 
 from __future__ import annotations
 
-import functools
-import math
-
 from tvm import tirx
 
 from tvm_attn.kernels import ir, softmax
 from tvm_attn.kernels.call import Call, Tiling
 from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let
-from tvm_attn.kernels.sources import Sequence
-from tvm_attn.kernels.tiles import KeyTile, Rows
-from tvm_attn.kernels.visibility import Band, Mask
+from tvm_attn.kernels.operands import Operand
+from tvm_attn.kernels.products import Entry, Products, RealProducts
+from tvm_attn.kernels.step import Step
+from tvm_attn.kernels.tiles import Rows, each_task, each_tile
 from tvm_attn.spec import KernelSpec
 
 
 def forward(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
-    return ir.kernel(spec.op, lambda args: _share_rows(Call(spec, tiling, args)))
+    def body(args: ir.Arguments) -> None:
+        call = Call(spec, tiling, args)
+        with each_task(call, call.count_tasks()) as rows:
+            attend(RealProducts(rows))
+
+    return ir.kernel(spec.op, body)
 
 
-def _share_rows(call: Call) -> None:
-    tasks = let("tasks", call.source.count_tasks(call.task_rows))
-    with ir.tasks(tasks) as task:
-        # Last rows first: under `causal` they cost most, so the cheap tasks fill the gaps.
-        sequence = call.source.locate(tasks - 1 - task, call.task_rows)
-        first = let("first_row", sequence.block * call.task_rows)
-        count = let("count", tirx.min(sequence.queries * call.group - first, call.task_rows))
-        with ir.when(count > 0), ir.stage("rows"):
-            _walk(call, sequence, Rows(call, sequence, first, count))
+def attend(products: Products) -> None:
+    rows = products.rows
+    sums = Sums(rows, rows.call.out.width, rows.call.real)
+    with each_tile(rows, *rows.keys()) as tile, ir.loop("strip", rows.strips) as s:
+        with ir.when(tile.is_first), ir.stage("begin"):
+            products.load_queries(s)
+            sums.clear(s)
+        with ir.stage("step"):
+            step = Step(products, s, tile)
+            with ir.when(step.is_visible):
+                with tile.loading():
+                    products.load_keys(tile)
+                    products.load_values(tile)
+                with ir.stage("visible"):
+                    _accumulate(step, sums)
+        with ir.when(tile.is_last), ir.stage("finish"):
+            _finish(sums, s)
 
 
-def _walk(call: Call, sequence: Sequence, rows: Rows) -> None:
-    band = Band.aligned(call.args, sequence.queries, sequence.keys)
-    size = call.tiling.key_tile
-    first_tile = let("first_tile", ir.quotient(band.start(rows.first_query(0)), size))
-    stop = let("stop", band.stop(rows.last_query(rows.strips - 1)))
-    # Rows that see no key still begin and finish, on one tile that they skip.
-    tiles = let("tiles", tirx.max(ir.ceil_div(stop, size) - first_tile, ir.index(1)))
-    with ir.loop("tile", tiles) as t, ir.stage("tile"):
-        tile = KeyTile(call, sequence, let("origin", (first_tile + t) * size), stop)
-        is_first, is_last = t.equal(0), t.equal(tiles - 1)
-        with ir.loop("strip", rows.strips) as s:
-            with ir.when(is_first):
-                rows.begin(s)
-            with ir.stage("step"):
-                _Step(rows, s, tile, band, is_first, is_last).run()
-            with ir.when(is_last):
-                rows.finish(s)
+class Sums:
+    """Each row's softmax state and weighted values."""
 
+    def __init__(self, rows: Rows, width: int, dtype: str) -> None:
+        self.rows, self.width, real = rows, width, rows.call.real
+        self.maximum, self.total = (ir.allocate(x, rows.shape, real) for x in ("maximum", "total"))
+        self.weighted = ir.allocate("weighted", (*rows.shape, width), dtype)
 
-class _Step:
-    """One strip of rows against the keys of one tile that any of them sees."""
+    def state(self, s: Expr, i: Expr) -> softmax.RowState:
+        return softmax.RowState(self.maximum[s, i], self.total[s, i])
 
-    def __init__(
-        self, rows: Rows, s: Expr, tile: KeyTile, band: Band, is_first: Expr, is_last: Expr
-    ) -> None:
-        self.rows, self.s, self.tile, self.band = rows, s, tile, band
-        self.is_first, self.is_last = is_first, is_last
-        self.call, self.strip = rows.call, rows.strip
-        self.tiling = tiling = rows.call.tiling
-        start = ir.clamp(band.start(rows.first_query(s)) - tile.origin, 0, tiling.key_tile)
-        stop = ir.clamp(band.stop(rows.last_query(s)) - tile.origin, 0, tiling.key_tile)
-        self.slot = let("skipped", ir.quotient(start, tiling.key_multiple)) * tiling.key_multiple
-        self.first = let("first_key", tile.origin + self.slot)
-        self.count = let("keys", stop - self.slot)
-        if self.call.mask:
-            self.count = self._without_padding(self.call.mask)
-        self.padded = ir.round_up(self.count, tiling.key_multiple)
+    def clear(self, s: Expr) -> None:
+        with block("clear_state", self.rows.strip) as (i,):
+            self.state(s, i).clear()
+        with block("clear_weighted", self.rows.strip, self.width) as (i, d):
+            assign(self.weighted[s, i, d], 0)
 
-    def run(self) -> None:
-        mask = self.call.mask
-        shown, altered = True, False
-        if mask:
-            entry = functools.partial(self._mask_entry, mask)
-            shown, altered = mask.scan(entry, self.strip, self.count)
-        with ir.when(tirx.all(self.count > 0, shown)):
-            self.tile.load_once()
-            with ir.stage("visible"):
-                logits = self._logits()
-                if mask:
-                    with ir.when(altered):
-                        self._apply_mask(mask, logits)
-                self._apply_band(logits)
-                self._accumulate(logits)
-
-    def _mask_entry(self, mask: Mask, i: Expr, j: Expr) -> Expr:
-        rows, s = self.rows, self.s
-        return mask.entry(rows.sequence.batch, rows.head[s, i], rows.query[s, i], self.first + j)
-
-    def _without_padding(self, mask: Mask) -> Expr:
-        """The count, less the last keys if the mask hides them from all rows alike."""
-        count = ir.variable("unpadded")
-        assign(count, self.count)
-        hidden = tirx.Not(mask.shows(self._mask_entry(mask, 0, count - 1)))
-        with (
-            ir.when(mask.same_for_all_rows),
-            ir.repeat_while(tirx.if_then_else(count > 0, hidden, False)),
-        ):
-            assign(count, count - 1)
-        return let("keys", count)
-
-    def _logits(self) -> Buffer:
-        call, strip, group = self.call, self.strip, self.tiling.key_group
-        widen = call.tile_element.widen
-        logits = ir.allocate("logits", (strip, self.tiling.key_tile + group), call.real)
-        with ir.loop("key_group", ir.ceil_div(self.count, group)) as g:
-            if self.tiling.prefetch:
-                self._prefetch(g)
-            with ir.stage("logits"):
-                qk = ir.allocate("qk", (strip, group), call.real, "local")
-                with block("qk", strip, group, call.q.width, reduces=True) as (i, j, d):
-                    key = self.tile.k[self.slot + g * group + j, d]
-                    term = widen(key) * widen(self.rows.q[self.s, i, d])
-                    ir.reduce_into(qk[i, j], 0, qk[i, j] + term)
-                with block("score", strip, group) as (i, j):
-                    assign(logits[i, g * group + j], call.score.logit(qk[i, j]))
-        return logits
-
-    def _prefetch(self, g: Expr) -> None:
-        """Ask for a few of the rows needed next with each group of keys. A burst would stall."""
-        call, rows, tile, tiling, s = self.call, self.rows, self.tile, self.tiling, self.s
-        with ir.when(tirx.all(tirx.Not(self.is_last), s < tiling.key_group)):
-            key = tile.origin + tiling.key_tile + g * tiling.key_group + s
-            for operand in (call.k, call.v):
-                operand.prefetch(tile.offset(operand, key))
-        share = math.ceil(self.strip * tiling.key_group / tiling.key_tile)
-        with ir.loop("ahead", tirx.min(self.strip - g * share, ir.index(share))) as n:
-            with ir.when(tirx.all(self.is_first, s + 1 < rows.strips)):
-                call.q.prefetch(rows.offset(call.q, s + 1, g * share + n))
-            with ir.when(self.is_last):
-                call.out.prefetch(rows.offset(call.out, s, g * share + n))
-
-    def _apply_mask(self, mask: Mask, logits: Buffer) -> None:
-        shape = (self.strip, self.tiling.key_tile)
-        with ir.stage("mask"):
-            staged = ir.allocate("mask_rows", shape, self.call.real)
-            bias = ir.allocate("bias", shape, self.call.real)
-            with block("load_mask", self.strip, self.count) as (i, j):
-                assign(staged[i, j], mask.bias(self._mask_entry(mask, i, j)))
-            with block("arrange_mask", *shape) as (i, j):
-                assign(bias[i, j], staged[i, j])
-            with block("add_mask", self.strip, self.count) as (i, j):
-                assign(logits[i, j], mask.apply(logits[i, j], bias[i, j]))
-
-    def _apply_band(self, logits: Buffer) -> None:
-        """Hide keys at the two ends of the step. Every row sees those between."""
-        rows, s, band = self.rows, self.s, self.band
-        head = let("head", ir.clamp(band.start(rows.last_query(s)) - self.first, 0, self.padded))
-        stop = tirx.min(band.stop(rows.first_query(s)) - self.first, self.count)
-        tail = let("tail", tirx.max(stop, head))
-        with ir.stage("band"), block("hide", self.strip, head + self.padded - tail) as (i, n):
-            j = tirx.Select(n < head, n, n - head + tail)
-            seen = tirx.all(j < self.count, band.sees(rows.query[s, i], self.first + j))
-            logit = logits[i, j]
-            assign(logit, tirx.Select(seen, logit, ir.like(logit, -math.inf)))
-
-    def _accumulate(self, logits: Buffer) -> None:
-        call, rows, s, strip, keys = self.call, self.rows, self.s, self.strip, self.padded
-        element, shape = call.tile_element, (strip, self.tiling.key_tile)
-        peak, mass, factor = (
-            ir.allocate(name, (strip,), call.real, "local") for name in ("peak", "mass", "factor")
-        )
-        weights = ir.allocate("weights", shape, call.real)
+    def absorb(self, step: Step, logits: Buffer, weight: Entry) -> Buffer:
+        """Store the logits' weights, and return the factors that update the rows' older sums."""
+        s, strip, keys = step.s, step.strip, step.padded
+        peak, mass = (ir.allocate(x, (strip,), step.call.real, "local") for x in ("peak", "mass"))
+        # Not local: TVM would shrink it to one lane in a kernel that does not read it again.
+        factor = ir.allocate("factor", (strip,), step.call.real)
         with ir.stage("softmax"):
             with block("max", strip, keys, reduces=True) as (i, j):
-                ir.reduce_into(peak[i], rows.maximum[s, i], tirx.max(peak[i], logits[i, j]))
+                ir.reduce_into(peak[i], self.maximum[s, i], tirx.max(peak[i], logits[i, j]))
             with block("exp", strip, keys) as (i, j):
-                assign(weights[i, j], softmax.weight(logits[i, j], peak[i]))
+                assign(weight(i, j), softmax.weight(logits[i, j], peak[i]))
             with block("sum", strip, keys, reduces=True) as (i, j):
-                ir.reduce_into(mass[i], 0, mass[i] + weights[i, j])
+                ir.reduce_into(mass[i], 0, mass[i] + weight(i, j))
         with ir.stage("state"), block("absorb", strip) as (i,):
-            rows.state(s, i).absorb(peak[i], mass[i], factor[i])
-        if self.tiling.narrow:
-            exact, weights = weights, ir.allocate("rounded", shape, element.storage)
-            with ir.stage("rounding"), block("round", strip, keys) as (i, j):
-                assign(weights[i, j], element.narrow_weight(exact[i, j]))
-        with ir.stage("weighting"):
-            pv = ir.allocate("pv", (strip, self.tile.columns), call.real, "local")
-            with block("pv", strip, self.tile.columns, keys, reduces=True) as (i, d, j):
-                term = element.widen(self.tile.v[self.slot + j, d]) * element.widen(weights[i, j])
-                ir.reduce_into(pv[i, d], 0, pv[i, d] + term)
-            with block("merge", strip, call.out.width) as (i, d):
-                weighted = rows.weighted[s, i, d]
-                assign(weighted, softmax.merge(weighted, factor[i], pv[i, d]))
+            self.state(s, i).absorb(peak[i], mass[i], factor[i])
+        return factor
+
+
+def _accumulate(step: Step, sums: Sums) -> None:
+    weights = ir.allocate("weights", (step.strip, step.tiling.key_tile), step.call.real)
+    factor = sums.absorb(step, step.logits(), lambda i, j: weights[i, j])
+    with ir.stage("weighting"):
+        pv = step.products.real_pv(weights, step.slot, step.padded)
+        with block("merge", step.strip, sums.width) as (i, d):
+            weighted = sums.weighted[step.s, i, d]
+            assign(weighted, softmax.merge(weighted, factor[i], pv(i, d)))
+
+
+def _finish(sums: Sums, s: Expr) -> None:
+    rows, call, strip = sums.rows, sums.rows.call, sums.rows.strip
+    sinks, lse = Operand(call.args, "sinks", ["float64"]), Operand(call.args, "lse", [call.real])
+    factor, offsets = ir.allocate("out_factor", (strip,), call.real), rows.offsets(call.out, s)
+    with ir.row(strip) as i:
+        assign(factor[i], 1)
+    with ir.when(sinks.given), block("sinks", strip) as (i,):
+        sink = let("sink", sinks.read(rows.head[s, i], dtype=call.real))
+        sums.state(s, i).absorb_sink(sink, factor[i])
+    with ir.when(lse.given), ir.loop("row", strip) as i:
+        sums.state(s, i).store_lse(call.args, rows.offset(lse, s, i))
+    with ir.row(strip) as i:
+        assign(factor[i], sums.state(s, i).normalizer(factor[i]))
+    with block("store", strip, call.out.width) as (i, d):
+        value = softmax.output(sums.weighted[s, i, d], factor[i])
+        assign(call.out.data[offsets[i] + d], call.element.narrow(value))

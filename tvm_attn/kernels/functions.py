@@ -62,6 +62,12 @@ def _split_exp(x: Expr) -> tuple[Expr, Expr, Expr]:
     return tirx.reinterpret(dtype_of(x), exponent), r, _polynomial(form.series, r)
 
 
+def nearest_even(x: Expr) -> Expr:
+    """For an `x` far below the size at which all floats are integers."""
+    rounder = like(x, 1.5 * 2.0 ** _FORMATS[dtype_of(x)].mantissa_bits)
+    return x + rounder - rounder
+
+
 def exp_nonpositive(x: Expr) -> Expr:
     power, r, series = _split_exp(x)
     return power * (r * series + like(x, 1))

@@ -18,6 +18,7 @@ Buffer = Any
 Arguments = SimpleNamespace
 repeat_while = T.While
 CALL, ROW, TASK = "call", "row", "task"  # the blocks that `kernel`, `row` and `tasks` make
+WORKER = "tvm_attn_worker"
 
 
 def index(value: Expr) -> Expr:
@@ -68,6 +69,11 @@ def opaque(name: str, value: Expr) -> Expr:
     return let(name, stored)
 
 
+def worker() -> Expr:
+    """Which of the call's threads runs this task. Lowering fills it in."""
+    return let(WORKER, tirx.call_extern("int64", WORKER))
+
+
 def assign(element: Expr, value: Expr) -> None:
     if isinstance(value, int | float):
         value = like(element, value)
@@ -91,6 +97,13 @@ def memory(pointer: Expr, dtype: str) -> Buffer:
     """View a pointer as a flat array of unknown length, with no promise of alignment."""
     typed = let(pointer.name + "_data", tirx.reinterpret(T.handle(dtype).ty, pointer))
     return T.decl_buffer((index(2**62),), dtype, data=typed, align=1, layout=None)
+
+
+def view(name: str, pointer: Expr, byte_offset: Expr, shape: Sequence[int], dtype: str) -> Buffer:
+    """A dense buffer somewhere in the memory behind a pointer."""
+    address = tirx.handle_add_byte_offset(pointer, byte_offset)
+    typed = let(name, tirx.reinterpret(T.handle(dtype).ty, address))
+    return T.decl_buffer([index(n) for n in shape], dtype, data=typed, align=1, layout=None)
 
 
 def prefetch(element: Expr) -> None:

@@ -14,6 +14,8 @@ from tvm_attn.kernels.operands import Operand, Status, floats
 from tvm_attn.kernels.sources import checked_offsets
 from tvm_attn.spec import FLOAT_DTYPES
 
+PIECE = 1024  # columns at a time
+
 
 @dataclass(frozen=True)
 class RowTiling:
@@ -28,6 +30,16 @@ def each_item(count: Expr, elements: Expr, tiling: RowTiling) -> Iterator[Expr]:
         first = let("first", task * run)
         with ir.loop("item", tirx.min(count - first, run)) as n:
             yield let("item", first + n)
+
+
+@contextmanager
+def each_piece(rows: Expr, width: Expr, tiling: RowTiling) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Deal out rows of any width in pieces: a row, a first column and a count."""
+    pieces = let("pieces", ir.ceil_div(width, PIECE))
+    with each_item(rows * pieces, tirx.min(width, ir.index(PIECE)), tiling) as n:
+        row = let("row", ir.quotient(n, pieces))
+        first = let("first", (n - row * pieces) * PIECE)
+        yield row, first, let("width", tirx.min(width - first, ir.index(PIECE)))
 
 
 def load(

@@ -14,6 +14,7 @@ from tvm import tirx
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.functions import exp_nonpositive
 from tvm_attn.kernels.ir import Expr
+from tvm_attn.kernels.operands import Operand
 
 
 def weight(logit: Expr, maximum: Expr) -> Expr:
@@ -54,8 +55,21 @@ class RowState:
         return tirx.Select(self._is_empty(), ir.like(factor, 0), factor / self.total)
 
     def lse(self) -> Expr:
-        lse = self.maximum + tirx.log(self.total)
-        return tirx.Select(self._is_empty(), ir.like(lse, -math.inf), lse)
+        return self._or_nothing(self.maximum + tirx.log(self.total))
+
+    def store_lse(self, args: ir.Arguments, offset: Expr) -> None:
+        """In two parts if the caller wants `peak`: their sum would lose the smaller."""
+        real = ir.dtype_of(self.total)
+        lse = Operand(args, "lse", [real]).data[offset]
+        ir.assign(lse, self.lse())
+        if hasattr(args, "peak"):
+            peak = Operand(args, "peak", [real])
+            with ir.when(peak.given):
+                ir.assign(peak.data[offset], self.maximum)
+                ir.assign(lse, self._or_nothing(tirx.log(self.total)))
+
+    def _or_nothing(self, logarithm: Expr) -> Expr:
+        return tirx.Select(self._is_empty(), ir.like(logarithm, -math.inf), logarithm)
 
     def _is_empty(self) -> Expr:
         return self.total.equal(ir.like(self.total, 0))

@@ -97,6 +97,3 @@ class Packed:
             first_query=ir.let("first_query", self.q_offsets.read(b)),
             first_key=ir.let("first_key", self.k_offsets.read(b)),
         )
-
-
-SOURCES: dict[str, type[Strided | Packed]] = {"attention": Strided, "varlen_attention": Packed}

@@ -82,6 +82,6 @@ def _merge(partitions: Partitions, b: Expr, kv_head: Expr, first: Expr, count: E
             with ir.when(call.sinks.given):
                 merged.add_sink(call.sinks.read(head, dtype=real))
         with ir.when(call.lse.given):
-            assign(call.lse.data[call.lse.offset(b, head, query)], merged.state.lse())
+            merged.state.store_lse(args, call.lse.offset(b, head, query))
         scale = args.out_scale.astype(real) if call.is_cached else None
         merged.store(call.out, call.out.offset(b, head, query), scale)

@@ -1,14 +1,18 @@
-"""A task's working set: its query rows with their softmax state, and one tile of K and V."""
+"""A task's query rows, and its walk over the tiles of keys."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tvm import tirx
 
-from tvm_attn.kernels import ir, softmax
+from tvm_attn.kernels import ir
 from tvm_attn.kernels.call import Call
-from tvm_attn.kernels.ir import Expr, assign, block, let
+from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let
 from tvm_attn.kernels.operands import Operand
 from tvm_attn.kernels.sources import Sequence
+from tvm_attn.kernels.visibility import Band
 
 
 class Rows:
@@ -20,14 +24,11 @@ class Rows:
 
     def __init__(self, call: Call, sequence: Sequence, first: Expr, count: Expr) -> None:
         self.call, self.sequence, self.strip = call, sequence, call.tiling.strip
-        self.strips = let("strips", ir.ceil_div(count, self.strip))
-        shape = (call.tiling.strips, self.strip)
-        self.head = ir.allocate("head", shape, "int64")
-        self.query = ir.allocate("query", shape, "int64")
-        self.maximum = ir.allocate("maximum", shape, call.real)
-        self.total = ir.allocate("total", shape, call.real)
-        self.q = ir.allocate("q_tile", (*shape, call.q.width), call.tile_element.storage)
-        self.weighted = ir.allocate("weighted", (*shape, call.out.width), call.real)
+        self.count, self.strips = count, let("strips", ir.ceil_div(count, self.strip))
+        self.shape = (call.tiling.strips, self.strip)
+        self.head = ir.allocate("head", self.shape, "int64")
+        self.query = ir.allocate("query", self.shape, "int64")
+        self.band = Band.aligned(call.args, sequence.queries, sequence.keys)
 
         # Counted out, to spare each row a division.
         query, member = ir.variable("next_query"), ir.variable("next_member")
@@ -50,76 +51,64 @@ class Rows:
         token = self.sequence.first_query + self.query[s, i]
         return operand.offset(self.sequence.batch, self.head[s, i], token)
 
-    def state(self, s: Expr, i: Expr) -> softmax.RowState:
-        return softmax.RowState(self.maximum[s, i], self.total[s, i])
+    def offsets(self, operand: Operand, s: Expr) -> Buffer:
+        """Those of a whole strip."""
+        offsets = ir.allocate("offsets", (self.strip,), "int64")
+        with block("locate", self.strip) as (i,):
+            assign(offsets[i], self.offset(operand, s, i))
+        return offsets
 
-    def begin(self, s: Expr) -> None:
-        call, strip = self.call, self.strip
-        with ir.stage("begin"):
-            offsets = ir.allocate("q_offsets", (strip,), "int64")
-            with block("locate_q", strip) as (i,):
-                assign(offsets[i], self.offset(call.q, s, i))
-            with block("load_q", strip, call.q.width) as (i, d):
-                assign(self.q[s, i, d], call.for_tile(call.q.data[offsets[i] + d]))
-            with block("clear_state", strip) as (i,):
-                self.state(s, i).clear()
-            with block("clear_weighted", strip, call.out.width) as (i, d):
-                assign(self.weighted[s, i, d], 0)
-
-    def finish(self, s: Expr) -> None:
-        call, strip = self.call, self.strip
-        with ir.stage("finish"):
-            factor = ir.allocate("out_factor", (strip,), call.real)
-            offsets = ir.allocate("out_offsets", (strip,), "int64")
-            with block("locate_out", strip) as (i,):
-                assign(offsets[i], self.offset(call.out, s, i))
-                assign(factor[i], 1)
-            with ir.when(tirx.Not(tirx.isnullptr(call.args.sinks))), block("sinks", strip) as (i,):
-                sink = let("sink", call.sinks[self.head[s, i]].astype(call.real))
-                self.state(s, i).absorb_sink(sink, factor[i])
-            with ir.when(tirx.Not(tirx.isnullptr(call.args.lse))), block("lse", strip) as (i,):
-                assign(call.lse.data[self.offset(call.lse, s, i)], self.state(s, i).lse())
-            with block("normalize", strip) as (i,):
-                assign(factor[i], self.state(s, i).normalizer(factor[i]))
-            with block("store", strip, call.out.width) as (i, d):
-                value = softmax.output(self.weighted[s, i, d], factor[i])
-                assign(call.out.data[offsets[i] + d], call.element.narrow(value))
+    def keys(self) -> tuple[Expr, Expr]:
+        """The start and the stop of the keys that any row may see."""
+        last = self.last_query(self.strips - 1)
+        return let("start", self.band.start(self.first_query(0))), let("stop", self.band.stop(last))
 
 
-class KeyTile:
-    """The keys from `origin` on and their values, copied when a strip first needs them.
+@contextmanager
+def each_task(call: Call, tasks: Expr) -> Iterator[Rows]:
+    tasks = let("tasks", tasks)
+    with ir.tasks(tasks) as task:
+        # Last rows first: under `causal` they cost most, so the cheap tasks fill the gaps.
+        sequence = call.source.locate(tasks - 1 - task, call.task_rows)
+        first, count = call.rows_of(sequence)
+        with ir.when(count > 0), ir.stage("rows"):
+            yield Rows(call, sequence, first, count)
 
-    Copying converts the dtype once for all strips, and keeps large strides out of the products.
-    """
 
-    def __init__(self, call: Call, sequence: Sequence, origin: Expr, stop: Expr) -> None:
-        self.call, self.sequence, self.origin, self.stop = call, sequence, origin, stop
-        tiling, storage = call.tiling, call.tile_element.storage
-        self.columns = -(-call.v.width // tiling.value_multiple) * tiling.value_multiple
-        # K has room for a last group of keys that starts at the end of the tile.
-        self.k = ir.allocate("k_tile", (tiling.key_tile + tiling.key_group, call.k.width), storage)
-        self.v = ir.allocate("v_tile", (tiling.key_tile, self.columns), storage)
-        self.loaded = ir.variable("loaded")
-        assign(self.loaded, 0)
+class Tile:
+    """The keys from `origin` on. Tiles start at multiples of their size, whatever the task."""
 
-    def offset(self, operand: Operand, key: Expr) -> Expr:
+    def __init__(self, rows: Rows, number: Expr, first: Expr, count: Expr, stop: Expr) -> None:
+        size = rows.call.tiling.key_tile
+        self.sequence, self.number, self.stop = rows.sequence, number, stop
+        self.is_first, self.is_last = number.equal(0), number.equal(count - 1)
+        self.origin = let("origin", (first + number) * size)
+        self.count = let("tile_keys", tirx.min(stop - self.origin, ir.index(size)))
+        self._loaded = ir.variable("loaded")
+        assign(self._loaded, 0)
+
+    def offset(self, operand: Operand, j: Expr) -> Expr:
         """Where a key's row starts. Keys past the task's last stand for that one."""
-        token = self.sequence.first_key + tirx.min(key, self.stop - 1)
+        token = self.sequence.first_key + tirx.min(self.origin + j, self.stop - 1)
         return operand.offset(self.sequence.batch, self.sequence.kv_head, token)
 
-    def load_once(self) -> None:
-        call, tiling = self.call, self.call.tiling
-        with ir.when(self.loaded.equal(0)):
-            assign(self.loaded, 1)
-            count = let("tile_keys", tirx.min(self.stop - self.origin, ir.index(tiling.key_tile)))
-            k_rows = count + tiling.key_group
-            with ir.stage("keys"), block("load_k", k_rows, call.k.width) as (j, d):
-                assign(self.k[j, d], self._read(call.k, j, d))
-            v_rows = ir.round_up(count, tiling.key_multiple)
-            with ir.stage("values"), block("load_v", v_rows, call.v.width) as (j, d):
-                value = self._read(call.v, j, d)
-                # Padding meets a weight of 0, which would turn an infinite value into NaN.
-                assign(self.v[j, d], tirx.Select(j < count, value, ir.like(value, 0)))
+    @property
+    def is_loaded(self) -> Expr:
+        return self._loaded != 0
 
-    def _read(self, operand: Operand, j: Expr, d: Expr) -> Expr:
-        return self.call.for_tile(operand.data[self.offset(operand, self.origin + j) + d])
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Runs its body when a strip first needs the tile, so hidden tiles are never read."""
+        with ir.when(self._loaded.equal(0)):
+            assign(self._loaded, 1)
+            yield
+
+
+@contextmanager
+def each_tile(rows: Rows, start: Expr, stop: Expr) -> Iterator[Tile]:
+    size = rows.call.tiling.key_tile
+    first = let("first_tile", ir.quotient(start, size))
+    # Rows that see no key still begin and finish, on one tile that they skip.
+    count = let("tiles", tirx.max(ir.ceil_div(stop, size) - first, ir.index(1)))
+    with ir.loop("tile", count) as t, ir.stage("tile"):
+        yield Tile(rows, t, first, count, stop)

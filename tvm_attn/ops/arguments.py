@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tvm_attn.ops import checks
+from tvm_attn.ops.checks import Ints
 from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.parameters import TYPE_CODES
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.tensors import NumpyView, View
 from tvm_attn.runtime.threads import get_num_threads
 
-Ints = tuple[int, ...]
 _SERIAL_ELEMENTS = 2**15  # fewer take less time than waking another thread
 
 

@@ -21,11 +21,12 @@ _FLOATS = "float32, bfloat16, float16 or float64"
 _LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": float(np.finfo(np.float64).max)}
 
 
-def operands(q: Any, k: Any, v: Any, axes: str) -> tuple[View, View, View]:
-    """Views of q, k and v, of one float dtype, with one axis for each letter of `axes`."""
+def operands(q: Any, k: Any, v: Any, axes: str, dtypes: Sequence[str]) -> tuple[View, View, View]:
+    """Views of q, k and v, of one of the dtypes, with one axis for each letter of `axes`."""
     views = query, key, value = describe("q", q), describe("k", k), describe("v", v)
-    if query.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"q: got dtype {query.dtype}, expected {_FLOATS}")
+    if query.dtype not in dtypes:
+        expected = _FLOATS if dtypes is FLOAT_DTYPES else " or ".join(dtypes)
+        raise TypeError(f"q: got dtype {query.dtype}, expected {expected}")
     for name, view in (("q", query), ("k", key), ("v", value)):
         if view.dtype != query.dtype:
             raise TypeError(f"{name}: got dtype {view.dtype}, expected q's {query.dtype}")
@@ -71,11 +72,12 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> int:
     return choices.index(value)
 
 
-def integer(name: str, value: Any, low: int) -> int:
+def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name}: got {value!r}, expected an integer")
-    if int(value) < low:
-        raise ValueError(f"{name}: got {value}, expected {low} or more")
+    if int(value) < low or (high is not None and int(value) > high):
+        expected = f"{low} or more" if high is None else f"{low} to {high}"
+        raise ValueError(f"{name}: got {value}, expected {expected}")
     return int(value)
 
 
@@ -111,17 +113,21 @@ def counts(name: str, view: View) -> None:
 
 
 def result_dtype(dtype: Any, source: str) -> str:
-    """An int32 input's result has the float dtype asked for, and any other input's its own."""
-    allowed = FLOAT_DTYPES if source == "int32" else (source,)
+    """An integer input's result has the float dtype asked for, and any other input's its own."""
+    allowed = (source,) if source in FLOAT_DTYPES else FLOAT_DTYPES
     name = allowed[0] if dtype is None else getattr(dtype, "__name__", str(dtype))
     if name.removeprefix("torch.") not in allowed:
         raise TypeError(f"dtype: got {dtype!r}, expected {' or '.join(allowed)} for {source} input")
     return name.removeprefix("torch.")
 
 
+def kv_heads(name: str, count: int, heads: int) -> None:
+    if heads % count if count else heads:
+        raise ValueError(f"{name}: got {count} heads, expected a divisor of q's {heads} heads")
+
+
 def head_groups(heads: int, k_heads: int, v_heads: int, k_tokens: int, v_tokens: int) -> None:
-    if heads % k_heads if k_heads else heads:
-        raise ValueError(f"k: got {k_heads} heads, expected a divisor of q's {heads} heads")
+    kv_heads("k", k_heads, heads)
     if v_heads != k_heads:
         raise ValueError(f"v: got {v_heads} heads, expected k's {k_heads}")
     if v_tokens != k_tokens:

@@ -8,8 +8,9 @@ import numpy as np
 
 from tvm_attn.ops import checks, refusals
 from tvm_attn.ops.arguments import operand
+from tvm_attn.ops.call import SERIAL_WORK
 from tvm_attn.ops.checks import INDICES
-from tvm_attn.ops.forward import SERIAL_WORK, Tensor, Window
+from tvm_attn.ops.forward import Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.ops.results import finish, hand_over, make_output
@@ -126,9 +127,7 @@ def open_cache(
     query = checks.tensor("q", q, FLOAT_DTYPES, "[B, H, L, D]", None, None, None, None)
     cache = KVCache({"q": query}, query.shape[0], k, v, *table_and_scales)
     cache.require("q", query.dtype, query.shape[3:])
-    if query.shape[1] % cache.kv_heads if cache.kv_heads else query.shape[1]:
-        expected = f"a divisor of q's {query.shape[1]} heads"
-        raise ValueError(f"k_cache: got {cache.kv_heads} heads, expected {expected}")
+    checks.kv_heads("k_cache", cache.kv_heads, query.shape[1])
     cache.add("lengths", lengths, INDICES)
     return query, cache
 

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from tvm_attn.ops import checks
-from tvm_attn.ops.lookup import find_kernel
+from tvm_attn.ops.call import Call, packed_call, strided_call
 from tvm_attn.ops.results import finish, hand_over, make_output
-from tvm_attn.parameters import TYPE_CODES
-from tvm_attn.runtime.cpu import current_target
-from tvm_attn.runtime.tensors import View
-from tvm_attn.runtime.threads import get_num_threads
-from tvm_attn.spec import real_of
 
 Tensor = Any
 Window = tuple[int | None, int | None]
 
-SERIAL_WORK = 2**18  # multiply-adds that take less time than waking another thread
-_FEWEST_ROWS = 16  # fewer query rows cost as much as this many
-_NO_MASK = (0, 0, 0, 0)
+_MOST_FLOAT_ROWS = 16  # for a KV head. So few are done before K and V would be quantized
 
 
 def attention(
@@ -39,6 +31,7 @@ def attention(
     layout: str = "bhld",
     return_lse: bool = False,
     out: Tensor | None = None,
+    quantize: str | None = None,
 ) -> Any:
     """softmax(scale * q k^T + mask) v, as a tensor of q's kind and dtype.
 
@@ -56,25 +49,13 @@ def attention(
         layout: "blhd" swaps the middle axes of q, k, v and the result.
         return_lse: return `(out, lse)`, with each row's log-sum-exp as `[B,H,L]`.
         out: a tensor to write the result into.
+        quantize: "int8" runs both products in 8 bits, with scales that it finds itself.
     """
-    checks.choice("layout", layout, checks.LAYOUTS)
-    h, t = (1, 2) if layout == "bhld" else (2, 1)
-    query, key, value = checks.operands(q, k, v, layout)
-    batch, heads, queries, keys = query.shape[0], query.shape[h], query.shape[t], key.shape[t]
-    checks.head_groups(heads, key.shape[h], value.shape[h], keys, value.shape[t])
-    checks.batch("k", key, batch)
-    checks.batch("v", value, batch)
-    lengths = None if queries == keys else f"there are {queries} queries and {keys} keys"
-    band = checks.band(causal, window, align, lengths)
-    inputs = {"q": query, "k": key, "v": value}
-    mask_strides: Sequence[int] = _NO_MASK
-    if mask is not None:
-        inputs["mask"], mask_strides = checks.mask(mask, (batch, heads, queries), keys)
+    call = strided_call(q, k, v, mask, causal, window, align, layout)
+    call.set_scores(scale, softcap, sinks)
     checks.dropout(dropout_p, seed)
-    sizes = (batch, heads, key.shape[h], queries, keys)
-    return _run(
-        inputs, (h, t), sizes, (*mask_strides, *band), scale, softcap, sinks, return_lse, out
-    )
+    op = "attention" if quantize is None else _quantizing_op(call, quantize)
+    return run_for_caller(call, op, return_lse, out)
 
 
 def varlen_attention(
@@ -104,83 +85,25 @@ def varlen_attention(
 
     The other arguments are those of `attention`, applied to each sequence.
     """
-    query, key, value = checks.operands(q, k, v, "thd")
-    (queries, heads, _), (keys, kv_heads, _) = query.shape, key.shape
-    checks.head_groups(heads, kv_heads, value.shape[1], keys, value.shape[0])
-    q_offsets = checks.offsets("cu_seqlens_q", cu_seqlens_q)
-    k_offsets = checks.offsets("cu_seqlens_k", cu_seqlens_k)
-    count = q_offsets.shape[0]
-    if k_offsets.shape[0] != count:
-        raise ValueError(
-            f"cu_seqlens_k: got {k_offsets.shape[0]} offsets, expected {count}, as for q"
-        )
-    same = align is not None or (q_offsets.numpy() == k_offsets.numpy()).all()
-    band = checks.band(causal, window, align, None if same else "the two offset arrays differ")
+    call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, align)
+    call.set_scores(scale, softcap, sinks)
     checks.dropout(dropout_p, seed)
-    inputs = {
-        "q": query,
-        "k": key,
-        "v": value,
-        "cu_seqlens_q": q_offsets,
-        "cu_seqlens_k": k_offsets,
-    }
-    sizes = (count - 1, heads, kv_heads, queries, keys)
-    return _run(inputs, (1, 0), sizes, (*_NO_MASK, *band), scale, softcap, sinks, return_lse, out)
+    return run_for_caller(call, "varlen_attention", return_lse, out)
 
 
-def _run(
-    inputs: dict[str, View],
-    axes: tuple[int, int],
-    sizes: tuple[int, int, int, int, int],
-    visibility: tuple[int, ...],
-    scale: float | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-    return_lse: bool,
-    out: Tensor | None,
-) -> Any:
-    """Check the options that both functions share, then call the kernel."""
-    query, mask, packed = inputs["q"], inputs.get("mask"), "cu_seqlens_q" in inputs
-    batch, heads, kv_heads, queries, keys = sizes
-    dtype, dims = query.dtype, (query.shape[-1], inputs["v"].shape[-1])
-    real = real_of(dtype)
-    scale, cap = checks.scale_and_softcap(scale, softcap, dims[0], real)
-    sink_logits = lse = None
-    if sinks is not None:
-        inputs["sinks"], sink_logits = checks.sinks(sinks, heads)
-    if checks.flag("return_lse", return_lse):
-        lse = query.empty((heads, queries) if packed else (batch, heads, queries), real)
-    shape = query.shape[:-1] + dims[1:]
-    result, written = make_output(out, query, shape, dtype, inputs)
+def _quantizing_op(call: Call, quantize: Any) -> str:
+    checks.choice("quantize", quantize, ("int8",))
+    if call.real == "float64":
+        raise TypeError(f"quantize: got {quantize!r}, expected None with float64")
+    _, heads, kv_heads, queries, _ = call.sizes
+    return "dynamic_attention" if queries * heads > _MOST_FLOAT_ROWS * kv_heads else "attention"
 
-    refused = True
-    if 0 not in shape:
-        q, k, v = (
-            query.with_dense_rows(),
-            inputs["k"].with_dense_rows(),
-            inputs["v"].with_dense_rows(),
-        )
-        pointers = [q.pointer, k.pointer, v.pointer, written.pointer, lse.pointer if lse else 0]
-        pointers += (mask.pointer if mask else 0, sink_logits.pointer if sink_logits else 0)
-        if packed:
-            for view in (inputs["cu_seqlens_q"], inputs["cu_seqlens_k"]):
-                pointers += (view.pointer, TYPE_CODES[view.dtype], view.strides[0])
-        else:
-            pointers += (0, 0, 0, 0, 0, 0)
-        strides: list[int] = []
-        h, t = axes
-        for view in (q, k, v, written):
-            steps = view.strides
-            strides += (0 if packed or view.shape[0] == 1 else steps[0], steps[h], steps[t])
-        strides += (0 if packed else heads * queries, queries)
-        op = "varlen_attention" if packed else "attention"
-        kernel = find_kernel(op, dtype, dims, mask and mask.dtype, cap > 0, current_target())
-        work = batch * max(heads * queries, kv_heads * _FEWEST_ROWS) * keys * (dims[0] + dims[1])
-        threads = get_num_threads() if work > SERIAL_WORK else 1
-        refused = bool(kernel(threads, (*pointers, *sizes, *strides, *visibility, scale, cap)))
-    if packed and refused:
-        checks.offset_values("cu_seqlens_q", inputs["cu_seqlens_q"], queries)
-        checks.offset_values("cu_seqlens_k", inputs["cu_seqlens_k"], keys)
 
+def run_for_caller(call: Call, op: str, return_lse: Any, out: Tensor | None) -> Any:
+    query, inputs, shape = call.query, call.inputs, call.out_shape
+    lse = query.empty(call.lse_shape, call.real) if checks.flag("return_lse", return_lse) else None
+    result, written = make_output(out, query, shape, query.dtype, inputs)
+    if 0 in shape or not call.run(op, written, lse):
+        call.check_offsets()
     output = finish(out, result, written, query, inputs)
     return (output, hand_over(lse, query, inputs)) if lse else output

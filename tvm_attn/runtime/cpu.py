@@ -16,6 +16,7 @@ _FEATURES = {
     "generic": "",
     "avx2": "ssse3 sse4_1 sse4_2 popcnt avx avx2 fma f16c bmi1 bmi2 abm movbe",
     "avx512": "avx512f avx512bw avx512cd avx512dq avx512vl",
+    "avx512_vnni": "avx512_vnni",
     "avx512_bf16": "avx512_bf16",
 }
 

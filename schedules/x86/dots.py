@@ -1,0 +1,122 @@
+"""The instructions that sum a few products into each lane, as tensor intrinsics."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import s_tir, tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from tvm_attn.kernels import ir
+from tvm_attn.kernels.elements import ELEMENTS
+from tvm_attn.kernels.ir import Buffer, Expr
+from tvm_attn.schedules.x86.microkernels import ramp
+from tvm_attn.spec import INTEGER_FAMILIES, TIERS, KernelSpec
+
+_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+
+def on_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Each lane adds `depth` entries of its own times as many that all lanes share."""
+
+    own: str
+    shared: str
+    depth: int
+    lanes: int
+    is_modelled: bool
+
+    @property
+    def sums(self) -> str:
+        return "float32" if self.own == "uint16" else "int32"
+
+    def describe(self, shared: Buffer, own: Buffer, sums: Buffer) -> None:
+        widen = ELEMENTS["bfloat16" if self.sums == "float32" else "int32"].widen
+        with ir.block("update", self.lanes, self.depth, reduces=True) as (i, n):
+            ir.assign(sums[i], sums[i] + widen(shared[n]) * widen(own[i, n]))
+
+    def implement(self, shared: Buffer, own: Buffer, sums: Buffer) -> None:
+        word = tirx.reinterpret("int32", shared[ramp(0, self.depth)])
+        entries = own[ir.index(0), ramp(0, self.lanes * self.depth)]
+        words = tirx.reinterpret(f"int32x{self.lanes}", entries), tirx.Broadcast(word, self.lanes)
+        old = sums[ramp(0, self.lanes)]
+        ir.assign(old, self._add(old, *words))
+
+    def _add(self, old: Expr, own: Expr, shared: Expr) -> Expr:
+        result = f"{self.sums}x{self.lanes}"
+        if self.sums == "float32":  # the wrapper, or a model of it, comes from an `.ll` file
+            return tirx.call_pure_extern(result, "tvm_attn_bf16_dot", old, shared, own)
+        if self.is_modelled:
+            pairs = zip(
+                self._entries(own, self.own), self._entries(shared, self.shared), strict=True
+            )
+            return sum((a * b for a, b in pairs), old)
+        entries = f"{self.shared}x{self.lanes * self.depth}"
+        own, shared = tirx.reinterpret(entries, own), tirx.reinterpret(entries, shared)
+        if self.depth == 4:  # it takes the unsigned bytes first, and does not saturate
+            name = "llvm.x86.avx512.vpdpbusd.512"
+            return tirx.call_llvm_pure_intrin(result, name, old, own, shared)
+        name = f"llvm.x86.{_PMADDWD[self.lanes]}"
+        return old + tirx.call_llvm_pure_intrin(result, name, own, shared)
+
+    def _entries(self, words: Expr, dtype: str) -> list[Expr]:
+        bits, lanes = 32 // self.depth, self.lanes
+        parts = (words >> tirx.Broadcast(n * bits, lanes) for n in range(self.depth))
+        return [x.astype(f"{dtype}x{lanes}").astype(f"int32x{lanes}") for x in parts]
+
+
+def dot_for(spec: KernelSpec) -> Dot | None:
+    tier = TIERS[spec.target]
+    lanes, is_modelled = tier.vector_bytes // 4, spec.modelled or not on_x86()
+    if spec.family in INTEGER_FAMILIES:
+        # `vpmaddubsw` would take bytes on any tier, but it saturates.
+        entries = ("uint8", "int8", 4) if tier.byte_dot else ("int16", "int16", 2)
+        return Dot(*entries, lanes, is_modelled)
+    # An odd head size multiplies in float32 instead.
+    if tier.bf16_dot and spec.dtype == "bfloat16" and spec.head_dim % 2 == 0:
+        return Dot("uint16", "uint16", 2, lanes, is_modelled)
+    return None
+
+
+@functools.cache
+def intrinsic(dot: Dot) -> str:
+    """The name that `tensorize` takes."""
+    name = f"tvm_attn.{dot}"
+    s_tir.TensorIntrin.register(
+        name, _function(dot, dot.describe), _function(dot, dot.implement), override=True
+    )
+    return name
+
+
+def _function(dot: Dot, emit: Callable[[Buffer, Buffer, Buffer], None]) -> tirx.PrimFunc:
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        shared, own, sums = (
+            T.match_buffer(
+                T.arg(name, T.handle()),
+                [ir.index(n) for n in shape],
+                dtype,
+                elem_offset=tirx.Var("offset", "int64"),
+                scope=scope,
+                align=1,
+                offset_factor=1,
+                layout=None,
+            )
+            for name, shape, dtype, scope in (
+                ("shared", (dot.depth,), dot.shared, "global"),
+                ("own", (dot.lanes, dot.depth), dot.own, "global"),
+                ("sums", (dot.lanes,), dot.sums, "local"),
+            )
+        )
+        with T.sblock("root"):
+            T.reads(sums[0 : dot.lanes], shared[0 : dot.depth], own[0 : dot.lanes, 0 : dot.depth])
+            T.writes(sums[0 : dot.lanes])
+            emit(shared, own, sums)
+    return builder.get()

@@ -1,0 +1,115 @@
+"""The tiles of q, k and v as the two products take them, for real numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from tvm_attn.kernels import ir
+from tvm_attn.kernels.elements import ELEMENTS
+from tvm_attn.kernels.ir import Buffer, Expr, assign, block
+from tvm_attn.kernels.operands import Operand
+from tvm_attn.kernels.tiles import Rows, Tile
+
+Entry = Callable[[Expr, Expr], Expr]
+
+
+def multiply(name: str, sums: Buffer, terms: Expr, own: Entry, shared: Entry) -> None:
+    """`sums[i, j]` = the sum over n of `own(i, n) * shared(j, n)`. All products have this form."""
+    with block(name, *sums.shape, terms, reduces=True) as (i, j, n):
+        ir.reduce_into(sums[i, j], 0, sums[i, j] + shared(j, n) * own(i, n))
+
+
+def whole(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class Products:
+    """Copying a tile converts it once for all strips, and keeps large strides out of the loops."""
+
+    sum_dtype: str
+    q: Buffer  # [strip, row, column]
+    k: Buffer  # [key, column], with room for a last group of keys that starts at the tile's end
+    v: Buffer
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.call, self.tiling = rows, rows.call, rows.call.tiling
+
+    def load_queries(self, s: Expr) -> None:
+        raise NotImplementedError
+
+    def load_keys(self, tile: Tile) -> None:
+        raise NotImplementedError
+
+    def load_values(self, tile: Tile) -> None:
+        raise NotImplementedError
+
+    def widen(self, entry: Expr) -> Expr:
+        """An entry of a tile, in the dtype of the sums."""
+        raise NotImplementedError
+
+    def real_qk(self, total: Expr, s: Expr, i: Expr, j: Expr) -> Expr:
+        """The product of a query and the tile's key j, given that of their entries."""
+        return total
+
+    def real_pv(self, weights: Buffer, slot: Expr, keys: Expr) -> Entry:
+        """Multiply these weights by the values from `slot` on."""
+        raise NotImplementedError
+
+    def pv(self, weights: Buffer, slot: Expr, keys: Expr) -> Buffer:
+        pv = ir.allocate("pv", (self.rows.strip, int(self.v.shape[1])), self.sum_dtype, "local")
+        multiply(
+            "pv",
+            pv,
+            keys,
+            lambda i, j: self.widen(weights[i, j]),
+            lambda d, j: self.widen(self.v[slot + j, d]),
+        )
+        return pv
+
+
+class RealProducts(Products):
+    def __init__(self, rows: Rows) -> None:
+        super().__init__(rows)
+        call, tiling = self.call, self.tiling
+        self.is_narrow, self.sum_dtype = tiling.depth > 1, call.real
+        self.element = call.element if self.is_narrow else ELEMENTS[call.real]
+        storage, columns = self.element.storage, whole(call.v.width, tiling.value_multiple)
+        self.q = ir.allocate("q_tile", (*rows.shape, call.q.width), storage)
+        self.k = ir.allocate("k_tile", (tiling.key_tile + tiling.key_group, call.k.width), storage)
+        self.v = ir.allocate("v_tile", (tiling.key_tile + tiling.key_group, columns), storage)
+
+    def load_queries(self, s: Expr) -> None:
+        q = self.call.q
+        offsets = self.rows.offsets(q, s)
+        with block("load_q", self.rows.strip, q.width) as (i, d):
+            assign(self.q[s, i, d], self._read(q, offsets[i] + d))
+
+    def load_keys(self, tile: Tile) -> None:
+        k = self.call.k
+        with ir.stage("keys"):
+            with block("load_k", tile.count + self.tiling.key_group, k.width) as (j, d):
+                assign(self.k[j, d], self._read(k, tile.offset(k, j) + d))
+
+    def load_values(self, tile: Tile) -> None:
+        v, count = self.call.v, ir.round_up(tile.count, self.tiling.key_multiple)
+        with ir.stage("values"), block("load_v", count, v.width) as (j, d):
+            value = self._read(v, tile.offset(v, j) + d)
+            # Padding meets a weight of 0, which would turn an infinite value into NaN.
+            assign(self.v[j, d], tirx.Select(j < tile.count, value, ir.like(value, 0)))
+
+    def widen(self, entry: Expr) -> Expr:
+        return self.element.widen(entry)
+
+    def real_pv(self, weights: Buffer, slot: Expr, keys: Expr) -> Entry:
+        if self.is_narrow:
+            exact, weights = weights, ir.allocate("rounded", weights.shape, self.element.storage)
+            with ir.stage("rounding"), block("round", self.rows.strip, keys) as (i, j):
+                assign(weights[i, j], self.element.narrow_weight(exact[i, j]))
+        pv = self.pv(weights, slot, keys)
+        return lambda i, d: pv[i, d]
+
+    def _read(self, operand: Operand, offset: Expr) -> Expr:
+        stored = operand.data[offset]
+        return stored if self.is_narrow else self.call.element.widen(stored)

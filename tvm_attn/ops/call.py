@@ -1,0 +1,142 @@
+"""The checked arguments that all forms of attention share, and their values for a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.checks import Ints
+from tvm_attn.ops.lookup import find_kernel
+from tvm_attn.parameters import TYPE_CODES
+from tvm_attn.runtime.cpu import current_target
+from tvm_attn.runtime.tensors import View
+from tvm_attn.runtime.threads import get_num_threads
+from tvm_attn.spec import FLOAT_DTYPES, real_of
+
+SERIAL_WORK = 2**18  # multiply-adds that take less time than waking another thread
+_FEWEST_ROWS = 16  # fewer query rows cost as much as this many
+_NO_MASK = (0, 0, 0, 0)
+
+
+class Call:
+    """`axes` are those of heads and tokens, and `sizes` is (B, H, Hkv, L, S)."""
+
+    sinks: View | None = None
+
+    def __init__(
+        self, inputs: dict[str, View], axes: tuple[int, int], sizes: Ints, visibility: Ints
+    ) -> None:
+        self.inputs, self.axes, self.sizes, self.visibility = inputs, axes, sizes, visibility
+        self.query = query = inputs["q"]
+        self.is_packed, self.real = "cu_seqlens_q" in inputs, real_of(query.dtype)
+        self.dims = (query.shape[-1], inputs["v"].shape[-1])
+        self.out_shape = query.shape[:-1] + self.dims[1:]
+
+    @property
+    def lse_shape(self) -> Ints:
+        batch, heads, _, queries, _ = self.sizes
+        return (heads, queries) if self.is_packed else (batch, heads, queries)
+
+    def set_scores(self, scale: Any, softcap: Any = None, sinks: Any = None) -> None:
+        self.scale, self.softcap = checks.scale_and_softcap(scale, softcap, self.dims[0], self.real)
+        if sinks is not None:
+            self.inputs["sinks"], self.sinks = checks.sinks(sinks, self.sizes[1])
+
+    def strides(self, view: View) -> tuple[int, int, int]:
+        """By sequence, head and token."""
+        steps, (h, t) = view.strides, self.axes
+        return 0 if self.is_packed or view.shape[0] == 1 else steps[0], steps[h], steps[t]
+
+    def run(
+        self,
+        op: str,
+        out: View,
+        lse: View | None = None,
+        peak: View | None = None,
+        more: Sequence[float] = (),
+    ) -> bool:
+        """Whether the kernel accepted the call. `more` follows the forward's parameters."""
+        inputs, dims, sinks, strides = self.inputs, self.dims, self.sinks, self.strides
+        batch, heads, kv_heads, queries, keys = sizes = self.sizes
+        q, k, v, mask = (
+            self.query.with_dense_rows(),
+            inputs["k"].with_dense_rows(),
+            inputs["v"].with_dense_rows(),
+            inputs.get("mask"),
+        )
+        values: list[float] = [q.pointer, k.pointer, v.pointer, out.pointer]
+        values += (lse.pointer if lse else 0, peak.pointer if peak else 0)
+        values += (mask.pointer if mask else 0, sinks.pointer if sinks else 0)
+        if self.is_packed:
+            for view in (inputs["cu_seqlens_q"], inputs["cu_seqlens_k"]):
+                values += (view.pointer, TYPE_CODES[view.dtype], view.strides[0])
+        else:
+            values += (0, 0, 0, 0, 0, 0)
+        values += (*sizes, *strides(q), *strides(k), *strides(v), *strides(out))
+        values += (0 if self.is_packed else heads * queries, queries, *self.visibility)
+        values += (self.scale, self.softcap, *more)
+        mask_dtype, is_capped = mask and mask.dtype, self.softcap > 0
+        kernel = find_kernel(op, q.dtype, dims, mask_dtype, is_capped, current_target())
+        work = batch * max(heads * queries, kv_heads * _FEWEST_ROWS) * keys * (dims[0] + dims[1])
+        return not kernel(get_num_threads() if work > SERIAL_WORK else 1, values)
+
+    def check_offsets(self) -> None:
+        """Say why a kernel refused them, or check them where no kernel ran."""
+        if self.is_packed:
+            for name, tokens in zip(("cu_seqlens_q", "cu_seqlens_k"), self.sizes[3:], strict=True):
+                checks.offset_values(name, self.inputs[name], tokens)
+
+
+def strided_call(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    causal: Any = False,
+    window: Any = None,
+    align: Any = None,
+    layout: Any = "bhld",
+    dtypes: Sequence[str] = FLOAT_DTYPES,
+) -> Call:
+    checks.choice("layout", layout, checks.LAYOUTS)
+    h, t = (1, 2) if layout == "bhld" else (2, 1)
+    query, key, value = checks.operands(q, k, v, layout, dtypes)
+    batch, heads, queries, keys = query.shape[0], query.shape[h], query.shape[t], key.shape[t]
+    checks.head_groups(heads, key.shape[h], value.shape[h], keys, value.shape[t])
+    checks.batch("k", key, batch)
+    checks.batch("v", value, batch)
+    lengths = None if queries == keys else f"there are {queries} queries and {keys} keys"
+    band = checks.band(causal, window, align, lengths)
+    inputs = {"q": query, "k": key, "v": value}
+    mask_strides: Ints = _NO_MASK
+    if mask is not None:
+        inputs["mask"], mask_strides = checks.mask(mask, (batch, heads, queries), keys)
+    return Call(inputs, (h, t), (batch, heads, key.shape[h], queries, keys), mask_strides + band)
+
+
+def packed_call(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    causal: Any,
+    window: Any,
+    align: Any,
+) -> Call:
+    query, key, value = checks.operands(q, k, v, "thd", FLOAT_DTYPES)
+    (queries, heads, _), (keys, kv_heads, _) = query.shape, key.shape
+    checks.head_groups(heads, kv_heads, value.shape[1], keys, value.shape[0])
+    q_offsets = checks.offsets("cu_seqlens_q", cu_seqlens_q)
+    k_offsets = checks.offsets("cu_seqlens_k", cu_seqlens_k)
+    count = q_offsets.shape[0]
+    if k_offsets.shape[0] != count:
+        raise ValueError(
+            f"cu_seqlens_k: got {k_offsets.shape[0]} offsets, expected {count}, as for q"
+        )
+    same = align is not None or (q_offsets.numpy() == k_offsets.numpy()).all()
+    band = checks.band(causal, window, align, None if same else "the two offset arrays differ")
+    inputs = {"q": query, "k": key, "v": value}
+    inputs |= {"cu_seqlens_q": q_offsets, "cu_seqlens_k": k_offsets}
+    return Call(inputs, (1, 0), (count - 1, heads, kv_heads, queries, keys), _NO_MASK + band)

@@ -1,0 +1,130 @@
+"""`quantized_attention`, and what takes a float model there and back."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.arguments import as_rows, operand, run_rows
+from tvm_attn.ops.call import strided_call
+from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.runtime.tensors import View
+from tvm_attn.spec import FLOAT_DTYPES, real_of
+
+Quant = tuple[float, int]  # real = (stored - zero point) * scale
+
+_TOP = 255
+_SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
+
+
+def quantized_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    q_quant: Quant,
+    k_quant: Quant,
+    v_quant: Quant,
+    p_quant: Quant,
+    out_quant: Quant,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    align: str | None = None,
+    scale: float | None = None,
+    layout: str = "bhld",
+    out: Tensor | None = None,
+) -> Tensor:
+    """`attention` from uint8 to uint8, with both products in integers.
+
+    Each `*_quant` is `(scale, zero_point)`: a stored x stands for `(x - zero_point) * scale`. The
+    normalised probabilities are quantized with `p_quant` before they meet V. `calibrate` finds all
+    five.
+    """
+    call = strided_call(q, k, v, mask, causal, None, align, layout, ("uint8",))
+    pairs = {"q": q_quant, "k": k_quant, "v": v_quant, "p": p_quant, "out": out_quant}
+    steps, zeros = zip(*(_checked(f"{x}_quant", pair) for x, pair in pairs.items()), strict=True)
+    call.set_scores(scale)
+    call.scale *= steps[0] * steps[1]
+    largest = call.scale * _TOP * _TOP * call.dims[0]
+    checks.number("the largest score that scale, q_quant and k_quant allow", largest, "float32")
+    inputs, shape = call.inputs, call.out_shape
+    result, written = make_output(out, call.query, shape, "uint8", inputs)
+    if out is not None and mask is not None and inputs["mask"].dtype != "bool":
+        written = call.query.empty(shape, "uint8")  # only the result shows that a mask is bad
+    more = (*zeros, steps[3], steps[3] * steps[2] / steps[4])
+    if 0 not in shape and not call.run("quantized_attention", written, more=more):
+        raise ValueError("mask: got NaN or a score of +inf, expected neither: uint8 has no NaN")
+    return finish(out, result, written, call.query, inputs)
+
+
+def quantize(x: Tensor, quant: Quant) -> Tensor:
+    """The nearest uint8 steps of a float tensor. Ties go to even, and the ends saturate."""
+    return _convert(checks.tensor("x", x, FLOAT_DTYPES), _checked("quant", quant), "uint8")
+
+
+def dequantize(x: Tensor, quant: Quant, dtype: Any = "float32") -> Tensor:
+    """The real values of a uint8 tensor."""
+    source = checks.tensor("x", x, ("uint8",))
+    return _convert(source, _checked("quant", quant), checks.result_dtype(dtype, "uint8"))
+
+
+def calibrate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    align: str | None = None,
+    scale: float | None = None,
+    layout: str = "bhld",
+) -> dict[str, Quant]:
+    """`quantized_attention`'s five pairs, by their names, from a sample of float operands.
+
+    Each pair covers zero and the whole range that its tensor has in the sample.
+    """
+    call = strided_call(q, k, v, mask, causal, None, align, layout)
+    call.set_scores(scale)
+    for name in "qkv":
+        if 0 in (shape := call.inputs[name].shape):
+            raise ValueError(f"{name}: got shape {shape}, expected a sample that is not empty")
+    pairs = {f"{x}_quant": _covering(x, call.inputs[x].numpy()) for x in "qkv"}
+    out = call.query.empty(call.out_shape, call.query.dtype)
+    log_sums, peaks = (call.query.empty(call.lse_shape, call.real) for _ in range(2))
+    call.run("attention", out, log_sums, peaks)
+    # A row's largest probability is one over its sum of weights.
+    seen = log_sums.numpy()[log_sums.numpy() != -np.inf]
+    pairs["p_quant"] = _covering("mask or scale", np.exp(-seen))
+    return pairs | {"out_quant": _covering("the result", out.numpy())}
+
+
+def _covering(name: str, values: np.ndarray) -> Quant:
+    with np.errstate(invalid="ignore"):
+        low, high = float(values.min(initial=0)), float(values.max(initial=0))
+    if not math.isfinite(high - low):
+        raise ValueError(f"{name}: got NaN or infinity, expected a finite sample")
+    step = max(float(np.float32((high - low) / _TOP)), _SMALLEST_SCALE) if high > low else 1.0
+    return step, min(round(-low / step), _TOP)
+
+
+def _checked(name: str, pair: Any) -> Quant:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"{name}: got {pair!r}, expected a pair (scale, zero_point)")
+    step = checks.quantization_step(f"{name}'s scale", pair[0])
+    zero = pair[1].item() if getattr(pair[1], "shape", None) == () else pair[1]
+    return float(np.float32(step)), checks.integer(f"{name}'s zero point", zero, 0, _TOP)
+
+
+def _convert(source: View, quant: Quant, dtype: str) -> Tensor:
+    result = source.empty(source.shape, dtype)
+    if 0 not in source.shape:
+        rows, target = (as_rows(x if x.shape else x.with_axis(0)) for x in (source, result))
+        real = real_of(source.dtype if dtype == "uint8" else dtype)
+        values = (*operand(rows, 1), *operand(target, 1), *target.shape, quant[1], quant[0])
+        if not run_rows("convert", real, math.prod(target.shape), values):
+            raise ValueError("x: got NaN, expected numbers: uint8 has no NaN")
+    return hand_over(result, source, {})
