@@ -1,7 +1,11 @@
 """Compiled attention kernels for NumPy, PyTorch and Hugging Face."""
 
+from tvm_attn import mods
+from tvm_attn.mods import and_masks, or_masks
 from tvm_attn.ops.activation import bias_activation
+from tvm_attn.ops.block_mask import BlockMask, create_block_mask
 from tvm_attn.ops.decode import decode, decode_shared_prefix
+from tvm_attn.ops.flex import flex_attention
 from tvm_attn.ops.forward import attention, varlen_attention
 from tvm_attn.ops.heads import apply_rotary, split_qkv, write_cache
 from tvm_attn.ops.merge import merge_states
@@ -9,19 +13,27 @@ from tvm_attn.ops.padding import remove_padding, restore_padding
 from tvm_attn.ops.quantized import calibrate, dequantize, quantize, quantized_attention
 from tvm_attn.ops.step import decode_step
 from tvm_attn.runtime.threads import get_num_threads, set_num_threads
+from tvm_attn.tracing.values import capture
 
 __version__ = "0.1.0"
 __all__ = [
+    "BlockMask",
+    "and_masks",
     "apply_rotary",
     "attention",
     "bias_activation",
     "calibrate",
+    "capture",
+    "create_block_mask",
     "decode",
     "decode_shared_prefix",
     "decode_step",
     "dequantize",
+    "flex_attention",
     "get_num_threads",
     "merge_states",
+    "mods",
+    "or_masks",
     "quantize",
     "quantized_attention",
     "remove_padding",

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 ENTRY_SYMBOL = "__tvm_ffi_main"
 SCRATCH_SYMBOL = "tvm_attn_scratch_bytes"
-REFUSED = 1
+REFUSED, FAULTED = 1, 2
+SHOWS, HIDES = 1, 2  # the bits of a block's state: a partial block has both
+MOST_POSITIONS = 2**30  # with a mod, so that the difference of two fits 32 bits
 UNBOUNDED = 2**60  # a `left` or `right` that hides nothing and overflows nothing
 TYPE_CODES = {
     dtype: code
@@ -49,6 +51,7 @@ def _tensors(**strides: int) -> list[Parameter]:
 # Every kernel starts with these. `workspace` holds SCRATCH_SYMBOL bytes for each thread, and
 # `shared` is for all of them; both are 64-byte aligned. The caller zeroes `status`. Before it
 # writes any result, a kernel may set it to REFUSED, or to minus the `shared_bytes` that it needs.
+# It sets FAULTED, at any time, if a mod has no value for a visible pair.
 COMMON_PARAMETERS = (
     *_scalars("int64", "threads shared_bytes"),
     *_scalars("pointer", "workspace shared status"),
@@ -64,6 +67,14 @@ _FORWARD = (
     *_strides(q=3, k=3, v=3, out=3, lse=2, mask=4),
     *_scalars("int64", "left right bottom_right"),
     *_scalars("float64", "scale softcap"),
+)
+
+# Captures are 64-bit words, in the order of the program: a number's value, or a table's address,
+# shape and strides. `blocks` has a state for each sequence, head, query block and key block.
+_MODS = (
+    *_scalars("pointer", "score_captures mask_captures"),
+    *_tensors(blocks=3),
+    *_scalars("int64", "query_block key_block"),
 )
 
 # `scale` includes those of q and k. `out_factor` is p's scale times v's, over the output's.
@@ -87,6 +98,7 @@ _DECODE = (
     *_tensors(q=3, out=3, lse=2, mask=4, later=1, earlier=3, earlier_lse=3, sinks=0),
     *_scalars("int64", "heads queries appended partition_size"),
     *_scalars("float64", "scale softcap out_scale"),
+    *_MODS,
 )
 
 # `tokens` counts all of them. Without `offsets`, each sequence has `length`.
@@ -131,6 +143,8 @@ _MERGE = (*_tensors(outs=2, lses=2, out=1, lse=0), *_scalars("int64", "parts row
 PARAMETERS = {
     "attention": _FORWARD,
     "varlen_attention": _FORWARD,
+    "flex_attention": (*_FORWARD, *_MODS, *_scalars("int64", "partition_size")),
+    "sort_blocks": (*_scalars("int64", "batch heads queries keys"), *_MODS),
     "dynamic_attention": _FORWARD,
     "quantized_attention": _QUANTIZED,
     "decode": _DECODE,

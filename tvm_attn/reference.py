@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -34,9 +35,14 @@ def probabilities(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: np.ndarray | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     rounded: Callable[[np.ndarray], np.ndarray] = lambda exact: exact,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """With the lse, and which pairs are seen. `rounded` is applied to scores and probabilities."""
+    """With the lse, and which pairs are seen. `rounded` is applied to scores and probabilities.
+
+    Mods get arrays that broadcast, so they have to be written for NumPy.
+    """
     group = q.shape[1] // max(k.shape[1], 1)
     q, k = (x.astype(np.float64) for x in (q, k.repeat(group, 1)))
     queries, keys = q.shape[2], k.shape[2]
@@ -53,6 +59,11 @@ def probabilities(
         scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
         if softcap is not None:
             scores = softcap * np.tanh(scores / softcap)
+        b, h, _, j = np.indices(scores.shape, sparse=True)
+        if score_mod:
+            scores = np.broadcast_to(score_mod(scores, b, h, position, j), scores.shape) * 1.0
+        if mask_mod:
+            seen = seen & mask_mod(b, h, position, j)
         scores = rounded(scores)
         if mask is not None and mask.dtype == bool:
             seen = seen & mask
@@ -60,6 +71,7 @@ def probabilities(
             bias = mask.astype(np.float64)
             scores, seen = scores + bias, seen & (bias != -np.inf)
         scores = np.where(seen, scores, -np.inf)
+        seen = seen & (scores != -np.inf) if score_mod else seen
 
         sink = -np.inf if sinks is None else sinks.astype(np.float64)[:, None, None]
         peak = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
@@ -101,6 +113,7 @@ def decode(
     **options: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
     out, lse = np.zeros((*q.shape[:3], v_cache.shape[3])), np.zeros(q.shape[:3])
+    mods = {name: options[name] for name in ("score_mod", "mask_mod") if options.get(name)}
     for b, length in enumerate(lengths):
         page, slot = np.full(length, b), np.arange(length)
         if page_table is not None:
@@ -113,10 +126,16 @@ def decode(
         )
         if mask is not None:
             options["mask"] = np.broadcast_to(mask, (*q.shape[:3], mask.shape[-1]))[b, ..., :length]
+        for name, mod in mods.items():
+            options[name] = functools.partial(_in_sequence, mod, b)
         sequence = q[b : b + 1], k.swapaxes(0, 1)[None], v.swapaxes(0, 1)[None]
         out[b], lse[b] = attention(*sequence, causal=True, align="bottom_right", **options)
         lse[b, :, : max(q.shape[2] - length, 0)] = -np.inf
     return out, lse
+
+
+def _in_sequence(mod: Callable[..., Any], b: int, *arguments: np.ndarray) -> Any:
+    return mod(*arguments[:-4], arguments[-4] + b, *arguments[-3:])
 
 
 def rotary(

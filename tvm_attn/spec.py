@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 MAX_HEAD_DIM = 1024
@@ -10,6 +12,7 @@ MAX_HEAD_DIM = 1024
 _FAMILIES = {
     "attention": "forward",
     "varlen_attention": "forward",
+    "flex_attention": "forward",
     "decode": "decode",
     "quantized_attention": "quantized",
     "dynamic_attention": "dynamic",
@@ -55,6 +58,18 @@ def code_tier(tier: str, family: str, dtype: str) -> str:
     return "avx512_vnni" if family in INTEGER_FAMILIES else "avx512"
 
 
+class Instruction(NamedTuple):
+    """One step of a traced mod. Its numbers and tensors are arguments of the call."""
+
+    op: str
+    kind: str  # of its result: "bool", "int" or "float"
+    operands: tuple[int, ...]  # the places of earlier instructions
+    dtype: str = ""  # of the tensor that it loads from, or that it rounds to
+
+
+Program = tuple[Instruction, ...]  # the last instruction gives the result
+
+
 @dataclass(frozen=True)
 class KernelSpec:
     """All that changes a kernel's code. Sizes, strides, bounds and scales are arguments."""
@@ -68,6 +83,8 @@ class KernelSpec:
     softcap: bool = False
     alignment: int = 0  # bytes that every row start is a multiple of; 0 promises nothing
     modelled: bool = False  # the target's schedule in instructions that this CPU has, for tests
+    score_mod: Program = ()
+    mask_mod: Program = ()
 
     @property
     def family(self) -> str:
@@ -87,6 +104,8 @@ class KernelSpec:
         parts += [f"dv{self.value_dim}"] * (self.value_dim != self.head_dim)
         parts += [f"{self.mask}_mask"] * (self.mask is not None)
         parts += ["softcap"] * self.softcap
+        if self.score_mod or self.mask_mod:
+            parts += [f"mod_{zlib.crc32(repr((self.score_mod, self.mask_mod)).encode()):08x}"]
         return "-".join([*parts, self.target, *["modelled"] * self.modelled])
 
     def on_lowest_tier(self) -> KernelSpec:
@@ -94,5 +113,5 @@ class KernelSpec:
 
     def tuned_as(self) -> list[KernelSpec]:
         """The kernels whose records shape this one: `attention` decodes when queries are few."""
-        few_queries = [replace(self, op="decode").on_lowest_tier()] * (self.op == "attention")
-        return [self, *few_queries]
+        splits = self.op in ("attention", "flex_attention")
+        return [self, *[replace(self, op="decode").on_lowest_tier()] * splits]

@@ -17,7 +17,7 @@ from tvm import s_tir, tirx
 
 from tvm_attn.kernels import ir
 from tvm_attn.parameters import SCRATCH_SYMBOL
-from tvm_attn.schedules.x86 import microkernels
+from tvm_attn.schedules.x86 import microkernels, names
 from tvm_attn.schedules.x86.dots import on_x86
 from tvm_attn.schedules.x86.variants import Variant
 from tvm_attn.spec import TIERS, KernelSpec
@@ -49,6 +49,8 @@ def generate(
         own = _flattened(variant, args, scratch, target)
         if body is not None:
             suits = args.queries * args.heads <= variant.most_rows * args.kv_heads
+            if spec.op == "flex_attention" and variant is variants[-2]:  # the widest that splits
+                suits = tirx.any(suits, args.partition_size > 0)
             own = tirx.IfThenElse(suits, own, body)
         body = own
     imports = ["support.ll"]
@@ -63,6 +65,7 @@ def generate(
         _rewrite(tirx.For, lambda loop: _share_out(loop, scratch)),
         tirx.transform.ConvertSSA(),
         tirx.transform.VectorizeLoop(),
+        _rewrite(tirx.Bind, names.seal),
         tirx.transform.UnrollLoop(),
         tirx.transform.ConvertSSA(),
         tirx.transform.AnnotateEntryFunc(),
@@ -81,11 +84,12 @@ def _flattened(
     function = variant.schedule.mod["main"]
     renamed = dict(zip(function.params, vars(args).values(), strict=True))
     scratch.start_variant()
+    concealer = names.Concealer()
     module = _run(
         tvm.IRModule({"main": function}),
         tirx.transform.BindTarget(target.with_host(target)),
         s_tir.transform.LowerInitBlock(),
-        _rewrite(tirx.Bind, _conceal),
+        _rewrite(tirx.Bind, concealer.conceal),
         _rewrite(s_tir.SBlock, scratch.place),
         # The first and the last of these three are slow, and run only where they are needed.
         *[s_tir.transform.PlanAndUpdateBufferAllocationLocation()] * variant.shrinks_sums,
@@ -94,7 +98,7 @@ def _flattened(
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.FlattenBuffer(),
-        _rewrite(tirx.Bind, _reveal),
+        _rewrite((tirx.Bind, tirx.Evaluate), concealer.reveal),
         _rewrite(tirx.For, microkernels.expand),
         _rewrite(tirx.Var, lambda var: renamed.get(var, var)),
     )
@@ -107,24 +111,11 @@ def _run(module: tvm.IRModule, *passes: Any) -> tvm.IRModule:
     return module
 
 
-def _rewrite(kind: type, rewrite: Callable[[Any], Any]) -> Any:
+def _rewrite(kind: type | tuple[type, ...], rewrite: Callable[[Any], Any]) -> Any:
     """A pass that replaces each node of one kind, innermost first."""
     return tirx.transform.Apply(
         lambda function: function.with_body(tvm_ffi.structural_map(function.body, (kind, rewrite)))
     )
-
-
-def _conceal(bind: tirx.Bind) -> tirx.Bind:
-    """TVM would expand every named value in every index, which doubles the compile time."""
-    if isinstance(bind.var.ty, tvm.ir.PrimType):
-        return tirx.Bind(bind.var, tirx.call_extern(ir.dtype_of(bind.var), "concealed", bind.value))
-    return bind
-
-
-def _reveal(bind: tirx.Bind) -> tirx.Bind:
-    if isinstance(bind.var.ty, tvm.ir.PrimType):
-        return tirx.Bind(bind.var, bind.value.args[1])
-    return bind
 
 
 class _Scratch:

@@ -9,6 +9,7 @@ from tvm import s_tir
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.activation import activation
 from tvm_attn.kernels.append import write_cache
+from tvm_attn.kernels.blocks import sort_blocks
 from tvm_attn.kernels.convert import convert
 from tvm_attn.kernels.merge import merge_states
 from tvm_attn.kernels.padding import padding
@@ -51,7 +52,10 @@ def variants(spec: KernelSpec, *decisions: Decisions) -> list[Variant]:
 
 
 def _schedule_rows(spec: KernelSpec, decisions: RowDecisions) -> s_tir.Schedule:
-    body, tiling = _ROW_KERNELS[spec.op], RowTiling(decisions.task_elements)
-    sch = s_tir.Schedule(ir.kernel(spec.op, lambda args: body(args, spec.real, tiling)))
+    if spec.op == "sort_blocks":
+        sch = s_tir.Schedule(sort_blocks(spec))
+    else:
+        body, tiling = _ROW_KERNELS[spec.op], RowTiling(decisions.task_elements)
+        sch = s_tir.Schedule(ir.kernel(spec.op, lambda args: body(args, spec.real, tiling)))
     spread_tasks_and_rows(sch, vector_lanes(spec) * decisions.vectors)
     return sch

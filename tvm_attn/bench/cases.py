@@ -84,19 +84,24 @@ class Attention:
 
     def sample(self, result: np.ndarray) -> np.ndarray:
         """The part of a `[B,H,L,D]` result that is checked: some rows of the last sequence."""
-        return np.array(result[-1:, :, self._rows()])
+        return np.array(result[-1:, :, self.sampled_rows()])
 
     def errors(self, samples: Mapping[Any, np.ndarray]) -> dict[Any, float]:
         """Each sample's error, as a share of what the accuracy rule allows."""
-        (*_, queries, keys, _), rows, data = self.shape, self._rows(), self.operands()
-        seen = np.arange(keys) < self.lengths()[-1]
-        if self.causal:
-            seen = seen & (np.arange(keys) <= rows[:, None] + keys - queries)
+        data, options = self.operands(), self.sample_options()
         operands = self.sample(data.q), data.k[-1:], data.v[-1:]
-        exact, limit = reference.result_and_limit(reference.attention, *operands, mask=seen)
+        exact, limit = reference.result_and_limit(reference.attention, *operands, **options)
         return {name: reference.distance(one, exact) / limit for name, one in samples.items()}
 
-    def _rows(self) -> np.ndarray:
+    def sample_options(self) -> dict[str, Any]:
+        """Those of the definition, for the checked rows alone."""
+        *_, queries, keys, _ = self.shape
+        seen = np.arange(keys) < self.lengths()[-1]
+        if self.causal:
+            seen = seen & (np.arange(keys) <= self.sampled_rows()[:, None] + keys - queries)
+        return {"mask": seen}
+
+    def sampled_rows(self) -> np.ndarray:
         queries = self.shape[3]
         return np.unique(np.linspace(0, queries - 1, _CHECKED_ROWS).astype(np.int64))
 

@@ -17,7 +17,7 @@ from tvm_attn.spec import FLOAT_DTYPES, INTEGER_FAMILIES, MAX_HEAD_DIM, KernelSp
 
 # The kernel that is tuned for each function. Those of one family share its records.
 _TUNED = {
-    **dict.fromkeys(("attention", "varlen_attention"), "attention"),
+    **dict.fromkeys(("attention", "varlen_attention", "flex_attention"), "attention"),
     **dict.fromkeys(("decode", "decode_step", "decode_shared_prefix"), "decode"),
     **dict.fromkeys(("split_qkv", "apply_rotary", "write_cache", "bias_activation"), "rotary"),
     **dict.fromkeys(("merge_states", "remove_padding", "restore_padding"), "rotary"),

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_attn.kernels import ir
+from tvm_attn.kernels.blocks import Blocks
 from tvm_attn.kernels.elements import ELEMENTS
 from tvm_attn.kernels.ir import Expr
+from tvm_attn.kernels.mods import make_mod
 from tvm_attn.kernels.operands import Operand
 from tvm_attn.kernels.scores import make_score
 from tvm_attn.kernels.sources import Packed, Sequence, Strided
@@ -46,6 +48,9 @@ class Call:
         )
         self.mask = make_mask(args, spec.mask, self.real)
         self.score = make_score(args, spec.softcap, self.real)
+        self.score_mod = make_mod(args, "score", spec.score_mod, self.real)
+        self.mask_mod = make_mod(args, "mask", spec.mask_mod, self.real)
+        self.blocks = Blocks(args) if spec.mask_mod else None
         self.group = ir.let("group", ir.quotient(args.heads, args.kv_heads))
         self.source = (Packed if spec.is_packed else Strided)(args, self.group)
         self.task_rows = ir.let("task_rows", self._strips_per_task(most_strips) * tiling.strip)

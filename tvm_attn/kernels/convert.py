@@ -22,7 +22,7 @@ def convert(args: Arguments, real: str, tiling: RowTiling) -> None:
         with ir.when(quantizes):
             assign(nans, 0)
             with ir.loop("column", width) as d:
-                assign(nans, nans | tirx.isnan(x[d]).astype("int32"))
+                assign(nans, nans | ir.is_nan(x[d]).astype("int32"))
             status.refuse(nans != 0)
             with ir.row(width) as d:
                 steps = tirx.min(tirx.max(x[d] / step, ir.like(zero, 0) - zero), 255 - zero)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_attn.kernels.ir import Expr, like
+from tvm_attn.kernels.ir import Expr, is_nan, like
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class BFloat16(Element):
     def narrow(self, value: Expr) -> Expr:
         bits = tirx.reinterpret("uint32", value)
         nearest_even = (bits + like(bits, 0x7FFF) + ((bits >> 16) & like(bits, 1))) >> 16
-        return tirx.Select(tirx.isnan(value), like(bits, 0x7FC0), nearest_even).astype("uint16")
+        return tirx.Select(is_nan(value), like(bits, 0x7FC0), nearest_even).astype("uint16")
 
     def narrow_weight(self, weight: Expr) -> Expr:
         bits = tirx.reinterpret("uint32", weight)
@@ -48,7 +48,7 @@ class Int8(Element):
         """To the nearest step from -127 to 127, ties to even. NaN becomes 0."""
         limit, rounder = like(value, 127), like(value, 1.5 * 2**23)
         clamped = tirx.max(tirx.min(value, limit), -limit)
-        number = tirx.Select(tirx.isnan(value), like(value, 0), clamped)
+        number = tirx.Select(is_nan(value), like(value, 0), clamped)
         # The sum's low bits are the rounded integer.
         return tirx.reinterpret("int32", number + rounder).astype("int8")
 
@@ -60,6 +60,7 @@ ELEMENTS = {
     "bfloat16": BFloat16("uint16", "float32"),
     "int8": Int8("int8", "float32"),
     "uint8": Element("uint8", "int32"),
+    "int16": Element("int16", "int32"),
     "int32": Element("int32", "int32"),
     "int64": Element("int64", "int64"),
     "bool": Element("uint8", "uint8"),

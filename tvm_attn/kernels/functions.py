@@ -47,12 +47,12 @@ def _polynomial(coefficients: tuple[float, ...], x: Expr) -> Expr:
     return value
 
 
-def _split_exp(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """(power, r, series) with e^x = power * (1 + r * series), for x <= 0. NaN stays NaN."""
+def _split_exp(x: Expr, base: float = math.e) -> tuple[Expr, Expr, Expr]:
+    """(power, r, series) with base^x = power * (1 + r * series), for x <= 0. NaN stays NaN."""
     form = _FORMATS[dtype_of(x)]
-    log2e = like(x, math.log2(math.e))
+    log2e = like(x, math.log2(base))
     # At the floor the exponent field is zero, so -inf gives exactly 0.
-    floor = like(x, -form.exponent_bias * math.log(2))
+    floor = like(x, -form.exponent_bias / math.log2(base))
     x = tirx.Select(floor > x, floor, x)
     # Adding this rounds to an integer and leaves the biased exponent in the low bits.
     rounder = like(x, 1.5 * 2.0**form.mantissa_bits + form.exponent_bias)
@@ -68,9 +68,30 @@ def nearest_even(x: Expr) -> Expr:
     return x + rounder - rounder
 
 
-def exp_nonpositive(x: Expr) -> Expr:
-    power, r, series = _split_exp(x)
+def exp_nonpositive(x: Expr, base: float = math.e) -> Expr:
+    power, r, series = _split_exp(x, base)
     return power * (r * series + like(x, 1))
+
+
+def exp(x: Expr, base: float = math.e) -> Expr:
+    small = let("small", exp_nonpositive(let("negative", like(x, 0) - tirx.abs(x)), base))
+    return tirx.Select(x > like(x, 0), like(x, 1) / small, small)
+
+
+def log(x: Expr) -> Expr:
+    """With x = 2^n * m and m near 1, log(m) = 2 atanh((m - 1) / (m + 1))."""
+    real, zero = dtype_of(x), like(x, 0)
+    form, is_tiny = _FORMATS[real], let("is_tiny", x < like(x, 2.0**-100))  # maybe subnormal
+    bits = tirx.reinterpret(form.integer, tirx.Select(is_tiny, x * like(x, 2.0**60), x))
+    lowest = tirx.reinterpret(form.integer, like(x, math.sqrt(0.5)))
+    n = let("n", (bits - lowest) >> form.mantissa_bits)
+    m = let("m", tirx.reinterpret(real, bits - (n << form.mantissa_bits)))
+    s = let("s", (m - like(x, 1)) / (m + like(x, 1)))
+    series = tuple(2 / (2 * k + 1) for k in range(form.mantissa_bits // 5 + 1))
+    power = n.astype("int32").astype(real) - tirx.Select(is_tiny, like(x, 60), zero)
+    value = s * _polynomial(series, let("square", s * s)) + power * like(x, math.log(2))
+    special = tirx.Select(x.equal(zero), like(x, -math.inf), tirx.sqrt(x))  # NaN or infinity
+    return tirx.Select(tirx.all(x > zero, x < like(x, math.inf)), value, special)
 
 
 def tanh(x: Expr) -> Expr:

@@ -18,7 +18,7 @@ Buffer = Any
 Arguments = SimpleNamespace
 repeat_while = T.While
 CALL, ROW, TASK = "call", "row", "task"  # the blocks that `kernel`, `row` and `tasks` make
-WORKER = "tvm_attn_worker"
+WORKER, SEALED = "tvm_attn_worker", "sealed_"  # names that lowering looks for
 
 
 def index(value: Expr) -> Expr:
@@ -32,6 +32,18 @@ def dtype_of(value: Expr) -> str:
 
 def like(value: Expr, constant: float) -> Expr:
     return tirx.const(constant, dtype_of(value))
+
+
+def is_nan(value: Expr) -> Expr:
+    """By its bits: TVM does not vectorise its own test."""
+    bits, infinity = (32, 0x7F8 << 20) if dtype_of(value) == "float32" else (64, 0x7FF << 52)
+    word = tirx.reinterpret(f"int{bits}", value)
+    return (word & like(word, 2 ** (bits - 1) - 1)) > like(word, infinity)
+
+
+def unsigned(value: Expr) -> Expr:
+    """The same bits. TVM would take a cast for a promise that the value is not negative."""
+    return tirx.reinterpret("uint64", value)
 
 
 def quotient(a: Expr, b: Expr) -> Expr:
@@ -52,21 +64,29 @@ def round_up(value: Expr, multiple: int) -> Expr:
     return let("multiples", ceil_div(value, multiple)) * multiple
 
 
+def round_down(value: Expr, multiple: int) -> Expr:
+    return let("multiples", quotient(value, multiple)) * multiple
+
+
 def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
     return tirx.min(tirx.max(value, index(low)), index(high))
 
 
+def _expression(value: Expr) -> Expr:
+    return value.asobject() if hasattr(value, "asobject") else index(value)  # `!=` is lazy
+
+
 def let(name: str, value: Expr) -> Expr:
     """Evaluate `value` once, here."""
-    value = index(value)
+    value = _expression(value)
     return T.Bind(value, var=tirx.Var(name, value.ty))
 
 
 def opaque(name: str, value: Expr) -> Expr:
-    """`let`, for a value whose formula TVM should not reason about: that can take many seconds."""
-    stored = variable(name)
-    assign(stored, index(value))
-    return let(name, stored)
+    """`let`, for a value whose formula TVM should not reason about: that can take many seconds.
+    Lowering removes the call."""
+    value = _expression(value)
+    return let(SEALED + name, tirx.call_extern(dtype_of(value), SEALED, value))
 
 
 def worker() -> Expr:
@@ -97,6 +117,11 @@ def memory(pointer: Expr, dtype: str) -> Buffer:
     """View a pointer as a flat array of unknown length, with no promise of alignment."""
     typed = let(pointer.name + "_data", tirx.reinterpret(T.handle(dtype).ty, pointer))
     return T.decl_buffer((index(2**62),), dtype, data=typed, align=1, layout=None)
+
+
+def memory_at(address: Expr, dtype: str) -> Buffer:
+    """`memory`, for an address that is held as an integer."""
+    return memory(let("pointer", tirx.reinterpret(T.handle().ty, address.astype("uint64"))), dtype)
 
 
 def view(name: str, pointer: Expr, byte_offset: Expr, shape: Sequence[int], dtype: str) -> Buffer:

@@ -99,9 +99,9 @@ class Status:
     def if_clear(self, tasks: Expr) -> Expr:
         return ir.let("tasks", tirx.Select(self.is_clear, tasks, ir.index(0)))
 
-    def refuse(self, condition: Expr) -> None:
+    def refuse(self, condition: Expr, code: int = REFUSED) -> None:
         with ir.when(condition):
-            ir.assign(self._word[ir.index(0)], REFUSED)
+            ir.assign(self._word[ir.index(0)], code)
 
     def refuse_outside(self, value: Expr, low: Expr, high: Expr) -> None:
         value = ir.let("checked", value)

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_attn.kernels import ir
+from tvm_attn.kernels.blocks import Blocks
 from tvm_attn.kernels.cache import CachedKeys, PlainKeys
 from tvm_attn.kernels.elements import ELEMENTS
 from tvm_attn.kernels.ir import Arguments, Expr, assign, let
+from tvm_attn.kernels.mods import make_mod
 from tvm_attn.kernels.operands import Operand, Status, floats, storable
 from tvm_attn.kernels.scores import make_score
 from tvm_attn.kernels.visibility import Band, make_mask
@@ -53,9 +55,12 @@ class SplitCall:
         self.keys = (CachedKeys if self.is_cached else PlainKeys)(args, self.status)
         self.mask = make_mask(args, spec.mask, self.real)
         self.score = make_score(args, spec.softcap, self.real)
+        self.score_mod = make_mod(args, "score", spec.score_mod, self.real)
+        self.mask_mod = make_mod(args, "mask", spec.mask_mod, self.real)
+        self.blocks = Blocks(args) if spec.mask_mod and not self.is_cached else None
         self.group = let("group", ir.quotient(args.heads, args.kv_heads))
         self.rows = let("rows", args.queries * self.group)
-        self.blocks = let("blocks", ir.ceil_div(self.rows, tiling.task_rows))
+        self.row_blocks = let("row_blocks", ir.ceil_div(self.rows, tiling.task_rows))
 
     def head_and_query(self, kv_head: Expr, row: Expr) -> tuple[Expr, Expr]:
         """The heads that share a KV head take turns along the rows."""
@@ -102,7 +107,7 @@ class Partitions:
         most = ir.clamp(ir.quotient(_MOST_PARTIAL_ROWS, call.rows), 1, _MOST_PARTITIONS)
         even = tirx.max(ir.ceil_div(self._span(band), most), ir.index(tiling.partition))
         size = ir.round_up(even, tiling.key_tile)
-        if call.is_cached:
+        if hasattr(call.args, "partition_size"):
             size = tirx.Select(call.args.partition_size > 0, call.args.partition_size, size)
         return let("partition_size", size)
 

@@ -14,7 +14,7 @@ from tvm_attn.kernels.call import Call, Tiling
 from tvm_attn.kernels.forward import Sums
 from tvm_attn.kernels.functions import nearest_even
 from tvm_attn.kernels.integers import IntegerProducts, Steps, Zeros
-from tvm_attn.kernels.ir import Expr, assign, block, let
+from tvm_attn.kernels.ir import Expr, assign, block, is_nan, let
 from tvm_attn.kernels.operands import Operand, Status
 from tvm_attn.kernels.step import Step
 from tvm_attn.kernels.tiles import Rows, Tile, each_task, each_tile
@@ -140,7 +140,7 @@ def _finish(products: _StoredProducts, sums: Sums, status: Status, s: Expr) -> N
     rows, call, args = products.rows, products.call, products.call.args
     if call.mask:  # uint8 has no NaN to pass on
         with ir.loop("row", rows.strip) as i:
-            status.refuse(tirx.isnan(sums.total[s, i]))
+            status.refuse(is_nan(sums.total[s, i]))
     offsets = rows.offsets(call.out, s)
     low, high = (let("bound", (x - args.out_zero).astype("float64")) for x in (0, 255))
     with block("store", rows.strip, call.out.width) as (i, d):

@@ -23,9 +23,9 @@ def split(spec: KernelSpec, tiling: SplitTiling) -> tirx.PrimFunc:
         call = SplitCall(spec, tiling, args)
         partitions = Partitions(call)
         for count, work in ((partitions.count, _attend), (args.batch, _merge)):
-            with ir.tasks(call.status.if_clear(count * args.kv_heads * call.blocks)) as task:
-                head = let("head", ir.quotient(task, call.blocks))
-                first = let("first_row", ir.remainder(task, call.blocks) * tiling.task_rows)
+            with ir.tasks(call.status.if_clear(count * args.kv_heads * call.row_blocks)) as task:
+                head = let("head", ir.quotient(task, call.row_blocks))
+                first = let("first_row", ir.remainder(task, call.row_blocks) * tiling.task_rows)
                 rows = let("count", tirx.min(call.rows - first, ir.index(tiling.task_rows)))
                 n = let("n", ir.quotient(head, args.kv_heads))
                 work(partitions, n, let("kv_head", head - n * args.kv_heads), first, rows)

@@ -13,6 +13,8 @@ from tvm import tirx
 
 from tvm_attn.kernels import ir, softmax
 from tvm_attn.kernels.ir import Expr, assign, block, let
+from tvm_attn.kernels.mods import refuse_poison
+from tvm_attn.kernels.split_mods import SplitMods
 from tvm_attn.kernels.split_tiles import TaskRows, Tile
 from tvm_attn.kernels.visibility import Band, Mask
 
@@ -28,16 +30,28 @@ class Step:
         self.logits = ir.allocate("logits", (tiling.key_tile * self.strip,), self.call.real)
 
     def run(self) -> None:
-        mask, shown, altered = self.call.mask, True, False
+        call, mods = self.call, SplitMods(self.rows, self.top, self.tile, self.band)
+        mask, shown, altered = call.mask, True, False
         if mask:
             entry = functools.partial(self._mask_entry, mask)
             shown, altered = mask.scan(entry, self.strip, self.tile.count)
+        if call.mask_mod:
+            shown = tirx.all(mods.screen(call.mask_mod), shown)
         with ir.when(shown):
             self._multiply_keys()
+            if call.score_mod:
+                mods.score(call.score_mod, self.logits)
+            if call.mask_mod:
+                mods.hide(self.logits)
             if mask:
                 with ir.when(altered):
                     self._apply_mask(mask)
             self._apply_band()
+            if any(mod and mod.can_fault for mod in (call.score_mod, call.mask_mod)):
+                length, logits = self.run_length, self.logits
+                refuse_poison(
+                    call.status, call.real, length, self.groups, lambda n, g: logits[g * length + n]
+                )
             self._multiply_values(self._softmax())
 
     def _multiply_keys(self) -> None:

@@ -9,7 +9,10 @@ from tvm import tirx
 
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let
+from tvm_attn.kernels.mods import refuse_poison
+from tvm_attn.kernels.operands import Status
 from tvm_attn.kernels.products import Products, multiply, whole
+from tvm_attn.kernels.step_mods import BlockScreen, StripMod
 from tvm_attn.kernels.tiles import Tile
 from tvm_attn.kernels.visibility import Mask
 
@@ -24,7 +27,12 @@ class Step:
         self.tiling = tiling = rows.call.tiling
         start = ir.clamp(rows.band.start(rows.first_query(s)) - tile.origin, 0, tiling.key_tile)
         stop = ir.clamp(rows.band.stop(rows.last_query(s)) - tile.origin, 0, tiling.key_tile)
-        self.slot = let("skipped", ir.quotient(start, tiling.key_multiple)) * tiling.key_multiple
+        self._screen = None
+        if self.call.blocks:
+            stop = tirx.min(stop, tile.count)
+            self._screen = BlockScreen(rows, s, tile.origin, let("start", start), let("stop", stop))
+            start, stop = self._screen.start, self._screen.stop
+        self.slot = ir.round_down(start, tiling.key_multiple)
         self.first = let("first_key", tile.origin + self.slot)
         self.count = let("keys", stop - self.slot)
         shown, self._is_masked = True, False
@@ -37,12 +45,30 @@ class Step:
 
     def logits(self) -> Buffer:
         """Indexed by row and key. Hidden pairs, and the padding, have -inf."""
-        logits = self._scores()
-        if self.call.mask:
+        call, logits = self.call, self._scores()
+        if call.score_mod:
+            mod = StripMod(call.score_mod, self.rows, self.s)
+            with ir.loop("key", self.count) as j:
+                at_row = mod.at_key(self.first + j)
+                with call.score_mod.lanes(self.strip) as i:
+                    assign(logits[i, j], at_row(i, score=logits[i, j]).logit())
+        if call.mask:
             with ir.when(self._is_masked):
-                self._apply_mask(self.call.mask, logits)
+                self._apply_mask(call.mask, logits)
+        if self._screen:
+            self._screen.apply(logits, self.slot, self.count)
         self._apply_band(logits)
+        if (may_fault := self._may_fault()) is not False:
+            with ir.when(may_fault):
+                status = Status(call.args)
+                refuse_poison(status, call.real, self.strip, self.count, lambda i, j: logits[i, j])
         return logits
+
+    def _may_fault(self) -> Expr:
+        score_mod, mask_mod = self.call.score_mod, self.call.mask_mod
+        if score_mod and score_mod.can_fault:
+            return True
+        return self._screen.hides if self._screen and mask_mod and mask_mod.can_fault else False
 
     def _mask_entry(self, mask: Mask, i: Expr, j: Expr) -> Expr:
         rows, s = self.rows, self.s

@@ -40,6 +40,11 @@ class Rows:
             advanced = let("advanced", member + (s * self.strip + i + 1 < count).astype("int64"))
             assign(query, query + advanced.equal(call.group).astype("int64"))
             assign(member, tirx.Select(advanced.equal(call.group), ir.index(0), advanced))
+        if call.blocks:
+            self.block_row = ir.allocate("block_row", self.shape, "int64")
+            with ir.loop("strip", self.strips) as s, ir.loop("row", self.strip) as i:
+                row = call.blocks.row(sequence.batch, self.head[s, i], self.query[s, i])
+                assign(self.block_row[s, i], row)
 
     def first_query(self, s: Expr) -> Expr:
         return self.query[s, 0]
@@ -60,8 +65,33 @@ class Rows:
 
     def keys(self) -> tuple[Expr, Expr]:
         """The start and the stop of the keys that any row may see."""
-        last = self.last_query(self.strips - 1)
-        return let("start", self.band.start(self.first_query(0))), let("stop", self.band.stop(last))
+        start = let("start", self.band.start(self.first_query(0)))
+        stop = let("stop", self.band.stop(self.last_query(self.strips - 1)))
+        if not self.call.blocks:
+            return start, stop
+        low, high = ir.variable("lowest"), ir.variable("highest")
+        assign(low, stop)
+        assign(high, 0)
+        with ir.loop("strip", self.strips) as s:
+            shown = self.survey(s, start, stop)
+            with ir.when(shown[0] < shown[1]):
+                assign(low, tirx.min(low, shown[0]))
+                assign(high, tirx.max(high, shown[1]))
+        return let("start", tirx.min(low, high)), let("stop", high)
+
+    def survey(self, s: Expr, start: Expr, stop: Expr) -> tuple[Expr, Expr, Expr]:
+        """What the block mask shows a strip. Its rows mostly share one row of blocks."""
+        blocks, first, last = (
+            self.call.blocks,
+            self.block_row[s, 0],
+            self.block_row[s, self.strip - 1],
+        )
+        assert blocks
+        is_one_head = tirx.any(blocks.states.strides[1].equal(0), self.call.group.equal(1))
+        count = tirx.Select(
+            tirx.all(is_one_head, first.equal(last)), ir.index(1), ir.index(self.strip)
+        )
+        return blocks.survey(lambda i: self.block_row[s, i], let("rows", count), start, stop)
 
 
 @contextmanager

@@ -8,7 +8,8 @@ from typing import Any
 from tvm_attn.ops import checks
 from tvm_attn.ops.checks import Ints
 from tvm_attn.ops.lookup import find_kernel
-from tvm_attn.parameters import TYPE_CODES
+from tvm_attn.ops.mods import Mods
+from tvm_attn.parameters import FAULTED, TYPE_CODES
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.tensors import View
 from tvm_attn.runtime.threads import get_num_threads
@@ -23,6 +24,7 @@ class Call:
     """`axes` are those of heads and tokens, and `sizes` is (B, H, Hkv, L, S)."""
 
     sinks: View | None = None
+    mods: Mods | None = None
 
     def __init__(
         self, inputs: dict[str, View], axes: tuple[int, int], sizes: Ints, visibility: Ints
@@ -77,9 +79,13 @@ class Call:
         values += (0 if self.is_packed else heads * queries, queries, *self.visibility)
         values += (self.scale, self.softcap, *more)
         mask_dtype, is_capped = mask and mask.dtype, self.softcap > 0
-        kernel = find_kernel(op, q.dtype, dims, mask_dtype, is_capped, current_target())
+        programs = self.mods.programs() if self.mods else {}
+        kernel = find_kernel(op, q.dtype, dims, mask_dtype, is_capped, current_target(), **programs)
         work = batch * max(heads * queries, kv_heads * _FEWEST_ROWS) * keys * (dims[0] + dims[1])
-        return not kernel(get_num_threads() if work > SERIAL_WORK else 1, values)
+        status = kernel(get_num_threads() if work > SERIAL_WORK else 1, values)
+        if status == FAULTED and self.mods:
+            raise self.mods.fault()
+        return not status
 
     def check_offsets(self) -> None:
         """Say why a kernel refused them, or check them where no kernel ran."""

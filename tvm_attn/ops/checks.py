@@ -81,6 +81,11 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     return int(value)
 
 
+def partition_size(value: Any) -> int:
+    """As a kernel takes it: 0 lets it choose."""
+    return 0 if value is None else min(integer("partition_size", value, 1), UNBOUNDED)
+
+
 def quantization_step(name: str, value: Any) -> float:
     step = number(name, value, "float32")
     if not np.float32(step) > 0:

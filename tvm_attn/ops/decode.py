@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.forward import Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.lookup import find_kernel
+from tvm_attn.ops.mods import NO_MODS, Mods
 from tvm_attn.ops.results import finish, hand_over, make_output
-from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.parameters import FAULTED
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.tensors import NumpyView, View
 from tvm_attn.runtime.threads import get_num_threads
@@ -42,6 +44,8 @@ def decode(
     return_lse: bool = False,
     out: Tensor | None = None,
     beam_table: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
 ) -> Any:
     """Causal attention of each sequence's last tokens to its cached keys.
 
@@ -54,12 +58,14 @@ def decode(
         k_scale, v_scale: of an int8 cache; they broadcast to its first three axes.
         partition_size: the keys in one task.
         beam_table: `[B,tokens]`; the sequence whose cache holds each token.
+        score_mod, mask_mod: as for `flex_attention`. Their indices are positions in the sequence.
 
     The other arguments are those of `attention`.
     """
     query, cache = open_cache(q, k_cache, v_cache, lengths, page_table, k_scale, v_scale)
     cache.add_beams(beam_table, 0)
-    call = Decoding(cache, query.shape[:3], mask, window, scale, softcap, sinks, partition_size)
+    options = mask, window, scale, softcap, sinks, partition_size, score_mod, mask_mod
+    call = Decoding(cache, query.shape[:3], *options)
     return call.run_for_caller(query, return_lse, out)
 
 
@@ -150,6 +156,8 @@ class Decoding:
         softcap: Any,
         sinks: Any,
         partition_size: Any,
+        score_mod: Any = None,
+        mask_mod: Any = None,
     ) -> None:
         self.cache, self.rows, self.real = cache, rows, real_of(cache.dtype)
         self.mask = self.sinks = self.mask_strides = None
@@ -165,15 +173,15 @@ class Decoding:
         )
         if sinks is not None:
             cache.inputs["sinks"], self.sinks = checks.sinks(sinks, rows[1])
-        self.partition_size = 0
-        if partition_size is not None:
-            self.partition_size = min(
-                checks.integer("partition_size", partition_size, 1), UNBOUNDED
-            )
+        self.partition_size, self.mods = checks.partition_size(partition_size), None
+        if score_mod is not None or mask_mod is not None:
+            extents = (*rows, cache.capacity)
+            self.mods = Mods(cache.inputs, self.real, extents, score_mod, mask_mod)
+        programs = self.mods.programs() if self.mods else {}
         # Found now, so that a step that cannot compile has not yet written.
         mask_dtype, capped = self.mask and self.mask.dtype, self.softcap > 0
         self.kernel = find_kernel(
-            "decode", cache.dtype, cache.dims, mask_dtype, capped, current_target()
+            "decode", cache.dtype, cache.dims, mask_dtype, capped, current_target(), **programs
         )
 
     def run_for_caller(self, query: View, return_lse: Any, out: Any) -> Any:
@@ -201,8 +209,12 @@ class Decoding:
             *operand(self.sinks, 0),
             *(heads, queries, self.appended, self.partition_size),
             *(self.scale, self.softcap, self.out_scale),
+            *(self.mods.values() if self.mods else NO_MODS),
         )
         rows = batch * max(heads * queries, cache.kv_heads * _FEWEST_ROWS)
         is_large = rows * cache.capacity * sum(cache.dims) > SERIAL_WORK
-        if self.kernel(get_num_threads() if is_large else 1, values):
+        status = self.kernel(get_num_threads() if is_large else 1, values)
+        if status == FAULTED and self.mods:
+            raise self.mods.fault()
+        if status:
             refusals.explain_read(cache, queries, self.appended)

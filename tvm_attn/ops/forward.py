@@ -6,6 +6,7 @@ from typing import Any
 
 from tvm_attn.ops import checks
 from tvm_attn.ops.call import Call, packed_call, strided_call
+from tvm_attn.ops.checks import Ints
 from tvm_attn.ops.results import finish, hand_over, make_output
 
 Tensor = Any
@@ -99,11 +100,13 @@ def _quantizing_op(call: Call, quantize: Any) -> str:
     return "dynamic_attention" if queries * heads > _MOST_FLOAT_ROWS * kv_heads else "attention"
 
 
-def run_for_caller(call: Call, op: str, return_lse: Any, out: Tensor | None) -> Any:
+def run_for_caller(
+    call: Call, op: str, return_lse: Any, out: Tensor | None, more: Ints = ()
+) -> Any:
     query, inputs, shape = call.query, call.inputs, call.out_shape
     lse = query.empty(call.lse_shape, call.real) if checks.flag("return_lse", return_lse) else None
     result, written = make_output(out, query, shape, query.dtype, inputs)
-    if 0 in shape or not call.run(op, written, lse):
+    if 0 in shape or not call.run(op, written, lse, None, more):
         call.check_offsets()
     output = finish(out, result, written, query, inputs)
     return (output, hand_over(lse, query, inputs)) if lse else output

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
+from typing import Any
 
 from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime.cpu import Target
@@ -18,10 +19,18 @@ _loaded: dict[KernelSpec, Kernel] = {}
 
 @functools.cache
 def find_kernel(
-    op: str, dtype: str, dims: tuple[int, int], mask: str | None, softcap: bool, target: Target
+    op: str,
+    dtype: str,
+    dims: tuple[int, int],
+    mask: str | None,
+    softcap: bool,
+    target: Target,
+    **more: Any,
 ) -> Kernel:
     """Keyed on plain values, because building a spec would take a tenth of a call's overhead."""
-    spec = KernelSpec(op, dtype, *dims, target.tier, mask, softcap, modelled=target.modelled)
+    spec = KernelSpec(
+        op, dtype, *dims, target.tier, mask, softcap, modelled=target.modelled, **more
+    )
     spec = spec.on_lowest_tier()
     with _lock:  # so that threads that all miss compile once
         if spec not in _loaded:

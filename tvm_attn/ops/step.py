@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,8 @@ def decode_step(
     out: Tensor | None = None,
     qkv_scale: Tensor | None = None,
     out_scale: float | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
 ) -> Any:
     """Add the bias, rotate q and k, append k and v to the cache, and attend. Returns `[B,H,D]`.
 
@@ -73,7 +76,8 @@ def decode_step(
     cache.add_beams(beam_table, 1)
     projection = Projection(inputs, "qkv", fused.shape[1:], qkv_scale, qkv_bias, "qkv_bias")
     rotary = Rotary(inputs, (cos, sin), rope, positions, (batch,), width, counted)
-    call = Decoding(cache, (batch, heads, 1), mask, window, scale, softcap, sinks, partition_size)
+    options = mask, window, scale, softcap, sinks, partition_size, score_mod, mask_mod
+    call = Decoding(cache, (batch, heads, 1), *options)
     call.appended = 1
     if out_scale is not None:
         dtype, call.out_scale = "int8", checks.output_step(out_scale, dtype)

@@ -1,0 +1,44 @@
+"""`flex_attention`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.block_mask import open_block_mask
+from tvm_attn.ops.call import strided_call
+from tvm_attn.ops.forward import Tensor, run_for_caller
+from tvm_attn.ops.mods import Mods
+
+
+def flex_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    score_mod: Callable[..., Any] | None = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    partition_size: int | None = None,
+    return_lse: bool = False,
+    enable_gqa: bool = True,
+) -> Any:
+    """`attention`, with functions of your own compiled into the kernel.
+
+    Args:
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)` gives a pair's logit.
+        block_mask: from `create_block_mask`, here or in PyTorch.
+        partition_size: split the keys into tasks of so many. Few queries do so by themselves.
+        enable_gqa: for callers of PyTorch's function. Grouped heads always work.
+    """
+    call = strided_call(q, k, v)
+    call.set_scores(scale)
+    checks.flag("enable_gqa", enable_gqa)
+    batch, heads, _, queries, keys = call.sizes
+    scores = (batch, heads, queries, keys)
+    call.mods = mods = Mods(call.inputs, call.real, scores, score_mod)
+    if block_mask is not None:
+        mods.set_mask(*open_block_mask(block_mask, scores, call.real, mods.is_torch))
+    more = (*mods.values(), checks.partition_size(partition_size))
+    return run_for_caller(call, "flex_attention", return_lse, None, more)

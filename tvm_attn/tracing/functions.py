@@ -1,0 +1,169 @@
+"""The functions that a mod may use, by their names in torch, NumPy and Python's operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tvm_attn.tracing.graph import (
+    Node,
+    TraceError,
+    as_kind,
+    cast,
+    comparison,
+    node,
+    operation,
+    power,
+    where,
+)
+
+Function = Callable[..., Node]
+
+add, mul = operation("add", 2, "bool", "or"), operation("mul", 2, "bool", "and")
+minimum, maximum = operation("min", 2, "bool", "and"), operation("max", 2, "bool", "or")
+sub, floor_divide, remainder = (operation(op, 2, "int") for op in ("sub", "floordiv", "mod"))
+negative, absolute = (operation(op, 1, "int") for op in ("neg", "abs"))
+true_divide, less, greater = operation("div", 2, "float"), comparison("lt"), comparison("lt", True)
+exp, log, sqrt, tanh, sigmoid, cdf = (
+    operation(op, 1, "float") for op in ("exp", "log", "sqrt", "tanh", "sigmoid", "cdf")
+)
+
+
+def _logical(op: str, count: int) -> Function:
+    return lambda *values: operation(op, count, "bool")(*(as_kind(x, "bool") for x in values))
+
+
+def _rounding(op: str) -> Function:
+    return lambda x: Node(op, "float", node(x)) if node(x).kind == "float" else node(x)
+
+
+def _sign(x: Any) -> Node:
+    return as_kind(sub(greater(x, 0), less(x, 0)), node(x).kind)
+
+
+def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Node:
+    if rounding_mode == "trunc":
+        return mul(floor_divide(absolute(a), absolute(b)), mul(_sign(a), _sign(b)))
+    if rounding_mode not in (None, "floor"):
+        raise TypeError(f"rounding_mode is {rounding_mode!r}")
+    return (floor_divide if rounding_mode else true_divide)(a, b)
+
+
+def _clamp(x: Any, min: Any = None, max: Any = None, a_min: Any = None, a_max: Any = None) -> Node:
+    for bound, limit in ((min, maximum), (a_min, maximum), (max, minimum), (a_max, minimum)):
+        x = x if bound is None else limit(x, bound)
+    return node(x)
+
+
+def _gelu(x: Any, approximate: str = "none") -> Node:
+    if approximate == "none":
+        return mul(x, cdf(x))
+    return mul(x, sigmoid(mul(add(x, mul(power(x, 3), 0.044715)), math.sqrt(8 / math.pi))))
+
+
+def _dtype_name(dtype: Any) -> str:
+    for kind, name in ((bool, "bool"), (int, "int64"), (float, "float64")):
+        if dtype is kind:
+            return name
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    return {"float": "float64", "int": "int64"}.get(name, name)
+
+
+def _to(x: Any, *targets: Any, dtype: Any = None, **placement: Any) -> Node:
+    """`Tensor.to` also takes a device, or a tensor to be like."""
+    for target in (*targets, dtype):
+        target = target if isinstance(target, type) else getattr(target, "dtype", target)
+        if target is not None and _dtype_name(target) != "cpu":
+            x = cast(x, _dtype_name(target))
+    return node(x)
+
+
+def _filled(like: Any, fill_value: Any, dtype: Any = None, **placement: Any) -> Node:
+    return _to(fill_value, dtype) if dtype else as_kind(fill_value, node(like).kind)
+
+
+def _new(fill: bool) -> Function:
+    return lambda like, size=(), **options: _filled(like, fill, **options)
+
+
+def _casting(dtype: str) -> Function:
+    return lambda x: cast(x, dtype)
+
+
+_BY_NAMES: dict[str, Function] = {
+    "add": add,
+    "sub subtract": sub,
+    "mul multiply": mul,
+    "div divide truediv true_divide": _divide,
+    "floordiv floor_divide": floor_divide,
+    "mod remainder": remainder,
+    "pow power": power,
+    "square": lambda x: power(x, 2),
+    "reciprocal": lambda x: true_divide(1, x),
+    "neg negative": negative,
+    "pos positive clone contiguous": node,
+    "abs absolute fabs": absolute,
+    "sign": _sign,
+    "minimum min": minimum,
+    "maximum max": maximum,
+    "clamp clip": _clamp,
+    "clamp_min": lambda x, min: maximum(x, min),
+    "clamp_max": lambda x, max: minimum(x, max),
+    "lt less": less,
+    "gt greater": greater,
+    "le less_equal": comparison("le"),
+    "ge greater_equal": comparison("le", swaps=True),
+    "eq equal": comparison("eq"),
+    "ne not_equal": comparison("ne"),
+    "isnan": lambda x: comparison("ne")(x, x),
+    **{f"{op} bitwise_{op}": operation(op, 2, "bool") for op in ("and", "or", "xor")},
+    **{f"logical_{op}": _logical(op, 2) for op in ("and", "or", "xor")},
+    "invert bitwise_not": operation("not", 1, "bool"),
+    "logical_not": _logical("not", 1),
+    "lshift left_shift bitwise_left_shift": operation("shl", 2, "int"),
+    "rshift right_shift bitwise_right_shift": operation("shr", 2, "int"),
+    "where": where,
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "exp": exp,
+    "log": log,
+    "log2": lambda x: true_divide(log(x), math.log(2)),
+    "sqrt": sqrt,
+    "rsqrt": lambda x: true_divide(1, sqrt(x)),
+    "tanh": tanh,
+    "sigmoid expit": sigmoid,
+    **{op: operation(op, 1, "float") for op in ("exp2", "log1p", "sin", "cos")},
+    "relu": lambda x, inplace=False: where(less(x, 0), 0, x),
+    "silu": lambda x, inplace=False: mul(x, sigmoid(x)),
+    "gelu": _gelu,
+    **{op: _rounding(op) for op in ("floor", "ceil", "trunc")},
+    "round rint": _rounding("round"),
+    "to astype type type_as": _to,
+    **{x: _casting(x) for x in ("bool", "bfloat16")},
+    **{x: _casting(f"float{bits}") for x, bits in (("half", 16), ("float", 32), ("double", 64))},
+    **{x: _casting(f"int{bits}") for x, bits in (("short", 16), ("int", 32), ("long", 64))},
+    "new_ones ones_like": _new(True),
+    "new_zeros zeros_like": _new(False),
+    "full_like": _filled,
+    "new_full": lambda like, size, fill_value, **options: _filled(like, fill_value, **options),
+}
+FUNCTIONS = {name: function for names, function in _BY_NAMES.items() for name in names.split()}
+
+
+def unknown(name: str) -> TraceError:
+    return TraceError(
+        f"got a call of {name}, which cannot be compiled; expected operators and elementwise "
+        "functions such as where, abs, minimum, clamp, exp, log and tanh. For anything else, "
+        "compute a tensor beforehand and index it"
+    )
+
+
+def call(name: str, *arguments: Any, **options: Any) -> Node:
+    if name not in FUNCTIONS:
+        raise unknown(name)
+    try:
+        return FUNCTIONS[name](*arguments, **options)
+    except TraceError:
+        raise
+    except TypeError as error:
+        raise TraceError(f"got a form of {name} that cannot be compiled ({error})") from None

@@ -1,0 +1,92 @@
+"""A traced mod: the program that names its kernel, and the values that the kernel reads."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from tvm_attn.runtime.tensors import NumpyView, View
+from tvm_attn.spec import Instruction, Program
+from tvm_attn.tracing import graph, values
+from tvm_attn.tracing.graph import Node, TraceError
+
+_POSITIONS = [values.Traced(Node(name, "int")) for name in "bhij"]
+_SCORE = values.Traced(Node("score", "float"))
+_NOTHING = NumpyView(np.zeros(1))  # what a table with no elements reads, before it is refused
+
+
+class ModIndexError(ValueError, IndexError):
+    """A mod indexed outside a tensor, or divided an integer by zero, for a visible pair."""
+
+
+class Mod:
+    """`captures` has the value of each number, and the table of each load, in program order."""
+
+    def __init__(self, name: str, program: Program, captures: list[Any]) -> None:
+        self.name, self.program, self.captures = name, program, captures
+        self.tables = [x for x in captures if isinstance(x, View)]
+        words: list[float] = []
+        for x in captures:
+            words += _describe(x) if isinstance(x, View) else (x,)
+        form = "".join("d" if type(x) is float else "q" for x in words)
+        self.words = NumpyView(np.frombuffer(struct.pack(form + "x", *words), np.uint8))
+
+    def inputs(self) -> dict[str, View]:
+        return {f"{self.name}'s tensor {n + 1}": x for n, x in enumerate(self.tables)}
+
+    def possible_faults(self) -> list[str]:
+        shapes = ", ".join(dict.fromkeys(str(table.shape) for table in self.tables if table.shape))
+        faults = [f"an index outside a captured tensor, of shape {shapes}"] * bool(shapes)
+        divides = any(x.op in ("floordiv", "mod") and x.kind == "int" for x in self.program)
+        return faults + ["an integer division by zero"] * divides
+
+
+def _describe(table: View) -> list[int]:
+    pointer = (_NOTHING if 0 in table.shape else table).pointer
+    return [pointer, *table.shape, *table.strides]
+
+
+def trace(name: str, function: Any, real: str, is_torch: bool) -> Mod:
+    """`name` is "score_mod" or "mask_mod"."""
+    if not callable(function):
+        raise TypeError(f"{name}: got {type(function).__name__}, expected a function")
+    token = values.dialect.set((real, is_torch))
+    try:
+        if name == "score_mod":
+            result = graph.as_kind(function(_SCORE, *_POSITIONS), "float")
+        elif (result := graph.node(function(*_POSITIONS))).kind != "bool":
+            raise TraceError(f"got a result of kind {result.kind}, expected a bool")
+    except TraceError as error:
+        raise TypeError(f"{name}: {error}").with_traceback(error.__traceback__) from None
+    finally:
+        values.dialect.reset(token)
+    return Mod(name, *_in_order(result))
+
+
+def _in_order(result: Node) -> tuple[Program, list[Any]]:
+    """Numbers are never merged, or the program would change with their values."""
+    places: dict[Node, int] = {}
+    program: list[Instruction] = []
+    captures = []
+    stack = [result]
+    while stack:
+        node = stack[-1]
+        if waiting := [x for x in node.operands if x not in places]:
+            stack += waiting
+        elif stack.pop() not in places:
+            dtype = node.detail if node.op == "narrow" else ""
+            if node.op in ("number", "load"):
+                captures.append(node.detail)
+                dtype = node.detail.dtype if node.op == "load" else ""
+            operands = tuple(places[x] for x in node.operands)
+            places[node] = len(program)
+            program.append(Instruction(node.op, node.kind, operands, dtype))
+    return tuple(program), captures
+
+
+def fault(*mods: Mod | None) -> ModIndexError:
+    causes = [(x.name, faults) for x in mods if x and (faults := x.possible_faults())]
+    got = "; or ".join(f"{name}: got {' or '.join(faults)}" for name, faults in causes)
+    return ModIndexError(f"{got}, for a visible pair; expected a value for every such pair")
