@@ -93,28 +93,29 @@ def test_tracers_and_transforms_see_the_operator():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_gradient_is_an_error(compiled):
+def test_gradients_are_pytorchs(compiled):
     function = scaled_dot_product_attention
     if compiled:
         function = torch.compile(function, backend="aot_eager", fullgraph=True)
-    q, k, v = inputs()
-    out = function(q, k.requires_grad_(), v)
-    torch.testing.assert_close(out, F.scaled_dot_product_attention(q, k, v))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
+    tensors = [x.requires_grad_() for x in (*inputs(k=(1, 1, 13)), randn(9, 13))]
+    ours, theirs = (
+        torch.autograd.grad(one(*tensors).square().sum(), tensors)
+        for one in (function, F.scaled_dot_product_attention)
+    )
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-5)
 
 
-def test_function_transforms_get_no_derivative_either():
+def test_function_transforms_get_no_derivative():
     q, k, v = inputs()
     for transform in (torch.func.grad, torch.func.jacfwd):
-        with pytest.raises(NotImplementedError, match="no backward pass"):
+        with pytest.raises(NotImplementedError, match="use backward"):
             transform(lambda s: scaled_dot_product_attention(q * s, k, v).sum())(torch.tensor(1.0))
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_what_cannot_work_says_so():
     def layer(q, k, v):
-        return tvm_attn.attention(q, k, v)
+        return tvm_attn.attention_probabilities(q, k)
 
     for trace in (make_fx(layer), lambda *tensors: torch.jit.trace(layer, tensors)):
         with pytest.raises(TypeError, match="q: got a tensor that is being traced"):
@@ -126,8 +127,3 @@ def test_what_cannot_work_says_so():
 
 def test_meta_tensors_give_the_shape():
     assert scaled_dot_product_attention(*(x.to("meta") for x in inputs())).shape == (2, 4, 9, 32)
-
-
-def test_dropout_is_refused():
-    with pytest.raises(NotImplementedError, match="dropout_p"):
-        scaled_dot_product_attention(*inputs(), dropout_p=0.1)

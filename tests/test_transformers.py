@@ -10,6 +10,7 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import tvm_attn.transformers
+from tests.support import ROOT
 from tvm_attn.ops import forward
 from tvm_attn.transformers import InPlaceCache
 
@@ -64,6 +65,53 @@ def assert_same_generation(models, inputs, cache=None, **options):
     assert torch.equal(ours.sequences, eager.sequences)
     torch.testing.assert_close(ours.logits, eager.logits, atol=1e-3, rtol=1e-4)
     return ours.sequences
+
+
+@pytest.mark.hub
+def test_fine_tuning_follows_sdpa():
+    name, text = "distilbert/distilgpt2", " ".join((ROOT / "LICENSE").read_text().split())
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
+    no_dropout, losses = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0), []
+    for implementation in ("tvm_attn", "sdpa"):
+        model = AutoModelForCausalLM.from_pretrained(
+            name, attn_implementation=implementation, **no_dropout
+        ).train()
+        optimizer = torch.optim.AdamW(model.transformer.h.parameters(), 1e-4, fused=True)
+        model.transformer.wte.requires_grad_(False)  # most of the time would go there
+        for batch in tokens[: 20 * 64].view(20, 1, 64):
+            with torch.enable_grad():
+                loss = model(batch, labels=batch).loss
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+    assert losses[:20] == pytest.approx(losses[20:], abs=1e-3)
+
+
+def test_output_attentions():
+    ours, eager = (
+        model(**padded_tokens(), output_attentions=True).attentions
+        for model in untrained(AutoModel, "llama", **SMALL)
+    )
+    assert len(ours) == 2
+    for one, other in zip(ours, eager, strict=True):  # eager lets padding attend
+        torch.testing.assert_close(one[:, :, 19:], other[:, :, 19:])
+
+
+def test_a_position_bias_learns_and_dropout_drops():
+    settings = {"vocab_size": 99, "d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 1}
+    models, gradients = (
+        untrained(transformers.AutoModelForTextEncoding, "t5", **settings, num_heads=2),
+        [],
+    )
+    for model in models:
+        with torch.enable_grad():
+            model(**padded_tokens()).last_hidden_state[..., 0].sum().backward()
+        layer = model.encoder.block[0].layer[0].SelfAttention
+        gradients.append(layer.relative_attention_bias.weight.grad)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    model = untrained(AutoModel, "llama", **SMALL, attention_dropout=0.5)[0].train()
+    assert not torch.equal(*(model(**padded_tokens()).last_hidden_state for _ in range(2)))
 
 
 @pytest.mark.hub

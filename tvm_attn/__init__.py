@@ -3,13 +3,22 @@
 from tvm_attn import mods
 from tvm_attn.mods import and_masks, or_masks
 from tvm_attn.ops.activation import bias_activation
+from tvm_attn.ops.backward import attention_backward, varlen_attention_backward
 from tvm_attn.ops.block_mask import BlockMask, create_block_mask
 from tvm_attn.ops.decode import decode, decode_shared_prefix
 from tvm_attn.ops.flex import flex_attention
 from tvm_attn.ops.forward import attention, varlen_attention
 from tvm_attn.ops.heads import apply_rotary, split_qkv, write_cache
+from tvm_attn.ops.layer import (
+    Projections,
+    multi_head_attention,
+    project_kv,
+    projected_attention,
+    projected_attention_backward,
+)
 from tvm_attn.ops.merge import merge_states
 from tvm_attn.ops.padding import remove_padding, restore_padding
+from tvm_attn.ops.probabilities import attention_probabilities
 from tvm_attn.ops.quantized import calibrate, dequantize, quantize, quantized_attention
 from tvm_attn.ops.step import decode_step
 from tvm_attn.runtime.threads import get_num_threads, set_num_threads
@@ -18,9 +27,12 @@ from tvm_attn.tracing.values import capture
 __version__ = "0.1.0"
 __all__ = [
     "BlockMask",
+    "Projections",
     "and_masks",
     "apply_rotary",
     "attention",
+    "attention_backward",
+    "attention_probabilities",
     "bias_activation",
     "calibrate",
     "capture",
@@ -33,7 +45,11 @@ __all__ = [
     "get_num_threads",
     "merge_states",
     "mods",
+    "multi_head_attention",
     "or_masks",
+    "project_kv",
+    "projected_attention",
+    "projected_attention_backward",
     "quantize",
     "quantized_attention",
     "remove_padding",
@@ -41,5 +57,6 @@ __all__ = [
     "set_num_threads",
     "split_qkv",
     "varlen_attention",
+    "varlen_attention_backward",
     "write_cache",
 ]

@@ -16,6 +16,8 @@ TYPE_CODES = {
         ("float32", "bfloat16", "float16", "float64", "int8", "int32", "int64", "bool", "uint8")
     )
 }
+# When a backward task waits for the one before: to add its sums, to start a tile, or to start.
+TAKES_TURNS = {"sums": 0, "tile": 1, "task": 2}
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
 
 
@@ -60,13 +62,14 @@ COMMON_PARAMETERS = (
 # Operands are indexed by sequence, head and token. `sinks` is float64. Packed operands have a
 # first stride of 0, and `queries` and `keys` then count all tokens. Position p sees the keys from
 # p - left to p + right. With `peak`, a row's largest logit goes there and is left out of its lse.
+# Dropout keeps a pair if its random int32 reaches the threshold.
 _FORWARD = (
     *_scalars("pointer", "q k v out lse peak mask sinks"),
     *_tensors(q_offsets=1, k_offsets=1),
     *_scalars("int64", "batch heads kv_heads queries keys"),
     *_strides(q=3, k=3, v=3, out=3, lse=2, mask=4),
-    *_scalars("int64", "left right bottom_right"),
-    *_scalars("float64", "scale softcap"),
+    *_scalars("int64", "left right bottom_right seed drop_threshold"),
+    *_scalars("float64", "keep_gain scale softcap"),
 )
 
 # Captures are 64-bit words, in the order of the program: a number's value, or a table's address,
@@ -75,6 +78,22 @@ _MODS = (
     *_scalars("pointer", "score_captures mask_captures"),
     *_tensors(blocks=3),
     *_scalars("int64", "query_block key_block"),
+)
+
+# `out`, `lse` and `peak` are inputs here. `dlse` and `delta` have the strides of `lse`. The kernel
+# adds to `dmask`, and to a dense tensor at each load's address in `table_gradients`, unless 0.
+_BACKWARD = (
+    *_FORWARD,
+    *_MODS,
+    *_tensors(dout=3, dq=3, dk=3, dv=3, dmask=4),
+    *_scalars("pointer", "dlse delta table_gradients"),
+    *_scalars("int64", "shares_batch shares_heads takes_turns"),
+)
+
+# `terms` is the width of x and of w.
+_LINEAR = (
+    *_tensors(x=2, w=2, out=1, bias=0),
+    *_scalars("int64", "rows columns terms accumulates"),
 )
 
 # `scale` includes those of q and k. `out_factor` is p's scale times v's, over the output's.
@@ -145,6 +164,10 @@ PARAMETERS = {
     "varlen_attention": _FORWARD,
     "flex_attention": (*_FORWARD, *_MODS, *_scalars("int64", "partition_size")),
     "sort_blocks": (*_scalars("int64", "batch heads queries keys"), *_MODS),
+    "attention_backward": _BACKWARD,
+    "varlen_attention_backward": _BACKWARD,
+    "probabilities": _FORWARD,
+    "linear": _LINEAR,
     "dynamic_attention": _FORWARD,
     "quantized_attention": _QUANTIZED,
     "decode": _DECODE,

@@ -59,7 +59,7 @@ def probabilities(
         scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
         if softcap is not None:
             scores = softcap * np.tanh(scores / softcap)
-        b, h, _, j = np.indices(scores.shape, sparse=True)
+        b, h, _, j = np.ix_(*map(range, scores.shape))
         if score_mod:
             scores = np.broadcast_to(score_mod(scores, b, h, position, j), scores.shape) * 1.0
         if mask_mod:
@@ -80,6 +80,40 @@ def probabilities(
         total = weights.sum(-1, keepdims=True) + np.exp(sink - peak)
         p = np.where(seen.any(-1, keepdims=True), rounded(weights / total), 0)
         return p, (peak + np.log(total))[..., 0], seen
+
+
+def attention_backward(
+    dout: np.ndarray,
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    *,
+    dlse: Any = 0,
+    kept: Any = 1,
+    **options: Any,
+) -> list[np.ndarray]:
+    """dq, dk and dv. `kept` is dropout's factor for each pair."""
+    rounded, group = options.get("rounded", lambda exact: exact), q.shape[1] // k.shape[1]
+    p, lse, _ = probabilities(q, k, **options)
+    scale = q.shape[3] ** -0.5 if options.get("scale") is None else options["scale"]
+    dout, q, keys, values = (
+        x.astype(np.float64) for x in (dout, q, k.repeat(group, 1), v.repeat(group, 1))
+    )
+    dp = rounded(dout @ values.swapaxes(2, 3)) * kept
+    ds = p * (dp - (p * dp).sum(-1, keepdims=True) + np.broadcast_to(dlse, lse.shape)[..., None])
+    if cap := options.get("softcap"):
+        ds /= np.cosh(q @ keys.swapaxes(2, 3) * scale / cap) ** 2
+    ds = rounded(ds) * scale
+
+    def shared(gradient: np.ndarray, like: np.ndarray) -> np.ndarray:
+        total = gradient.reshape(len(q), like.shape[1], group, *like.shape[2:]).sum(2)
+        return total if len(like) == len(q) else total.sum(0, keepdims=True)
+
+    return [
+        ds @ keys,
+        shared(ds.swapaxes(2, 3) @ q, k),
+        shared((p * kept).swapaxes(2, 3) @ dout, v),
+    ]
 
 
 def varlen_attention(
@@ -199,10 +233,21 @@ def result_and_limit(
     In 16 bits that is twice the error of eager attention with its scores and probabilities rounded
     to the dtype, plus one rounding of the output. Otherwise it is a share of the largest output.
     """
-    dtype = operands[0].dtype
-    exact, _ = definition(*operands, **options)
-    largest = float(np.abs(exact[np.isfinite(exact)]).max(initial=0))
+    return results_and_limits(lambda *x, **y: definition(*x, **y)[:1], *operands, **options)[0]
+
+
+def results_and_limits(
+    definition: Callable[..., Any], *operands: np.ndarray, **options: Any
+) -> list[tuple[np.ndarray, float]]:
+    """`result_and_limit` for each of a definition's results."""
+    dtype, results = operands[0].dtype, definition(*operands, **options)
+    largest = [float(np.abs(x[np.isfinite(x)]).max(initial=0)) for x in results]
     if dtype.name in _RELATIVE_ERROR:
-        return exact, _RELATIVE_ERROR[dtype.name] * largest
-    eager, _ = definition(*operands, **options, rounded=lambda x: x.astype(dtype).astype(float))
-    return exact, 2 * distance(eager, exact) + _ROUNDING[dtype.name] * largest
+        return [
+            (x, _RELATIVE_ERROR[dtype.name] * top) for x, top in zip(results, largest, strict=True)
+        ]
+    eager = definition(*operands, **options, rounded=lambda x: x.astype(dtype).astype(float))
+    return [
+        (exact, 2 * distance(rough, exact) + _ROUNDING[dtype.name] * top)
+        for exact, rough, top in zip(results, eager, largest, strict=True)
+    ]

@@ -13,6 +13,10 @@ _FAMILIES = {
     "attention": "forward",
     "varlen_attention": "forward",
     "flex_attention": "forward",
+    "attention_backward": "backward",
+    "varlen_attention_backward": "backward",
+    "probabilities": "backward",
+    "linear": "backward",
     "decode": "decode",
     "quantized_attention": "quantized",
     "dynamic_attention": "dynamic",
@@ -83,6 +87,7 @@ class KernelSpec:
     softcap: bool = False
     alignment: int = 0  # bytes that every row start is a multiple of; 0 promises nothing
     modelled: bool = False  # the target's schedule in instructions that this CPU has, for tests
+    dropout: bool = False
     score_mod: Program = ()
     mask_mod: Program = ()
 
@@ -103,7 +108,7 @@ class KernelSpec:
         parts = [self.op, self.dtype, *[f"d{self.head_dim}"] * bool(self.head_dim)]
         parts += [f"dv{self.value_dim}"] * (self.value_dim != self.head_dim)
         parts += [f"{self.mask}_mask"] * (self.mask is not None)
-        parts += ["softcap"] * self.softcap
+        parts += ["softcap"] * self.softcap + ["dropout"] * self.dropout
         if self.score_mod or self.mask_mod:
             parts += [f"mod_{zlib.crc32(repr((self.score_mod, self.mask_mod)).encode()):08x}"]
         return "-".join([*parts, self.target, *["modelled"] * self.modelled])
@@ -113,5 +118,5 @@ class KernelSpec:
 
     def tuned_as(self) -> list[KernelSpec]:
         """The kernels whose records shape this one: `attention` decodes when queries are few."""
-        splits = self.op in ("attention", "flex_attention")
+        splits = self.op in ("attention", "flex_attention") and not self.dropout
         return [self, *[replace(self, op="decode").on_lowest_tier()] * splits]

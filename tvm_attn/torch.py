@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
-from tvm_attn.ops import checks, forward, quantized
-from tvm_attn.runtime.torch_tensors import NO_GRADIENT
+from tvm_attn.ops import autograd, forward, quantized  # noqa: F401 (defines the operators)
+from tvm_attn.ops.dispatch import autograd_for
 
 __all__ = ["qscaled_dot_product", "scaled_dot_product_attention"]
 
 
-def _attention(
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -26,7 +25,9 @@ def _attention(
     sinks: Tensor | None = None,
     layout: str = "bhld",
     quantize: str | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor:
+    """`attention`, with PyTorch's top-left alignment."""
     result: Tensor = forward.attention(
         q,
         k,
@@ -37,66 +38,17 @@ def _attention(
         scale=scale,
         softcap=softcap,
         sinks=sinks,
+        dropout_p=dropout_p,
         layout=layout,
         quantize=quantize,
     )
     return result
 
 
-attention_op = torch.library.custom_op("tvm_attn::attention", _attention, mutates_args=())
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    return (attention_op if _is_watched(q, k, v) else _attention)(q, k, v, *options)
-
-
-def _is_watched(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Where nothing traces or transforms a call, it skips PyTorch's dispatcher, which takes longer
-    than a small attention."""
-    if torch.compiler.is_compiling():
-        return True
-    is_transformed = torch._C._are_functorch_transforms_active()
-    # `torch.func.jvp` would take the derivative of an operator that has none for zero.
-    if is_transformed and any(
-        transform.key().name in ("Grad", "Jvp") for transform in _functorch.get_interpreter_stack()
-    ):
-        raise NotImplementedError(NO_GRADIENT)
-    return bool(
-        is_transformed
-        or q.is_meta
-        or not type(q) is type(k) is type(v) is Tensor
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-    )
-
-
-@attention_op.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *options: Any, **named: Any) -> Tensor:
-    return q.new_empty((*q.shape[:-1], v.shape[-1]))
-
-
-# An operator of its own, so that a compiled model fails when a gradient is computed, and not
-# already when its backward graph is traced.
-@torch.library.custom_op("tvm_attn::missing_gradient", mutates_args=())
-def _missing_gradient(incoming: Tensor, of: Tensor) -> Tensor:
-    raise NotImplementedError(NO_GRADIENT)
-
-
-@_missing_gradient.register_fake
-def _(incoming: Tensor, of: Tensor) -> Tensor:
-    return torch.empty_like(of)
-
-
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
-
-
-def _backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-    pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-    return tuple(_missing_gradient(incoming, value) if needed else None for value, needed in pairs)
-
-
-attention_op.register_autograd(_backward, setup_context=_save_inputs)
+# Exported programs name this operator. It decomposes into `tvm_attn::forward`.
+torch.library.define("tvm_attn::attention", torch.library.infer_schema(attend, mutates_args=()))
+torch.library.impl("tvm_attn::attention", "CompositeImplicitAutograd", attend)
+attention_op = torch.ops.tvm_attn.attention.default
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -119,7 +71,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`, forward only."""
+    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name}: got {type(tensor).__name__}, expected a torch tensor")
@@ -127,8 +79,6 @@ def scaled_dot_product_attention(
             raise TypeError(
                 f"{name}: got a nested tensor, expected a dense one; see varlen_attention"
             )
-    if dropout_p != 0:
-        checks.dropout(dropout_p, None)
     query, key, value = autocast(query, key, value)
     if attn_mask is not None:
         attn_mask, is_causal = _unwrap_mask(attn_mask, is_causal)
@@ -137,8 +87,8 @@ def scaled_dot_product_attention(
     if len(q) == len(k) == len(v) == 4:  # the usual case, which needs no broadcasting
         same_heads = k[1] == v[1] and (enable_gqa or k[1] == q[1])
         if same_heads and q[0] == k[0] == v[0]:
-            return attend(query, key, value, attn_mask, is_causal, scale)
-    return _broadcast(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+            return attend(query, key, value, attn_mask, is_causal, scale, dropout_p=dropout_p)
+    return _broadcast(query, key, value, attn_mask, is_causal, scale, enable_gqa, dropout_p)
 
 
 def qscaled_dot_product(
@@ -170,7 +120,7 @@ def qscaled_dot_product(
         attn_mask, is_causal = _unwrap_mask(attn_mask, is_causal)
     mask = attn_mask if attn_mask is not None and attn_mask.numel() else None
     scales, zeros = [q_scale, k_scale, v_scale, a_scale, o_scale], [q_zp, k_zp, v_zp, a_zp, o_zp]
-    run = _quantized_op if _is_watched(query, key, value) else _quantized
+    run = _quantized_op if autograd_for(query) else _quantized
     return run(query, key, value, mask, is_causal, scale, scales, zeros)
 
 
@@ -212,6 +162,7 @@ def _broadcast(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
+    dropout_p: float,
 ) -> Tensor:
     """Attention over any number of leading axes, which broadcast."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
@@ -231,7 +182,7 @@ def _broadcast(
     if v.shape[-3] not in (1, kv_heads) or k.shape[-3] not in (1, kv_heads):
         k, v = (x.repeat_interleave(kv_heads // x.shape[-3], -3) for x in (k, v))
     q, k, v = _flatten_batch(q, batch, heads), *(_flatten_batch(x, batch, kv_heads) for x in (k, v))
-    out = attend(q, k, v, attn_mask, is_causal, scale)
+    out = attend(q, k, v, attn_mask, is_causal, scale, dropout_p=dropout_p)
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
 
 

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.masking_utils import sdpa_mask
 
-from tvm_attn.ops import checks
+from tvm_attn.ops.probabilities import attention_probabilities
 from tvm_attn.torch import attend, autocast
 
 __all__ = ["InPlaceCache", "register"]
@@ -84,11 +84,7 @@ def _attention(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     **options: Any,
-) -> tuple[Tensor, None]:
-    if dropout:
-        checks.dropout(dropout, None)
-    if options.get("output_attentions"):
-        raise ValueError(f"output_attentions: {NAME} never forms the probabilities; use 'eager'")
+) -> tuple[Tensor, Tensor | None]:
     if is_causal is None:
         config = getattr(module, "config", None)
         is_trusted = config is None or _knows_causality(type(config))
@@ -106,7 +102,12 @@ def _attention(
     # As [B,L,H,D] views, the result comes out in the layout that the model wants next.
     q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
     sinks = None if s_aux is None else s_aux.reshape(-1)
-    return attend(q, k, v, mask, causal, scaling, softcap or None, sinks, "blhd", quantize), None
+    out = attend(q, k, v, mask, causal, scaling, softcap or None, sinks, "blhd", quantize, dropout)
+    if not options.get("output_attentions"):
+        return out, None
+    scores: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "sinks": sinks}
+    seen: dict[str, Any] = {"mask": mask, "causal": causal, "align": "top_left"}
+    return out, attention_probabilities(q, k, **seen, **scores, layout="blhd")
 
 
 def _add_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

@@ -81,7 +81,11 @@ def dot_for(spec: KernelSpec) -> Dot | None:
         entries = ("uint8", "int8", 4) if tier.byte_dot else ("int16", "int16", 2)
         return Dot(*entries, lanes, is_modelled)
     # An odd head size multiplies in float32 instead.
-    if tier.bf16_dot and spec.dtype == "bfloat16" and spec.head_dim % 2 == 0:
+    if (
+        tier.bf16_dot
+        and (spec.family, spec.dtype) == ("forward", "bfloat16")
+        and spec.head_dim % 2 == 0
+    ):
         return Dot("uint16", "uint16", 2, lanes, is_modelled)
     return None
 

@@ -6,7 +6,7 @@ decision or one of its values would orphan stored records.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from tvm_attn.spec import TIERS, KernelSpec
@@ -119,6 +119,17 @@ class IntegerDecisions(ForwardDecisions):
 
 
 @dataclass(frozen=True)
+class BackwardDecisions(ForwardDecisions):
+    """dp, dk and dv take the register tile of q.k, and dq that of p.v."""
+
+    @classmethod
+    def default(cls, spec: KernelSpec) -> Self:
+        # A task holds five tiles of rows, and a step four of keys.
+        query_tile, key_tile = (192, 96) if spec.head_dim <= 64 else (128, 48)
+        return replace(super().default(spec), query_tile=query_tile, key_tile=key_tile, pv_unroll=2)
+
+
+@dataclass(frozen=True)
 class DecodeDecisions(Decisions):
     partition: int  # the fewest keys in one. Small enough to leave work for many cores
     key_tile: int
@@ -171,6 +182,7 @@ class RowDecisions(Decisions):
 
 SPACES: dict[str, type[Decisions]] = {
     "forward": ForwardDecisions,
+    "backward": BackwardDecisions,
     "quantized": IntegerDecisions,
     "dynamic": IntegerDecisions,
     "decode": DecodeDecisions,

@@ -15,9 +15,16 @@ from tvm_attn.kernels.merge import merge_states
 from tvm_attn.kernels.padding import padding
 from tvm_attn.kernels.rotary import rotary
 from tvm_attn.kernels.rows import RowTiling
+from tvm_attn.schedules.x86.backward import schedule_backward
 from tvm_attn.schedules.x86.forward import schedule_forward
 from tvm_attn.schedules.x86.primitives import spread_tasks_and_rows, vector_lanes
-from tvm_attn.schedules.x86.space import Decisions, DecodeDecisions, ForwardDecisions, RowDecisions
+from tvm_attn.schedules.x86.space import (
+    BackwardDecisions,
+    Decisions,
+    DecodeDecisions,
+    ForwardDecisions,
+    RowDecisions,
+)
 from tvm_attn.schedules.x86.split import head_lanes, schedule_split
 from tvm_attn.spec import KernelSpec
 
@@ -39,6 +46,8 @@ def variants(spec: KernelSpec, *decisions: Decisions) -> list[Variant]:
     found: list[Variant] = []
     for one in decisions:
         match one:
+            case BackwardDecisions():
+                found.append(Variant(schedule_backward(spec, one), shrinks_sums=True))
             case ForwardDecisions():
                 found.append(Variant(schedule_forward(spec, one), shrinks_sums=True))
             case DecodeDecisions():

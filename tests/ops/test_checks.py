@@ -42,7 +42,6 @@ BAD = [
     ({"sinks": normal((2,))}, ValueError, r"sinks: got shape \(2,\)"),
     ({"sinks": np.arange(4)}, TypeError, "sinks: got dtype int64"),
     ({"dropout_p": 1.5}, ValueError, "dropout_p: got 1.5"),
-    ({"dropout_p": 0.1}, NotImplementedError, "dropout_p: got 0.1"),
     ({"seed": 0.5}, TypeError, "seed: got 0.5"),
     ({"layout": "bdlh"}, ValueError, "layout: got 'bdlh'"),
     ({"return_lse": None}, TypeError, "return_lse: got None"),

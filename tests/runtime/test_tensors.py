@@ -61,8 +61,10 @@ def test_autograd_notices_a_write_through_out():
 
 
 def test_a_gradient_is_an_error():
-    q, k, v = map(to_torch, operands())
-    out = tvm_attn.attention(q, k, v, sinks=torch.from_numpy(normal((4,))).requires_grad_())
+    q, k, _ = map(to_torch, operands())
+    out = tvm_attn.attention_probabilities(
+        q, k, sinks=torch.from_numpy(normal((4,))).requires_grad_()
+    )
     with pytest.raises(NotImplementedError, match="no backward pass"):
         out.sum().backward()
 

@@ -87,6 +87,16 @@ def test_integer_products_run_in_registers(tier, instruction, op, name):
     assert not re.search("vpmaddubsw|vpdpbusds", assembly)  # these saturate
 
 
+@pytest.mark.parametrize(("tier", "register"), [("avx2", "ymm"), ("avx512", "zmm")])
+@pytest.mark.parametrize(("op", "products"), [("attention_backward", 5), ("linear", 1)])
+def test_the_products_of_training_run_in_registers(tier, register, op, products):
+    spec = KernelSpec(op, "float32", 64, 64, tier)
+    assembly = build.build_module(spec, SPACES["backward"].default(spec)).inspect_source("asm")
+    loops = product_loops(assembly, rf"vfmadd\d+ps.*%{register}")
+    assert len(loops) >= products
+    assert not [line for loop in loops for line in loop if re.search(r"mm\d+, \d*\(%rsp\)", line)]
+
+
 def test_generic_needs_no_avx():
     spec = KernelSpec("attention", "float16", 32, 32, "generic")
     assembly = build.build_module(
@@ -103,9 +113,9 @@ def test_generic_builds_for_arm(name):
     assert len(product_loops(module.inspect_source("asm"), r"fmla\s+v\d+\.4s")) >= 2
 
 
-@pytest.mark.parametrize("op", ["attention", "decode", "rotary"])
+@pytest.mark.parametrize("op", ["attention", "attention_backward", "decode", "rotary"])
 def test_any_point_of_the_search_space_is_right(dtype, op):
-    sizes = {"attention": (26, 44), "decode": (96, 48), "rotary": (0, 0)}[op]
+    sizes = {"decode": (96, 48), "rotary": (0, 0)}.get(op, (26, 44))
     check_some_points(op, dtype, sizes)
 
 
@@ -125,4 +135,4 @@ def check_some_points(op, dtype, sizes=(26, 44)):
         drawn = {name: generator.choice(values) for name, values in space.candidates(tier).items()}
         if (point := space(**drawn)).is_valid(tier):
             points.add(point)
-    assert all(bench.build(point).scratch_bytes < 2**21 for point in points)
+    assert all(bench.build(point).scratch_bytes < 2**22 for point in points)

@@ -82,9 +82,9 @@ class Attention:
         keys = kv_heads * int(self.lengths().sum())
         return batch * heads * queries * row_bytes + 2 * keys * stored_bytes
 
-    def sample(self, result: np.ndarray) -> np.ndarray:
+    def sample(self, *results: np.ndarray) -> np.ndarray:
         """The part of a `[B,H,L,D]` result that is checked: some rows of the last sequence."""
-        return np.array(result[-1:, :, self.sampled_rows()])
+        return np.array(results[0][-1:, :, self.sampled_rows()])
 
     def errors(self, samples: Mapping[Any, np.ndarray]) -> dict[Any, float]:
         """Each sample's error, as a share of what the accuracy rule allows."""

@@ -89,7 +89,7 @@ def _pytorch(case: Flex, threads: int) -> Forms:
     options = case.mods(torch, torch.from_numpy)
     if mask_mod := options.pop("mask_mod"):
         options["block_mask"] = create_block_mask(mask_mod, None, None, *case.shape[3:5], "cpu")
-    run = functools.partial(torch.compile(flex_attention, dynamic=False), **options)
+    run: Any = functools.partial(torch.compile(flex_attention, dynamic=False), **options)
     forms = {"compiled": lambda: run(q, k, v)}
     if dtype != torch.float32:
         forms["compiled, widened"] = lambda: run(q.float(), k.float(), v.float()).to(dtype)

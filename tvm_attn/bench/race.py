@@ -12,13 +12,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm_attn.bench import cases, flex, int8, models, worker
+from tvm_attn.bench import backward, cases, flex, int8, models, worker
 from tvm_attn.bench.contenders import DECODERS, OPERATORS, OURS, Contender
 from tvm_attn.bench.limits import Limits
 
 GROUPS: dict[str, tuple[Callable[[str], Sequence[Any]], Sequence[Contender]]] = {
     "prefill": (cases.prefill, OPERATORS),
     "decode": (cases.decode, DECODERS),
+    "backward": (backward.cases, backward.CONTENDERS),
     "flex": (flex.cases, flex.CONTENDERS),
     "int8": (int8.cases, int8.CONTENDERS),
     "models": (models.models, models.CONTENDERS),

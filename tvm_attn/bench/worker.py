@@ -29,8 +29,9 @@ def prepare(contender: Contender, case: Any, threads: int) -> Prepared:
     prepared = Prepared({}, {})
     for name, run in _forms.items():
         try:
-            result = describe("result", run())
-            prepared.samples[name] = case.sample(result.numpy())
+            result = run()
+            views = [describe("result", x) for x in (result if type(result) is tuple else [result])]
+            prepared.samples[name] = case.sample(*(view.numpy() for view in views))
         except Exception as error:  # each library has its own way to refuse a case
             prepared.failures[name] = f"{type(error).__name__}: {error}"
     return prepared

@@ -22,10 +22,14 @@ _TUNED = {
     **dict.fromkeys(("split_qkv", "apply_rotary", "write_cache", "bias_activation"), "rotary"),
     **dict.fromkeys(("merge_states", "remove_padding", "restore_padding"), "rotary"),
     **dict.fromkeys(("quantize", "dequantize"), "rotary"),
+    **dict.fromkeys(("attention_backward", "varlen_attention_backward"), "attention_backward"),
     "quantized_attention": "quantized_attention",
     "dynamic_attention": "dynamic_attention",  # `attention` with `quantize="int8"`
 }
-_UNSUITED = {"attention": ("int8", "uint8"), "decode": ("uint8",)}
+_UNSUITED: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("attention", "attention_backward"), ("int8", "uint8")
+)
+_UNSUITED |= {"decode": ("uint8",)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

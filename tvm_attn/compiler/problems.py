@@ -46,7 +46,7 @@ def problems(spec: KernelSpec) -> list[Problem]:
     if spec.family == "rows":
         return [_rotary(spec, *sizes) for sizes in ((33, 26), (2000 * more, 64), (200, 128))]
     if spec.family != "decode":
-        make = _quantized if spec.family == "quantized" else _attention
+        make = {"quantized": _quantized, "backward": _backward}.get(spec.family, _attention)
         return [
             make(spec, 2, 6, 2, 203, 531, causal=True),
             make(spec, 6 * more, 8, 8, 160, 160),
@@ -92,6 +92,34 @@ def _attention(
 
     sizes = _sizes(B, H, Hkv, L, S, causal)
     return Problem(spec, result_and_limit, tensors, **sizes, scale=spec.head_dim**-0.5)
+
+
+def _backward(
+    spec: KernelSpec, B: int, H: int, Hkv: int, L: int, S: int, causal: bool = False
+) -> Problem:
+    """The three gradients are parts of one array, which is checked as a whole."""
+    tensors = _attention(spec, B, H, Hkv, L, S, causal).tensors
+    operands = [tensors[x] for x in "qkv"]
+    options: dict[str, Any] = {"causal": causal, "align": "bottom_right"}
+    out, lse = reference.attention(*operands, **options)
+    tensors["out"][...], dout = out, _normal(out.shape[::-1], spec.dtype).T.copy()
+    gradients = np.empty(sum(x.size for x in operands), dout.dtype)
+    parts = np.split(gradients, np.cumsum([x.size for x in operands[:2]]))
+    tensors |= {
+        f"d{x}": part.reshape(tensors[x].shape) for x, part in zip("qkv", parts, strict=True)
+    }
+    tensors |= {"dout": dout, "lse": lse.astype(spec.real)}
+
+    def result_and_limit() -> tuple[np.ndarray, float]:
+        found = reference.results_and_limits(
+            reference.attention_backward, dout, *operands, **options
+        )
+        return np.concatenate([x.ravel() for x, _ in found]), max(limit for _, limit in found)
+
+    sizes = _sizes(B, H, Hkv, L, S, causal)
+    problem = Problem(spec, result_and_limit, tensors, **sizes, scale=spec.head_dim**-0.5)
+    problem.out = gradients
+    return problem
 
 
 def _sizes(B: int, H: int, Hkv: int, L: int, S: int, causal: bool) -> dict[str, int]:

@@ -67,6 +67,8 @@ class Call:
     def _strips_per_task(self, most: Expr) -> Expr:
         """As many as fit while every thread has work, evened out so that no task is a stub."""
         strip, source = self.tiling.strip, self.source
+        if self.spec.family == "backward":  # whose sums over tasks must not depend on the threads
+            return ir.index(self.tiling.strips)
         share = ir.quotient(source.all_rows, self.args.threads * (strip * _TASKS_PER_THREAD))
         strips = ir.let("all_strips", tirx.max(ir.ceil_div(source.rows, strip), ir.index(1)))
         most = ir.clamp(tirx.min(share, ir.index(most)), 1, self.tiling.strips)

@@ -91,7 +91,7 @@ class _DynamicProducts(IntegerProducts):
     def query_steps(self, s: Expr, i: Expr) -> Steps:
         q = self.call.q
         row = self._read(q, self.rows.offset(q, s, i))
-        assign(self.q_mean[s, i], self._times_mean(row))
+        assign(self.q_mean[s, i], ir.summed(q.width, "float32", lambda d: row[d] * self.mean[d]))
         return self._steps(row, self.q_scale[s, i])
 
     def key_steps(self, tile: Tile, j: Expr) -> Steps:
@@ -145,13 +145,3 @@ class _DynamicProducts(IntegerProducts):
         assign(scale, step)
         inverse = let("inverse", inverse)
         return lambda d: nearest(row[d] * inverse)
-
-    def _times_mean(self, row: Buffer) -> Expr:
-        width = int(row.shape[0])
-        lanes = math.gcd(width, 8)  # sums that run side by side
-        parts = ir.allocate("parts", (lanes,), "float32", "local")
-        with ir.row(lanes) as n:
-            assign(parts[n], 0)
-        with ir.loop("part", width // lanes) as p, ir.row(lanes) as n:
-            assign(parts[n], parts[n] + row[p * lanes + n] * self.mean[p * lanes + n])
-        return sum(parts[ir.index(n)] for n in range(lanes))

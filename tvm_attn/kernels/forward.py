@@ -13,6 +13,7 @@ from tvm import tirx
 
 from tvm_attn.kernels import ir, softmax
 from tvm_attn.kernels.call import Call, Tiling
+from tvm_attn.kernels.dropout import Dropout
 from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let
 from tvm_attn.kernels.operands import Operand
 from tvm_attn.kernels.products import Entry, Products, RealProducts
@@ -87,6 +88,12 @@ class Sums:
 def _accumulate(step: Step, sums: Sums) -> None:
     weights = ir.allocate("weights", (step.strip, step.tiling.key_tile), step.call.real)
     factor = sums.absorb(step, step.logits(), lambda i, j: weights[i, j])
+    if step.call.spec.dropout:  # after the sum, which counts the dropped keys too
+        dropout = Dropout(step.rows, step.s)
+        with ir.stage("dropout"), ir.loop("key", step.count) as j:
+            kept = dropout.at_key(step.first + j)
+            with ir.row(step.strip) as i:
+                assign(weights[i, j], weights[i, j] * kept(i))
     with ir.stage("weighting"):
         pv = step.products.real_pv(weights, step.slot, step.padded)
         with block("merge", step.strip, sums.width) as (i, d):

@@ -98,7 +98,7 @@ def tanh(x: Expr) -> Expr:
     """Through e^y - 1, which keeps the relative error small near 0, where a large cap works."""
     power, r, series = _split_exp(tirx.abs(x) * like(x, -2))
     expm1 = power * (r * series) + (power - like(x, 1))
-    magnitude = expm1 / (like(x, -2) - expm1)
+    magnitude = (like(x, 0) - expm1) / (like(x, 2) + expm1)
     return tirx.Select(x < like(x, 0), like(x, 0) - magnitude, magnitude)
 
 

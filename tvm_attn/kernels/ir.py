@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -137,6 +138,19 @@ def prefetch(element: Expr) -> None:
     T.evaluate(tirx.call_intrin("void", "tirx.prefetch", address, for_reading, into_l2, data))
 
 
+def wait_for(counter: Expr, least: Expr) -> None:
+    """Until another task has published so much. All that it wrote before is then visible."""
+    T.evaluate(
+        tirx.call_extern("int32", "tvm_attn_wait_for", tirx.address_of(counter), index(least))
+    )
+
+
+def publish(counter: Expr, count: Expr) -> None:
+    T.evaluate(
+        tirx.call_extern("int32", "tvm_attn_publish", tirx.address_of(counter), index(count))
+    )
+
+
 def allocate(name: str, shape: Sequence[int], dtype: str, scope: str = "global") -> Buffer:
     """A buffer that lives as long as the enclosing block."""
     buffer = T.sblock_alloc_buffer([index(n) for n in shape], dtype, scope=scope, layout=None)
@@ -211,6 +225,17 @@ def row(width: Expr) -> Iterator[Expr]:
     """The columns of a row, which do not depend on each other."""
     with block(ROW, width) as (column,):
         yield column
+
+
+def summed(width: int, dtype: str, term: Callable[[Expr], Expr]) -> Expr:
+    """The sum of `term(column)`, from partial sums that run side by side."""
+    lanes = math.gcd(width, 8)
+    parts = allocate("parts", (lanes,), dtype, "local")
+    with row(lanes) as n:
+        assign(parts[n], 0)
+    with loop("part", width // lanes) as p, row(lanes) as n:
+        assign(parts[n], parts[n] + term(p * lanes + n))
+    return let("total", sum(parts[index(n)] for n in range(lanes)))
 
 
 def reduce_into(element: Expr, start: Expr, update: Expr) -> None:

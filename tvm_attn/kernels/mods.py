@@ -29,7 +29,7 @@ class Value:
     expr: Expr
     fault: Expr | None = None  # true if it rests on a bad index or a division by zero
     reach: float = math.inf  # no integer is larger. Small ones stay in 32 bits, which is faster
-    place: Expr | None = None  # of a load, in its table
+    place: Expr | None = None  # of a load, in a dense copy of its table
 
 
 def poison(real: str) -> Expr:
@@ -101,17 +101,20 @@ class _Table:
 
     def load(self, indices: list[Expr]) -> Value:
         """A negative index counts from the end. One outside reads the first element instead."""
-        offset, inside = ir.index(0), []
+        offset, place, inside = ir.index(0), ir.index(0), []
         for index, size, stride in zip(indices, self.shape, self.strides, strict=True):
             index = index.astype("int64")
             index = let("index", tirx.Select(index < 0, index + size, index))
             inside.append(let("inside", ir.unsigned(index) < ir.unsigned(size)))
-            offset += tirx.Select(inside[-1], index, ir.index(0)) * stride
+            index = let("safe", tirx.Select(inside[-1], index, ir.index(0)))
+            offset, place = offset + index * stride, place * size + index
         fault = let("outside", tirx.Not(tirx.all(*inside))) if inside else None
         offset = let("offset", offset if fault is None else tirx.Select(fault, ir.index(0), offset))
         stored = self.data[offset]
         is_bits = self.element.storage == "uint16"
-        return Value(self.element.widen(stored) if is_bits else stored, fault, place=offset)
+        return Value(
+            self.element.widen(stored) if is_bits else stored, fault, place=let("place", place)
+        )
 
 
 class _Column:

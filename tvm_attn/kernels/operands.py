@@ -57,6 +57,11 @@ class Operand:
             value = case if value is None else tirx.if_then_else(self._is(name), case, value)
         return value
 
+    def read_at(self, offset: Expr) -> Expr:
+        """For an operand of one dtype."""
+        (dtype,) = self._views
+        return ELEMENTS[dtype].widen(self.data[offset])
+
     def read_or(self, absent: Expr, *indices: Expr) -> Expr:
         return tirx.if_then_else(self.given, self.read(*indices), ir.index(absent))
 

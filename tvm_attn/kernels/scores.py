@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tvm import tirx
+
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.functions import tanh
 from tvm_attn.kernels.ir import Arguments, Expr
@@ -14,6 +16,10 @@ class Scaled:
     def logit(self, product: Expr) -> Expr:
         return product * self.scale
 
+    def chain(self, gradient: Expr, logit: Expr) -> Expr:
+        """From a logit's gradient, that of the scaled product."""
+        return gradient
+
 
 class Softcapped:
     def __init__(self, args: Arguments, real: str) -> None:
@@ -22,6 +28,11 @@ class Softcapped:
 
     def logit(self, product: Expr) -> Expr:
         return self.cap * tanh(product * self.scale)
+
+    def chain(self, gradient: Expr, logit: Expr) -> Expr:
+        share, zero = ir.let("share", logit / self.cap), ir.like(logit, 0)
+        slope = ir.like(logit, 1) - share * share
+        return tirx.Select(gradient.equal(zero), zero, gradient * slope)  # a hidden NaN stops here
 
 
 def make_score(args: Arguments, softcap: bool, real: str) -> Scaled | Softcapped:

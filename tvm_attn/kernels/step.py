@@ -20,8 +20,8 @@ from tvm_attn.kernels.visibility import Mask
 class Step:
     """Its `count` keys start at the tile's `slot`, which is the sequence's key `first`."""
 
-    def __init__(self, products: Products, s: Expr, tile: Tile) -> None:
-        self.products, self.s, self.tile = products, s, tile
+    def __init__(self, products: Products, s: Expr, tile: Tile, keeps_scores: bool = False) -> None:
+        self.products, self.s, self.tile, self.keeps_scores = products, s, tile, keeps_scores
         self.rows = rows = products.rows
         self.call, self.strip = rows.call, rows.strip
         self.tiling = tiling = rows.call.tiling
@@ -46,8 +46,13 @@ class Step:
     def logits(self) -> Buffer:
         """Indexed by row and key. Hidden pairs, and the padding, have -inf."""
         call, logits = self.call, self._scores()
+        if self.keeps_scores and (call.score_mod or call.spec.softcap):
+            # As they were before the mod and the masks, by key and row.
+            self.scores = ir.allocate("scores", (self.tiling.key_tile, self.strip), call.real)
+            with ir.loop("key", self.count) as j, ir.row(self.strip) as i:
+                assign(self.scores[j, i], logits[i, j])
         if call.score_mod:
-            mod = StripMod(call.score_mod, self.rows, self.s)
+            self.score_mod = mod = StripMod(call.score_mod, self.rows, self.s)
             with ir.loop("key", self.count) as j:
                 at_row = mod.at_key(self.first + j)
                 with call.score_mod.lanes(self.strip) as i:

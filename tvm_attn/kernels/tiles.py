@@ -56,6 +56,9 @@ class Rows:
         token = self.sequence.first_query + self.query[s, i]
         return operand.offset(self.sequence.batch, self.head[s, i], token)
 
+    def real_rows(self, s: Expr) -> Expr:
+        return tirx.min(self.count - s * self.strip, ir.index(self.strip))
+
     def offsets(self, operand: Operand, s: Expr) -> Buffer:
         """Those of a whole strip."""
         offsets = ir.allocate("offsets", (self.strip,), "int64")
@@ -66,7 +69,7 @@ class Rows:
     def keys(self) -> tuple[Expr, Expr]:
         """The start and the stop of the keys that any row may see."""
         start = let("start", self.band.start(self.first_query(0)))
-        stop = let("stop", self.band.stop(self.last_query(self.strips - 1)))
+        stop = let("stop", self.band.stop(self.last_query(tirx.max(self.strips - 1, 0))))
         if not self.call.blocks:
             return start, stop
         low, high = ir.variable("lowest"), ir.variable("highest")

@@ -12,6 +12,7 @@ from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import SERIAL_WORK
 from tvm_attn.ops.checks import Ints
+from tvm_attn.ops.dispatch import uncompiled
 from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.parameters import HIDES, MOST_POSITIONS, SHOWS
 from tvm_attn.runtime.cpu import current_target
@@ -102,6 +103,7 @@ def _is_same(old: np.ndarray, new: Any) -> bool:
     return bool(np.array_equal(old, new) if isinstance(new, np.ndarray) else old.item() == new)
 
 
+@uncompiled
 def create_block_mask(
     mask_mod: Callable[..., Any],
     B: int | None,

@@ -17,7 +17,7 @@ from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 SERIAL_WORK = 2**18  # multiply-adds that take less time than waking another thread
 _FEWEST_ROWS = 16  # fewer query rows cost as much as this many
-_NO_MASK = (0, 0, 0, 0)
+_NO_MASK, _NO_DROPOUT = (0, 0, 0, 0), (0, 0, 1.0)
 
 
 class Call:
@@ -25,6 +25,7 @@ class Call:
 
     sinks: View | None = None
     mods: Mods | None = None
+    dropout: tuple[int, int, float] | None = None  # as the kernel takes it
 
     def __init__(
         self, inputs: dict[str, View], axes: tuple[int, int], sizes: Ints, visibility: Ints
@@ -44,6 +45,15 @@ class Call:
         self.scale, self.softcap = checks.scale_and_softcap(scale, softcap, self.dims[0], self.real)
         if sinks is not None:
             self.inputs["sinks"], self.sinks = checks.sinks(sinks, self.sizes[1])
+
+    def set_dropout(self, probability: Any, seed: Any) -> None:
+        if p := checks.dropout(probability, seed):
+            seed = self.query.draw_seed() if seed is None else checks.seed(seed)
+            self.dropout = (
+                seed,
+                min(round(p * 2**32), 2**32 - 1) - 2**31,
+                1 / (1 - p) if p < 1 else 0,
+            )
 
     def strides(self, view: View) -> tuple[int, int, int]:
         """By sequence, head and token."""
@@ -77,15 +87,25 @@ class Call:
             values += (0, 0, 0, 0, 0, 0)
         values += (*sizes, *strides(q), *strides(k), *strides(v), *strides(out))
         values += (0 if self.is_packed else heads * queries, queries, *self.visibility)
-        values += (self.scale, self.softcap, *more)
+        values += (*(self.dropout or _NO_DROPOUT), self.scale, self.softcap, *more)
         mask_dtype, is_capped = mask and mask.dtype, self.softcap > 0
-        programs = self.mods.programs() if self.mods else {}
-        kernel = find_kernel(op, q.dtype, dims, mask_dtype, is_capped, current_target(), **programs)
+        fields: dict[str, Any] = {**self.mods.programs()} if self.mods else {}
+        if self.dropout:
+            fields["dropout"] = True
+        kernel = find_kernel(op, q.dtype, dims, mask_dtype, is_capped, current_target(), **fields)
         work = batch * max(heads * queries, kv_heads * _FEWEST_ROWS) * keys * (dims[0] + dims[1])
         status = kernel(get_num_threads() if work > SERIAL_WORK else 1, values)
         if status == FAULTED and self.mods:
             raise self.mods.fault()
         return not status
+
+    def run_in_parts(self, op: str, more: Sequence[float] = ()) -> tuple[View, View, View]:
+        """The output, and the two parts of the lse: a row's log of its sum, and its maximum."""
+        out = self.query.empty(self.out_shape, self.query.dtype)
+        log_sums, peaks = (self.query.empty(self.lse_shape, self.real) for _ in range(2))
+        if 0 in self.out_shape or not self.run(op, out, log_sums, peaks, more):
+            self.check_offsets()
+        return out, log_sums, peaks
 
     def check_offsets(self) -> None:
         """Say why a kernel refused them, or check them where no kernel ran."""

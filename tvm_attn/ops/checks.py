@@ -176,17 +176,18 @@ def scale_and_softcap(scale: Any, value: Any, width: int, real: str) -> tuple[fl
     return scale, cap
 
 
-def dropout(probability: Any, seed: Any) -> None:
-    if seed is None and type(probability) is float and not probability:
-        return
+def dropout(probability: Any, seed: Any) -> float:
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
         raise TypeError(f"seed: got {seed!r}, expected an integer or None")
-    if not 0 <= number("dropout_p", probability) <= 1:
+    p: float = probability if isinstance(probability, float) else number("dropout_p", probability)
+    if not 0 <= p <= 1:
         raise ValueError(f"dropout_p: got {probability!r}, expected a probability from 0 to 1")
-    if probability:
-        raise NotImplementedError(
-            f"dropout_p: got {probability!r}, expected 0, because tvm_attn has no dropout yet"
-        )
+    return p
+
+
+def seed(value: Any) -> int:
+    """Its low 64 bits, as a signed integer."""
+    return (int(value) + 2**63) % 2**64 - 2**63
 
 
 def band(causal: Any, window: Any, align: Any, lengths: str | None) -> tuple[int, int, bool]:

@@ -8,10 +8,12 @@ from typing import Any
 from tvm_attn.ops import checks
 from tvm_attn.ops.block_mask import open_block_mask
 from tvm_attn.ops.call import strided_call
+from tvm_attn.ops.dispatch import autograd_for, uncompiled
 from tvm_attn.ops.forward import Tensor, run_for_caller
 from tvm_attn.ops.mods import Mods
 
 
+@uncompiled
 def flex_attention(
     q: Tensor,
     k: Tensor,
@@ -40,5 +42,9 @@ def flex_attention(
     call.mods = mods = Mods(call.inputs, call.real, scores, score_mod)
     if block_mask is not None:
         mods.set_mask(*open_block_mask(block_mask, scores, call.real, mods.is_torch))
-    more = (*mods.values(), checks.partition_size(partition_size))
-    return run_for_caller(call, "flex_attention", return_lse, None, more)
+    partition_size = checks.partition_size(partition_size)
+    if autograd := autograd_for(*(view.tensor for view in call.inputs.values())):
+        return autograd.flex_attention(call, partition_size, checks.flag("return_lse", return_lse))
+    return run_for_caller(
+        call, "flex_attention", return_lse, None, (*mods.values(), partition_size)
+    )

@@ -7,6 +7,7 @@ from typing import Any
 from tvm_attn.ops import checks
 from tvm_attn.ops.call import Call, packed_call, strided_call
 from tvm_attn.ops.checks import Ints
+from tvm_attn.ops.dispatch import autograd_for
 from tvm_attn.ops.results import finish, hand_over, make_output
 
 Tensor = Any
@@ -46,17 +47,19 @@ def attention(
         scale: `D ** -0.5` by default.
         softcap: makes each score `softcap * tanh(score / softcap)`, before the mask.
         sinks: `[H]` logits that join the softmax's denominator and have no value.
-        dropout_p, seed: reserved for dropout; `dropout_p` has to be 0.
+        dropout_p, seed: drops probabilities, in a pattern that depends on the seed alone.
         layout: "blhd" swaps the middle axes of q, k, v and the result.
         return_lse: return `(out, lse)`, with each row's log-sum-exp as `[B,H,L]`.
         out: a tensor to write the result into.
         quantize: "int8" runs both products in 8 bits, with scales that it finds itself.
     """
+    if out is None and (autograd := autograd_for(q, k, v, mask, sinks)):
+        options = causal, window, align, scale, softcap, dropout_p, seed, return_lse
+        return autograd.attention(q, k, v, mask, sinks, *options, layout, quantize)
     call = strided_call(q, k, v, mask, causal, window, align, layout)
     call.set_scores(scale, softcap, sinks)
-    checks.dropout(dropout_p, seed)
-    op = "attention" if quantize is None else _quantizing_op(call, quantize)
-    return run_for_caller(call, op, return_lse, out)
+    call.set_dropout(dropout_p, seed)
+    return run_for_caller(call, forward_op(call, quantize), return_lse, out)
 
 
 def varlen_attention(
@@ -86,13 +89,18 @@ def varlen_attention(
 
     The other arguments are those of `attention`, applied to each sequence.
     """
+    if out is None and (autograd := autograd_for(q, k, v, sinks)):
+        options = causal, window, align, scale, softcap, dropout_p, seed, return_lse
+        return autograd.varlen_attention(q, k, v, sinks, (cu_seqlens_q, cu_seqlens_k), *options)
     call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, align)
     call.set_scores(scale, softcap, sinks)
-    checks.dropout(dropout_p, seed)
-    return run_for_caller(call, "varlen_attention", return_lse, out)
+    call.set_dropout(dropout_p, seed)
+    return run_for_caller(call, forward_op(call, None), return_lse, out)
 
 
-def _quantizing_op(call: Call, quantize: Any) -> str:
+def forward_op(call: Call, quantize: Any) -> str:
+    if quantize is None:
+        return "varlen_attention" if call.is_packed else "attention"
     checks.choice("quantize", quantize, ("int8",))
     if call.real == "float64":
         raise TypeError(f"quantize: got {quantize!r}, expected None with float64")

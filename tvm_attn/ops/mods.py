@@ -27,14 +27,18 @@ class Mods:
             raise ValueError(f"q, k: got sizes {extents}, expected at most 2^30 each with a mod")
         self.inputs = inputs
         self.is_torch = not isinstance(next(iter(inputs.values())), NumpyView)
-        self.score = self.mask = None
+        self.score: Mod | None = None
+        self.mask: Mod | None = None
         self.blocks: View | None = None
         self.block_size: Ints = (0, 0)
         if score_mod is not None:
-            self.score = trace("score_mod", score_mod, real, self.is_torch)
-            inputs.update(self.score.inputs())
+            self.set_score(trace("score_mod", score_mod, real, self.is_torch))
         if mask_mod is not None:
             self.set_mask(trace("mask_mod", mask_mod, real, self.is_torch))
+
+    def set_score(self, mod: Mod) -> None:
+        self.score = mod
+        self.inputs.update(mod.inputs())
 
     def set_mask(self, mod: Mod, blocks: View | None = None, block_size: Ints = (0, 0)) -> None:
         self.mask, self.blocks, self.block_size = mod, blocks, block_size

@@ -93,9 +93,7 @@ def calibrate(
         if 0 in (shape := call.inputs[name].shape):
             raise ValueError(f"{name}: got shape {shape}, expected a sample that is not empty")
     pairs = {f"{x}_quant": _covering(x, call.inputs[x].numpy()) for x in "qkv"}
-    out = call.query.empty(call.out_shape, call.query.dtype)
-    log_sums, peaks = (call.query.empty(call.lse_shape, call.real) for _ in range(2))
-    call.run("attention", out, log_sums, peaks)
+    out, log_sums, _ = call.run_in_parts("attention")
     # A row's largest probability is one over its sum of weights.
     seen = log_sums.numpy()[log_sums.numpy() != -np.inf]
     pairs["p_quant"] = _covering("mask or scale", np.exp(-seen))

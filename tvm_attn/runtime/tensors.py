@@ -83,6 +83,10 @@ class View:
     def tracks_gradient(self) -> bool:
         return False
 
+    def draw_seed(self) -> int:
+        """For dropout, when the caller gave none."""
+        return int(np.random.default_rng().integers(2**62))
+
     def mark_written(self) -> None:
         """Tell the tensor's framework that it changed in place."""
 

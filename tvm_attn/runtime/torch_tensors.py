@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 from tvm_attn.runtime.tensors import View
 
 NO_GRADIENT = (
-    "tvm_attn has no backward pass yet, so attention cannot be differentiated; "
-    "use PyTorch's attention for training"
+    "this result of tvm_attn has no backward pass and no forward-mode derivative; attention, "
+    "varlen_attention, flex_attention and the projected layer have a backward pass"
 )
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 _is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
@@ -62,6 +62,9 @@ class TorchView(View):
         if self.tensor.requires_grad and torch.is_grad_enabled():
             return True
         return forward_ad._current_level >= 0 and forward_ad.unpack_dual(self.tensor)[1] is not None
+
+    def draw_seed(self) -> int:
+        return int(torch.randint(2**62, ()))
 
     def mark_written(self) -> None:
         torch.autograd.graph.increment_version(self.tensor)

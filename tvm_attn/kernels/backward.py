@@ -1,0 +1,213 @@
+"""The backward pass, in one walk of five products.
+
+As in the forward kernel a task owns some rows, and so their dq. A step recomputes its probabilities
+p, and with dp = dout.v the logits' gradient is p * (dp - delta), where delta is a row's dout.out.
+"""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tvm_attn.kernels import ir
+from tvm_attn.kernels.call import Call, Tiling
+from tvm_attn.kernels.dropout import Dropout
+from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let
+from tvm_attn.kernels.key_gradients import KeyGradient, TileSums
+from tvm_attn.kernels.mod_derivatives import backpropagate
+from tvm_attn.kernels.operands import Operand, Status
+from tvm_attn.kernels.products import RealProducts, multiply
+from tvm_attn.kernels.recompute import Normalizers
+from tvm_attn.kernels.step import Step
+from tvm_attn.kernels.tiles import Rows, Tile, each_tile
+from tvm_attn.kernels.turns import DONE, Chains, Turn
+from tvm_attn.parameters import TAKES_TURNS
+from tvm_attn.spec import KernelSpec
+
+
+def backward(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
+    def body(args: ir.Arguments) -> None:
+        call, status = Call(spec, tiling, args), Status(args)
+        chains = Chains(call)
+        dk = KeyGradient(call, "dk", spec.head_dim, ir.round_up(chains.tasks * 2, 16))
+        dv = KeyGradient(call, "dv", spec.value_dim, dk.stop)
+        status.need_shared(dv.stop * 4)
+        tasks = status.if_clear(chains.tasks)
+        chains.reset(tasks)
+        with ir.tasks(tasks) as task:
+            turn = Turn(chains, task)
+            with ir.when(turn.has_work), ir.stage("rows"):
+                _Task(Rows(call, turn.sequence, turn.first, turn.count), turn, dk, dv).run()
+
+    return ir.kernel(spec.op, body)
+
+
+class _Task:
+    def __init__(self, rows: Rows, turn: Turn, dk: KeyGradient, dv: KeyGradient) -> None:
+        self.rows, self.turn, self.call = rows, turn, rows.call
+        call, real = rows.call, rows.call.real
+        self.products, self.normalizers = RealProducts(rows), Normalizers(rows)
+        self.scale = let("scale", call.args.scale.astype(real))
+        self.dk = TileSums(dk, rows, turn, self.scale)
+        self.dv = TileSums(dv, rows, turn, ir.like(self.scale, 1))
+        self.dout = ir.allocate("dout_tile", (*rows.shape, call.v.width), real)
+        self.dq = ir.allocate("dq_sums", (*rows.shape, call.q.width), real)
+        self.delta = ir.allocate("delta", rows.shape, real)
+
+    def run(self) -> None:
+        rows, turn, order = self.rows, self.turn, self.call.args.takes_turns
+        # The first and the last of a chain write every key's gradient, seen or not.
+        ends = (x for sums in (self.dk, self.dv) for x in (sums.is_first, sums.is_last))
+        walks_all, (start, stop) = let("walks_all", tirx.any(*ends)), rows.keys()
+        start = ir.opaque("start", tirx.Select(walks_all, ir.index(0), start))
+        stop = ir.opaque("stop", tirx.Select(walks_all, rows.sequence.keys, stop))
+        with ir.when(order.equal(TAKES_TURNS["task"])):
+            turn.wait(DONE)
+        with each_tile(rows, start, stop) as tile:
+            passed = let("passed", ir.quotient(tile.origin, self.call.tiling.key_tile) + 1)
+            with ir.when(order.equal(TAKES_TURNS["tile"])):
+                turn.wait(passed)
+            with ir.loop("strip", rows.strips) as s:
+                self._visit(tile, s)
+            with ir.when(tirx.any(walks_all, tile.is_loaded)):
+                turn.wait(passed)
+                for sums in (self.dk, self.dv):
+                    with ir.when(tirx.Not(tile.is_loaded)):
+                        sums.clear(tile)
+                    sums.hand_on(tile)
+                turn.passed(passed)
+        turn.wait(DONE)
+        turn.passed(DONE)
+
+    def _visit(self, tile: Tile, s: Expr) -> None:
+        with ir.when(tile.is_first), ir.stage("begin"):
+            self._begin(s)
+        with ir.stage("step"):
+            step = Step(self.products, s, tile, keeps_scores=True)
+            with ir.when(step.is_visible):
+                with tile.loading():
+                    self.products.load_keys(tile)
+                    self.products.load_values(tile)
+                    self.dk.clear(tile)
+                    self.dv.clear(tile)
+                with ir.stage("visible"):
+                    self._step(step)
+        with ir.when(tile.is_last), ir.stage("finish"):
+            self._finish(s)
+
+    def _finish(self, s: Expr) -> None:
+        call, strip, real = self.call, self.rows.strip, let("real", self.rows.real_rows(s))
+        # Filler rows are stored over the last real one.
+        with ir.loop("filler", strip - real) as i, ir.loop("column", call.q.width) as d:
+            assign(self.dq[s, real + i, d], self.dq[s, real - 1, d])
+        dq = Operand(call.args, "dq", [call.spec.dtype])
+        offsets = self.rows.offsets(dq, s)
+        with block("store", strip, call.q.width) as (i, d):
+            assign(dq.data[offsets[i] + d], call.element.narrow(self.dq[s, i, d] * self.scale))
+
+    def _begin(self, s: Expr) -> None:
+        call, rows, args, width = self.call, self.rows, self.call.args, self.call.v.width
+        dout = Operand(args, "dout", [call.spec.dtype])
+        lse, dlse, delta = (Operand(args, name, [call.real]) for name in ("lse", "dlse", "delta"))
+        self.products.load_queries(s)
+        with ir.loop("row", rows.strip) as i:
+            counts, out = self.normalizers.load(s, i), let("out", rows.offset(call.out, s, i))
+            self.dk.load_row(s, i, call.q, rows.offset(call.q, s, i), counts)
+            self.dv.load_row(s, i, dout, rows.offset(dout, s, i), counts)
+            total = ir.summed(
+                width, call.real, lambda d: self.dv.rows[s, i, d] * call.out.read_at(out + d)
+            )
+            offset = let("offset", rows.offset(lse, s, i))
+            assign(self.delta[s, i], tirx.Select(counts, total, ir.like(total, 0)))
+            with ir.when(tirx.all(counts, dlse.given)):
+                assign(self.delta[s, i], self.delta[s, i] - dlse.data[offset])
+            with ir.when(tirx.all(counts, delta.given)):
+                assign(delta.data[offset], self.delta[s, i])
+        with block("load_dout", rows.strip, width) as (i, d):
+            assign(self.dout[s, i, d], self.dv.rows[s, i, d])
+        with block("clear_dq", rows.strip, call.q.width) as (i, d):
+            assign(self.dq[s, i, d], 0)
+
+    def _step(self, step: Step) -> None:
+        call, s, strip = self.call, step.s, step.strip
+        p = kept = self.normalizers.probabilities(step)
+        if call.spec.dropout:
+            kept, dropout = ir.allocate("kept", p.shape, call.real), Dropout(self.rows, s)
+            with ir.loop("key", step.padded) as j:
+                factor = dropout.at_key(step.first + j)
+                with block("drop", strip) as (i,):
+                    assign(kept[i, j], p[i, j] * factor(i))
+        ds = self._logit_gradients(step, p, kept)
+        self.dv.add(step, kept)
+        if call.mask:
+            _add_to_mask(step, ds)
+        if call.score_mod:
+            _through_mod(step, ds)
+        if call.spec.softcap:
+            with ir.loop("key", step.count) as j, ir.row(strip) as i:
+                assign(ds[i, j], call.score.chain(ds[i, j], step.scores[j, i]))
+        self.dk.add(step, ds)
+        with ir.stage("queries"):
+            dq, k = ir.allocate("dq", (strip, call.q.width), call.real, "local"), self.products.k
+            multiply("dq", dq, step.padded, lambda i, j: ds[i, j], lambda d, j: k[step.slot + j, d])
+            with block("add_dq", strip, call.q.width) as (i, d):
+                assign(self.dq[s, i, d], self.dq[s, i, d] + dq[i, d])
+
+    def _logit_gradients(self, step: Step, p: Buffer, kept: Buffer) -> Buffer:
+        call, s, strip, group = self.call, step.s, step.strip, step.tiling.key_group
+        ds = ir.allocate("ds", (strip, step.tiling.key_tile), call.real)
+        with ir.loop("key_group", ir.quotient(step.padded, group)) as g, ir.stage("gradients"):
+            dp = ir.allocate("dp", (strip, group), call.real, "local")
+            multiply(
+                "dp",
+                dp,
+                call.v.width,
+                lambda i, d: self.dout[s, i, d],
+                lambda j, d: self.products.v[step.slot + g * group + j, d],
+            )
+            with block("ds", strip, group) as (i, n):
+                j, delta = g * group + n, self.delta[s, i]
+                if kept is p:
+                    assign(ds[i, j], p[i, j] * (dp[i, n] - delta))
+                else:
+                    assign(ds[i, j], kept[i, j] * dp[i, n] - p[i, j] * delta)
+        return ds
+
+
+def _add_to_mask(step: Step, ds: Buffer) -> None:
+    rows, s, dmask = step.rows, step.s, Operand(step.call.args, "dmask", [step.call.real])
+    with ir.when(dmask.given), ir.loop("row", rows.real_rows(s)) as i:
+        place = rows.sequence.batch, rows.head[s, i], rows.query[s, i], step.first
+        start = let("start", dmask.offset(*place))
+        with ir.loop("key", step.count) as j:
+            entry = dmask.data[start + j * dmask.strides[3]]
+            assign(entry, entry + ds[i, j])
+
+
+def _through_mod(step: Step, ds: Buffer) -> None:
+    """Turn the logits' gradients into the scores', and add to those of the captured tensors."""
+    mod, real, strip = step.score_mod.mod, step.call.real, step.strip
+    addresses = ir.memory(step.call.args.table_gradients, "int64")
+    loads = [n for n, x in enumerate(mod.program) if x.op == "load"]
+    tables = {
+        n: (
+            let("address", addresses[ir.index(m)]),
+            *(ir.allocate("of", (strip,), x) for x in (real, "int64")),
+        )
+        for m, n in enumerate(loads)
+        if mod.program[n].kind == "float"
+    }
+    with ir.loop("key", step.count) as j:
+        at_row = step.score_mod.at_key(step.first + j)
+        with mod.lanes(strip) as i:
+            known, zero = at_row(i, score=step.scores[j, i]), tirx.const(0, real)
+            found = backpropagate(known, ds[i, j])
+            for n, (_, gradients, places) in tables.items():
+                assign(gradients[i], found.get(n, zero))
+                assign(places[i], known.values[n].place)
+            of_score = (x for n, x in found.items() if mod.program[n].op == "score")
+            assign(ds[i, j], next(of_score, zero))
+        for address, gradients, places in tables.values():
+            with ir.when(address != 0):
+                table = ir.memory_at(address, real)
+                with ir.loop("row", strip) as i:
+                    assign(table[places[i]], table[places[i]] + gradients[i])

@@ -1,0 +1,90 @@
+"""`out = x w^T + bias`, for a layer's projections. Either axis of x or w may be dense."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tvm_attn.kernels import ir
+from tvm_attn.kernels.call import Tiling
+from tvm_attn.kernels.ir import Arguments, Buffer, Expr, assign, block, let
+from tvm_attn.kernels.operands import Operand, floats
+from tvm_attn.kernels.products import multiply, whole
+from tvm_attn.kernels.rows import load
+from tvm_attn.spec import FLOAT_DTYPES, KernelSpec
+
+_SIDE, _DEPTH = 192, 128  # of a task's part of the output, and of the terms in one pass
+_TURNED_ROWS = 16
+_SPARE = 16  # spreads a tile's rows over the cache's sets
+
+
+def linear(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
+    def body(args: Arguments) -> None:
+        across = let("across", ir.ceil_div(args.columns, _SIDE))
+        with ir.tasks(ir.ceil_div(args.rows, _SIDE) * across) as task:
+            top, left = (let("edge", f(task, across) * _SIDE) for f in (ir.quotient, ir.remainder))
+            _part(args, spec.real, tiling, top, left)
+
+    return ir.kernel(spec.op, body)
+
+
+def _part(args: Arguments, real: str, tiling: Tiling, top: Expr, left: Expr) -> None:
+    strip, group, side = tiling.strip, tiling.key_group, ir.index(_SIDE)
+    rows = let("rows", tirx.min(args.rows - top, side))
+    columns = let("columns", tirx.min(args.columns - left, side))
+    x, w, out = (Operand(args, name, floats(real)) for name in ("x", "w", "out"))
+    bias = Operand(args, "bias", FLOAT_DTYPES)
+    sums = ir.allocate("sums", (whole(_SIDE, group), whole(_SIDE, strip) + _SPARE), real)
+    with ir.loop("row", ir.round_up(rows, group)) as m, ir.row(int(sums.shape[1])) as n:
+        assign(sums[m, n], 0)
+    with ir.loop("pass", ir.ceil_div(args.terms, _DEPTH)) as p, ir.stage("pass"):
+        terms = let("terms", tirx.min(args.terms - p * _DEPTH, ir.index(_DEPTH)))
+        x_tile = _tile("x", x, real, (top, rows), (p * _DEPTH, terms))
+        w_tile = _tile("w", w, real, (left, columns), (p * _DEPTH, terms))
+        with ir.loop("strip", ir.ceil_div(columns, strip)) as s:
+            with ir.loop("group", ir.ceil_div(rows, group)) as g, ir.stage("part"):
+                part = ir.allocate("part", (strip, group), real, "local")
+                multiply(
+                    "product",
+                    part,
+                    ir.round_up(terms, tiling.key_multiple),
+                    lambda n, k: w_tile[k, s * strip + n],
+                    lambda m, k: x_tile[k, g * group + m],
+                )
+                with block("add", strip, group) as (n, m):
+                    total = sums[g * group + m, s * strip + n]
+                    assign(total, total + part[n, m])
+    row = ir.allocate("row", (_SIDE,), real)
+    with ir.loop("row", rows) as m:
+        with ir.row(_SIDE) as n:
+            assign(row[n], sums[m, n])
+        start = let("start", out.offset(top + m, left))
+        with ir.when(bias.given):
+            load(row, bias, left, columns, lambda a, b: a + b)
+        with ir.when(args.accumulates != 0):
+            load(row, out, start, columns, lambda a, b: a + b)
+        out.store_row(start, columns, lambda n: row[n])
+
+
+def _tile(
+    name: str, source: Operand, real: str, rows: tuple[Expr, Expr], terms: tuple[Expr, Expr]
+) -> Buffer:
+    """Indexed by term, then row, and filled up with zeros. Each pair is a start and a count."""
+    tile = ir.allocate(name, (_DEPTH, _SIDE + _SPARE), real)
+    staged = ir.allocate("staged", (_TURNED_ROWS, _DEPTH), real)
+    is_along_terms = let("is_along_terms", source.strides[1].equal(1))
+    is_partial = tirx.any(rows[1] < _SIDE, terms[1] < _DEPTH)
+    with ir.when(is_partial):
+        for buffer in (tile, staged):
+            with ir.loop("line", buffer.shape[0]) as k, ir.row(buffer.shape[1]) as n:
+                assign(buffer[k, n], 0)
+    with ir.when(tirx.Not(is_along_terms)), ir.loop("term", terms[1]) as k:
+        start = source.offset(rows[0], terms[0] + k)
+        source.each_in_row(start, rows[1], lambda n, value: assign(tile[k, n], value))
+    with ir.when(is_along_terms), ir.loop("rows", ir.ceil_div(rows[1], _TURNED_ROWS)) as r:
+        first = let("first", r * _TURNED_ROWS)
+        with ir.loop("row", tirx.min(rows[1] - first, ir.index(_TURNED_ROWS))) as n:
+            start = source.offset(rows[0] + first + n, terms[0])
+            source.each_in_row(start, terms[1], lambda k, value: assign(staged[n, k], value))
+        with ir.stage("turning"), block(f"turn_{name}", _TURNED_ROWS, _DEPTH) as (n, k):
+            assign(tile[k, first + n], staged[n, k])
+    return tile

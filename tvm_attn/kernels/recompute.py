@@ -1,0 +1,77 @@
+"""Probabilities, computed again from each row's lse. The kernel here returns them."""
+
+from __future__ import annotations
+
+import math
+
+from tvm import tirx
+
+from tvm_attn.kernels import ir, softmax
+from tvm_attn.kernels.call import Call, Tiling
+from tvm_attn.kernels.ir import Buffer, Expr, assign, let, like
+from tvm_attn.kernels.operands import Operand
+from tvm_attn.kernels.products import RealProducts
+from tvm_attn.kernels.step import Step
+from tvm_attn.kernels.tiles import Rows, each_task, each_tile
+from tvm_attn.spec import KernelSpec
+
+
+class Normalizers:
+    """Each row's lse, in two parts. A row that sees no key, or is filler, gets no probability."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows, args, real = rows, rows.call.args, rows.call.real
+        self._lse, self._peak = (Operand(args, name, [real]) for name in ("lse", "peak"))
+        self.peak, self.rest = (ir.allocate(x, rows.shape, real) for x in ("peak", "rest"))
+
+    def load(self, s: Expr, i: Expr) -> Expr:
+        """Returns whether the row counts."""
+        offset = let("offset", self.rows.offset(self._lse, s, i))
+        lse = let("lse", self._lse.data[offset])
+        peak = tirx.if_then_else(self._peak.given, self._peak.data[offset], like(lse, 0))
+        is_empty = lse.equal(like(lse, -math.inf))
+        counts = let(
+            "counts", tirx.all(s * self.rows.strip + i < self.rows.count, tirx.Not(is_empty))
+        )
+        assign(self.peak[s, i], tirx.Select(counts, peak, like(lse, math.inf)))
+        assign(self.rest[s, i], tirx.Select(counts, lse, like(lse, 0)))
+        return counts
+
+    def probabilities(self, step: Step) -> Buffer:
+        logits, s = step.logits(), step.s
+        with ir.loop("key", step.padded) as j, ir.row(step.strip) as i:
+            below = logits[i, j] - self.peak[s, i]
+            # An lse that has lost its sum, or is another schedule's, may fall short of a logit.
+            bounded = tirx.Select(below > self.rest[s, i], self.rest[s, i], below)
+            assign(logits[i, j], softmax.weight(let("bounded", bounded), self.rest[s, i]))
+        return logits
+
+
+def probabilities(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
+    """Writes the visible steps into `out`, which starts as zeros."""
+
+    def body(args: ir.Arguments) -> None:
+        call = Call(spec, tiling, args)
+        with each_task(call, call.count_tasks()) as rows:
+            products, normalizers = RealProducts(rows), Normalizers(rows)
+            with each_tile(rows, *rows.keys()) as tile, ir.loop("strip", rows.strips) as s:
+                with ir.when(tile.is_first), ir.stage("begin"):
+                    products.load_queries(s)
+                    with ir.loop("row", rows.strip) as i:
+                        normalizers.load(s, i)
+                with ir.stage("step"):
+                    step = Step(products, s, tile)
+                    with ir.when(step.is_visible):
+                        with tile.loading():
+                            products.load_keys(tile)
+                        with ir.stage("visible"):
+                            _store(step, normalizers.probabilities(step))
+
+    return ir.kernel(spec.op, body)
+
+
+def _store(step: Step, p: Buffer) -> None:
+    rows, out = step.rows, step.call.out
+    with ir.loop("row", rows.real_rows(step.s)) as i:
+        start = rows.offset(out, step.s, i) + step.first
+        out.store_row(start, step.count, lambda j: p[i, j])

@@ -1,0 +1,167 @@
+"""`attention_backward` and `varlen_attention_backward`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from tvm_attn.ops import checks
+from tvm_attn.ops.arguments import operand
+from tvm_attn.ops.call import Call, packed_call, strided_call
+from tvm_attn.ops.forward import Tensor, Window
+from tvm_attn.ops.mods import NO_MODS
+from tvm_attn.ops.results import hand_over
+from tvm_attn.parameters import TAKES_TURNS
+from tvm_attn.runtime.tensors import NumpyView, View
+
+
+def attention_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: str | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    seed: int | None = None,
+    layout: str = "bhld",
+    dlse: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`(dq, dk, dv)`, from the gradient of `attention`'s output and, as `dlse`, of its lse.
+
+    `out` and `lse` are that call's results. Its other arguments come again, the seed included.
+    """
+    call = strided_call(q, k, v, mask, causal, window, align, layout)
+    call.set_scores(scale, softcap, sinks)
+    return _for_caller(call, dout, out, lse, dlse, dropout_p, seed)
+
+
+def varlen_attention_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    align: str | None = "bottom_right",
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    seed: int | None = None,
+    dlse: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`attention_backward` for `varlen_attention`."""
+    call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, align)
+    call.set_scores(scale, softcap, sinks)
+    return _for_caller(call, dout, out, lse, dlse, dropout_p, seed)
+
+
+def _for_caller(call: Call, dout: Any, out: Any, lse: Any, dlse: Any, p: Any, seed: Any) -> Any:
+    if checks.dropout(p, seed) and seed is None:
+        raise ValueError("seed: got None with dropout, expected the seed of the forward call")
+    call.set_dropout(p, seed)
+    backward = Backward(call, dout, out, lse, None, dlse)
+    backward.run()
+    return tuple(hand_over(x, call.query, call.inputs) for x in backward.gradients)
+
+
+class Backward:
+    """After `run`, `gradients` has dq, dk and dv. Those asked for before are filled in too."""
+
+    delta: View | None = None
+    mask_gradient: View | None = None
+
+    def __init__(self, call: Call, dout: Any, out: Any, lse: Any, peak: Any, dlse: Any) -> None:
+        self.call, dtype = call, call.query.dtype
+        self.dout, self.out = (
+            self._input(name, x, dtype, "the output's", call.out_shape).with_dense_rows()
+            for name, x in (("dout", dout), ("out", out))
+        )
+        self.lse = self._per_row("lse", lse)
+        self.peak = None if peak is None else self._per_row("peak", peak)
+        self.dlse = None if dlse is None else self._per_row("dlse", dlse)
+        self.gradients = [call.query.empty(call.inputs[x].shape, dtype) for x in "qkv"]
+        self.table_gradients: dict[int, View] = {}
+        self._mask_strides: tuple[int, ...] | None = None
+        batch = call.sizes[0]
+        self._shares_batch = any(x.shape[0] != batch for x in self.gradients)
+        self._shares_heads, self._turns = False, TAKES_TURNS["sums"]
+
+    def ask_for_delta(self) -> View:
+        """Each row's dout.out, less its dlse."""
+        self.delta = self._zeros(self.call.lse_shape)
+        return self.delta
+
+    def ask_for_mask(self) -> View:
+        batch, heads, _, queries, keys = self.call.sizes
+        self.mask_gradient = view = self._zeros(self.call.inputs["mask"].shape)
+        _, self._mask_strides = steps = checks.mask(view.tensor, (batch, heads, queries), keys)
+        self._share(*(not step for step in steps[1][:2]), "tile" if steps[1][3] else "task")
+        return view
+
+    def ask_for_tables(self, numbers: Collection[int]) -> dict[int, View]:
+        """For these of the score mod's tables."""
+        assert self.call.mods and self.call.mods.score
+        mod = self.call.mods.score
+        loads = [x for x in mod.program if x.op == "load"]
+        for n in numbers:
+            self.table_gradients[n] = self._zeros(mod.tables[n].shape)
+            # Only a table indexed by b or h itself is sure to keep sequences or heads apart.
+            indices = {mod.program[m].op for m in loads[n].operands}
+            self._share("b" not in indices, "h" not in indices, "task")
+        return self.table_gradients
+
+    def run(self) -> None:
+        call, mods = self.call, self.call.mods
+        if 0 in call.out_shape:
+            call.check_offsets()
+            for gradient in self.gradients:
+                gradient.numpy()[...] = 0
+            return
+        addresses = np.zeros(len(mods.score.tables) + 1 if mods and mods.score else 1, np.uint64)
+        for n, view in self.table_gradients.items():
+            addresses[n] = view.pointer if 0 not in view.shape else 0
+        more = mods.values() if mods else NO_MODS
+        for view in (self.dout, *self.gradients):
+            more += operand(view, 3, call.strides(view))
+        more += operand(self.mask_gradient, 4, self._mask_strides)
+        more += tuple(x.pointer if x else 0 for x in (self.dlse, self.delta, NumpyView(addresses)))
+        more += (self._shares_batch and not call.is_packed, self._shares_heads, self._turns)
+        op = "varlen_attention_backward" if call.is_packed else "attention_backward"
+        if not call.run(op, self.out, self.lse, self.peak, more):
+            call.check_offsets()
+
+    def _input(self, name: str, tensor: Any, dtype: str, what: str, shape: tuple[int, ...]) -> View:
+        self.call.inputs[name] = view = checks.tensor(name, tensor, (dtype,), what, *shape)
+        return view
+
+    def _per_row(self, name: str, tensor: Any) -> View:
+        view = self._input(name, tensor, self.call.real, "the lse's", self.call.lse_shape)
+        return view if view.numpy().flags.c_contiguous else NumpyView(view.numpy().copy())
+
+    def _zeros(self, shape: tuple[int, ...]) -> View:
+        view = self.call.query.empty(shape, self.call.real)
+        view.numpy()[...] = 0
+        return view
+
+    def _share(self, batch: bool, heads: bool, turns: str) -> None:
+        """Tasks that add to the same elements have to take turns."""
+        self._shares_batch |= batch
+        self._shares_heads |= heads
+        self._turns = max(self._turns, TAKES_TURNS[turns])

@@ -1,0 +1,51 @@
+"""Decides what PyTorch gets to see of a call. Nothing here imports it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+P, R = ParamSpec("P"), TypeVar("R")
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Makes `torch.compile` break its graph and call the function as it is."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> R:
+        torch = sys.modules.get("torch")
+        is_compiling = torch is not None and torch.compiler.is_compiling()
+        run = torch.compiler.disable(function) if torch and is_compiling else function
+        return run(*arguments, **options)
+
+    return call
+
+
+def autograd_for(first: Any, *others: Any) -> Any:
+    """The differentiable operators, if PyTorch has to see a call on these tensors. Other calls skip
+    its dispatcher, which takes longer than a small attention."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(first, torch.Tensor):
+        return None
+    if not torch.compiler.is_compiling() and not _is_watched(torch, first, others):
+        return None
+    from tvm_attn.ops import autograd
+
+    return autograd
+
+
+def _is_watched(torch: Any, first: Any, others: tuple[Any, ...]) -> bool:
+    if type(first) is not torch.Tensor or first.is_meta or torch.is_autocast_enabled("cpu"):
+        return True
+    state = torch._C
+    if state._len_torch_dispatch_stack() or state._is_tracing():
+        return True
+    if state._are_functorch_transforms_active():
+        return True
+    if torch.is_grad_enabled():
+        for tensor in (first, *others):
+            if getattr(tensor, "requires_grad", False):
+                return True
+    return False

@@ -1,0 +1,192 @@
+"""A whole attention layer: projections of the tokens, attention, and a projection of the result."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tvm_attn.ops import checks, linear
+from tvm_attn.ops.backward import attention_backward
+from tvm_attn.ops.dispatch import autograd_for, uncompiled
+from tvm_attn.ops.forward import Tensor, attention
+from tvm_attn.ops.results import hand_over
+from tvm_attn.runtime.tensors import NumpyView, View, describe
+from tvm_attn.spec import FLOAT_DTYPES, real_of
+
+
+class Projections(NamedTuple):
+    """A layer's weights, each `[outputs, inputs]`, and its biases. Or the gradients of those."""
+
+    wq: Tensor
+    wk: Tensor
+    wv: Tensor
+    wo: Tensor
+    bq: Tensor | None = None
+    bk: Tensor | None = None
+    bv: Tensor | None = None
+    bo: Tensor | None = None
+
+
+@uncompiled
+def multi_head_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Any:
+    """`attention` on `[L, H*D]` or `[B, L, H*D]` tensors, which it does not copy.
+
+    k and v may have fewer heads. The options are those of `attention`, less `layout` and `out`.
+    """
+    result = attention(*_in_heads(q, k, v, heads), layout="blhd", out=None, **options)
+    out, *lse = result if isinstance(result, tuple) else (result,)
+    out = out.reshape((*q.shape[:-1], out.shape[2] * out.shape[3]))
+    return (out, lse[0] if len(q.shape) == 3 else lse[0][0]) if lse else out
+
+
+@uncompiled
+def project_kv(context: Tensor, weights: Projections) -> tuple[Tensor, Tensor]:
+    """K and V, for `projected_attention` to attend to many times."""
+    return _project(context, weights, "k"), _project(context, weights, "v")
+
+
+@uncompiled
+def projected_attention(
+    x: Tensor,
+    weights: Projections,
+    heads: int,
+    *,
+    context: Tensor | None = None,
+    kv: tuple[Tensor, Tensor] | None = None,
+    **options: Any,
+) -> Tensor:
+    """An attention layer on `[L, E]` or `[B, L, E]`.
+
+    Keys and values come from `x` itself, from a `context`, or ready made as `project_kv`'s `kv`.
+    The options are those of `multi_head_attention`, less `return_lse`.
+    """
+    if kv is None:
+        kv = project_kv(x if context is None else context, weights)
+    elif context is not None or not isinstance(kv, tuple | list) or len(kv) != 2:
+        raise ValueError("kv: expected a pair (k, v), and no context beside it")
+    out = multi_head_attention(_project(x, weights, "q"), *kv, heads, return_lse=False, **options)
+    return _project(out, weights, "o")
+
+
+def projected_attention_backward(
+    dout: Tensor,
+    x: Tensor,
+    weights: Projections,
+    heads: int,
+    *,
+    context: Tensor | None = None,
+    gradients: Projections | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None, Projections]:
+    """`(dx, dcontext, gradients)` of `projected_attention`, which it computes again.
+
+    The weights' gradients are added to `gradients`, less any that are None, or else to new zeros.
+    """
+    given = {"x": x, "context": context, "dout": dout} | _checked(weights)._asdict()
+    inputs = {name: describe(name, one) for name, one in given.items() if one is not None}
+    tokens, source = inputs["x"], inputs.get("context", inputs["x"])
+    sources = {"q": tokens, "k": source, "v": source}
+    plain = Projections(*(one and one.numpy() for one in map(inputs.get, Projections._fields)))
+    flat = [_project(one.numpy(), plain, name) for name, one in sources.items()]
+    q, k, v = _in_heads(*flat, heads)
+    if options.get("dropout_p") and options.get("seed") is None:
+        raise ValueError("seed: got None with dropout, expected the seed of the forward call")
+    out, lse = attention(q, k, v, layout="blhd", return_lse=True, **options)
+    mixed = NumpyView(out.reshape((*tokens.shape[:-1], heads * v.shape[3])))
+    width = _layer(mixed, plain, "o")[0].shape[0]
+    dy = checks.tensor("dout", dout, (tokens.dtype,), "the output's", *tokens.shape[:-1], width)
+    sums = _gradient_buffers(gradients, inputs)
+
+    dmixed = mixed.empty(mixed.shape, mixed.dtype)
+    linear.add_input_gradient(dy, inputs["wo"], dmixed, accumulates=False)
+    dmixed_heads = dmixed.numpy().reshape(out.shape)
+    found = attention_backward(dmixed_heads, q, k, v, out, lse, layout="blhd", **options)
+    linear.add_weight_gradients(dy, mixed, sums.get("wo"), sums.get("bo"))
+    dx = dsource = tokens.empty(tokens.shape, tokens.dtype)
+    if context is not None:
+        dsource = tokens.empty(source.shape, tokens.dtype)
+    for name, gradient, like in zip("qkv", found, flat, strict=True):
+        dy, has_begun = NumpyView(gradient.reshape(like.shape)), name == "v" or dsource is dx
+        target = dx if name == "q" else dsource
+        linear.add_input_gradient(dy, inputs[f"w{name}"], target, has_begun and name != "q")
+        linear.add_weight_gradients(dy, sources[name], sums.get(f"w{name}"), sums.get(f"b{name}"))
+    for view in sums.values():
+        view.mark_written()
+    if gradients is None:
+        views = map(sums.get, Projections._fields)
+        gradients = Projections(*(one and hand_over(one, tokens, {}) for one in views))
+    dcontext = None if context is None else hand_over(dsource, tokens, {})
+    return hand_over(dx, tokens, {}), dcontext, gradients
+
+
+def _gradient_buffers(gradients: Any, inputs: dict[str, View]) -> dict[str, View]:
+    """16-bit weights may have float32 ones."""
+    tokens, buffers = inputs["x"], dict[str, View]()
+    for name in Projections._fields:
+        if gradients is None and name in inputs:
+            buffers[name] = tokens.empty(inputs[name].shape, tokens.dtype)
+            buffers[name].numpy()[...] = 0
+        elif gradients is not None and (given := getattr(_checked(gradients), name)) is not None:
+            label, dtypes = (
+                f"gradients.{name}",
+                [*dict.fromkeys((tokens.dtype, real_of(tokens.dtype)))],
+            )
+            shape = inputs[f"w{name[1]}"].shape[: 2 if name[0] == "w" else 1]
+            view = checks.tensor(label, given, dtypes, f"{name}'s", *shape)
+            checks.writable(label, view, inputs | buffers)
+            buffers[name] = view
+    return buffers
+
+
+def _checked(weights: Any) -> Projections:
+    if not isinstance(weights, Projections):
+        raise TypeError(f"weights, gradients: got {type(weights).__name__}, expected Projections")
+    return weights
+
+
+def _layer(x: View, weights: Projections, name: str) -> tuple[View, View | None]:
+    w, bias = (getattr(_checked(weights), kind + name) for kind in "wb")
+    w = checks.tensor(f"w{name}", w, (x.dtype,), "[outputs, inputs]", None, x.shape[-1])
+    if bias is not None:
+        bias = checks.tensor(f"b{name}", bias, FLOAT_DTYPES, "[outputs]", w.shape[0])
+    return w, bias
+
+
+def _project(x: Tensor, weights: Projections, name: str) -> Tensor:
+    source = _tokens("x" if name == "q" else "x or context", x)
+    w, bias = _layer(source, weights, name)
+    tensors = x, w.tensor, bias and bias.tensor
+    if autograd := autograd_for(*tensors):
+        return autograd.linear(*tensors)
+    inputs = {"w": w, "bias": bias or w}
+    return hand_over(linear.project(source, w, bias, source), source, inputs)
+
+
+def _tokens(name: str, tensor: Any) -> View:
+    view = checks.tensor(name, tensor, FLOAT_DTYPES)
+    if len(view.shape) not in (2, 3):
+        raise ValueError(f"{name}: got shape {view.shape}, expected [L, width] or [B, L, width]")
+    return view
+
+
+def _in_heads(q: Any, k: Any, v: Any, heads: Any) -> list[Tensor]:
+    """As `[B,L,H,D]`. Parting the last axis never needs a copy."""
+    shapes = [_tokens(name, x).shape for name, x in zip("qkv", (q, k, v), strict=True)]
+
+    def divided(name: str, width: int, divisor: int, what: str) -> int:
+        if not width or width % divisor:
+            raise ValueError(
+                f"{name}: got a width of {width}, expected a multiple of {divisor} {what}"
+            )
+        return width // divisor
+
+    size = divided("q", shapes[0][-1], checks.integer("heads", heads, 1), "heads")
+    kv_heads = divided("k", shapes[1][-1], size, "columns a head")
+    parts = (
+        (heads, size),
+        (kv_heads, size),
+        (kv_heads, divided("v", shapes[2][-1], kv_heads, "heads")),
+    )
+    return [
+        x.reshape((1, *shape[:-1], *part)[-4:])
+        for x, shape, part in zip((q, k, v), shapes, parts, strict=True)
+    ]

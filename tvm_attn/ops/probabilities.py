@@ -1,0 +1,35 @@
+"""`attention_probabilities`."""
+
+from __future__ import annotations
+
+from tvm_attn.ops.call import strided_call
+from tvm_attn.ops.dispatch import uncompiled
+from tvm_attn.ops.forward import Tensor, Window
+from tvm_attn.ops.results import hand_over
+from tvm_attn.runtime.tensors import NumpyView
+
+
+@uncompiled
+def attention_probabilities(
+    q: Tensor,
+    k: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: str | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    layout: str = "bhld",
+) -> Tensor:
+    """What `attention` weighs the values by, as `[B,H,L,S]`, whatever the layout."""
+    call = strided_call(q, k, k, mask, causal, window, align, layout)
+    call.set_scores(scale, softcap, sinks)
+    _, log_sums, peaks = call.run_in_parts("attention")
+    result = call.query.empty((*call.lse_shape, call.sizes[4]), call.query.dtype)
+    if 0 not in result.shape:
+        result.numpy()[...] = 0
+        as_out = result.numpy() if layout == "bhld" else result.numpy().swapaxes(1, 2)
+        call.run("probabilities", NumpyView(as_out), log_sums, peaks)
+    return hand_over(result, call.query, call.inputs)
