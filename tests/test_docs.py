@@ -8,7 +8,9 @@ import pytest
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/decoding.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{x}.md" for x in ("decoding", "flex", "quantized", "training"))]
+)
 def test_the_first_example_runs(page):
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1], names)

@@ -111,8 +111,8 @@ class Backward:
     def ask_for_mask(self) -> View:
         batch, heads, _, queries, keys = self.call.sizes
         self.mask_gradient = view = self._zeros(self.call.inputs["mask"].shape)
-        _, self._mask_strides = steps = checks.mask(view.tensor, (batch, heads, queries), keys)
-        self._share(*(not step for step in steps[1][:2]), "tile" if steps[1][3] else "task")
+        self._mask_strides = steps = checks.mask(view.tensor, (batch, heads, queries), keys)[1]
+        self._share(not steps[0], not steps[1], "tile" if steps[3] else "task")
         return view
 
     def ask_for_tables(self, numbers: Collection[int]) -> dict[int, View]:

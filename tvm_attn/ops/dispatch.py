@@ -7,18 +7,20 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     """Makes `torch.compile` break its graph and call the function as it is."""
+    disabled: list[Callable[P, R]] = []
 
     @functools.wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> R:
-        torch = sys.modules.get("torch")
-        is_compiling = torch is not None and torch.compiler.is_compiling()
-        run = torch.compiler.disable(function) if torch and is_compiling else function
-        return run(*arguments, **options)
+        # `is_compiling` is false in a frame that it has given up on, though it watches the next.
+        if not disabled and "torch._dynamo" in sys.modules:
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return (disabled[0] if disabled else function)(*arguments, **options)
 
     return call
 

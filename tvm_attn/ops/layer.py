@@ -87,7 +87,7 @@ def projected_attention_backward(
     sources = {"q": tokens, "k": source, "v": source}
     plain = Projections(*(one and one.numpy() for one in map(inputs.get, Projections._fields)))
     flat = [_project(one.numpy(), plain, name) for name, one in sources.items()]
-    q, k, v = _in_heads(*flat, heads)
+    q, k, v = _in_heads(flat[0], flat[1], flat[2], heads)
     if options.get("dropout_p") and options.get("seed") is None:
         raise ValueError("seed: got None with dropout, expected the seed of the forward call")
     out, lse = attention(q, k, v, layout="blhd", return_lse=True, **options)

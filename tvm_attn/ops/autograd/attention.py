@@ -28,7 +28,7 @@ def attention(q: Any, k: Any, v: Any, mask: Any, sinks: Any, *options: Any) -> A
 
 
 def varlen_attention(q: Any, k: Any, v: Any, sinks: Any, offsets: Any, *options: Any) -> Any:
-    return _apply((q, k, v, None, sinks, *offsets), *options, "bhld", None)
+    return _apply((q, k, v, None, sinks, *offsets), *options)
 
 
 def _apply(
@@ -41,8 +41,8 @@ def _apply(
     dropout_p: Any,
     seed: Any,
     return_lse: Any,
-    layout: Any,
-    quantize: Any,
+    layout: Any = "bhld",
+    quantize: Any = None,
 ) -> Any:
     """Checks what the dispatcher would refuse less clearly. The operator checks the rest."""
     common.refuse_other_derivatives()
