@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tvm_attn.ops import checks
+from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.tracing.values import capture
 
 Mod = Callable[..., Any]
@@ -38,11 +39,12 @@ def alibi(heads: int) -> Mod:
     # Heads beyond a power of two take every other slope of the next one.
     steps = np.concatenate([np.arange(1, whole + 1), np.arange(heads - whole) + 0.5])
     slopes = capture(np.exp2(-8 * steps / whole))
-    return lambda score, b, h, i, j: score - slopes[h] * abs(i - j)
+    return lambda score, b, h, i, j: score - slopes[h].astype(score.dtype) * abs(i - j)
 
 
 def softcap(cap: float) -> Mod:
-    checks.scale_and_softcap(1.0, cap, 1, "float32")
+    if checks.number("cap", cap, "float32") <= 0:
+        raise ValueError(f"cap: got {cap!r}, expected a positive number")
     return lambda score, b, h, i, j: cap * np.tanh(score * (1 / cap))
 
 
@@ -59,8 +61,9 @@ def causal(b: Any, h: Any, i: Any, j: Any) -> Any:
     return j <= i
 
 
-def sliding_window(left: int, right: int = 0) -> Mod:
+def sliding_window(left: int | None, right: int | None = 0) -> Mod:
     """As `attention`'s `window`."""
+    left, right = (UNBOUNDED if side is None else side for side in (left, right))
     return lambda b, h, i, j: (i - j <= left) & (j - i <= right)
 
 

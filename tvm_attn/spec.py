@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
+FLOAT_KINDS = ("float", "double")  # in a mod: the dtype of the sums, and float64
 MAX_HEAD_DIM = 1024
 # Kernels of one family share a schedule and tuning records. All others are in the family "rows".
 _FAMILIES = {
@@ -66,7 +67,7 @@ class Instruction(NamedTuple):
     """One step of a traced mod. Its numbers and tensors are arguments of the call."""
 
     op: str
-    kind: str  # of its result: "bool", "int" or "float"
+    kind: str  # of its result: "bool", "int" or one of FLOAT_KINDS
     operands: tuple[int, ...]  # the places of earlier instructions
     dtype: str = ""  # of the tensor that it loads from, or that it rounds to
 

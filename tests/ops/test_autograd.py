@@ -94,9 +94,17 @@ def test_flex_reaches_captured_tensors(L, set_threads):
 def test_flex_differentiates_the_other_functions():
     def score_mod(s, b, h, i, j):
         smooth = torch.nn.functional.gelu(s) + s.sin() * s.cos() + s.exp().log1p() - (-s).relu()
-        return smooth + (s * s + 1) ** (s / 4) + s % 0.7 + s.floor()
+        return smooth + (s * s + 2).log2() + (s * s + 1) ** (s / 4) + s % 0.7 + s.floor()
 
     assert check(functools.partial(tvm_attn.flex_attention, score_mod=score_mod), operands())
+
+
+def test_a_float64_table_beside_float32_scores():
+    inputs, found = (*operands(20, 200), *leaves((4, 71), (25,), ())), []
+    for dtype in (torch.float32, torch.float64):
+        out = flex(*(x.to(dtype) for x in inputs[:3]), *inputs[3:])[0]
+        found.append(torch.autograd.grad(out.square().sum(), inputs))
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
 
 
 def test_the_lse_keeps_its_sum_beside_a_huge_maximum():

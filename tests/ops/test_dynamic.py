@@ -48,6 +48,12 @@ def test_softcap_and_hidden_keys(dtype):
     check(q, k, v, mask=np.arange(150) < 100, softcap=3.0)
 
 
+def test_the_mean_is_removed_when_the_last_queries_are_padding(dtype):
+    (q, k, v), real = operands(dtype, L=150), np.arange(150) < 100
+    k = (k + 30 * normal((2, 2, 1, 32))).astype(dtype)
+    check(q, k, v, mask=real[:, None] & real, softcap=300.0)
+
+
 def test_zero_rows_and_nan(dtype):
     q, k, v = operands(dtype)
     q[0, 0], k[0, 1], v[1, 0], v[0, :, :96] = 0, 0, 0, 0

@@ -81,6 +81,14 @@ def test_the_same_bits_in_any_batch(dtype, set_threads):
         assert_same_bits(run(q[1:], k[1:], v[1:], table, ids, 40)[0], expected[1:])
 
 
+def test_a_shared_mask_whose_mod_tells_sequences_apart():
+    inputs, ids = operands(L=150), np.arange(150) // np.array([[40], [100]])
+    mask = create_block_mask(grouped(ids, 9, capture), None, None, 150, 150, block_size=16)
+    table = tables(2, 4, 150)[0]
+    out = flex_attention(*inputs, score_mod=biased(table, capture), block_mask=mask)
+    assert_same_bits(out, check(*inputs, table, ids, 9))
+
+
 def test_hidden_nan_keys_and_shared_keys():
     q, k, v = operands(L=60, Dv=10)
     k[:, :, 90:] = np.nan

@@ -178,7 +178,9 @@ def test_quantize_and_dequantize(dtype, zero, exponent, shape):
 
 
 def test_quantize_saturates_infinity_and_refuses_nan():
-    assert tvm_attn.quantize(torch.tensor([-np.inf, np.inf]), (1.0, 9)).tolist() == [0, 255]
+    assert tvm_attn.quantize(
+        torch.tensor([-np.inf, np.inf]), (torch.ones(1), torch.tensor([9]))
+    ).tolist() == [0, 255]
     with pytest.raises(ValueError, match="x: got NaN"):
         tvm_attn.quantize(np.array([0, np.nan], "float32"), (1.0, 0))
 

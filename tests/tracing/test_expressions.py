@@ -116,6 +116,29 @@ def test_float_functions(dtype):
     assert_as_numpy(functions, real, 1e-12 if real == "float64" else 5e-5)
 
 
+def test_what_float32_would_round():
+    times = 1.7e9 + 3 * np.arange(QUERIES)
+
+    def lookup(index):
+        return (times if isinstance(index, np.ndarray) else capture(times))[index]
+
+    functions = [
+        lambda s, i, j: lookup(i) - lookup(j) + (lookup(i) > 1.7e9 + 10) + (lookup(j) - i - 1.7e9),
+        lambda s, i, j: 3 ** (i + j) % 1000 + (-1) ** (i * 99) + i**0,
+        lambda s, i, j: np.floor(np.log2((1 << i) * 1.0)),
+    ]
+    assert_as_numpy(functions, "float32", 0)
+
+
+def test_either_librarys_dtypes():
+    for library, is_torch in ((np, True), (torch, False)):
+
+        def mod(s, b, h, i, j, library=library):
+            return s + library.finfo(s.dtype).eps + library.iinfo(capture(TABLE).dtype).bits
+
+        assert trace("score_mod", mod, "float32", is_torch).captures == [64, 2**-23]
+
+
 def test_functions_from_the_c_library():
     functions = [
         lambda s, i, j: s // -0.75 + s % 0.75,
@@ -163,6 +186,8 @@ def test_a_division_by_zero_counts_only_where_it_is_used():
         (lambda s, b, h, i, j: capture(TABLE)[s], "a float as an index"),
         (lambda s, b, h, i, j: s & 1, "float in a bitwise"),
         (lambda s, b, h, i, j: None, "NoneType"),
+        (lambda s, b, h, i, j: s * (h in {0, 1}), "needs a plain number"),
+        (lambda b, h, i, j: i > j, "takes 4 positional arguments"),
         (3, "expected a function"),
     ],
 )
@@ -173,7 +198,7 @@ def test_what_cannot_be_traced_is_named(mod, message):
 
 def test_numbers_are_no_part_of_a_program():
     def program(a, b):
-        return trace("score_mod", lambda s, _, h, i, j: s * a + b, "float32", False).program
+        return trace("score_mod", lambda s, _, h, i, j: s**0.5 * a + b, "float32", False).program
 
     assert program(2, 2) == program(0.0, -1.5) == program(np.float32(1), 7)
 

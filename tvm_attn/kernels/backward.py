@@ -21,7 +21,7 @@ from tvm_attn.kernels.step import Step
 from tvm_attn.kernels.tiles import Rows, Tile, each_tile
 from tvm_attn.kernels.turns import DONE, Chains, Turn
 from tvm_attn.parameters import TAKES_TURNS
-from tvm_attn.spec import KernelSpec
+from tvm_attn.spec import FLOAT_KINDS, KernelSpec
 
 
 def backward(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
@@ -194,7 +194,7 @@ def _through_mod(step: Step, ds: Buffer) -> None:
             *(ir.allocate("of", (strip,), x) for x in (real, "int64")),
         )
         for m, n in enumerate(loads)
-        if mod.program[n].kind == "float"
+        if mod.program[n].kind in FLOAT_KINDS
     }
     with ir.loop("key", step.count) as j:
         at_row = step.score_mod.at_key(step.first + j)

@@ -59,7 +59,9 @@ def _average_keys(call: Call, b: Expr, kv_head: Expr) -> None:
     with ir.loop("key", band.stop(last) - band.start(0)) as n:
         j, is_real = let("key", band.start(0) + n), True
         if mask:
-            is_real = mask.bias(mask.entry(b, kv_head * call.group, last, j)) > _PADDING_BIAS
+            queries = 0, ir.clamp(j - band.first_position, 0, last), last  # some may be padding too
+            entries = (mask.entry(b, kv_head * call.group, i, j) for i in queries)
+            is_real = tirx.any(*(mask.bias(entry) > _PADDING_BIAS for entry in entries))
         with ir.when(is_real):
             assign(count, count + 1)
             start = k.offset(b, kv_head, j)

@@ -78,7 +78,7 @@ def exp(x: Expr, base: float = math.e) -> Expr:
     return tirx.Select(x > like(x, 0), like(x, 1) / small, small)
 
 
-def log(x: Expr) -> Expr:
+def log(x: Expr, base: float = math.e) -> Expr:
     """With x = 2^n * m and m near 1, log(m) = 2 atanh((m - 1) / (m + 1))."""
     real, zero = dtype_of(x), like(x, 0)
     form, is_tiny = _FORMATS[real], let("is_tiny", x < like(x, 2.0**-100))  # maybe subnormal
@@ -87,9 +87,9 @@ def log(x: Expr) -> Expr:
     n = let("n", (bits - lowest) >> form.mantissa_bits)
     m = let("m", tirx.reinterpret(real, bits - (n << form.mantissa_bits)))
     s = let("s", (m - like(x, 1)) / (m + like(x, 1)))
-    series = tuple(2 / (2 * k + 1) for k in range(form.mantissa_bits // 5 + 1))
+    series = tuple(2 / (2 * k + 1) / math.log(base) for k in range(form.mantissa_bits // 5 + 1))
     power = n.astype("int32").astype(real) - tirx.Select(is_tiny, like(x, 60), zero)
-    value = s * _polynomial(series, let("square", s * s)) + power * like(x, math.log(2))
+    value = s * _polynomial(series, let("square", s * s)) + power * like(x, 1 / math.log2(base))
     special = tirx.Select(x.equal(zero), like(x, -math.inf), tirx.sqrt(x))  # NaN or infinity
     return tirx.Select(tirx.all(x > zero, x < like(x, math.inf)), value, special)
 

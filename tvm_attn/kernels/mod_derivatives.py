@@ -11,6 +11,7 @@ from tvm_attn.kernels import functions, ir
 from tvm_attn.kernels.ir import Expr, like
 from tvm_attn.kernels.mod_operations import ON_FLOATS
 from tvm_attn.kernels.mods import Known
+from tvm_attn.spec import FLOAT_KINDS
 
 
 def _step(condition: Expr, like_this: Expr) -> Expr:
@@ -39,6 +40,8 @@ _RULES: dict[str, Callable[..., list[Expr | None]]] = {
     "exp": lambda y, a: [y],
     "exp2": lambda y, a: [y * like(y, math.log(2))],
     "log": lambda y, a: [like(y, 1) / a],
+    "log2": lambda y, a: [like(y, 1 / math.log(2)) / a],
+    "cast": lambda y, a: [like(y, 1)],
     "log1p": lambda y, a: [like(y, 1) / (a + like(y, 1))],
     "sqrt": lambda y, a: [like(y, 0.5) / y],
     "tanh": lambda y, a: [like(y, 1) - y * y],
@@ -55,17 +58,19 @@ def backpropagate(known: Known, gradient: Expr) -> dict[int, Expr]:
     program, varies = known.mod.program, set[int]()
     for n, x in enumerate(program):
         is_source = x.op in ("score", "load")
-        if x.kind == "float" and (is_source or (x.op in _RULES and varies & set(x.operands))):
+        if x.kind in FLOAT_KINDS and (is_source or (x.op in _RULES and varies & set(x.operands))):
             varies.add(n)
     found = {len(program) - 1: gradient}
     for n, x in reversed(list(enumerate(program))):
         if n not in found or n not in varies or x.op not in _RULES:
             continue
-        own, zero = ir.opaque("gradient", found[n]), like(gradient, 0)
+        own = ir.opaque("gradient", found[n])
+        zero = like(own, 0)
         slopes = _RULES[x.op](*(known.values[m].expr for m in (n, *x.operands)))
         for m, slope in zip(x.operands, slopes, strict=True):
             if m in varies:
                 # A hidden pair, or a branch not taken, passes on 0 even if its slope is NaN.
                 term = tirx.Select(own.equal(zero), zero, own * slope)
+                term = term.astype(ir.dtype_of(known.values[m].expr))
                 found[m] = found[m] + term if m in found else term
-    return {n: value for n, value in found.items() if n in varies}
+    return {n: value.astype(known.mod.real) for n, value in found.items() if n in varies}

@@ -128,6 +128,7 @@ ON_FLOATS = {
     "exp": functions.exp,
     "exp2": functools.partial(functions.exp, base=2),
     "log": functions.log,
+    "log2": functools.partial(functions.log, base=2),
     "sqrt": tirx.sqrt,
     "tanh": functions.tanh,
     "sigmoid": functions.sigmoid,

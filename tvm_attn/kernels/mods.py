@@ -17,7 +17,7 @@ from tvm_attn.kernels.elements import ELEMENTS
 from tvm_attn.kernels.ir import Arguments, Expr, assign, let, like
 from tvm_attn.kernels.operands import Status
 from tvm_attn.parameters import FAULTED, MOST_POSITIONS
-from tvm_attn.spec import Instruction, Program
+from tvm_attn.spec import FLOAT_KINDS, Instruction, Program
 
 _INPUTS = ("score", "b", "h", "i", "j")
 # A faulty pair's logit is this NaN. If no mask replaces it, the pair is visible and the call fails.
@@ -62,10 +62,11 @@ class Mod:
             self.first_word[n] = words
             words += 1 + 2 * len(x.operands) if x.op == "load" else x.op == "number"
         self.can_fault = any(map(_can_fault, program))
+        self.float_of = {"float": real, "double": "float64"}
         self._is_scalar = any(
             x.op in operations.FROM_LIBM
-            or (x.kind == "float" and x.op in ("floordiv", "mod"))
-            or (x.op, real) == ("cdf", "float64")
+            or (x.kind in FLOAT_KINDS and x.op in ("floordiv", "mod"))
+            or (x.op, self.float_of.get(x.kind)) == ("cdf", "float64")
             for x in program
         )
 
@@ -188,20 +189,22 @@ class Known:
         return value if fault is None else tirx.Select(fault, poison(self.mod.real), value)
 
     def _emit(self, n: int, x: Instruction, operands: list[Value]) -> Value:
-        real, exprs = self.mod.real, [value.expr for value in operands]
+        exprs = [value.expr for value in operands]
         faults, place = [_fault_of(x, operands)], None
         reach = math.inf
         if x.op == "number":
             word = self.mod.word(n)
-            expr = tirx.reinterpret("float64", word) if x.kind == "float" else word
+            expr = tirx.reinterpret("float64", word) if x.kind in FLOAT_KINDS else word
         elif x.op == "load":
             loaded = self.tables[n].load(exprs)
             expr, place, reach = loaded.expr, loaded.place, _reach_of(x.dtype)
             faults.append(loaded.fault)
         elif x.op == "cast":
-            is_float = ir.dtype_of(exprs[0]) == real
-            expr = operations.to_integer(exprs[0]) if is_float else exprs[0]
+            truncates = x.kind == "int" and "float" in ir.dtype_of(exprs[0])
+            expr = operations.to_integer(exprs[0]) if truncates else exprs[0]
             reach = 1 if ir.dtype_of(exprs[0]) == "bool" else math.inf
+        elif x.op == "detach":
+            expr, reach = exprs[0], operands[0].reach
         elif x.op == "narrow" and x.kind == "int":
             expr, reach = exprs[0].astype(x.dtype), _reach_of(x.dtype)
         elif x.op == "narrow":
@@ -213,15 +216,14 @@ class Known:
         if x.kind == "bool":
             expr = expr if ir.dtype_of(expr) == "bool" else tirx.NE(expr, like(expr, 0))
         else:
-            expr = expr.astype(real if x.kind == "float" else _integer_for(reach))
+            expr = expr.astype(self.mod.float_of.get(x.kind) or _integer_for(reach))
         return Value(ir.opaque(x.op, expr), _any(faults), reach, place)
 
     def _operate(self, x: Instruction, operands: list[Value]) -> tuple[Expr, float]:
         exprs = [value.expr for value in operands]
         condition, operands = (exprs.pop(0), operands[1:]) if x.op == "where" else (None, operands)
-        table = {"bool": operations.ON_BOOLS, self.mod.real: operations.ON_FLOATS}.get(
-            ir.dtype_of(exprs[0]), operations.ON_INTEGERS
-        )
+        tables = {"bool": operations.ON_BOOLS, "float": operations.ON_FLOATS}
+        table = tables.get(ir.dtype_of(exprs[0]).rstrip("2346"), operations.ON_INTEGERS)
         reaches = [value.reach for value in operands]
         reach = operations.reach(x.op, reaches) if x.kind == "int" else max(reaches)
         if table is operations.ON_INTEGERS and x.op not in ("floordiv", "mod"):

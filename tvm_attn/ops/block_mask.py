@@ -61,29 +61,32 @@ class BlockMask:
     def __str__(self) -> str:
         return f"{self!r}\n{self.to_string()}"
 
-    def states_for(self, mod: Mod, real: str) -> np.ndarray:
-        """Sorted again if the mod, or anything that it captures, has changed."""
+    def states_for(self, mod: Mod, real: str, rows: Ints) -> np.ndarray:
+        """For a call with this B and H. Sorted again if the mod, or anything that it captures, has
+        changed, or if it tells apart the sequences or heads that were to share the mask."""
+        used = {x.op for x in mod.program}
+        shape = (*(rows[n] if "bh"[n] in used else self.shape[n] for n in (0, 1)), *self.shape[2:])
         uses_floats = any(x.kind == "float" for x in mod.program)
-        code = mod.program, real if uses_floats else "float32"
+        code = mod.program, real if uses_floats else "float32", shape
         values = [_distinct(x) if isinstance(x, View) else x for x in mod.captures]
         known = self._sorted
         if not known or known[0] != code or not all(map(_is_same, known[1], values)):
             copies = [np.array(x) for x in values]
-            self._sorted = known = code, copies, self._sort(mod, code[1])
+            self._sorted = known = code, copies, self._sort(mod, *code[1:])
         return known[2]
 
     def _states(self) -> np.ndarray:
         mod = trace("mask_mod", self.mask_mod, "float32", "torch" in sys.modules)
-        return self.states_for(mod, "float32")
+        return self.states_for(mod, "float32", self.shape)
 
-    def _sort(self, mod: Mod, real: str) -> np.ndarray:
-        states = np.zeros(_blocks_shape(self.shape, self.block_size), np.uint8)
+    def _sort(self, mod: Mod, real: str, shape: Ints) -> np.ndarray:
+        states = np.zeros(_blocks_shape(shape, self.block_size), np.uint8)
         if states.size:
             kernel = find_kernel(
                 "sort_blocks", real, (0, 0), None, False, current_target(), mask_mod=mod.program
             )
-            values = (*self.shape, 0, mod.words.pointer, *operand(NumpyView(states), 3))
-            threads = get_num_threads() if np.prod(self.shape, dtype=float) > SERIAL_WORK else 1
+            values = (*shape, 0, mod.words.pointer, *operand(NumpyView(states), 3))
+            threads = get_num_threads() if np.prod(shape, dtype=float) > SERIAL_WORK else 1
             if kernel(threads, (*values, *self.block_size)):
                 raise fault(mod)
         return states
@@ -142,7 +145,9 @@ def open_block_mask(mask: Any, scores: Ints, real: str, is_torch: bool) -> tuple
     mod = trace("mask_mod", mask.mask_mod, real, is_torch)
     is_ours = isinstance(mask, BlockMask)
     states = (
-        mask.states_for(mod, real) if is_ours else _from_torch(mask, _blocks_shape(shape, size))
+        mask.states_for(mod, real, scores)
+        if is_ours
+        else _from_torch(mask, _blocks_shape(shape, size))
     )
     return mod, NumpyView(np.broadcast_to(states, (*scores[:2], *states.shape[2:]))), size
 

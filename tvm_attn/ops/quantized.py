@@ -112,8 +112,8 @@ def _covering(name: str, values: np.ndarray) -> Quant:
 def _checked(name: str, pair: Any) -> Quant:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{name}: got {pair!r}, expected a pair (scale, zero_point)")
-    step = checks.quantization_step(f"{name}'s scale", pair[0])
-    zero = pair[1].item() if getattr(pair[1], "shape", None) == () else pair[1]
+    step, zero = (x.item() if getattr(x, "shape", None) in ((), (1,)) else x for x in pair)
+    step = checks.quantization_step(f"{name}'s scale", step)
     return float(np.float32(step)), checks.integer(f"{name}'s zero point", zero, 0, _TOP)
 
 

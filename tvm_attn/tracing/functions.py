@@ -6,6 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from tvm_attn.spec import FLOAT_KINDS
 from tvm_attn.tracing.graph import (
     Node,
     TraceError,
@@ -35,7 +38,7 @@ def _logical(op: str, count: int) -> Function:
 
 
 def _rounding(op: str) -> Function:
-    return lambda x: Node(op, "float", node(x)) if node(x).kind == "float" else node(x)
+    return lambda x: operation(op, 1, "float")(x) if node(x).kind in FLOAT_KINDS else node(x)
 
 
 def _sign(x: Any) -> Node:
@@ -67,7 +70,7 @@ def _dtype_name(dtype: Any) -> str:
         if dtype is kind:
             return name
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    return {"float": "float64", "int": "int64"}.get(name, name)
+    return name if name in ("cpu", "bfloat16") else np.dtype(name).name
 
 
 def _to(x: Any, *targets: Any, dtype: Any = None, **placement: Any) -> Node:
@@ -127,12 +130,11 @@ _BY_NAMES: dict[str, Function] = {
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "exp": exp,
     "log": log,
-    "log2": lambda x: true_divide(log(x), math.log(2)),
     "sqrt": sqrt,
     "rsqrt": lambda x: true_divide(1, sqrt(x)),
     "tanh": tanh,
     "sigmoid expit": sigmoid,
-    **{op: operation(op, 1, "float") for op in ("exp2", "log1p", "sin", "cos")},
+    **{op: operation(op, 1, "float") for op in ("exp2", "log2", "log1p", "sin", "cos")},
     "relu": lambda x, inplace=False: where(less(x, 0), 0, x),
     "silu": lambda x, inplace=False: mul(x, sigmoid(x)),
     "gelu": _gelu,
@@ -142,6 +144,8 @@ _BY_NAMES: dict[str, Function] = {
     **{x: _casting(x) for x in ("bool", "bfloat16")},
     **{x: _casting(f"float{bits}") for x, bits in (("half", 16), ("float", 32), ("double", 64))},
     **{x: _casting(f"int{bits}") for x, bits in (("short", 16), ("int", 32), ("long", 64))},
+    "detach": lambda x: Node("detach", node(x).kind, node(x)),
+    "new_tensor": _filled,
     "new_ones ones_like": _new(True),
     "new_zeros zeros_like": _new(False),
     "full_like": _filled,
@@ -161,9 +165,15 @@ def unknown(name: str) -> TraceError:
 def call(name: str, *arguments: Any, **options: Any) -> Node:
     if name not in FUNCTIONS:
         raise unknown(name)
+    if "input" in options and name != "where":
+        arguments = options.pop("input"), *arguments
+    if "other" in options and len(options) == 1:
+        arguments = *arguments, options.pop("other")
     try:
         return FUNCTIONS[name](*arguments, **options)
     except TraceError:
         raise
-    except TypeError as error:
-        raise TraceError(f"got a form of {name} that cannot be compiled ({error})") from None
+    except TypeError:
+        given = ", ".join([f"{len(arguments)} arguments", *options])
+        expected = "its plain form, on values that are passed by position"
+        raise TraceError(f"got a form of {name} with {given}; expected {expected}") from None

@@ -1,10 +1,11 @@
 """The nodes of a traced expression, and the operations that make them.
 
-Values are booleans, 64-bit integers, or floats in the dtype of the kernel's sums.
+Values are booleans, 64-bit integers, floats in the dtype of the kernel's sums, or doubles.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -13,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from tvm_attn.runtime.tensors import View, describe
-from tvm_attn.spec import FLOAT_DTYPES
+from tvm_attn.spec import FLOAT_DTYPES, FLOAT_KINDS
 
-KINDS = ("bool", "int", "float")  # in the order of promotion
+KINDS = ("bool", "int", *FLOAT_KINDS)  # in the order of promotion
 _INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
 _MOST_FACTORS = 8  # a larger whole power is not worth multiplying out
 
@@ -36,7 +37,7 @@ class Node:
 def kind_of(dtype: str) -> str:
     if dtype not in ("bool", *_INTEGERS, *FLOAT_DTYPES):
         raise TraceError(f"got dtype {dtype}, expected bool, a float, uint8 or a signed integer")
-    return "bool" if dtype == "bool" else "float" if dtype in FLOAT_DTYPES else "int"
+    return {"bool": "bool", "float64": "double"}.get(dtype, "int" if "int" in dtype else "float")
 
 
 def load(table: View, indices: tuple[Node, ...]) -> Node:
@@ -73,8 +74,8 @@ def as_kind(value: Any, kind: str) -> Node:
     x = node(value)
     if x.kind == kind:
         return x
-    if x.op == "number" and kind == "float":  # so that 30 and 30.0 are one kernel
-        return node(float(x.detail))
+    if x.op == "number" and kind in FLOAT_KINDS:  # so that 30 and 30.0 are one kernel
+        return Node("number", kind, detail=float(x.detail))
     return Node("ne", "bool", x, as_kind(0, x.kind)) if kind == "bool" else Node("cast", kind, x)
 
 
@@ -97,7 +98,7 @@ def operation(op: str, count: int, lowest: str, on_bools: str = "") -> Callable[
             raise TypeError(f"it takes {count} values here, and got {len(values)}")
         nodes = promoted(values, lowest)
         kind = nodes[0].kind
-        if kind == "float" and op in ("and", "or", "xor", "not", "shl", "shr"):
+        if kind in FLOAT_KINDS and op in ("and", "or", "xor", "not", "shl", "shr"):
             raise TraceError(f"got a float in a bitwise {op}, expected booleans or integers")
         return Node(on_bools if kind == "bool" and on_bools else op, kind, *nodes)
 
@@ -115,10 +116,21 @@ def where(condition: Any, input: Any, other: Any) -> Node:
 
 def power(base: Any, exponent: Any) -> Node:
     x, y = promoted((base, exponent), "int")
-    if y.op == "number" and y.detail in range(1, _MOST_FACTORS + 1):
-        result = x
-        for _ in range(int(y.detail) - 1):
-            result = Node("mul", x.kind, result, x)
-        return result
-    result = Node("pow", "float", as_kind(x, "float"), as_kind(y, "float"))
-    return result if x.kind == "float" else as_kind(Node("round", "float", result), "int")
+    if isinstance(exponent, int) and 1 <= exponent <= _MOST_FACTORS:
+        return functools.reduce(_times, [x] * exponent)
+    if x.kind != "int":
+        return Node("pow", x.kind, x, y)
+    # By squaring. Past 64, only an exponent's parity matters to a result that fits.
+    both, smaller = operation("and", 2, "int"), operation("min", 2, "int")
+    bits = smaller(Node("abs", "int", y), operation("or", 2, "int")(both(y, 1), 64))
+    result, square = node(1), x
+    for bit in range(7):
+        result = _times(result, where(both(bits, 1 << bit), square, 1))
+        square = _times(square, square)
+    is_fraction = operation("and", 2, "bool")(
+        comparison("lt")(y, 0), comparison("ne")(Node("abs", "int", x), 1)
+    )
+    return where(is_fraction, 0, result)
+
+
+_times = operation("mul", 2, "int")

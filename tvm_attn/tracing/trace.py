@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import struct
+import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -52,13 +54,23 @@ def trace(name: str, function: Any, real: str, is_torch: bool) -> Mod:
     """`name` is "score_mod" or "mask_mod"."""
     if not callable(function):
         raise TypeError(f"{name}: got {type(function).__name__}, expected a function")
+    try:
+        return _trace(name, function, real, is_torch)
+    except (TypeError, ValueError):
+        if "torch" in sys.modules:  # it may expect the other library's `.dtype`
+            with suppress(TypeError, ValueError):
+                return _trace(name, function, real, not is_torch)
+        raise
+
+
+def _trace(name: str, function: Any, real: str, is_torch: bool) -> Mod:
     token = values.dialect.set((real, is_torch))
     try:
         if name == "score_mod":
             result = graph.as_kind(function(_SCORE, *_POSITIONS), "float")
         elif (result := graph.node(function(*_POSITIONS))).kind != "bool":
             raise TraceError(f"got a result of kind {result.kind}, expected a bool")
-    except TraceError as error:
+    except TypeError as error:
         raise TypeError(f"{name}: {error}").with_traceback(error.__traceback__) from None
     finally:
         values.dialect.reset(token)

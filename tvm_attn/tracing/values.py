@@ -37,12 +37,15 @@ class Traced:
     @property
     def dtype(self) -> Any:
         real, is_torch = dialect.get()
-        name = {"bool": "bool", "int": "int64", "float": real}[self.as_node().kind]
+        name = {"bool": "bool", "int": "int64", "float": real, "double": "float64"}[self._kind()]
         return getattr(sys.modules["torch"], name) if is_torch else np.dtype(name)
 
     @property
     def device(self) -> str:
         return "cpu"
+
+    def _kind(self) -> str:
+        return self._node.kind
 
     def where(self, condition: Any, other: Any) -> Traced:
         return _call("where", condition, self, other)
@@ -96,7 +99,7 @@ class Traced:
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
         self.__index__()
 
-    __hash__ = object.__hash__
+    __hash__ = __index__  # a set or a dict would never find it
 
 
 def _call(name: str, *values: Any, **options: Any) -> Traced:
@@ -140,6 +143,9 @@ class Table(Traced):
                 f"{tuple(self._tensor.shape)}, expected one for each axis"
             )
         return graph.load(_view(self._tensor), self._indices)
+
+    def _kind(self) -> str:
+        return graph.kind_of(_view(self._tensor).dtype)
 
     def __len__(self) -> int:
         return self.shape[0]
