@@ -88,10 +88,12 @@ def test_fine_tuning_follows_sdpa():
     assert losses[:20] == pytest.approx(losses[20:], abs=1e-3)
 
 
-def test_output_attentions():
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_output_attentions(model_type):
+    settings = SMALL if model_type == "llama" else {"n_embd": 64, "n_head": 2, "n_layer": 2}
     ours, eager = (
         model(**padded_tokens(), output_attentions=True).attentions
-        for model in untrained(AutoModel, "llama", **SMALL)
+        for model in untrained(AutoModel, model_type, **settings)
     )
     assert len(ours) == 2
     for one, other in zip(ours, eager, strict=True):  # eager lets padding attend

@@ -103,11 +103,21 @@ def _attention(
     q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
     sinks = None if s_aux is None else s_aux.reshape(-1)
     out = attend(q, k, v, mask, causal, scaling, softcap or None, sinks, "blhd", quantize, dropout)
-    if not options.get("output_attentions"):
+    if not options.get("output_attentions") and not _is_collecting_attentions():
         return out, None
     scores: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "sinks": sinks}
     seen: dict[str, Any] = {"mask": mask, "causal": causal, "align": "top_left"}
     return out, attention_probabilities(q, k, **seen, **scores, layout="blhd")
+
+
+def _is_collecting_attentions() -> bool:
+    """Some models, such as GPT-2, do not pass `output_attentions` on."""
+    collector = getattr(
+        sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None
+    )
+    if collector is None or torch.compiler.is_compiling():
+        return False
+    return any("attentions" in name for name in collector.get() or ())
 
 
 def _add_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

@@ -107,6 +107,28 @@ def test_a_float64_table_beside_float32_scores():
     torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
 
 
+def test_slopes_at_the_edges_are_pytorchs(set_threads):
+    q, k, v = (x.detach() for x in operands(200, 200))
+    tables = torch.zeros(4), torch.zeros(4), torch.full((4,), 0.5), torch.zeros(1, 200)
+    low, rectified, exponent, one_head = tables = [x.double().requires_grad_() for x in tables]
+
+    def score_mod(s, b, h, i, j, first=lambda h: h):
+        s = s * (1 + low[h].clamp(min=0) + torch.relu(rectified[h]))
+        return torch.where(h < 1, s + one_head[first(h), j], s) - (i - j).abs() ** exponent[h]
+
+    def run(*tables):
+        return [tvm_attn.flex_attention(q, k, v, score_mod=score_mod)]
+
+    h, i, j = torch.meshgrid(*map(torch.arange, (4, 200, 200)), indexing="ij")
+    keys, values = (x.repeat_interleave(2, 1) for x in (k, v))
+    eager = score_mod(q @ keys.mT * D**-0.5, 0, h, i, j, torch.zeros_like).softmax(-1) @ values
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.square().sum(), tables) for x in (*run(), eager))
+    )
+    for _ in range(5):
+        assert_same_on_any_threads(run, tables, set_threads)
+
+
 def test_the_lse_keeps_its_sum_beside_a_huge_maximum():
     q, k, v = operands(S=10, dtype=torch.float32)
     out = tvm_attn.attention(q * 0 + 2.0**16, k * 0 + 2.0**16, v, scale=1.0)
@@ -169,6 +191,7 @@ def test_autocast():
         results = (
             scaled_dot_product_attention(q, k, v, enable_gqa=True),
             tvm_attn.attention(q, k, v.bfloat16()),
+            tvm_attn.flex_attention(q, k, v.bfloat16()),
         )
     expected = torch.autograd.grad(tvm_attn.attention(*(x.bfloat16() for x in (q, k, v))).sum(), k)
     for out in results:
@@ -189,7 +212,7 @@ def test_what_is_not_offered_is_an_error():
     q, k, v = operands()
     for run in (tvm_attn.attention, tvm_attn.flex_attention):
         (dq,) = torch.autograd.grad(run(q, k, v).sum(), q, create_graph=True)
-        with pytest.raises(RuntimeError, match="no autograd formula"):
+        with pytest.raises(NotImplementedError, match="no second derivative"):
             dq.sum().backward()
     with pytest.raises(NotImplementedError, match="quantize: 8-bit"):
         tvm_attn.attention(q.float(), k.float(), v.float(), quantize="int8").sum().backward()

@@ -115,6 +115,18 @@ def test_autograd():
         np.testing.assert_allclose(one, expected, atol=2e-5, rtol=1e-5)
 
 
+def test_autocast_and_second_derivatives():
+    x, *w = (torch.tensor(t, requires_grad=True) for t in (normal((30, WIDTH)), *weights()))
+    with torch.autocast("cpu", torch.bfloat16):
+        out = tvm_attn.projected_attention(x.bfloat16(), Projections(*w), HEADS)
+    dx, dbo = torch.autograd.grad(
+        out, (x, w[-1]), torch.full_like(out, 1 + 2**-7), create_graph=True
+    )
+    assert out.dtype == torch.bfloat16 and (dbo == 30 * (1 + 2**-7)).all()
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(dx.square().sum(), x)
+
+
 def test_bad_arguments():
     x, w = normal((5, WIDTH)), weights()
     with pytest.raises(ValueError, match="q: got a width of 128, expected a multiple of 3 heads"):

@@ -209,5 +209,6 @@ def _through_mod(step: Step, ds: Buffer) -> None:
         for address, gradients, places in tables.values():
             with ir.when(address != 0):
                 table = ir.memory_at(address, real)
-                with ir.loop("row", strip) as i:
+                # A pair that does not use its load may point into another chain's part.
+                with ir.loop("row", strip) as i, ir.when(tirx.Not(gradients[i].equal(zero))):
                     assign(table[places[i]], table[places[i]] + gradients[i])

@@ -24,8 +24,14 @@ def _shared(y: Expr, a: Expr, b: Expr) -> list[Expr]:
     return [first, like(y, 1) - first]
 
 
+def _of_power(y: Expr, a: Expr, b: Expr) -> list[Expr]:
+    zero = like(y, 0)
+    by_base = tirx.Select(b.equal(zero), zero, b * ON_FLOATS["pow"](a, b - like(y, 1)))
+    return [by_base, tirx.Select(tirx.all(a.equal(zero), b >= zero), zero, y * functions.log(a))]
+
+
 # From the result and the operands, to the derivative by each operand. Roundings have none.
-_RULES: dict[str, Callable[..., list[Expr | None]]] = {
+_RULES: dict[str, Callable[..., list[Expr]]] = {
     "add": lambda y, a, b: [like(y, 1), like(y, 1)],
     "sub": lambda y, a, b: [like(y, 1), like(y, -1)],
     "mul": lambda y, a, b: [b, a],
@@ -49,7 +55,7 @@ _RULES: dict[str, Callable[..., list[Expr | None]]] = {
     "cdf": lambda y, a: [functions.exp(a * a * like(y, -0.5)) * like(y, (2 * math.pi) ** -0.5)],
     "sin": lambda y, a: [ON_FLOATS["cos"](a)],
     "cos": lambda y, a: [ON_FLOATS["sin"](a) * like(y, -1)],
-    "pow": lambda y, a, b: [b * ON_FLOATS["pow"](a, b - like(y, 1)), y * functions.log(a)],
+    "pow": _of_power,
 }
 
 

@@ -68,7 +68,7 @@ class BlockMask:
         shape = (*(rows[n] if "bh"[n] in used else self.shape[n] for n in (0, 1)), *self.shape[2:])
         uses_floats = any(x.kind == "float" for x in mod.program)
         code = mod.program, real if uses_floats else "float32", shape
-        values = [_distinct(x) if isinstance(x, View) else x for x in mod.captures]
+        values = [x.distinct_bits() if isinstance(x, View) else x for x in mod.captures]
         known = self._sorted
         if not known or known[0] != code or not all(map(_is_same, known[1], values)):
             copies = [np.array(x) for x in values]
@@ -94,12 +94,6 @@ class BlockMask:
 
 def _blocks_shape(shape: Ints, block_size: Ints) -> Ints:
     return (*shape[:2], *(-(-n // size) for n, size in zip(shape[2:], block_size, strict=True)))
-
-
-def _distinct(table: View) -> np.ndarray:
-    """A table's bits, less what broadcasting repeats."""
-    values = table.numpy()[(..., *(slice(None if step else 1) for step in table.strides))]
-    return values.view(f"u{values.itemsize}")
 
 
 def _is_same(old: np.ndarray, new: Any) -> bool:

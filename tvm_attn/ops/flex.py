@@ -34,6 +34,8 @@ def flex_attention(
         partition_size: split the keys into tasks of so many. Few queries do so by themselves.
         enable_gqa: for callers of PyTorch's function. Grouped heads always work.
     """
+    if autograd := autograd_for(q):
+        q, k, v = autograd.in_one_dtype(q, k, v)
     call = strided_call(q, k, v)
     call.set_scores(scale)
     checks.flag("enable_gqa", enable_gqa)

@@ -81,6 +81,10 @@ def projected_attention_backward(
 
     The weights' gradients are added to `gradients`, less any that are None, or else to new zeros.
     """
+    if "kv" in options:
+        raise TypeError(
+            "kv: got keys that are ready made, expected the context that they came from"
+        )
     given = {"x": x, "context": context, "dout": dout} | _checked(weights)._asdict()
     inputs = {name: describe(name, one) for name, one in given.items() if one is not None}
     tokens, source = inputs["x"], inputs.get("context", inputs["x"])
@@ -123,7 +127,7 @@ def _gradient_buffers(gradients: Any, inputs: dict[str, View]) -> dict[str, View
     tokens, buffers = inputs["x"], dict[str, View]()
     for name in Projections._fields:
         if gradients is None and name in inputs:
-            buffers[name] = tokens.empty(inputs[name].shape, tokens.dtype)
+            buffers[name] = tokens.empty(inputs[name].shape, _gradient_dtype(inputs[name], tokens))
             buffers[name].numpy()[...] = 0
         elif gradients is not None and (given := getattr(_checked(gradients), name)) is not None:
             label, dtypes = (
@@ -135,6 +139,10 @@ def _gradient_buffers(gradients: Any, inputs: dict[str, View]) -> dict[str, View
             checks.writable(label, view, inputs | buffers)
             buffers[name] = view
     return buffers
+
+
+def _gradient_dtype(weight: View, tokens: View) -> str:
+    return weight.dtype if weight.dtype == real_of(tokens.dtype) else tokens.dtype
 
 
 def _checked(weights: Any) -> Projections:
@@ -152,6 +160,9 @@ def _layer(x: View, weights: Projections, name: str) -> tuple[View, View | None]
 
 
 def _project(x: Tensor, weights: Projections, name: str) -> Tensor:
+    if autograd := autograd_for(x):
+        x, cast = autograd.in_one_dtype(x, getattr(_checked(weights), f"w{name}"))
+        weights = weights._replace(**{f"w{name}": cast})
     source = _tokens("x" if name == "q" else "x or context", x)
     w, bias = _layer(source, weights, name)
     tensors = x, w.tensor, bias and bias.tensor

@@ -45,6 +45,11 @@ class View:
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
 
+    def distinct_bits(self) -> np.ndarray:
+        """The elements as integers, less those that broadcasting repeats."""
+        values = self.numpy()[(..., *(slice(None if step else 1) for step in self.strides))]
+        return values.view(f"i{values.itemsize}")
+
     def with_dense_rows(self) -> View:
         """This view, or a copy if its last axis is not dense."""
         if self.strides[-1] == 1 or self.shape[-1] == 1:

@@ -54,8 +54,8 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Node:
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None, a_min: Any = None, a_max: Any = None) -> Node:
-    for bound, limit in ((min, maximum), (a_min, maximum), (max, minimum), (a_max, minimum)):
-        x = x if bound is None else limit(x, bound)
+    for bound, is_past in ((min, less), (a_min, less), (max, greater), (a_max, greater)):
+        x = x if bound is None else where(is_past(x, bound), bound, x)  # a tie keeps x's gradient
     return node(x)
 
 
@@ -111,8 +111,8 @@ _BY_NAMES: dict[str, Function] = {
     "minimum min": minimum,
     "maximum max": maximum,
     "clamp clip": _clamp,
-    "clamp_min": lambda x, min: maximum(x, min),
-    "clamp_max": lambda x, max: minimum(x, max),
+    "clamp_min": lambda x, min: _clamp(x, min),
+    "clamp_max": lambda x, max: _clamp(x, max=max),
     "lt less": less,
     "gt greater": greater,
     "le less_equal": comparison("le"),
@@ -135,7 +135,7 @@ _BY_NAMES: dict[str, Function] = {
     "tanh": tanh,
     "sigmoid expit": sigmoid,
     **{op: operation(op, 1, "float") for op in ("exp2", "log2", "log1p", "sin", "cos")},
-    "relu": lambda x, inplace=False: where(less(x, 0), 0, x),
+    "relu": lambda x, inplace=False: where(comparison("le")(x, 0), 0, x),
     "silu": lambda x, inplace=False: mul(x, sigmoid(x)),
     "gelu": _gelu,
     **{op: _rounding(op) for op in ("floor", "ceil", "trunc")},

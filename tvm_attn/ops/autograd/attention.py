@@ -50,8 +50,7 @@ def _apply(
     for name, x in zip("qkv", tensors, strict=False):
         if x is None:
             raise TypeError(f"{name}: got None, expected a tensor")
-    if torch.is_autocast_enabled("cpu") and len({x.dtype for x in tensors[:3]}) > 1:
-        tensors[:3] = (x.to(torch.get_autocast_dtype("cpu")) for x in tensors[:3])
+    tensors[:3] = common.in_one_dtype(*tensors[:3])
     checks.band(causal, window, align, None)
     checks.choice("layout", layout, checks.LAYOUTS)
     if quantize is not None:
@@ -147,3 +146,4 @@ def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor, _: Tensor) -> tuple[Ten
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+_backward.register_autograd(common.refuse_second_derivative)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -20,8 +19,23 @@ def as_tensor(name: str, value: Any) -> Any:
     if value is None or isinstance(value, Tensor):
         return value
     view = describe(name, value)
-    bits = np.array(view.numpy(), order="C").view(f"i{view.numpy().itemsize}")
-    return torch.from_numpy(bits).view(getattr(torch, view.dtype))
+    return (
+        torch.from_numpy(view.distinct_bits().copy())
+        .view(getattr(torch, view.dtype))
+        .expand(view.shape)
+    )
+
+
+def in_one_dtype(*tensors: Any) -> Any:
+    """Under autocast, those of different dtypes take its dtype."""
+    if torch.is_autocast_enabled("cpu") and len({getattr(x, "dtype", None) for x in tensors}) > 1:
+        dtype = torch.get_autocast_dtype("cpu")
+        return [x.to(dtype) if isinstance(x, Tensor) else x for x in tensors]
+    return tensors
+
+
+def refuse_second_derivative(*arguments: Any) -> NoReturn:
+    raise NotImplementedError("tvm_attn has no second derivative")
 
 
 def refuse_other_derivatives() -> None:

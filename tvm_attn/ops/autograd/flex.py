@@ -121,3 +121,4 @@ def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor, _: Tensor) -> tuple[Any
 
 
 _flex.register_autograd(_differentiate, setup_context=_save)
+_flex_backward.register_autograd(common.refuse_second_derivative)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from tvm_attn.ops import linear as products
 from tvm_attn.ops.autograd import common
@@ -22,17 +21,17 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None) -> Any:
         ctx.save_for_backward(x, w)
+        ctx.bias_dtype = None if bias is None else bias.dtype
         source, added = describe("x", x), None if bias is None else describe("bias", bias)
         return products.project(source, describe("w", w), added, source).tensor
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, w = ctx.saved_tensors
-        wanted = zip((x.shape, w.shape, w.shape[:1]), ctx.needs_input_grad, strict=True)
-        found = [x.new_zeros(shape) if is_wanted else None for shape, is_wanted in wanted]
-        dx, dw, db = (None if one is None else describe("gradient", one) for one in found)
-        if dx:
-            products.add_input_gradient(describe("dy", dy), describe("w", w), dx)
-        products.add_weight_gradients(describe("dy", dy), describe("x", x), dw, db)
-        return tuple(found)
+        """In terms of itself, so that a second derivative goes on to attention's error."""
+        (x, w), (wants_x, wants_w, wants_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        by_channel, db = dy.flatten(0, -2).T, None
+        if wants_bias:
+            summed = by_channel.to(torch.promote_types(dy.dtype, ctx.bias_dtype))
+            db = linear(summed.new_ones(summed.shape[1]), summed, None)
+        dx = linear(dy, w.T, None) if wants_x else None
+        return dx, linear(by_channel, x.flatten(0, -2).T, None) if wants_w else None, db
