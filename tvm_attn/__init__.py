@@ -16,6 +16,7 @@ from tvm_attn.ops.layer import (
     projected_attention,
     projected_attention_backward,
 )
+from tvm_attn.ops.lookup import load
 from tvm_attn.ops.merge import merge_states
 from tvm_attn.ops.padding import remove_padding, restore_padding
 from tvm_attn.ops.probabilities import attention_probabilities
@@ -43,6 +44,7 @@ __all__ = [
     "dequantize",
     "flex_attention",
     "get_num_threads",
+    "load",
     "merge_states",
     "mods",
     "multi_head_attention",

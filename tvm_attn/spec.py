@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import platform
 import zlib
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 FLOAT_KINDS = ("float", "double")  # in a mod: the dtype of the sums, and float64
 MAX_HEAD_DIM = 1024
+LINEAR_DIMS = (64, 64)  # projections take the register tile that suits this head size
 # Kernels of one family share a schedule and tuning records. All others are in the family "rows".
 _FAMILIES = {
     "attention": "forward",
@@ -21,6 +23,11 @@ _FAMILIES = {
     "decode": "decode",
     "quantized_attention": "quantized",
     "dynamic_attention": "dynamic",
+}
+_PLAIN_OPS = {
+    "forward": "attention",
+    "backward": "attention_backward",
+    "rows": "rotary",
 }
 INTEGER_FAMILIES = ("quantized", "dynamic")
 
@@ -49,6 +56,10 @@ TIERS = {
 }
 
 
+def on_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
 def real_of(dtype: str) -> str:
     """The dtype of the sums."""
     return "float64" if dtype == "float64" else "float32"
@@ -73,6 +84,10 @@ class Instruction(NamedTuple):
 
 
 Program = tuple[Instruction, ...]  # the last instruction gives the result
+
+
+def program_from_json(instructions: Any) -> Program:
+    return tuple(Instruction(op, kind, tuple(x), dtype) for op, kind, x, dtype in instructions)
 
 
 @dataclass(frozen=True)
@@ -113,6 +128,37 @@ class KernelSpec:
         if self.score_mod or self.mask_mod:
             parts += [f"mod_{zlib.crc32(repr((self.score_mod, self.mask_mod)).encode()):08x}"]
         return "-".join([*parts, self.target, *["modelled"] * self.modelled])
+
+    def as_json(self, with_target: bool = True) -> dict[str, Any]:
+        """Without the fields that have their defaults, so that a new field changes nothing."""
+        skipped = ("modelled",) if with_target else ("modelled", "target")
+        values = ((x.name, getattr(self, x.name), x.default) for x in fields(self))
+        return {name: x for name, x, default in values if x != default and name not in skipped}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> KernelSpec:
+        mods: dict[str, Any] = {
+            name: program_from_json(values.get(name, ())) for name in ("score_mod", "mask_mod")
+        }
+        spec = cls(**values | mods)
+        sizes = range(1) if spec.family == "rows" else range(1, MAX_HEAD_DIM + 1)
+        if not (
+            str(spec.op).isidentifier()
+            and spec.dtype in (*FLOAT_DTYPES, "int8", "uint8")
+            and spec.mask in (None, "bool", *FLOAT_DTYPES)
+            and spec.target in TIERS
+            and all(type(size) is int and size in sizes for size in (spec.head_dim, spec.value_dim))
+            and type(spec.softcap) is type(spec.dropout) is bool
+            and not spec.modelled
+        ):
+            raise TypeError(f"no kernel has the spec {values}")
+        return spec
+
+    def plain(self) -> KernelSpec:
+        """The kernel that is tuned for this one's family."""
+        op = _PLAIN_OPS.get(self.family, self.op)
+        dtype = "float32" if self.family == "dynamic" else self.dtype
+        return KernelSpec(op, dtype, self.head_dim, self.value_dim, self.target).on_lowest_tier()
 
     def on_lowest_tier(self) -> KernelSpec:
         return replace(self, target=code_tier(self.target, self.family, self.dtype))

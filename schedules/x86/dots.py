@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,13 +14,9 @@ from tvm_attn.kernels import ir
 from tvm_attn.kernels.elements import ELEMENTS
 from tvm_attn.kernels.ir import Buffer, Expr
 from tvm_attn.schedules.x86.microkernels import ramp
-from tvm_attn.spec import INTEGER_FAMILIES, TIERS, KernelSpec
+from tvm_attn.spec import INTEGER_FAMILIES, TIERS, KernelSpec, on_x86
 
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
-
-
-def on_x86() -> bool:
-    return platform.machine().lower() in ("x86_64", "amd64")
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,8 @@ from tvm import s_tir, tirx
 from tvm_attn.kernels import ir
 from tvm_attn.parameters import SCRATCH_SYMBOL
 from tvm_attn.schedules.x86 import microkernels, names
-from tvm_attn.schedules.x86.dots import on_x86
 from tvm_attn.schedules.x86.variants import Variant
-from tvm_attn.spec import TIERS, KernelSpec
+from tvm_attn.spec import TIERS, KernelSpec, on_x86
 
 _AVX512 = {"mcpu": "x86-64-v4", "mattr": ["-prefer-256-bit"]}
 _X86_OPTIONS: dict[str, dict[str, Any]] = {

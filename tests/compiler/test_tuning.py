@@ -3,15 +3,22 @@
 import dataclasses
 import json
 import shutil
+import signal
+import time
 from pathlib import Path
 
 import pytest
+import tvm.rpc
+import tvm.rpc.tracker
 from tvm.s_tir import meta_schedule as ms
 
-from tests.support import run_python
+from tests.support import run_python, start_python
 from tvm_attn.cli.main import main
-from tvm_attn.compiler import folders, records, search
-from tvm_attn.spec import KernelSpec
+from tvm_attn.compiler import folders, measure, records, search, tuning
+from tvm_attn.compiler.machines import LocalMachine
+from tvm_attn.runtime.cpu import cpu_name
+from tvm_attn.schedules.x86.space import SPACES
+from tvm_attn.spec import KernelSpec, code_tier
 
 SPEC = KernelSpec("attention", "float32", 8, 8, "generic")
 FORMAT_1 = Path(__file__).with_name("format_1")
@@ -93,9 +100,101 @@ def test_shipped_records_cover_the_common_head_sizes(capsys):
     assert "avx2" in tiers
     for tier in tiers:
         shipped = {r.kernel for r in records.read(folders.SHIPPED_LOGS, tier) if r.is_winner}
-        families = ["forward"] if tier == "avx512_bf16" else ["forward", "decode"]
-        assert shipped >= {f"{x}/bfloat16/d{size}" for x in families for size in (32, 64, 80, 128)}
+        families = {x for x in SPACES if code_tier(tier, x, "bfloat16") == tier}
+        assert {kernel.split("/")[0] for kernel in shipped} == families
+    shipped = records.winners("avx2").keys()
+    assert shipped >= {
+        f"{x}/bfloat16/d{n}" for x in ("forward", "decode") for n in (32, 64, 80, 128)
+    }
     assert capsys.readouterr().err == ""
+
+
+def tune(capsys, *arguments):
+    assert main(["tune", "--target", "generic", "--json", *map(str, arguments)]) == 0
+    output, errors = capsys.readouterr()
+    return json.loads(output), errors
+
+
+SMALL = (
+    "--op",
+    "attention",
+    "--head-dim",
+    "8",
+    "--shape",
+    "1,2,1,64,99,causal",
+    "--search",
+    "random",
+)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_resumes(tmp_path, capsys, stop):
+    arguments = ["tune", "--target", "generic", *SMALL, "--log-dir", str(tmp_path)]
+    process = start_python(f"from tvm_attn.cli.main import main; exit(main({arguments}))")
+    log, deadline = tmp_path / "generic" / records.RECORD_FILE, time.monotonic() + 240
+    while not (log.exists() and log.read_text().count("\n") >= 2):
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.05)
+    process.send_signal(stop)
+    assert "Traceback" not in process.communicate(timeout=60)[1]
+    finished = log.read_text()
+    log.write_text(kept := finished + finished[:300])
+    count = finished.count("\n")
+    report, errors = tune(capsys, *SMALL, "--log-dir", tmp_path, "--trials", count + 1)
+    assert (report["kernels"][0]["resumed"], report["kernels"][0]["trials"]) == (count, count + 1)
+    assert f"skipped the record at {log}:{count + 1}" in errors and log.read_text().startswith(kept)
+    assert [x.is_winner for x in records.read(tmp_path, "generic")][count:] == [False, True]
+
+
+def test_a_wrong_candidate_cannot_win(tmp_path, monkeypatch, capsys):
+    standing, export = records.decisions_for(SPEC), measure.build.build_module
+
+    def broken(spec, decisions):  # every other kernel skips half of the head, and so is faster
+        return export(
+            spec if decisions == standing else dataclasses.replace(spec, head_dim=4), standing
+        )
+
+    monkeypatch.setattr(measure.build, "build_module", broken)
+    outcome = tuning.tune(SPEC, tuning.Budget(2), tmp_path, LocalMachine(), is_random=True)
+    assert (
+        outcome.decisions == standing and capsys.readouterr().err.count("dropped a candidate") == 2
+    )
+
+
+def test_a_recorded_run_and_a_budget_in_minutes(tmp_path, capsys):
+    calls = "from tests.support import *; check(*operands(L=1)); check(*operands())"
+    run_python(calls, TVM_ATTN_RECORD=tmp_path / "run")
+    report, _ = tune(capsys, "--from", tmp_path / "run", "--minutes", 0.001, "--log-dir", tmp_path)
+    tuned = [(one["kernel"], one["trials"]) for one in report["kernels"]]
+    assert tuned == [("decode/float32/d32", 1), ("forward/float32/d32", 1)]
+
+
+def test_rpc(tmp_path, capsys):
+    tracker = tvm.rpc.tracker.Tracker("127.0.0.1", 19190, 19290, silent=True)
+    address = "127.0.0.1", tracker.port
+    server = tvm.rpc.Server("127.0.0.1", 19300, 19400, key="box", tracker_addr=address, silent=True)
+    try:
+        deadline = time.monotonic() + 60
+        while not tvm.rpc.connect_tracker(*address).summary()["queue_info"]:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        common = (
+            "--log-dir",
+            tmp_path,
+            "--trials",
+            1,
+            "--op",
+            "attention_backward",
+            "bias_activation",
+        )
+        report, errors = tune(capsys, *SMALL, *common, "--rpc", f"127.0.0.1:{tracker.port}:box")
+        assert main(["tune", "--rpc", f"127.0.0.1:{tracker.port}:other"]) == 1
+    finally:
+        server.terminate()
+        tracker.terminate()
+    assert "no server with the key 'other'" in capsys.readouterr().err and "dropped" not in errors
+    assert [one["trials"] for one in report["kernels"]] == [1, 1, 1]
+    assert {record.cpu for record in records.read(tmp_path, "generic")} == {cpu_name()}
 
 
 def test_an_unknown_target_is_refused_before_any_write(tmp_path, capsys):

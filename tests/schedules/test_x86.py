@@ -135,4 +135,4 @@ def check_some_points(op, dtype, sizes=(26, 44)):
         drawn = {name: generator.choice(values) for name, values in space.candidates(tier).items()}
         if (point := space(**drawn)).is_valid(tier):
             points.add(point)
-    assert all(bench.build(point).scratch_bytes < 2**22 for point in points)
+    assert all(bench.build(point)(bench.checked) > 0 for point in points)

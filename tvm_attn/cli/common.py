@@ -6,6 +6,7 @@ import argparse
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -13,8 +14,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
+from tvm_attn.compiler.catalog import FUNCTIONS
 from tvm_attn.runtime.cpu import cpu_name, current_target
 from tvm_attn.runtime.threads import get_num_threads
+from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
 
 Report = dict[str, Any]
 _SHORT_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "f64": "float64"}
@@ -40,6 +43,17 @@ def add_dtypes(parser: argparse.ArgumentParser, choices: Sequence[str], about: s
     add_list(parser, "--dtype", about, type=lambda x: _SHORT_DTYPES.get(x, x), choices=choices)
 
 
+def add_kernel_filters(parser: argparse.ArgumentParser, dtypes: str, head_dims: str) -> None:
+    """The flags that say which kernels, and the words for their defaults."""
+    about = "as the functions are named; default: all"
+    add_list(parser, "--op", about, choices=list(FUNCTIONS), metavar="FUNCTION")
+    add_dtypes(parser, (*FLOAT_DTYPES, "int8", "uint8"), f"of K and V; default: {dtypes}")
+    sizes = integer(1, MAX_HEAD_DIM)
+    add_list(parser, "--head-dim", f"default: {head_dims}", type=sizes, metavar="D")
+    about = "the kernels of a run with TVM_ATTN_RECORD=FILE"
+    add_list(parser, "--from", about, type=Path, dest="recorded", metavar="FILE")
+
+
 def machine() -> Report:
     return {"cpu": cpu_name(), "tier": current_target().tier, "threads": get_num_threads()}
 
@@ -58,7 +72,7 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) 
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[str], None]]:
+def progress(total: int | None) -> Iterator[Callable[[str], None]]:
     """Call the result as each step starts. A terminal gets a bar, a log a line per new label."""
     console = Console(stderr=True)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
@@ -76,7 +90,7 @@ def progress(total: int) -> Iterator[Callable[[str], None]]:
         nonlocal done, last
         bar.update(task, completed=done, description=label, refresh=True)
         if not console.is_terminal and label != last:
-            print(f"[{done}/{total}] {label}", file=sys.stderr, flush=True)
+            print(f"[{done}/{total or '?'}] {label}", file=sys.stderr, flush=True)
         done, last = done + 1, label
 
     with bar:

@@ -12,6 +12,7 @@ import tvm_attn
 from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
 from tvm_attn.compiler import cache, folders, records
+from tvm_attn.ops.lookup import bundles
 from tvm_attn.runtime.cpu import supported_tiers
 
 
@@ -26,6 +27,10 @@ def run(options: argparse.Namespace) -> Report:
         "gpus": _gpus(),
         "cache": str(folders.cache_folder()),
         "kernels": cache.stored_kernels(),
+        "bundles": [
+            {"folder": str(one.folder), "tiers": one.tiers(), "kernels": len(one.entries)}
+            for one in bundles()
+        ],
         "records": [
             {
                 "kernel": record.kernel,
@@ -56,6 +61,11 @@ def show(report: Report, console: Console) -> None:
         "Threads": report["threads"],
         "GPU": f"{gpus} (unused: there are no CUDA kernels yet)" if gpus else "none",
         "Cache": report["cache"],
+        "Bundles": f"\n{'':10}".join(
+            f"{one['folder']} ({one['kernels']} kernels for {', '.join(one['tiers'])})"
+            for one in report["bundles"]
+        )
+        or "none",
         "Kernels": f"\n{'':10}".join(report["kernels"]) or "none yet; each compiles on first use",
     }
     for name, fact in facts.items():

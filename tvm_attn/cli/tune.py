@@ -1,87 +1,128 @@
-"""Search for the fastest schedules on this machine, and record them."""
+"""Search for the fastest schedules on this machine or another, and record them."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
 import functools
+import itertools
+import math
+import time
 from pathlib import Path
 
 from rich.console import Console
 
 from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
-from tvm_attn.compiler import folders, records
-from tvm_attn.runtime.cpu import current_target, require_tier
-from tvm_attn.spec import FLOAT_DTYPES, INTEGER_FAMILIES, MAX_HEAD_DIM, KernelSpec
+from tvm_attn.compiler import catalog, folders, records
+from tvm_attn.compiler.machines import LocalMachine, Machine
+from tvm_attn.runtime import recording
+from tvm_attn.runtime.cpu import require_tier
+from tvm_attn.runtime.recording import Shape
+from tvm_attn.spec import TIERS, KernelSpec
 
-# The kernel that is tuned for each function. Those of one family share its records.
-_TUNED = {
-    **dict.fromkeys(("attention", "varlen_attention", "flex_attention"), "attention"),
-    **dict.fromkeys(("decode", "decode_step", "decode_shared_prefix"), "decode"),
-    **dict.fromkeys(("split_qkv", "apply_rotary", "write_cache", "bias_activation"), "rotary"),
-    **dict.fromkeys(("merge_states", "remove_padding", "restore_padding"), "rotary"),
-    **dict.fromkeys(("quantize", "dequantize"), "rotary"),
-    **dict.fromkeys(("attention_backward", "varlen_attention_backward"), "attention_backward"),
-    "quantized_attention": "quantized_attention",
-    "dynamic_attention": "dynamic_attention",  # `attention` with `quantize="int8"`
-}
-_UNSUITED: dict[str, tuple[str, ...]] = dict.fromkeys(
-    ("attention", "attention_backward"), ("int8", "uint8")
-)
-_UNSUITED |= {"decode": ("uint8",)}
+_TRIALS, _MOST_SHAPES = 32, 4
+_FEW_ROWS = 16  # for a KV head. `attention` then takes the schedule of `decode`
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target", default="host", help="host (the default) or a tier that it runs"
     )
-    common.add_list(parser, "--op", "default: all", choices=list(_TUNED), metavar="FUNCTION")
-    common.add_dtypes(parser, (*FLOAT_DTYPES, "int8", "uint8"), "of K and V; default: float32")
-    sizes = common.integer(1, MAX_HEAD_DIM)
-    common.add_list(parser, "--head-dim", "default: 64", type=sizes, metavar="D")
-    parser.add_argument(
-        "--trials", type=common.integer(1), default=32, help="for each kernel; default: 32"
-    )
-    parser.add_argument(
-        "--log-dir", type=Path, help="default: tuning_logs in the cache, where calls find them"
-    )
+    common.add_kernel_filters(parser, "float32", "64")
+    about = "time these in place of the built-in shapes; add ,causal for that"
+    common.add_list(parser, "--shape", about, type=_shape, metavar="B,H,Hkv,L,S")
+    about = f"for each kernel; default: {_TRIALS}, or with --minutes as many as fit"
+    parser.add_argument("--trials", type=common.integer(1), help=about)
+    parser.add_argument("--minutes", type=_minutes, help="for all kernels together")
+    about = "rank candidates with XGBoost (the default), or draw them at random"
+    parser.add_argument("--search", choices=("xgboost", "random"), default="xgboost", help=about)
+    about = "default: tuning_logs in the cache, where calls find them"
+    parser.add_argument("--log-dir", type=Path, help=about)
     parser.add_argument("--seed", type=common.integer(0, 2**30), default=0, help="of the search")
+    about = "measure on a server with this key, from TVM's RPC tracker"
+    parser.add_argument("--rpc", type=_tracker, metavar="HOST:PORT:KEY", help=about)
+
+
+def _shape(text: str) -> Shape:
+    sizes = [common.integer(1)(x) for x in text.removesuffix(",causal").split(",")]
+    if len(sizes) != 5 or sizes[1] % sizes[2]:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected B,H,Hkv,L,S where Hkv divides H")
+    return Shape(sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], text.endswith(",causal"))
+
+
+def _minutes(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected a positive number")
+    return float(text)
+
+
+def _tracker(text: str) -> tuple[str, int, str]:
+    if len(parts := text.split(":", 2)) != 3 or not all(parts):
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected HOST:PORT:KEY")
+    return parts[0], common.integer(1, 65535)(parts[1]), parts[2]
 
 
 def run(options: argparse.Namespace) -> Report:
-    is_host = options.target == "host"
-    tier = current_target().tier if is_host else require_tier(options.target, "--target")
-    logs = options.log_dir or folders.user_logs()
-    specs = dict.fromkeys(
-        _spec(_TUNED[op], dtype, size, tier)
-        for op in options.op or _TUNED
-        for dtype in options.dtype or ["float32"]
-        for size in options.head_dim or [64]
-        if dtype not in _UNSUITED.get(_TUNED[op], ())
-    )
-    if not specs:
-        raise ValueError(f"--dtype: got {options.dtype[0]}, expected a float dtype for this --op")
+    end = time.monotonic() + 60 * (options.minutes or math.inf)
+    machine, tier = _machine_and_tier(options)
+    logs, work = options.log_dir or folders.user_logs(), _work(options, tier)
+    if not work:
+        raise ValueError("--dtype: these functions have no kernel to tune in these dtypes")
+    trials = options.trials or (None if options.minutes else _TRIALS)
     kernels = []
-    with common.progress(len(specs) * options.trials + 1) as step:
+    with common.progress(trials and len(work) * trials + 1) as step:
         step("loading TVM and MetaSchedule")
-        from tvm_attn.compiler.tuning import tune
+        from tvm_attn.compiler.tuning import Budget, tune
 
-        for spec in specs:
+        for done, (spec, shapes) in enumerate(work.items()):
+            budget = Budget(trials, (end - time.monotonic()) / (len(work) - done))
+            search = options.seed, options.search == "random"
             on_trial = functools.partial(step, spec.name)
-            outcome = tune(spec, options.trials, logs, options.seed, on_trial)
+            outcome = tune(spec, budget, logs, machine, shapes, *search, on_trial)
             label = {"kernel": records.kernel_key(spec), "tier": spec.target}
             kernels.append(label | dataclasses.asdict(outcome))
-    return common.machine() | {"tier": tier, "log_dir": str(logs), "kernels": kernels}
+    about = {"cpu": machine.cpu, "tier": tier, "threads": machine.threads}
+    return about | {"log_dir": str(logs), "kernels": kernels}
 
 
-def _spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec:
-    spec = KernelSpec(op, dtype, size, size, tier)
-    if spec.family == "rows":
-        spec = KernelSpec(op, spec.real, 0, 0, tier)
-    elif spec.family in INTEGER_FAMILIES:  # one kernel serves for all dtypes
-        spec = dataclasses.replace(spec, dtype="uint8" if spec.family == "quantized" else "float32")
-    return spec.on_lowest_tier()
+def _machine_and_tier(options: argparse.Namespace) -> tuple[Machine, str]:
+    if not options.rpc:
+        local = LocalMachine()
+        is_host = options.target == "host"
+        return local, local.tier if is_host else require_tier(options.target, "--target")
+    if options.target not in ("host", *TIERS):
+        require_tier(options.target, "--target")
+    from tvm_attn.compiler.remote import RemoteMachine
+
+    remote = RemoteMachine(*options.rpc)
+    tier = remote.tiers[-1] if options.target == "host" else options.target
+    if tier not in remote.tiers:
+        raise ValueError(f"--target: the server runs {', '.join(remote.tiers)}, and not {tier}")
+    return remote, tier
+
+
+def _work(options: argparse.Namespace, tier: str) -> dict[KernelSpec, list[Shape]]:
+    """Each kernel to tune, and the largest of its shapes. With none it gets the built-in ones."""
+    calls = [item for path in options.recorded or () for item in recording.read(path).items()]
+    if not calls or options.op or options.dtype or options.head_dim:
+        functions, sizes = options.op or catalog.FUNCTIONS, options.head_dim or [64]
+        for function, dtype, size in itertools.product(
+            functions, options.dtype or ["float32"], sizes
+        ):
+            if spec := catalog.plain_spec(catalog.FUNCTIONS[function][0], dtype, size, tier):
+                calls.append((spec, []))
+    work: dict[KernelSpec, list[Shape]] = {}
+    for spec, shapes in calls:
+        spec = dataclasses.replace(spec, target=tier)
+        for shape in [*shapes, *(options.shape or ())] or [None]:
+            is_few = shape is not None and shape.queries * shape.heads <= _FEW_ROWS * shape.kv_heads
+            listed = work.setdefault(spec.tuned_as()[-1 if is_few else 0].plain(), [])
+            listed += [shape] if shape and shape not in listed and 0 not in shape[:5] else []
+    return {
+        spec: sorted(shapes, key=lambda x: -math.prod(x[:5]) // x.kv_heads)[:_MOST_SHAPES]
+        for spec, shapes in work.items()
+    }
 
 
 def show(report: Report, console: Console) -> None:

@@ -15,16 +15,15 @@ import platform
 import subprocess
 import sys
 import tempfile
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from tvm_attn.compiler import records
-from tvm_attn.compiler.folders import PACKAGE, kernel_folder
+from tvm_attn.compiler.folders import PACKAGE, kernel_folder, write_whole
 from tvm_attn.compiler.link import link
 from tvm_attn.runtime.cpu import supported_tiers
-from tvm_attn.runtime.library import LAUNCHER_SOURCE, Launcher
+from tvm_attn.runtime.library import LAUNCHER_OPTIONS, LAUNCHER_SOURCE, Launcher
 from tvm_attn.schedules.x86.space import Decisions
 from tvm_attn.spec import KernelSpec
 
@@ -39,12 +38,15 @@ _SOURCES = (
 )
 
 
-def kernel_file(spec: KernelSpec, in_new_process: bool = False) -> AbstractContextManager[Path]:
+def kernel_file(
+    spec: KernelSpec, in_new_process: bool = False, is_quiet: bool = False
+) -> AbstractContextManager[Path]:
     """The spec's `.so`, compiled if need be. Load it before leaving the `with`."""
     decisions = [records.decisions_for(one) for one in spec.tuned_as()]
 
     def compile_to(path: Path) -> None:
-        print(f"tvm-attn: compiling {spec.name} (first use)", file=sys.stderr, flush=True)
+        if not is_quiet:
+            print(f"tvm-attn: compiling {spec.name} (first use)", file=sys.stderr, flush=True)
         (_compile_apart if in_new_process else _compile)(spec, decisions, path)
 
     host = supported_tiers()[-1] if spec.modelled else None
@@ -78,7 +80,7 @@ def stored_kernels() -> list[str]:
 @functools.cache
 def launcher() -> Launcher:
     name = f"launcher-{_key(LAUNCHER_SOURCE.read_bytes())}.so"
-    with _cached(name, lambda path: link(LAUNCHER_SOURCE, path, "-std=gnu11", "-pthread")) as path:
+    with _cached(name, lambda path: link(LAUNCHER_SOURCE, path, *LAUNCHER_OPTIONS)) as path:
         return Launcher(path)
 
 
@@ -136,10 +138,4 @@ def is_whole(path: Path) -> bool:
 
 def _store(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(content + hashlib.sha256(content).digest())
-        partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    write_whole(path, content + hashlib.sha256(content).digest())

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -20,6 +22,17 @@ def cache_folder() -> Path:
 
 def kernel_folder() -> Path:
     return cache_folder() / "kernels"
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """By a rename, so that neither a reader nor a kill meets a part of the file."""
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def user_logs() -> Path:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tvm_attn import reference
 from tvm_attn.parameters import PARAMETERS, TYPE_CODES, UNBOUNDED
-from tvm_attn.runtime.library import Kernel
+from tvm_attn.runtime.recording import Shape
 from tvm_attn.runtime.tensors import numpy_dtype
-from tvm_attn.runtime.threads import get_num_threads
 from tvm_attn.spec import KernelSpec
 
 _INT8_STEP = 1 / 32
+_MOST_EXACT_PAIRS = 2**21
 _UNCACHED_BYTES = 24 << 20  # for each timed decode; together they outgrow a CPU's caches
 
 
@@ -34,35 +34,26 @@ class Problem:
             values |= {
                 f"{name}_stride{n}": x // array.itemsize for n, x in enumerate(array.strides)
             }
-        self._values = [values.get(name, 0) for name, _ in PARAMETERS[spec.op]]
-
-    def run(self, kernel: Kernel) -> None:
-        kernel(get_num_threads(), self._values)
+        self.parameters = PARAMETERS[spec.op]
+        self.values = [values.get(name, 0) for name, _ in self.parameters]
 
 
-def problems(spec: KernelSpec) -> list[Problem]:
+def problems(spec: KernelSpec, threads: int, shapes: Sequence[Shape]) -> list[Problem]:
     """The one to check, then those to time."""
-    more = (get_num_threads() + 1) // 2
+    more = (threads + 1) // 2
     if spec.family == "rows":
         return [_rotary(spec, *sizes) for sizes in ((33, 26), (2000 * more, 64), (200, 128))]
-    if spec.family != "decode":
-        make = {"quantized": _quantized, "backward": _backward}.get(spec.family, _attention)
-        return [
-            make(spec, 2, 6, 2, 203, 531, causal=True),
-            make(spec, 6 * more, 8, 8, 160, 160),
-            make(spec, more, 6, 6, 448, 448),
-            make(spec, more, 2, 1, 1400, 1400, causal=True),
-            make(spec, more, 8, 8, 32, 1000),
-        ]
-    row_bytes = (spec.head_dim + spec.value_dim) * numpy_dtype(spec.dtype).itemsize
-    keys = _UNCACHED_BYTES // row_bytes // 8
-    return [
-        _attention(spec, 2, 6, 2, 3, 1531, causal=True),
-        _attention(spec, 2 * more, 16, 4, 1, keys, causal=True),
-        _attention(spec, 2 * more, 4, 4, 1, keys, causal=True),
-        _attention(spec, 4 * more, 8, 2, 1, keys, causal=True),
-        _attention(spec, 2 * more, 12, 2, 2, keys, causal=True),
-    ]
+    if spec.family == "decode":
+        row_bytes = (spec.head_dim + spec.value_dim) * numpy_dtype(spec.dtype).itemsize
+        keys, checked = _UNCACHED_BYTES // row_bytes // 8, Shape(2, 6, 2, 3, 1531, True)
+        rows = (2, 16, 4, 1), (2, 4, 4, 1), (4, 8, 2, 1), (2, 12, 2, 2)
+        usual = [Shape(B * more, H, Hkv, L, keys, True) for B, H, Hkv, L in rows]
+    else:
+        checked = Shape(2, 6, 2, 203, 531, True)
+        usual = [Shape(6 * more, 8, 8, 160, 160), Shape(more, 6, 6, 448, 448)]
+        usual += [Shape(more, 2, 1, 1400, 1400, True), Shape(more, 8, 8, 32, 1000)]
+    make = {"quantized": _quantized, "backward": _backward}.get(spec.family, _attention)
+    return [make(spec, *shape) for shape in (checked, *(shapes or usual))]
 
 
 def _normal(shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -101,7 +92,10 @@ def _backward(
     tensors = _attention(spec, B, H, Hkv, L, S, causal).tensors
     operands = [tensors[x] for x in "qkv"]
     options: dict[str, Any] = {"causal": causal, "align": "bottom_right"}
-    out, lse = reference.attention(*operands, **options)
+    # The time does not depend on these, so a large problem goes without the real ones.
+    out, lse = np.zeros(tensors["out"].shape), np.full((B, H, L), np.log(S))
+    if B * H * L * S <= _MOST_EXACT_PAIRS:
+        out, lse = reference.attention(*operands, **options)
     tensors["out"][...], dout = out, _normal(out.shape[::-1], spec.dtype).T.copy()
     gradients = np.empty(sum(x.size for x in operands), dout.dtype)
     parts = np.split(gradients, np.cumsum([x.size for x in operands[:2]]))

@@ -27,14 +27,14 @@ class Record:
     kernel: str
     cpu: str
     decisions: Decisions
+    seconds: float
     is_winner: bool
     path: Path
 
 
 def kernel_key(spec: KernelSpec) -> str:
     """Masks, softcap and packing are left out: they all take the plain kernel's decisions."""
-    dtype = "float32" if spec.family == "dynamic" else spec.dtype  # its tiles are integers anyway
-    parts = [spec.family, dtype, *[f"d{spec.head_dim}"] * bool(spec.head_dim)]
+    parts = [spec.family, spec.plain().dtype, *[f"d{spec.head_dim}"] * bool(spec.head_dim)]
     return "/".join(parts + [f"dv{spec.value_dim}"] * (spec.value_dim != spec.head_dim))
 
 
@@ -86,7 +86,7 @@ def _parse_file(text: str, tier: str, path: Path) -> list[Record]:
 
 
 def _parse(line: str, tier: str, path: Path) -> Record:
-    _, ((instructions, choices), *_) = json.loads(line)
+    _, ((instructions, choices), (seconds, *_), *_) = json.loads(line)
     chosen = dict(choices)
     sampled: dict[str, Any] = {}
     notes: dict[str, Any] = {}
@@ -103,4 +103,4 @@ def _parse(line: str, tier: str, path: Path) -> Record:
     decisions = SPACES[family](**{name: notes[name] for name in SPACES[family].candidates(tier)})
     if not decisions.is_valid(tier):
         raise ValueError(f"{decisions} is outside the search space of {tier}")
-    return Record(notes["kernel"], notes["cpu"], decisions, "winner" in notes, path)
+    return Record(notes["kernel"], notes["cpu"], decisions, float(seconds), "winner" in notes, path)

@@ -8,6 +8,10 @@ real kernel from the annotations. Records therefore outlive changes to the kerne
 from __future__ import annotations
 
 import random
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,7 +21,6 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_attn.compiler import records
-from tvm_attn.runtime.cpu import cpu_name
 from tvm_attn.schedules.x86.lowering import llvm_target
 from tvm_attn.schedules.x86.space import SPACES, Decisions
 from tvm_attn.spec import FLOAT_DTYPES, KernelSpec
@@ -51,10 +54,12 @@ def workload(spec: KernelSpec, tokens: int = 1024) -> tvm.IRModule:
     return tvm.IRModule({"main": function})
 
 
-def annotate(sch: s_tir.Schedule, spec: KernelSpec, fixed: Decisions | None = None) -> None:
+def annotate(
+    sch: s_tir.Schedule, spec: KernelSpec, cpu: str, fixed: Decisions | None = None
+) -> None:
     """Sample each decision, or take it from `fixed`."""
     root = sch.get_sblock("root")
-    labels = {"format": records.FORMAT, "kernel": records.kernel_key(spec), "cpu": cpu_name()}
+    labels = {"format": records.FORMAT, "kernel": records.kernel_key(spec), "cpu": cpu}
     for name, label in labels.items():
         sch.annotate(root, records.PREFIX + name, label)
     for name, values in SPACES[spec.family].candidates(spec.target).items():
@@ -69,9 +74,9 @@ def decisions_of(sch: s_tir.Schedule, spec: KernelSpec) -> Decisions:
     return space(*(int(notes[records.PREFIX + name]) for name in space.candidates(spec.target)))
 
 
-def make_context(spec: KernelSpec, seed: int) -> ms.TuneContext:
+def make_context(spec: KernelSpec, cpu: str, seed: int, is_random: bool) -> ms.TuneContext:
     generator = ms.space_generator.ScheduleFn(
-        lambda sch: annotate(sch, spec),
+        lambda sch: annotate(sch, spec, cpu),
         sch_rules=[],
         postprocs=[_FitsTier(spec)],
         mutator_probs={_ChangeOneDecision(random.Random(seed)): 1.0},
@@ -79,14 +84,28 @@ def make_context(spec: KernelSpec, seed: int) -> ms.TuneContext:
     strategy = ms.search_strategy.EvolutionarySearch(
         population_size=96, init_min_unmeasured=2 * BATCH, genetic_num_iters=2, eps_greedy=0.15
     )
-    return ms.TuneContext(
-        workload(spec),
-        target=llvm_target(spec.target),
-        space_generator=generator,
-        search_strategy=strategy,
-        rand_state=seed + 1,
-        num_threads=1,
-    )
+    with _no_stock_intrinsics():
+        return ms.TuneContext(
+            workload(spec),
+            target=llvm_target(spec.target),
+            space_generator=generator,
+            search_strategy=ms.search_strategy.ReplayTrace() if is_random else strategy,
+            rand_state=seed + 1,
+            num_threads=1,
+        )
+
+
+@contextmanager
+def _no_stock_intrinsics() -> Iterator[None]:
+    """A context imports those of every target, which takes most of a minute. None is used here."""
+    name = "tvm.s_tir.tensor_intrin"
+    stand_in = types.ModuleType(name)
+    sys.modules.setdefault(name, stand_in)
+    try:
+        yield
+    finally:
+        if sys.modules[name] is stand_in:
+            del sys.modules[name]
 
 
 def make_cost_model(spec: KernelSpec) -> ms.CostModel:

@@ -12,9 +12,7 @@ from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.tensors import NumpyView, View
 from tvm_attn.runtime.threads import get_num_threads
-from tvm_attn.spec import real_of
-
-_TUNED_DIMS = (64, 64)  # the kernel takes the register tile that suits this head size
+from tvm_attn.spec import LINEAR_DIMS, real_of
 
 
 def project(x: View, w: View, bias: View | None, model: View) -> View:
@@ -57,7 +55,7 @@ def _multiply(
     values = (*operand(inputs[0], 2), *operand(inputs[1], 2), *operand(written, 1))
     values += (*operand(bias, 0), *out.shape, x.shape[1], accumulates)
     kernel = find_kernel(
-        "linear", real_of(target.dtype), _TUNED_DIMS, None, False, current_target()
+        "linear", real_of(target.dtype), LINEAR_DIMS, None, False, current_target()
     )
     kernel(get_num_threads() if out.size * x.shape[1] > SERIAL_WORK else 1, values)
     if written is not target:

@@ -1,20 +1,55 @@
-"""Finds a spec's kernel: already loaded, else in the disk cache, else compiled now."""
+"""Finds a spec's kernel: already loaded, else in a bundle, else in the cache, else compiled now."""
 
 from __future__ import annotations
 
 import functools
+import importlib.util
+import json
 import os
+import shlex
 import threading
+from pathlib import Path
 from typing import Any
 
 from tvm_attn.parameters import PARAMETERS
-from tvm_attn.runtime.cpu import Target
+from tvm_attn.runtime.bundle import Bundle
+from tvm_attn.runtime.cpu import Target, current_target
 from tvm_attn.runtime.library import Kernel
+from tvm_attn.runtime.recording import Run, recorded
 from tvm_attn.spec import KernelSpec
+
+_IN_WHEEL = Path(__file__).parent.parent / "bundle"
 
 _lock = threading.Lock()
 _forked_while_loading = False
-_loaded: dict[KernelSpec, Kernel] = {}
+_loaded: dict[KernelSpec, Run] = {}
+_given_bundles: list[Bundle] = []
+
+
+def load(path: str | os.PathLike[str]) -> None:
+    """Use the kernels in a folder from `tvm-attn build`. They are native code: trust them as such.
+
+    A later bundle comes before an earlier one. Kernels that are in use already stay so.
+    """
+    _given_bundles.insert(0, _open(Path(path)))
+
+
+def bundles() -> list[Bundle]:
+    """In the order in which they are searched."""
+    return _given_bundles + _standing_bundles()
+
+
+@functools.cache
+def _standing_bundles() -> list[Bundle]:
+    named = filter(None, os.environ.get("TVM_ATTN_KERNELS", "").split(os.pathsep))
+    return [_open(path) for path in (*map(Path, named), *[_IN_WHEEL] * _IN_WHEEL.is_dir())]
+
+
+def _open(folder: Path) -> Bundle:
+    bundle = Bundle(folder.expanduser())
+    bundle.check_files()
+    bundle.require_tier(current_target().tier)
+    return bundle
 
 
 @functools.cache
@@ -26,7 +61,7 @@ def find_kernel(
     softcap: bool,
     target: Target,
     **more: Any,
-) -> Kernel:
+) -> Run:
     """Keyed on plain values, because building a spec would take a tenth of a call's overhead."""
     spec = KernelSpec(
         op, dtype, *dims, target.tier, mask, softcap, modelled=target.modelled, **more
@@ -34,16 +69,36 @@ def find_kernel(
     spec = spec.on_lowest_tier()
     with _lock:  # so that threads that all miss compile once
         if spec not in _loaded:
-            _loaded[spec] = _load(spec)
+            kernel, log = _load(spec, target.tier), os.environ.get("TVM_ATTN_RECORD")
+            _loaded[spec] = recorded(kernel, spec, Path(log).absolute()) if log else kernel
         return _loaded[spec]
 
 
-def _load(spec: KernelSpec) -> Kernel:
+def _load(spec: KernelSpec, tier: str) -> Kernel:
+    for bundle in bundles():
+        if found := bundle.best_for(spec, tier):
+            return bundle.kernel(found)
+    if not all(map(importlib.util.find_spec, ("tvm_attn.compiler", "tvm"))):
+        raise RuntimeError(_missing(spec, tier))
     from tvm_attn.compiler import cache
 
     launcher = cache.launcher()
     with cache.kernel_file(spec, in_new_process=_forked_while_loading) as path:
         return Kernel(path, PARAMETERS[spec.op], launcher)
+
+
+def _missing(spec: KernelSpec, tier: str) -> str:
+    first = next(iter(bundles()), None)
+    is_wheel = first is not None and first.folder == _IN_WHEEL.resolve()
+    target = "x86" if first and {"generic", "avx512"} <= set(first.tiers()) else tier
+    command = ["tvm-attn", "build", "--target", target]
+    command += ["--spec", json.dumps(spec.as_json(with_target=False), separators=(",", ":"))]
+    command += ["-o", str(first.folder) if first and not is_wheel else "kernels"]
+    command += ["--wheel"] * is_wheel
+    return (
+        f"no bundle has the kernel {spec.name}, and there is no compiler here. Where tvm-attn is "
+        f"installed whole, add it to your bundle with:\n{shlex.join(command)}"
+    )
 
 
 def _renew_lock() -> None:

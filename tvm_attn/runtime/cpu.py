@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import platform
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -31,22 +32,21 @@ _selected: Target | None = None
 
 @functools.cache
 def _cpuinfo() -> dict[str, str]:
-    """The first CPU's entry. Linux leaves out the flags whose registers it does not save."""
-    fields = {}
     try:
         with open("/proc/cpuinfo") as lines:
-            for line in lines:
-                if not line.strip():
-                    break
-                name, _, value = line.partition(":")
-                fields[name.strip()] = value.strip()
+            return parse_cpuinfo(lines)
     except OSError:
-        pass
-    return fields
+        return {}
 
 
-def cpu_name() -> str:
-    info = _cpuinfo()
+def parse_cpuinfo(lines: Iterable[str]) -> dict[str, str]:
+    """The first CPU's entry. Linux leaves out the flags whose registers it does not save."""
+    fields = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
+    return {name.strip(): value.strip() for name, _, value in fields}
+
+
+def cpu_name(info: dict[str, str] | None = None) -> str:
+    info = _cpuinfo() if info is None else info
     if "model name" not in info or "cpu family" not in info:
         return platform.machine()
     return f"{info['model name']} (family {info['cpu family']}, model {info.get('model')})"

@@ -16,7 +16,8 @@ from tvm_attn.parameters import COMMON_PARAMETERS, ENTRY_SYMBOL, SCRATCH_SYMBOL,
 from tvm_attn.runtime.threads import shared_team
 
 LAUNCHER_SOURCE = Path(__file__).with_name("launcher.c")
-_FFI_TYPES = {"int64": 1, "float64": 3, "pointer": 4}
+LAUNCHER_OPTIONS = ("-std=gnu11", "-pthread")
+FFI_TYPES = {"int64": 1, "float64": 3, "pointer": 4}
 _FORMATS = {"int64": "q", "float64": "d", "pointer": "Q"}
 _OUT_OF_MEMORY = -1
 
@@ -41,7 +42,7 @@ class Kernel:
         ctypes.c_void_p.in_dll(
             library, "__TVMBackendParallelLaunch"
         ).value = launcher.parallel_launch
-        types = [_FFI_TYPES[kind] for _, kind in (*COMMON_PARAMETERS, *parameters)]
+        types = [FFI_TYPES[kind] for _, kind in (*COMMON_PARAMETERS, *parameters)]
         self._types = (ctypes.c_int32 * len(types))(*types)
         self.scratch_bytes = ctypes.c_int64.in_dll(library, SCRATCH_SYMBOL).value
         # The two halves of the launcher's `Call`.

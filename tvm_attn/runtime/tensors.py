@@ -172,8 +172,10 @@ def _reach(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> tupl
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype:
     if name == "bfloat16":
-        import ml_dtypes
-
+        try:
+            import ml_dtypes
+        except ImportError:
+            raise TypeError("this call on bfloat16 tensors needs the package ml_dtypes") from None
         return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(name)
 

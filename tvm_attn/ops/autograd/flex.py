@@ -17,7 +17,7 @@ from tvm_attn.ops.backward import Backward
 from tvm_attn.ops.call import Call, strided_call
 from tvm_attn.ops.mods import Mods
 from tvm_attn.runtime.tensors import View, describe
-from tvm_attn.spec import Instruction
+from tvm_attn.spec import program_from_json
 from tvm_attn.tracing.trace import Mod
 
 
@@ -45,10 +45,11 @@ def _open(
     described, block_size, partition_size = json.loads(text)
     views = (describe("a captured tensor", table) for table in tables)
     for name, instructions, captures in described:
-        program = tuple(
-            Instruction(op, kind, tuple(x), dtype) for op, kind, x, dtype in instructions
+        mod = Mod(
+            name,
+            program_from_json(instructions),
+            [next(views) if x is None else x for x in captures],
         )
-        mod = Mod(name, program, [next(views) if x is None else x for x in captures])
         if name == "score_mod":
             mods.set_score(mod)
         else:

@@ -1,0 +1,88 @@
+"""Writes a bundle: its kernels, the launcher, a C header and the manifest."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import multiprocessing
+import platform
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+
+from filelock import FileLock
+
+from tvm_attn.compiler import cache, header
+from tvm_attn.compiler.folders import write_whole
+from tvm_attn.compiler.link import link
+from tvm_attn.runtime.bundle import FORMAT, MANIFEST, Bundle, Entry, calling_convention
+from tvm_attn.runtime.library import LAUNCHER_OPTIONS, LAUNCHER_SOURCE
+from tvm_attn.spec import KernelSpec
+
+
+def write(
+    folder: Path,
+    specs: Iterable[KernelSpec],
+    version: str,
+    jobs: int,
+    on_kernel: Callable[[str], object],
+) -> Bundle:
+    """Add these kernels to the bundle, or replace them. The manifest changes last, in one step."""
+    if (folder / MANIFEST).exists():
+        Bundle(folder)  # so that one that cannot be extended is refused before any work
+    with tempfile.TemporaryDirectory(prefix="tvm-attn-") as scratch:
+        link(LAUNCHER_SOURCE, Path(scratch, "launcher.so"), *LAUNCHER_OPTIONS)
+        launcher = Path(scratch, "launcher.so").read_bytes()
+    folder.mkdir(parents=True, exist_ok=True)
+    built = dict(_compile_all(list(specs), jobs, on_kernel))
+    with FileLock(folder / ".lock"):
+        old = Bundle(folder) if (folder / MANIFEST).exists() else None
+        entries = dict(old.entries) if old else {}
+        entries |= {spec: _store(folder, spec.name, code) for spec, code in built.items()}
+        entries = dict(sorted(entries.items(), key=lambda item: item[1].file))
+        launcher_entry = _store(folder, "launcher", launcher)
+        manifest = {
+            "format": FORMAT,
+            "version": version,
+            "machine": platform.machine(),
+            "targets": sorted({spec.target for spec in entries}),
+            "calling_convention": calling_convention(),
+            "launcher": dataclasses.asdict(launcher_entry),
+            "kernels": [{"spec": x.as_json(), **dataclasses.asdict(y)} for x, y in entries.items()],
+        }
+        write_whole(folder / header.NAME, header.text(launcher_entry, entries).encode())
+        write_whole(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+        if old:
+            kept = {entry.file for entry in (launcher_entry, *entries.values())}
+            for entry in (old.launcher_entry, *old.entries.values()):
+                if entry.file not in kept:
+                    old.path(entry).unlink(missing_ok=True)
+    return Bundle(folder)
+
+
+def _store(folder: Path, name: str, code: bytes) -> Entry:
+    """The digest in the name keeps a running process from mistaking a new file for the old."""
+    entry = Entry.of(name, code)
+    entry = dataclasses.replace(entry, file=f"{name}-{entry.sha256[:12]}.so")
+    write_whole(folder / entry.file, code)
+    return entry
+
+
+def _compile_all(
+    specs: list[KernelSpec], jobs: int, on_kernel: Callable[[str], object]
+) -> Iterable[tuple[KernelSpec, bytes]]:
+    pool = ProcessPoolExecutor(min(jobs, len(specs)), multiprocessing.get_context("spawn"))
+    try:
+        futures = {pool.submit(_compile, spec): spec for spec in specs}
+        for future in as_completed(futures):
+            on_kernel(futures[future].name)
+            yield futures[future], future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _compile(spec: KernelSpec) -> bytes:
+    """Through the cache, so that a build that was stopped loses little."""
+    with cache.kernel_file(spec, is_quiet=True) as path:
+        return path.read_bytes()

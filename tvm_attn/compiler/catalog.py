@@ -1,0 +1,74 @@
+"""Which kernels each public function needs, with its common options."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from tvm_attn.spec import LINEAR_DIMS, KernelSpec, real_of
+
+_OWN = "own"  # a mask in the dtype of q
+_MASKS: list[dict[str, Any]] = [{}, {"mask": "bool"}, {"mask": _OWN}, {"mask": "float32"}]
+_PACKED: list[dict[str, Any]] = [{}, {"softcap": True}, {"dropout": True}]
+_OPTIONS = {
+    "attention": [*_MASKS, *_PACKED],
+    "attention_backward": [*_MASKS, *_PACKED],
+    "varlen_attention": _PACKED,
+    "varlen_attention_backward": _PACKED,
+    "decode": _MASKS[:2] + _PACKED[:2],
+    "dynamic_attention": _MASKS[:2],
+    "probabilities": _MASKS[:2],
+    "quantized_attention": [*_MASKS[:2], {"mask": "float32"}, {"mask": "bfloat16"}],
+}
+_CACHE_OPS = ("decode", "write_cache", "rotary")
+_LAYER_OPS = ("attention", "linear")
+
+# The first kernel of each is the one that tuning it means.
+FUNCTIONS: dict[str, tuple[str, ...]] = {
+    **{x: (x,) for x in ("attention", "varlen_attention", "flex_attention", "decode")},
+    **{x: (x,) for x in ("attention_backward", "varlen_attention_backward", "merge_states")},
+    "attention_probabilities": ("probabilities", "attention"),
+    "multi_head_attention": ("attention",),
+    "projected_attention": _LAYER_OPS,
+    "projected_attention_backward": ("attention_backward", *_LAYER_OPS),
+    "project_kv": ("linear",),
+    "decode_step": _CACHE_OPS,
+    "decode_shared_prefix": ("decode",),
+    "split_qkv": ("rotary",),
+    "apply_rotary": ("rotary",),
+    "write_cache": ("write_cache",),
+    "bias_activation": ("activation",),
+    "remove_padding": ("padding",),
+    "restore_padding": ("padding",),
+    "quantized_attention": ("quantized_attention",),
+    "dynamic_attention": ("dynamic_attention", "attention"),  # `attention` with `quantize="int8"`
+    "quantize": ("convert",),
+    "dequantize": ("convert",),
+    "calibrate": ("attention",),
+}
+
+
+def plain_spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec | None:
+    """None if the kernel has no form for this dtype. int8 means a cache, or the 8-bit kernels."""
+    spec = KernelSpec(op, dtype, size, size, tier)
+    if spec.family == "rows":
+        spec = KernelSpec(op, "float32" if op == "padding" else real_of(dtype), 0, 0, tier)
+    elif spec.family == "quantized":
+        spec = replace(spec, dtype="uint8")
+    elif "int8" in dtype:
+        if spec.family == "dynamic":
+            spec = replace(spec, dtype="float32")
+        elif (op, dtype) != ("decode", "int8"):
+            return None
+    elif op == "linear":
+        spec = KernelSpec(op, real_of(dtype), *LINEAR_DIMS, tier)
+    return None if (spec.family, dtype) == ("dynamic", "float64") else spec.on_lowest_tier()
+
+
+def common_specs(function: str, dtype: str, size: int, tier: str) -> Iterator[KernelSpec]:
+    for op in FUNCTIONS[function]:
+        if plain := plain_spec(op, dtype, size, tier):
+            for options in _OPTIONS.get(op, [{}]):
+                spec = replace(plain, **options)
+                yield replace(spec, mask=dtype) if spec.mask == _OWN else spec

@@ -1,0 +1,85 @@
+"""Appends to a tier's MetaSchedule JSON database.
+
+MetaSchedule's own class refuses a file with one cut-off line, which a kill may leave.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+from filelock import FileLock
+from tvm import s_tir
+from tvm.s_tir import meta_schedule as ms
+
+from tvm_attn.compiler import records, search
+from tvm_attn.schedules.x86.lowering import llvm_target
+from tvm_attn.schedules.x86.space import Decisions
+from tvm_attn.spec import KernelSpec
+
+_WORKLOAD_FILE = "database_workload.json"
+
+
+class Log:
+    """One kernel's part of the database. Each record is on disk once `add` returns."""
+
+    def __init__(self, logs: Path, spec: KernelSpec, cpu: str) -> None:
+        self.folder, self.spec, self.cpu = logs / spec.target, spec, cpu
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(self.folder / ".lock")
+        self.for_search = ms.database.MemoryDatabase()
+        self._workload = self.for_search.commit_workload(search.workload(spec))
+        with self._lock:
+            self._number = self._workload_number()
+        key = records.kernel_key(spec)
+        self.earlier = [
+            x for x in records.read(logs, spec.target) if (x.kernel, x.cpu) == (key, cpu)
+        ]
+        for record in self.earlier:
+            self.for_search.commit_tuning_record(self._record(record.decisions, record.seconds))
+
+    def unfinished(self) -> list[records.Record]:
+        """The trials of a run that was stopped before it named a winner."""
+        ends = [n + 1 for n, record in enumerate(self.earlier) if record.is_winner]
+        return self.earlier[max(ends, default=0) :]
+
+    def add(self, decisions: Decisions, seconds: Sequence[float], is_winner: bool = False) -> None:
+        record = self._record(decisions, statistics.median(seconds), is_winner)
+        self.for_search.commit_tuning_record(record)
+        with self._lock:
+            _append(self.folder / records.RECORD_FILE, [self._number, record.as_json()])
+
+    def _record(self, decisions: Decisions, seconds: float, is_winner: bool = False) -> Any:
+        module = self._workload.mod
+        sch = s_tir.Schedule(module)
+        search.annotate(sch, self.spec, self.cpu, decisions)
+        if is_winner:
+            sch.annotate(sch.get_sblock("root"), records.PREFIX + "winner", 1)
+        arguments = ms.arg_info.ArgInfo.from_prim_func(module["main"])
+        target = llvm_target(self.spec.target)
+        return ms.database.TuningRecord(sch.trace, self._workload, [seconds], target, arguments)
+
+    def _workload_number(self) -> int:
+        path = self.folder / _WORKLOAD_FILE
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        for number, line in enumerate(lines):
+            with suppress(ValueError, TypeError, RuntimeError):  # a damaged line keeps its number
+                stored = ms.database.Workload.from_json(json.loads(line))
+                if tvm_ffi.structural_equal(stored.mod, self._workload.mod):
+                    return number
+        _append(path, self._workload.as_json())
+        return len(lines)
+
+
+def _append(path: Path, entry: Any) -> None:
+    """On a line of its own, even after a cut-off one."""
+    with path.open("a+b") as file:
+        is_at_start = not file.tell() or os.pread(file.fileno(), 1, file.tell() - 1) == b"\n"
+        line = json.dumps(entry, separators=(",", ":"))
+        file.write(b"\n" * (not is_at_start) + f"{line}\n".encode())

@@ -1,0 +1,46 @@
+"""Where candidates run."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from tvm_attn.compiler import cache
+from tvm_attn.compiler.problems import Problem
+from tvm_attn.parameters import PARAMETERS
+from tvm_attn.runtime.cpu import cpu_name, current_target
+from tvm_attn.runtime.library import Kernel
+from tvm_attn.runtime.threads import get_num_threads
+from tvm_attn.spec import KernelSpec
+
+Candidate = Callable[[Problem], float]  # runs it, and gives the seconds
+
+
+class Machine(Protocol):
+    cpu: str
+    threads: int
+
+    def load(self, spec: KernelSpec, library: Path) -> Candidate: ...
+
+    def solve(self, candidate: Candidate, problem: Problem) -> None:
+        """Run it on the problem's arrays as they are now, and leave the result in them."""
+
+
+class LocalMachine:
+    def __init__(self) -> None:
+        self.cpu, self.threads, self.tier = cpu_name(), get_num_threads(), current_target().tier
+
+    def load(self, spec: KernelSpec, library: Path) -> Candidate:
+        kernel = Kernel(library, PARAMETERS[spec.op], cache.launcher())
+
+        def run(problem: Problem) -> float:
+            start = time.perf_counter()
+            kernel(self.threads, problem.values)
+            return time.perf_counter() - start
+
+        return run
+
+    def solve(self, candidate: Candidate, problem: Problem) -> None:
+        candidate(problem)
