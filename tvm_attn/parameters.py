@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+# Bundles hold this and the lists below. It stands for the rest: what the parameters mean, the words
+# of a mod's captures, and the launcher's `Call`.
+REVISION = 1
 ENTRY_SYMBOL = "__tvm_ffi_main"
 SCRATCH_SYMBOL = "tvm_attn_scratch_bytes"
 REFUSED, FAULTED = 1, 2

@@ -158,7 +158,7 @@ def link_outside(folder):
         (edit_manifest(lambda x: x["kernels"][0].update(file="../a.so")), "leaves the folder"),
         (edit_manifest(lambda x: x.update(format=2, version="9.0")), "format 2.*tvm-attn 9.0"),
         (edit_manifest(lambda x: x.update(machine="riscv64")), "it is for riscv64"),
-        (edit_manifest(lambda x: x["kernels"][0]["spec"].update(dtype=3)), "is damaged"),
+        (edit_manifest(lambda x: x["kernels"][0]["spec"].update(new=3)), "unknown kernel"),
         (
             edit_manifest(lambda x: x["calling_convention"]["parameters"]["attention"].pop()),
             "other parameters",
@@ -175,6 +175,16 @@ def test_a_bad_bundle_is_named(every_tier, deployed, tmp_path, damage, message):
     settings = {"TVM_ATTN_KERNELS": folder, "TVM_ATTN_TARGET": "generic"}
     _, errors = run_python(FIRST_CALL, succeeds=False, **settings)
     assert re.search(f"ValueError: the bundle {folder}: .*{message}", errors)
+
+
+def test_the_line_is_given_when_only_the_c_compiler_is_missing(tmp_path):
+    _, errors = run_python(FIRST_CALL, succeeds=False, CC="absent", TVM_ATTN_CACHE=tmp_path)
+    assert "needs a C compiler" in errors and errors.splitlines()[-1].startswith("tvm-attn build")
+
+
+def test_a_recorded_decode_has_its_real_lengths(recorded):
+    calls = recording.read(recorded[0].parent / "run.jsonl")
+    assert [x.keys for spec in calls if spec.op == "decode" for x in calls[spec]] == [10]
 
 
 def test_format_1_still_opens(tmp_path):
@@ -206,13 +216,13 @@ def test_the_users_records_shape_a_build(tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_ATTN_CACHE", str(tmp_path))
     command = "--target", "generic", "--spec", ATTENTION.replace(":32", ":8")
     build(*command, "-o", tmp_path / "bundle")
-    (before,) = tmp_path.glob("bundle/attention*")
+    (before,) = bundle.Bundle(tmp_path / "bundle").entries.values()
     log = shutil.copytree(ROOT / "tests/compiler/format_1", tmp_path / "tuning_logs")
     log /= "generic/database_tuning_record.json"
     log.write_text(log.read_text().replace("[[4,4],[6,3],", "[[4,4],[6,0],"))  # another key tile
     build(*command, "-o", tmp_path / "bundle")
-    (after,) = tmp_path.glob("bundle/attention*")
-    assert after != before
+    (after,) = bundle.Bundle(tmp_path / "bundle").entries.values()
+    assert after != before and (tmp_path / "bundle" / before.file).exists()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import time
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,12 @@ import tvm.rpc.tracker
 from tvm.s_tir import meta_schedule as ms
 
 from tests.support import run_python, start_python
+from tvm_attn.cli import tune as command
 from tvm_attn.cli.main import main
 from tvm_attn.compiler import folders, measure, records, search, tuning
 from tvm_attn.compiler.machines import LocalMachine
 from tvm_attn.runtime.cpu import cpu_name
+from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.x86.space import SPACES
 from tvm_attn.spec import KernelSpec, code_tier
 
@@ -167,6 +170,25 @@ def test_a_recorded_run_and_a_budget_in_minutes(tmp_path, capsys):
     report, _ = tune(capsys, "--from", tmp_path / "run", "--minutes", 0.001, "--log-dir", tmp_path)
     tuned = [(one["kernel"], one["trials"]) for one in report["kernels"]]
     assert tuned == [("decode/float32/d32", 1), ("forward/float32/d32", 1)]
+
+
+def test_each_family_gets_the_shapes_that_suit_it():
+    shapes = Shape(1, 8, 2, 512, 512, True), Shape(4, 8, 2, 1, 900)
+    options = {"recorded": None, "dtype": None, "head_dim": None, "shape": shapes}
+    work = command._work(Namespace(op=["attention", "attention_backward"], **options), "avx2")
+    found = {spec.family: listed for spec, listed in work.items()}
+    assert found == {"forward": [shapes[0]], "decode": [shapes[1]], "backward": [shapes[0]]}
+
+
+def test_a_resumed_run_skips_the_kernels_that_it_finished(user_log):
+    lines, cpu = (
+        user_log.read_text().splitlines(),
+        records.read(folders.user_logs(), "generic")[0].cpu,
+    )
+    specs = [SPEC, dataclasses.replace(SPEC, head_dim=9, value_dim=9)]
+    assert command._still_to_do(specs, folders.user_logs(), cpu) == specs
+    user_log.write_text("\n".join([*lines, lines[0].replace("float32/d8", "float32/d9")]))
+    assert command._still_to_do(specs, folders.user_logs(), cpu) == specs[1:]
 
 
 def test_rpc(tmp_path, capsys):

@@ -33,15 +33,18 @@ class Limits:
         self._best_way = max(rates, key=rates.__getitem__)
         self.bandwidth = rates[self._best_way]
 
-    def seconds(self, case: Attention) -> float:
+    def measure_beside(self, case: Attention) -> None:
         library = self._libraries[self.tier.bf16_dot and case.dtype == "bfloat16"]
-        is_integer = case.stored == "uint8"
-        dtype = case.stored if is_integer else case.dtype
-        loop = library.multiply_add_integers if is_integer else library.multiply_add
-        self.peaks[dtype] = peak = max(self._rate(lambda _: loop()), self.peaks.get(dtype, 0))
+        dtype = _computed_in(case)
+        loop = library.multiply_add_integers if dtype == "uint8" else library.multiply_add
+        self.peaks[dtype] = max(self._rate(lambda _: loop()), self.peaks.get(dtype, 0))
         if case.group == "decode":
             self.bandwidth = max(self.bandwidth, self._read(*self._best_way))
-        return max(case.flops() / peak, case.bytes_read() / self.bandwidth)
+
+    def seconds(self, case: Attention) -> float:
+        return max(
+            case.flops() / self.peaks[_computed_in(case)], case.bytes_read() / self.bandwidth
+        )
 
     def _read(self, streams: int, bytes_ahead: int) -> float:
         read, shares = self._libraries[False].read_all, self._shares
@@ -58,6 +61,10 @@ class Limits:
                 done = sum(pool.map(work, range(self.threads)))
                 rates.append(done / (time.perf_counter() - start))
         return max(rates)
+
+
+def _computed_in(case: Attention) -> str:
+    return "uint8" if case.stored == "uint8" else case.dtype
 
 
 def _load(tier: Tier, bf16_dot: bool) -> ctypes.CDLL:

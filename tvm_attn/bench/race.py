@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -42,11 +42,12 @@ class Result:
     share_of_limit: float | None = None
 
 
-def run(chosen: Iterable[Any], threads: int, rounds: int, limits: Limits) -> Iterator[Result]:
+def run(chosen: Iterable[Any], threads: int, rounds: int, limits: Limits) -> list[Result]:
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
     os.environ["OMP_NUM_THREADS"] = str(threads)
     spawn = multiprocessing.get_context("spawn")
+    done = []
     with ExitStack() as stack:
         processes: dict[Contender, ProcessPoolExecutor] = {}
         for case in chosen:
@@ -54,10 +55,14 @@ def run(chosen: Iterable[Any], threads: int, rounds: int, limits: Limits) -> Ite
             for one in set(contenders) - processes.keys():
                 processes[one] = stack.enter_context(ProcessPoolExecutor(1, spawn))
             result = _race(case, {one: processes[one] for one in contenders}, threads, rounds)
+            done.append((case, result))
             if isinstance(case, cases.Attention):
-                result.gflops = case.flops() / result.seconds[OURS] / 1e9
-                result.share_of_limit = limits.seconds(case) / result.seconds[OURS]
-            yield result
+                limits.measure_beside(case)
+    for case, result in done:  # only now, since an early limit may come from a slow moment
+        if isinstance(case, cases.Attention):
+            result.gflops = case.flops() / result.seconds[OURS] / 1e9
+            result.share_of_limit = limits.seconds(case) / result.seconds[OURS]
+    return [result for _, result in done]
 
 
 def _race(

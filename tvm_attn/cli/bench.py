@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> Report:
         raise ValueError(f"--case and --dtype: {options.case!r} matches no case in these dtypes")
     limits = Limits(report["tier"], report["threads"])
     with common.progress(len(cases)) as step:
-        results = list(race.run(_announced(cases, step), report["threads"], options.rounds, limits))
+        results = race.run(_announced(cases, step), report["threads"], options.rounds, limits)
     versions = {}
     for name in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):

@@ -69,6 +69,7 @@ def run(options: argparse.Namespace) -> Report:
     logs, work = options.log_dir or folders.user_logs(), _work(options, tier)
     if not work:
         raise ValueError("--dtype: these functions have no kernel to tune in these dtypes")
+    work = {spec: work[spec] for spec in _still_to_do(list(work), logs, machine.cpu)}
     trials = options.trials or (None if options.minutes else _TRIALS)
     kernels = []
     with common.progress(trials and len(work) * trials + 1) as step:
@@ -115,14 +116,35 @@ def _work(options: argparse.Namespace, tier: str) -> dict[KernelSpec, list[Shape
     work: dict[KernelSpec, list[Shape]] = {}
     for spec, shapes in calls:
         spec = dataclasses.replace(spec, target=tier)
-        for shape in [*shapes, *(options.shape or ())] or [None]:
-            is_few = shape is not None and shape.queries * shape.heads <= _FEW_ROWS * shape.kv_heads
-            listed = work.setdefault(spec.tuned_as()[-1 if is_few else 0].plain(), [])
-            listed += [shape] if shape and shape not in listed and 0 not in shape[:5] else []
-    return {
-        spec: sorted(shapes, key=lambda x: -math.prod(x[:5]) // x.kv_heads)[:_MOST_SHAPES]
-        for spec, shapes in work.items()
+        for shape in shapes:
+            work.setdefault(spec.tuned_as()[-1 if _is_few(shape) else 0].plain(), []).append(shape)
+        if not shapes:
+            work.setdefault(spec.plain(), [])
+        if any(map(_is_few, options.shape or ())):
+            work.setdefault(spec.tuned_as()[-1].plain(), [])
+    for spec, shapes in work.items():
+        # Timed on the other kind of shape, a schedule would get slower at its own.
+        shapes += [x for x in options.shape or () if _is_few(x) == (spec.family == "decode")]
+        largest = sorted(set(shapes), key=lambda x: (-x.batch * x.heads * x.queries * x.keys, x))
+        shapes[:] = [x for x in largest if 0 not in x[:5]][:_MOST_SHAPES]
+    return work
+
+
+def _is_few(shape: Shape) -> bool:
+    return shape.queries * shape.heads <= _FEW_ROWS * shape.kv_heads
+
+
+def _still_to_do(specs: list[KernelSpec], logs: Path, cpu: str) -> list[KernelSpec]:
+    """After a run that was stopped, less the kernels that it had finished."""
+    has_ended = {
+        (tier, record.kernel): record.is_winner
+        for tier in {spec.target for spec in specs}
+        for record in records.read(logs, tier)
+        if record.cpu == cpu
     }
+    states = [has_ended.get((spec.target, records.kernel_key(spec))) for spec in specs]
+    stopped = states.index(False) if False in states else 0
+    return [spec for n, spec in enumerate(specs) if n >= stopped or not states[n]]
 
 
 def show(report: Report, console: Console) -> None:

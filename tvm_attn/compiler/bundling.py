@@ -28,7 +28,10 @@ def write(
     jobs: int,
     on_kernel: Callable[[str], object],
 ) -> Bundle:
-    """Add these kernels to the bundle, or replace them. The manifest changes last, in one step."""
+    """Add these kernels to the bundle, or replace them. The manifest changes last, in one step.
+
+    Replaced files stay, since a running process or a C program may still need them.
+    """
     if (folder / MANIFEST).exists():
         Bundle(folder)  # so that one that cannot be extended is refused before any work
     with tempfile.TemporaryDirectory(prefix="tvm-attn-") as scratch:
@@ -53,11 +56,6 @@ def write(
         }
         write_whole(folder / header.NAME, header.text(launcher_entry, entries).encode())
         write_whole(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
-        if old:
-            kept = {entry.file for entry in (launcher_entry, *entries.values())}
-            for entry in (old.launcher_entry, *old.entries.values()):
-                if entry.file not in kept:
-                    old.path(entry).unlink(missing_ok=True)
     return Bundle(folder)
 
 

@@ -21,6 +21,7 @@ from pathlib import Path
 
 from tvm_attn.compiler import records
 from tvm_attn.compiler.folders import PACKAGE, kernel_folder, write_whole
+from tvm_attn.compiler.link import NoCompiler as NoCompiler
 from tvm_attn.compiler.link import link
 from tvm_attn.runtime.cpu import supported_tiers
 from tvm_attn.runtime.library import LAUNCHER_OPTIONS, LAUNCHER_SOURCE, Launcher

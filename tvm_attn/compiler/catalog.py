@@ -16,9 +16,9 @@ _OPTIONS = {
     "attention_backward": [*_MASKS, *_PACKED],
     "varlen_attention": _PACKED,
     "varlen_attention_backward": _PACKED,
-    "decode": _MASKS[:2] + _PACKED[:2],
-    "dynamic_attention": _MASKS[:2],
-    "probabilities": _MASKS[:2],
+    "decode": [*_MASKS[:2], {"mask": "float32"}, {"softcap": True}],
+    "dynamic_attention": _MASKS[:3],
+    "probabilities": _MASKS[:3],
     "quantized_attention": [*_MASKS[:2], {"mask": "float32"}, {"mask": "bfloat16"}],
 }
 _CACHE_OPS = ("decode", "write_cache", "rotary")
@@ -67,6 +67,8 @@ def plain_spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec | None:
 
 
 def common_specs(function: str, dtype: str, size: int, tier: str) -> Iterator[KernelSpec]:
+    if function == "dynamic_attention" and "int8" in dtype:
+        dtype = "float32"
     for op in FUNCTIONS[function]:
         if plain := plain_spec(op, dtype, size, tier):
             for options in _OPTIONS.get(op, [{}]):

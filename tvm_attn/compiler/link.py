@@ -9,13 +9,17 @@ import subprocess
 from pathlib import Path
 
 
+class NoCompiler(RuntimeError):
+    pass
+
+
 def link(source: Path, output: Path, *options: str) -> None:
     """Make a shared library from an object or C file, with the compiler in CC or on the PATH."""
     found = os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), "")
     compiler = shlex.split(found)
     if not compiler or not shutil.which(compiler[0]):
         tried = f"CC is {found!r}, which was not found" if found else "found no cc, gcc or clang"
-        raise RuntimeError(f"tvm-attn needs a C compiler to build its kernels: {tried}")
+        raise NoCompiler(f"tvm-attn needs a C compiler to build its kernels: {tried}")
     command = [*compiler, "-shared", "-fPIC", "-O2", str(source), "-o", str(output), *options]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:

@@ -37,7 +37,8 @@ class LocalMachine:
 
         def run(problem: Problem) -> float:
             start = time.perf_counter()
-            kernel(self.threads, problem.values)
+            if kernel(self.threads, problem.values):
+                raise ValueError(f"{spec.name} refused a shape that it was to be timed on")
             return time.perf_counter() - start
 
         return run

@@ -14,7 +14,7 @@ from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.spec import KernelSpec
 
 _INT8_STEP = 1 / 32
-_MOST_EXACT_PAIRS = 2**21
+_MOST_EXACT_PAIRS, _MOST_ELEMENTS = 2**21, 2**27
 _UNCACHED_BYTES = 24 << 20  # for each timed decode; together they outgrow a CPU's caches
 
 
@@ -53,7 +53,14 @@ def problems(spec: KernelSpec, threads: int, shapes: Sequence[Shape]) -> list[Pr
         usual = [Shape(6 * more, 8, 8, 160, 160), Shape(more, 6, 6, 448, 448)]
         usual += [Shape(more, 2, 1, 1400, 1400, True), Shape(more, 8, 8, 32, 1000)]
     make = {"quantized": _quantized, "backward": _backward}.get(spec.family, _attention)
-    return [make(spec, *shape) for shape in (checked, *(shapes or usual))]
+    return [make(spec, *_bounded(shape, spec)) for shape in (checked, *(shapes or usual))]
+
+
+def _bounded(shape: Shape, spec: KernelSpec) -> Shape:
+    """With a smaller batch, if its tensors would be huge."""
+    rows = shape.heads * shape.queries + shape.kv_heads * shape.keys
+    most = _MOST_ELEMENTS // (rows * (spec.head_dim + spec.value_dim))
+    return shape._replace(batch=min(shape.batch, max(most, 1)))
 
 
 def _normal(shape: tuple[int, ...], dtype: str) -> np.ndarray:

@@ -26,6 +26,8 @@ def write(bundle: Bundle, version: str) -> Path:
     for path in (bundle.folder / MANIFEST, bundle.folder / header.NAME, *code):
         files[f"tvm_attn/bundle/{path.relative_to(bundle.folder)}"] = path.read_bytes()
 
+    # With the same version, pip would not install a rebuilt wheel.
+    version += "+" + hashlib.sha256(b"".join(files.values())).hexdigest()[:8]
     tag, about = f"py3-none-linux_{platform.machine()}", f"{_NAME}-{version}.dist-info"
     metadata = ["Metadata-Version: 2.1", f"Name: {_NAME}", f"Version: {version}"]
     metadata += ["Summary: tvm-attn's runtime, with precompiled kernels", "License: Apache-2.0"]
@@ -43,6 +45,8 @@ def write(bundle: Bundle, version: str) -> Path:
             archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
     path = bundle.folder / f"{_NAME}-{version}-{tag}.whl"
     write_whole(path, packed.getvalue())
+    for older in set(bundle.folder.glob(f"{_NAME}-*.whl")) - {path}:
+        older.unlink()
     return path
 
 

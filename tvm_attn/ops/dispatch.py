@@ -39,15 +39,15 @@ def autograd_for(first: Any, *others: Any) -> Any:
 
 
 def _is_watched(torch: Any, first: Any, others: tuple[Any, ...]) -> bool:
-    if type(first) is not torch.Tensor or first.is_meta or torch.is_autocast_enabled("cpu"):
+    if type(first) is not torch.Tensor or first.is_meta:
         return True
     state = torch._C
     if state._len_torch_dispatch_stack() or state._is_tracing():
         return True
-    if state._are_functorch_transforms_active():
+    if state._are_functorch_transforms_active() or state._is_any_autocast_enabled():
         return True
     if torch.is_grad_enabled():
         for tensor in (first, *others):
-            if getattr(tensor, "requires_grad", False):
+            if tensor is not None and getattr(tensor, "requires_grad", False):
                 return True
     return False

@@ -82,9 +82,12 @@ def _load(spec: KernelSpec, tier: str) -> Kernel:
         raise RuntimeError(_missing(spec, tier))
     from tvm_attn.compiler import cache
 
-    launcher = cache.launcher()
-    with cache.kernel_file(spec, in_new_process=_forked_while_loading) as path:
-        return Kernel(path, PARAMETERS[spec.op], launcher)
+    try:
+        launcher = cache.launcher()
+        with cache.kernel_file(spec, in_new_process=_forked_while_loading) as path:
+            return Kernel(path, PARAMETERS[spec.op], launcher)
+    except cache.NoCompiler as error:
+        raise RuntimeError(f"{error}. So far {_missing(spec, tier)}") from None
 
 
 def _missing(spec: KernelSpec, tier: str) -> str:
@@ -97,7 +100,7 @@ def _missing(spec: KernelSpec, tier: str) -> str:
     command += ["--wheel"] * is_wheel
     return (
         f"no bundle has the kernel {spec.name}, and there is no compiler here. Where tvm-attn is "
-        f"installed whole, add it to your bundle with:\n{shlex.join(command)}"
+        f"installed whole, add it, with -o naming the folder of your bundle:\n{shlex.join(command)}"
     )
 
 

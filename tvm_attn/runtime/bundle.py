@@ -36,6 +36,7 @@ def calling_convention() -> dict[str, Any]:
     """As the manifest holds it. A release that changes it has to go on calling the older ones."""
     lists = {"common": parameters.COMMON_PARAMETERS, **PARAMETERS}
     return {
+        "revision": parameters.REVISION,
         "entry": parameters.ENTRY_SYMBOL,
         "type_codes": parameters.TYPE_CODES,
         "parameters": {op: [f"{kind} {name}" for name, kind in x] for op, x in lists.items()},
@@ -62,17 +63,22 @@ class Bundle:
             raise self._error(f"{MANIFEST} is damaged ({type(error).__name__}: {error})") from None
 
     def _read(self, manifest: dict[str, Any]) -> None:
+        made_by = f"tvm-attn {manifest.get('version', 'of a later release')} made it"
         if manifest["format"] != FORMAT:
-            made_by = f"tvm-attn {manifest.get('version', 'of a later release')} made it"
             raise self._error(f"it has format {manifest['format']}, not {FORMAT}: {made_by}")
         if manifest["machine"] != platform.machine():
             raise self._error(f"it is for {manifest['machine']}, and this is {platform.machine()}")
         self.launcher_entry = Entry(**manifest["launcher"])
-        self.entries = {
-            KernelSpec.from_json(one["spec"]): Entry(one["file"], one["size"], one["sha256"])
-            for one in manifest["kernels"]
-        }
         ours, theirs = calling_convention(), manifest["calling_convention"]
+        if theirs["revision"] != ours["revision"]:
+            raise self._error(f"its kernels are called in another way: {made_by}")
+        self.entries: dict[KernelSpec, Entry] = {}
+        for one in manifest["kernels"]:
+            try:
+                spec = KernelSpec.from_json(one["spec"])
+            except (TypeError, ValueError):
+                raise self._error(f"it has the unknown kernel {one['file']}: {made_by}") from None
+            self.entries[spec] = Entry(one["file"], one["size"], one["sha256"])
         for op in {"common", *(spec.op for spec in self.entries)}:
             if ours["parameters"].get(op) != theirs["parameters"][op]:
                 raise self._error(f"its kernels take other parameters ({op}) than this release's")
@@ -111,7 +117,10 @@ class Bundle:
         return next(filter(self.entries.__contains__, candidates), None)
 
     def kernel(self, spec: KernelSpec) -> Kernel:
-        return Kernel(self.verified(self.entries[spec]), PARAMETERS[spec.op], self._launcher)
+        try:
+            return Kernel(self.verified(self.entries[spec]), PARAMETERS[spec.op], self._launcher)
+        except OSError as error:
+            raise self._error(f"{error}; build it on a system no newer than this one") from None
 
     @functools.cached_property
     def _launcher(self) -> Launcher:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tvm_attn.parameters import PARAMETERS
+from tvm_attn.parameters import PARAMETERS, TYPE_CODES
 from tvm_attn.spec import KernelSpec
 
 FORMAT = 1
-_SIZES = ("batch", "heads", "kv_heads", "queries", "keys", "right")
-_MOST_SHAPES = 64  # for a kernel: generating text makes a new one with every token
+_SIZES = ("batch", "heads", "kv_heads", "queries", "keys")
+_MOST_SHAPES = 64  # for a kernel
 
 Run = Callable[[int, Sequence[float]], int]
 
@@ -29,12 +30,15 @@ class Shape(NamedTuple):
 def recorded(kernel: Run, spec: KernelSpec, path: Path) -> Run:
     """The kernel, noting its calls. Lines are appended whole, so processes may share the file."""
     names = [parameter.name for parameter in PARAMETERS[spec.op]]
-    places = [names.index(x) for x in _SIZES if x in names]
     seen: set[Shape | None] = set()
 
     def note(shape: Shape | None) -> None:
-        if shape not in seen and len(seen) <= _MOST_SHAPES:
-            seen.add(shape)
+        # Generating text makes a new length with every token, so similar ones count as one.
+        kind = shape and shape._replace(
+            queries=shape.queries.bit_length(), keys=shape.keys.bit_length()
+        )
+        if kind not in seen and len(seen) <= _MOST_SHAPES:
+            seen.add(kind)
             line = json.dumps({"format": FORMAT, "spec": spec.as_json(), "shape": shape})
             try:
                 with path.open("ab", buffering=0) as file:
@@ -45,14 +49,24 @@ def recorded(kernel: Run, spec: KernelSpec, path: Path) -> Run:
                 ) from None
 
     def run(threads: int, values: Sequence[float]) -> int:
-        batch, heads, kv_heads, queries, keys, *right = (int(values[n]) for n in places)
-        if spec.is_packed:  # as sequences of the mean length
-            queries, keys = (-(-count // max(batch, 1)) for count in (queries, keys))
-        note(Shape(batch, heads, kv_heads, queries, keys, right in ([], [0])))
+        note(_shape_of(spec, dict(zip(names, values, strict=True))))
         return kernel(threads, values)
 
     note(None)
     return kernel if spec.family == "rows" or spec.op == "linear" else run
+
+
+def _shape_of(spec: KernelSpec, values: dict[str, Any]) -> Shape:
+    """Sequences of several lengths count as those of the mean length."""
+    batch, heads, kv_heads, queries, keys = (values[name] for name in _SIZES)
+    if spec.is_packed:
+        queries, keys = (-(-count // max(batch, 1)) for count in (queries, keys))
+    if spec.family == "decode":  # whose `keys` is the cache's capacity
+        kind = ctypes.c_int32 if values["lengths_type"] == TYPE_CODES["int32"] else ctypes.c_int64
+        step = values["lengths_stride0"] * ctypes.sizeof(kind)
+        lengths = (kind.from_address(values["lengths"] + b * step).value for b in range(batch))
+        keys = min(max(sum(lengths) // batch + values["appended"], 0), keys)
+    return Shape(batch, heads, kv_heads, queries, keys, values.get("right", 0) == 0)
 
 
 def read(path: Path) -> dict[KernelSpec, list[Shape]]:
