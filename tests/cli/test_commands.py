@@ -43,12 +43,20 @@ def test_demo_runs_a_model(capsys):
 def test_bench_compares_with_the_fastest_peer(capsys):
     arguments = "bench", "--case", "128,128", "--dtype", "f32", "--rounds", "1"
     results = report(capsys, *arguments)
-    (case,) = results["cases"]
+    case, backward = results["cases"]
+    assert set(backward["seconds"]) == {"tvm-attn", "PyTorch"} and not backward["left_out"]
     seconds = case["seconds"]
     assert set(seconds) == {"tvm-attn", *PEERS}
     assert case["ratio"] == min(seconds[peer] for peer in PEERS) / seconds["tvm-attn"]
     assert results["groups"]["prefill"]["worst"] == case["ratio"]
     assert "of limit" in text(capsys, *arguments)
+
+
+def test_our_other_modes_are_no_peers_of_int8(capsys):
+    (case,) = report(capsys, "bench", "--group", "int8", "--case", "197", "--rounds", "1")["cases"]
+    seconds = case["seconds"]
+    assert {"dynamic", "float32"} < set(seconds) and case["share_of_limit"] > 0
+    assert case["ratio"] == min(seconds["PyTorch"], seconds["OpenVINO"]) / seconds["tvm-attn"]
 
 
 def test_every_peer_does_the_same_job_with_masks_and_groups():

@@ -28,8 +28,8 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 def autograd_for(first: Any, *others: Any) -> Any:
     """The differentiable operators, if PyTorch has to see a call on these tensors. Other calls skip
     its dispatcher, which takes longer than a small attention."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(first, torch.Tensor):
+    torch: Any = sys.modules.get("torch")
+    if not isinstance(first, getattr(torch, "Tensor", ())):  # another thread may be importing it
         return None
     if not torch.compiler.is_compiling() and not _is_watched(torch, first, others):
         return None
