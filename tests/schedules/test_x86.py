@@ -119,6 +119,13 @@ def test_any_point_of_the_search_space_is_right(dtype, op):
     check_some_points(op, dtype, sizes)
 
 
+@pytest.mark.dtypes("bfloat16")
+def test_a_group_of_five_keys_beside_pairs_of_values(dtype):
+    tier, modelled = current_target()
+    bench = Bench(KernelSpec("attention", dtype.name, 26, 44, tier, modelled=modelled))
+    assert bench.build(SPACES["forward"](64, 60, 2, 5, 5, 2, 1, 0))(bench.checked) > 0
+
+
 @pytest.mark.dtypes("uint8", "float32", integer=True)
 def test_any_point_of_the_integer_spaces_is_right(dtype):
     check_some_points("quantized_attention" if dtype == "uint8" else "dynamic_attention", dtype)

@@ -7,23 +7,26 @@ typedef int64_t Words __attribute__((vector_size(VECTOR_BYTES), aligned(8)));
 typedef int32_t Sums __attribute__((vector_size(VECTOR_BYTES)));
 enum { CHAINS = 12, STEPS = 1 << 21, LANES = VECTOR_BYTES / 4 };
 
-volatile float floats_in = 1e-3f, floats_out;  // so that the compiler cannot fold the loops away
+// One loop that is not unrolled would keep the sums in memory.
+#define EACH_CHAIN _Pragma("GCC unroll 12") for (int n = 0; n < CHAINS; n++)
+
+volatile float floats_in = 1e-3f;  // so that the compiler cannot fold the loops away
+volatile Floats floats_out;
+volatile Sums sums_out;
 volatile int64_t words_out;
 
 double multiply_add(void) {
   Floats factor = (Floats){0} + floats_in, sums[CHAINS];
-  for (int n = 0; n < CHAINS; n++) sums[n] = (Floats){0} + floats_in;
+  EACH_CHAIN sums[n] = (Floats){0} + floats_in;
   for (int step = 0; step < STEPS; step++) {
-#pragma GCC unroll 12
-    for (int n = 0; n < CHAINS; n++)
+    EACH_CHAIN
 #ifdef BF16_DOT
       __asm__("vdpbf16ps %1, %1, %0" : "+v"(sums[n]) : "v"(factor));
 #else
       sums[n] = sums[n] * factor + factor;
 #endif
   }
-  for (int n = 0; n < CHAINS; n++)
-    for (int lane = 0; lane < LANES; lane++) floats_out = sums[n][lane];
+  EACH_CHAIN floats_out = sums[n];
 #ifdef BF16_DOT
   return 4.0 * LANES * CHAINS * STEPS;
 #else
@@ -35,8 +38,7 @@ double multiply_add(void) {
 double multiply_add_integers(void) {
   Sums factor = (Sums){0} + (int32_t)words_out, sums[CHAINS] = {0}, term = factor;
   for (int step = 0; step < STEPS; step++) {
-#pragma GCC unroll 12
-    for (int n = 0; n < CHAINS; n++) {
+    EACH_CHAIN {
 #ifdef BYTE_DOT
       __asm__ volatile("vpdpbusd %1, %1, %0" : "+v"(sums[n]) : "v"(term));
 #elif VECTOR_BYTES > 16
@@ -50,8 +52,7 @@ double multiply_add_integers(void) {
 #endif
     }
   }
-  for (int n = 0; n < CHAINS; n++)
-    for (int lane = 0; lane < LANES; lane++) words_out ^= sums[n][lane];
+  EACH_CHAIN sums_out = sums[n];
 #ifdef BYTE_DOT
   return 8.0 * LANES * CHAINS * STEPS;
 #else

@@ -77,8 +77,9 @@ class RealProducts(Products):
         self.element = call.element if self.is_narrow else ELEMENTS[call.real]
         storage, columns = self.element.storage, whole(call.v.width, tiling.value_multiple)
         self.q = ir.allocate("q_tile", (*rows.shape, call.q.width), storage)
-        self.k = ir.allocate("k_tile", (tiling.key_tile + tiling.key_group, call.k.width), storage)
-        self.v = ir.allocate("v_tile", (tiling.key_tile + tiling.key_group, columns), storage)
+        keys = whole(tiling.key_tile + tiling.key_group, tiling.depth)
+        self.k = ir.allocate("k_tile", (keys, call.k.width), storage)
+        self.v = ir.allocate("v_tile", (keys, columns), storage)
 
     def load_queries(self, s: Expr) -> None:
         q = self.call.q
