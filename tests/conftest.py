@@ -6,9 +6,10 @@ import random
 import hypothesis
 import pytest
 
+from tests.gpu.machine import moving_arrays
 from tvm_attn.runtime.cpu import using_tier
 from tvm_attn.runtime.tensors import numpy_dtype
-from tvm_attn.spec import FLOAT_DTYPES, TIERS
+from tvm_attn.spec import CUDA_TARGETS, FLOAT_DTYPES, TIERS
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -29,6 +30,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only: an operator test that has no cell on a GPU")
+    config.addinivalue_line("markers", "gpu: runs on a GPU, or on its emulator")
     # Kept between runs, and apart from the user's own kernels and tuning records.
     os.environ["TVM_ATTN_CACHE"] = str(config.rootpath / ".tests_cache")
     os.environ.pop("TVM_ATTN_TARGET", None)
@@ -41,9 +44,19 @@ def pytest_generate_tests(metafunc):
         only = metafunc.definition.get_closest_marker("dtypes")
         dtypes, marks = (only.args, only.kwargs) if only else (FLOAT_DTYPES, {})
         cells = _cells(metafunc.config, metafunc.module.__name__, dtypes, marks.get("integer"))
+        is_operator = metafunc.definition.path.parent.name in ("ops", "tracing")
+        if is_operator and not metafunc.definition.get_closest_marker("cpu_only"):
+            cells += _cuda_cells(metafunc.config, metafunc.module.__name__, dtypes)
         # One worker takes a whole cell, so that two do not compile the same kernels.
         params = [
-            pytest.param(cell, id="-".join(cell), marks=pytest.mark.xdist_group("-".join(cell)))
+            pytest.param(
+                cell,
+                id="-".join(cell),
+                marks=[
+                    pytest.mark.xdist_group("-".join(cell)),
+                    *[pytest.mark.gpu] * (cell[0] in CUDA_TARGETS),
+                ],
+            )
             for cell in cells
         ]
         metafunc.parametrize("dtype", params, indirect=True)
@@ -61,11 +74,20 @@ def _cells(config, module, dtypes, is_integer):
     return cells + [(tier, order[n % len(order)]) for n, tier in enumerate(general)]
 
 
+def _cuda_cells(config, module, dtypes):
+    """The targets differ only in 16 bits."""
+    narrow = [("cuda-sm90", dtype) for dtype in dtypes if "float16" in dtype]
+    cells = [("cuda-sm80", dtype) for dtype in dtypes if dtype != "float64"] + narrow
+    if config.getoption("full_grid") or not cells:
+        return cells
+    return [random.Random(f"{config.getoption('grid_seed')} {module}").choice(cells)]
+
+
 @pytest.fixture
 def dtype(request):
     """A dtype of the grid. The test's calls run on that cell's tier."""
     tier, name = request.param
-    with using_tier(tier):
+    with (moving_arrays if tier in CUDA_TARGETS else using_tier)(tier):
         yield numpy_dtype(name)
 
 

@@ -22,6 +22,7 @@ from tvm_attn.ops.padding import remove_padding, restore_padding
 from tvm_attn.ops.probabilities import attention_probabilities
 from tvm_attn.ops.quantized import calibrate, dequantize, quantize, quantized_attention
 from tvm_attn.ops.step import decode_step
+from tvm_attn.runtime.device import synchronize
 from tvm_attn.runtime.threads import get_num_threads, set_num_threads
 from tvm_attn.tracing.values import capture
 
@@ -58,6 +59,7 @@ __all__ = [
     "restore_padding",
     "set_num_threads",
     "split_qkv",
+    "synchronize",
     "varlen_attention",
     "varlen_attention_backward",
     "write_cache",

@@ -14,6 +14,7 @@ from tvm_attn.ops.decode import Decoding, open_cache
 from tvm_attn.ops.forward import Window
 from tvm_attn.ops.merge import merge_states
 from tvm_attn.ops.results import hand_over
+from tvm_attn.runtime.device import synchronize
 from tvm_attn.runtime.tensors import describe
 
 __all__ = ["decode"]
@@ -48,6 +49,7 @@ def decode(
         later_keys: `[B]` keys that come after this shard in each sequence. Needed for a window, or
             for more than one query. Otherwise the keys may be dealt out in any order.
     """
+    place = q.device if isinstance(q, Tensor) else "cpu"
     try:
         if not isinstance(q, Tensor):
             raise TypeError(f"q: got {type(q).__name__}, expected a torch tensor")
@@ -63,20 +65,22 @@ def decode(
         checks.flag("return_lse", return_lse)
         # One message holds the unrounded outputs, the lses, and how many queries have a key here.
         sizes = [math.prod(rows) * width, math.prod(rows), rows[0]]
-        message = torch.zeros(sum(sizes), dtype=getattr(torch, call.real))
+        message = torch.zeros(sum(sizes), dtype=getattr(torch, call.real), device=place)
         out, lse, held = message.split(sizes)
         call.run(query, describe("out", out.view(*rows, width)), describe("lse", lse.view(rows)))
-        held.numpy()[...] = cache.inputs["lengths"].numpy().clip(max=rows[2])
+        held[...] = torch.from_numpy(cache.inputs["lengths"].numpy().clip(max=rows[2]))
+        if query.device:  # so that a refusal reaches the other ranks
+            synchronize()
     except Exception:  # the other ranks are waiting, and have to hear of it
-        _gather(torch.tensor([_FAILED] * 5), group)
+        _gather(torch.tensor([_FAILED] * 5, device=place), group)
         raise
-    _require_agreement([*rows, width, message.element_size()], group)
+    _require_agreement([*rows, width, message.element_size()], place, group)
 
     outs, lses, held = _gather(message, group).split(sizes, 1)
     outs, lses = outs.unflatten(1, (*rows, width)), lses.unflatten(1, rows)
     if sinks is not None:  # one more part, with no value; idle rows go without
-        is_idle = held.sum(0)[:, None, None] + torch.arange(-rows[2], 0) < 0
-        logits = torch.from_numpy(sink_logits.numpy()).to(lses.dtype)[:, None]
+        is_idle = held.sum(0)[:, None, None] + torch.arange(-rows[2], 0, device=place) < 0
+        logits = torch.tensor(sink_logits.numpy()).to(lses)[:, None]
         lses = torch.cat([lses, torch.where(is_idle, -math.inf, logits)[None]])
         outs = torch.cat([outs, torch.zeros_like(outs[:1])])
     merged, merged_lse = merge_states(outs, lses)
@@ -91,9 +95,9 @@ def _gather(own: Tensor, group: Any) -> Tensor:
     return everyone
 
 
-def _require_agreement(own: list[int], group: Any) -> None:
+def _require_agreement(own: list[int], place: Any, group: Any) -> None:
     """Messages of different sizes would hang or abort the exchange."""
-    for rank, other in enumerate(_gather(torch.tensor(own), group).tolist()):
+    for rank, other in enumerate(_gather(torch.tensor(own, device=place), group).tolist()):
         if other[0] == _FAILED:
             raise ValueError(f"rank {rank} refused its shard; its error says why")
         if other != own:

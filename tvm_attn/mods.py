@@ -69,7 +69,7 @@ def sliding_window(left: int | None, right: int | None = 0) -> Mod:
 
 def prefix_lm(length: Any) -> Mod:
     """Causal, but all see the first keys. `length` is one number, or `[B]`."""
-    lengths = capture(length) if np.ndim(length) else None
+    lengths = capture(length) if len(getattr(length, "shape", None) or np.shape(length)) else None
     return lambda b, h, i, j: (j <= i) | (j < (length if lengths is None else lengths[b]))
 
 

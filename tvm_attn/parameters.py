@@ -62,6 +62,16 @@ COMMON_PARAMETERS = (
     *_scalars("pointer", "workspace shared status"),
 )
 
+# A CUDA kernel starts with these instead, and returns an int64: 0 once it has launched all its work
+# on the stream, minus an error of the driver, or the `memory_bytes` that it needs on the device.
+# `status` may be null, or a word on the device that several calls share and the caller has zeroed.
+# REFUSED and FAULTED also go to `report`, unless that is null.
+CUDA_PARAMETERS = (
+    *_scalars("int64", "device memory_bytes"),
+    *_scalars("pointer", "stream memory status report"),
+)
+ALIGNMENT = 16  # of the rows of q, k, v and their like on CUDA, if it divides their bytes
+
 # Operands are indexed by sequence, head and token. `sinks` is float64. Packed operands have a
 # first stride of 0, and `queries` and `keys` then count all tokens. Position p sees the keys from
 # p - left to p + right. With `peak`, a row's largest logit goes there and is left out of its lse.
@@ -162,6 +172,19 @@ _CONVERT = (
 
 _MERGE = (*_tensors(outs=2, lses=2, out=1, lse=0), *_scalars("int64", "parts rows width"))
 
+# These two are for CUDA alone. An upload's words are arguments, so that it needs no memory of the
+# host's to last, and a graph can capture it.
+COPY_AXES, UPLOAD_WORDS = 4, 120
+_COPY = (
+    *_tensors(x=COPY_AXES, out=COPY_AXES),
+    Parameter("item_bytes", "int64"),
+    *(Parameter(f"size{n}", "int64") for n in range(COPY_AXES)),
+)
+_UPLOAD = (
+    Parameter("out", "pointer"),
+    *(Parameter(name, "int64") for name in ("count", *map("word{}".format, range(UPLOAD_WORDS)))),
+)
+
 PARAMETERS = {
     "attention": _FORWARD,
     "varlen_attention": _FORWARD,
@@ -180,4 +203,6 @@ PARAMETERS = {
     "padding": _PADDING,
     "convert": _CONVERT,
     "merge_states": _MERGE,
+    "copy": _COPY,
+    "upload": _UPLOAD,
 }

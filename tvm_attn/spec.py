@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 FLOAT_KINDS = ("float", "double")  # in a mod: the dtype of the sums, and float64
+ITEM_BYTES = {"int8": 1, "uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 MAX_HEAD_DIM = 1024
 LINEAR_DIMS = (64, 64)  # projections take the register tile that suits this head size
 # Kernels of one family share a schedule and tuning records. All others are in the family "rows".
@@ -54,6 +55,8 @@ TIERS = {
         Tier("avx512_bf16", 64, 32, byte_dot=True, bf16_dot=True),
     )
 }
+CUDA_TARGETS = {"cuda-sm80": "sm_80", "cuda-sm90": "sm_90a"}
+TARGETS = (*TIERS, *CUDA_TARGETS)
 
 
 def on_x86() -> bool:
@@ -116,6 +119,10 @@ class KernelSpec:
         return self.op.startswith("varlen")
 
     @property
+    def is_cuda(self) -> bool:
+        return self.target in CUDA_TARGETS
+
+    @property
     def real(self) -> str:
         return real_of(self.dtype)
 
@@ -146,7 +153,7 @@ class KernelSpec:
             str(spec.op).isidentifier()
             and spec.dtype in (*FLOAT_DTYPES, "int8", "uint8")
             and spec.mask in (None, "bool", *FLOAT_DTYPES)
-            and spec.target in TIERS
+            and spec.target in TARGETS
             and all(type(size) is int and size in sizes for size in (spec.head_dim, spec.value_dim))
             and type(spec.softcap) is type(spec.dropout) is bool
             and not spec.modelled

@@ -52,10 +52,11 @@ attention_op = torch.ops.tvm_attn.attention.default
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """The tensors in the dtype that CPU autocast gives PyTorch's own attention."""
-    if not torch.is_autocast_enabled("cpu"):
+    """The tensors in the dtype that autocast gives PyTorch's own attention."""
+    kind = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
         return tensors
-    dtype = torch.get_autocast_dtype("cpu")
+    dtype = torch.get_autocast_dtype(kind)
     return tuple(
         x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
     )
@@ -81,7 +82,7 @@ def scaled_dot_product_attention(
             )
     query, key, value = autocast(query, key, value)
     if attn_mask is not None:
-        attn_mask, is_causal = _unwrap_mask(attn_mask, is_causal)
+        attn_mask, is_causal = _unwrap_mask(attn_mask, is_causal, query)
 
     q, k, v = query.shape, key.shape, value.shape
     if len(q) == len(k) == len(v) == 4:  # the usual case, which needs no broadcasting
@@ -117,7 +118,7 @@ def qscaled_dot_product(
     if dropout_p != 0:
         raise ValueError(f"dropout_p: got {dropout_p!r}, expected 0: int8 is for inference")
     if attn_mask is not None:
-        attn_mask, is_causal = _unwrap_mask(attn_mask, is_causal)
+        attn_mask, is_causal = _unwrap_mask(attn_mask, is_causal, query)
     mask = attn_mask if attn_mask is not None and attn_mask.numel() else None
     scales, zeros = [q_scale, k_scale, v_scale, a_scale, o_scale], [q_zp, k_zp, v_zp, a_zp, o_zp]
     run = _quantized_op if autograd_for(query) else _quantized
@@ -186,7 +187,7 @@ def _broadcast(
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
 
 
-def _unwrap_mask(mask: Tensor, is_causal: bool) -> tuple[Tensor | None, bool]:
+def _unwrap_mask(mask: Tensor, is_causal: bool, query: Tensor) -> tuple[Tensor | None, bool]:
     """`torch.nn.attention.bias.CausalBias` is a tensor whose memory means nothing."""
     if not isinstance(mask, Tensor):
         raise TypeError(f"attn_mask: got {type(mask).__name__}, expected a torch tensor or None")
@@ -195,7 +196,7 @@ def _unwrap_mask(mask: Tensor, is_causal: bool) -> tuple[Tensor | None, bool]:
     bias: Any = mask
     if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
         return None, True
-    everything = torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool)
+    everything = torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=query.device)
     return everything.tril(bias.seq_len_kv - bias.seq_len_q), is_causal
 
 

@@ -1,45 +1,18 @@
-"""The decisions of each CPU schedule: their ranges, and defaults where nothing is tuned.
-
-Nothing here imports TVM, because the decisions are part of a cached kernel's key. Removing a
-decision or one of its values would orphan stored records.
-"""
+"""The decisions of each CPU schedule: their ranges, and defaults where nothing is tuned."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import Self
 
-from tvm_attn.spec import TIERS, KernelSpec
+from tvm_attn.schedules.decisions import Candidates, Decisions
+from tvm_attn.spec import ITEM_BYTES, TIERS, KernelSpec
 
-Candidates = dict[str, tuple[int, ...]]
-_ITEM_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 _TASK_BYTES = 320 * 1024  # a task's rows of Q and of the output should stay in L2
 
 
 def _is_wide(tier: str) -> bool:
     return TIERS[tier].vector_registers >= 32
-
-
-@dataclass(frozen=True)
-class Decisions:
-    """One point of a family's search space."""
-
-    @staticmethod
-    def candidates(tier: str) -> Candidates:
-        raise NotImplementedError
-
-    @classmethod
-    def default(cls, spec: KernelSpec) -> Self:
-        raise NotImplementedError
-
-    def is_valid(self, tier: str) -> bool:
-        chosen = vars(self)
-        pairs = ((chosen[name], values) for name, values in self.candidates(tier).items())
-        return all(type(value) is int and value in values for value, values in pairs)
-
-    def features(self, spec: KernelSpec) -> list[int]:
-        """What the cost model sees."""
-        return list(vars(self).values())
 
 
 @dataclass(frozen=True)
@@ -153,7 +126,7 @@ class DecodeDecisions(Decisions):
 
     @classmethod
     def default(cls, spec: KernelSpec) -> Self:
-        row_bytes = spec.value_dim * _ITEM_BYTES[spec.dtype]
+        row_bytes = spec.value_dim * ITEM_BYTES[spec.dtype]
         sums = 16 if _is_wide(spec.target) else 8
         return cls(
             partition=512,

@@ -6,21 +6,14 @@ from typing import NamedTuple
 
 from tvm import s_tir
 
-from tvm_attn.kernels import ir
-from tvm_attn.kernels.activation import activation
-from tvm_attn.kernels.append import write_cache
-from tvm_attn.kernels.blocks import sort_blocks
-from tvm_attn.kernels.convert import convert
-from tvm_attn.kernels.merge import merge_states
-from tvm_attn.kernels.padding import padding
-from tvm_attn.kernels.rotary import rotary
+from tvm_attn.kernels.row_kernels import row_kernel
 from tvm_attn.kernels.rows import RowTiling
+from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.x86.backward import schedule_backward
 from tvm_attn.schedules.x86.forward import schedule_forward
 from tvm_attn.schedules.x86.primitives import spread_tasks_and_rows, vector_lanes
 from tvm_attn.schedules.x86.space import (
     BackwardDecisions,
-    Decisions,
     DecodeDecisions,
     ForwardDecisions,
     RowDecisions,
@@ -28,10 +21,6 @@ from tvm_attn.schedules.x86.space import (
 from tvm_attn.schedules.x86.split import head_lanes, schedule_split
 from tvm_attn.spec import KernelSpec
 
-_ROW_KERNELS = {
-    body.__name__: body
-    for body in (activation, convert, merge_states, padding, rotary, write_cache)
-}
 _STRIP = 4
 
 
@@ -61,10 +50,6 @@ def variants(spec: KernelSpec, *decisions: Decisions) -> list[Variant]:
 
 
 def _schedule_rows(spec: KernelSpec, decisions: RowDecisions) -> s_tir.Schedule:
-    if spec.op == "sort_blocks":
-        sch = s_tir.Schedule(sort_blocks(spec))
-    else:
-        body, tiling = _ROW_KERNELS[spec.op], RowTiling(decisions.task_elements)
-        sch = s_tir.Schedule(ir.kernel(spec.op, lambda args: body(args, spec.real, tiling)))
+    sch = s_tir.Schedule(row_kernel(spec, RowTiling(decisions.task_elements)))
     spread_tasks_and_rows(sch, vector_lanes(spec) * decisions.vectors)
     return sch

@@ -134,6 +134,7 @@ def test_bits_depend_on_neither_batch_nor_threads(dtype, set_threads, L, S):
                 assert_same_bits(result[row], alone[0])
 
 
+@pytest.mark.cpu_only
 @pytest.mark.dtypes("float32")
 def test_hidden_tiles_are_never_read(dtype):
     """The keys outside a window, or outside a mask, lie in memory that cannot be read."""

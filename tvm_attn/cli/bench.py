@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib.metadata
+import importlib.util
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -15,6 +17,7 @@ from tvm_attn.bench import race
 from tvm_attn.bench.limits import Limits
 from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
+from tvm_attn.runtime import driver
 from tvm_attn.runtime.threads import MAX_THREADS, set_num_threads
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "uint8")
@@ -28,9 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", default="", help="only the cases whose name holds this text")
     parser.add_argument("--rounds", type=common.integer(1), default=5, help="default: 5")
     parser.add_argument("--threads", type=common.integer(1, MAX_THREADS), help="default: all")
+    about = "prefill, decode and backward on the first GPU, in float16 unless --dtype says bfloat16"
+    parser.add_argument("--cuda", action="store_true", help=about)
 
 
 def run(options: argparse.Namespace) -> Report:
+    if options.cuda:
+        return _on_gpu(options)
     if options.threads:
         set_num_threads(options.threads)
     report = common.machine()
@@ -41,12 +48,8 @@ def run(options: argparse.Namespace) -> Report:
     limits = Limits(report["tier"], report["threads"])
     with common.progress(len(cases)) as step:
         results = race.run(_announced(cases, step), report["threads"], options.rounds, limits)
-    versions = {}
-    for name in _LIBRARIES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
     return report | {
-        "versions": versions,
+        "versions": _versions(),
         "peak_gflops": {dtype: peak / 1e9 for dtype, peak in limits.peaks.items()},
         "read_gb_per_s": limits.bandwidth / 1e9,
         "cases": [dataclasses.asdict(result) for result in results],
@@ -55,6 +58,52 @@ def run(options: argparse.Namespace) -> Report:
             for group in dict.fromkeys(result.group for result in results)
         },
     }
+
+
+def _on_gpu(options: argparse.Namespace) -> Report:
+    if not importlib.util.find_spec("torch"):
+        raise ValueError("--cuda: needs torch to be installed")
+    from tvm_attn.bench import gpu
+
+    groups, dtypes = dict.fromkeys(options.group or gpu.GROUPS), options.dtype or ["float16"]
+    if {*groups} - {*gpu.GROUPS} or {*dtypes} - {"float16", "bfloat16"}:
+        raise ValueError(f"--cuda: expected the groups {', '.join(gpu.GROUPS)}, in 16 bits")
+    cases = [
+        x
+        for group in groups
+        for dtype in dtypes
+        for x in gpu.cases(group, dtype)
+        if options.case in x.name
+    ]
+    if not cases:
+        raise ValueError(f"--case: {options.case!r} matches no case")
+    contest = gpu.Race(options.rounds)
+    with common.progress(len(cases)) as step:
+        results = [contest.run(case) for case in _announced(cases, step)]
+    ratios = {
+        x["group"]: [y["ratio"] for y in results if y["group"] == x["group"] and y["ratio"]]
+        for x in results
+    }
+    return {
+        "cpu": driver.gpu(0).name,
+        "tier": driver.gpu(0).target.tier,
+        "versions": _versions(),
+        "peak_gflops": {},
+        "read_gb_per_s": contest.bandwidth / 1e9,
+        "cases": results,
+        "groups": {
+            group: {"geometric_mean": statistics.geometric_mean(x), "worst": min(x)} if x else {}
+            for group, x in ratios.items()
+        },
+    }
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
 
 
 def _cases(group: str, options: argparse.Namespace) -> list[Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import itertools
 import json
 from pathlib import Path
@@ -18,14 +17,14 @@ from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime import recording
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.threads import get_num_threads
-from tvm_attn.spec import TIERS, KernelSpec, on_x86
+from tvm_attn.spec import CUDA_TARGETS, TARGETS, TIERS, KernelSpec, on_x86
 
 _DTYPES, _HEAD_DIMS = ("float32", "bfloat16", "float16", "int8"), (64, 128)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    about = "host (the default), a tier, or x86 for every tier"
-    parser.add_argument("--target", default="host", choices=["host", "x86", *TIERS], help=about)
+    about = "host (the default), a tier, x86 for every tier, cuda-sm80 or cuda-sm90"
+    parser.add_argument("--target", default="host", choices=["host", "x86", *TARGETS], help=about)
     common.add_kernel_filters(parser, "all but float64", "64 and 128")
     about = "one kernel, as the error for a missing one prints it"
     parser.add_argument("--spec", action="append", default=[], metavar="JSON", help=about)
@@ -39,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Report:
     tiers = {"host": [current_target().tier], "x86": list(TIERS)}.get(options.target)
     tiers = tiers or [options.target]
-    if tiers != ["generic"] and not on_x86():
+    if options.target not in CUDA_TARGETS and tiers != ["generic"] and not on_x86():
         raise ValueError(f"--target: got {options.target}, expected generic, as this is no x86")
     specs = dict.fromkeys(spec for tier in tiers for spec in _specs(options, tier))
-    if not specs:
+    if not specs or (not options.spec and {spec.op for spec in specs} == {"copy", "upload"}):
         raise ValueError("--op and --dtype: these functions have no kernel in these dtypes")
     version, jobs = tvm_attn.__version__, options.jobs or get_num_threads()
     with common.progress(len(specs)) as step:
@@ -63,12 +62,12 @@ def _specs(options: argparse.Namespace, tier: str) -> list[KernelSpec]:
     for spec in named:
         if spec.op not in PARAMETERS:
             raise ValueError(f"got the kernel {spec.op!r}, which this release does not have")
-    specs = [dataclasses.replace(spec, target=tier).on_lowest_tier() for spec in named]
+    specs = list(named)
     if not named or options.op or options.dtype or options.head_dim:
         chosen = options.op or catalog.FUNCTIONS, options.dtype or _DTYPES
         for function, dtype, size in itertools.product(*chosen, options.head_dim or _HEAD_DIMS):
             specs += catalog.common_specs(function, dtype, size, tier)
-    return specs
+    return catalog.for_target(specs, tier)
 
 
 def _parse(text: str) -> KernelSpec:

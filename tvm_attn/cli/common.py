@@ -17,7 +17,7 @@ from rich.table import Table
 from tvm_attn.compiler.catalog import FUNCTIONS
 from tvm_attn.runtime.cpu import cpu_name, current_target
 from tvm_attn.runtime.threads import get_num_threads
-from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
+from tvm_attn.spec import CUDA_TARGETS, FLOAT_DTYPES, MAX_HEAD_DIM
 
 Report = dict[str, Any]
 _SHORT_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "f64": "float64"}
@@ -59,6 +59,8 @@ def machine() -> Report:
 
 
 def describe_machine(report: Report) -> str:
+    if report["tier"] in CUDA_TARGETS:
+        return f"{report['cpu']}, {report['tier']}"
     return f"{report['cpu']}, tier {report['tier']}, {report['threads']} threads"
 
 

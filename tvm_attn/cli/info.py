@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import subprocess
+from contextlib import suppress
 
 from rich.console import Console
 
@@ -13,6 +13,7 @@ from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
 from tvm_attn.compiler import cache, folders, records
 from tvm_attn.ops.lookup import bundles
+from tvm_attn.runtime import driver
 from tvm_attn.runtime.cpu import supported_tiers
 
 
@@ -22,9 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Report:
     report = {"version": tvm_attn.__version__, **common.machine()}
+    gpus = _gpus()
+    targets = dict.fromkeys([report["tier"], *(gpu.target.tier for gpu in gpus)])
     return report | {
         "supported_tiers": supported_tiers(),
-        "gpus": _gpus(),
+        "gpus": [gpu.name for gpu in gpus],
+        "gpu_targets": [gpu.target.tier for gpu in gpus],
         "cache": str(folders.cache_folder()),
         "kernels": cache.stored_kernels(),
         "bundles": [
@@ -38,28 +42,28 @@ def run(options: argparse.Namespace) -> Report:
                 "cpu": record.cpu,
                 "decisions": dataclasses.asdict(record.decisions),
             }
-            for _, record in sorted(records.in_use(report["tier"]).items())
+            for target in targets
+            for _, record in sorted(records.in_use(target).items())
         ],
     }
 
 
-def _gpus() -> list[str]:
-    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=10)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return done.stdout.splitlines()
+def _gpus() -> list[driver.Gpu]:
+    found: list[driver.Gpu] = []
+    with suppress(RuntimeError, ValueError):  # no driver, no further GPU, or one that is too old
+        for index in range(driver.count_gpus()):
+            found.append(driver.gpu(index))
+    return found
 
 
 def show(report: Report, console: Console) -> None:
-    gpus = ", ".join(report["gpus"])
+    gpus = ", ".join(map("{} ({})".format, report["gpus"], report["gpu_targets"]))
     facts = {
         "tvm-attn": report["version"],
         "CPU": report["cpu"],
         "Tier": f"{report['tier']} (this CPU runs {', '.join(report['supported_tiers'])})",
         "Threads": report["threads"],
-        "GPU": f"{gpus} (unused: there are no CUDA kernels yet)" if gpus else "none",
+        "GPU": gpus or "none",
         "Cache": report["cache"],
         "Bundles": f"\n{'':10}".join(
             f"{one['folder']} ({one['kernels']} kernels for {', '.join(one['tiers'])})"

@@ -9,17 +9,19 @@ import itertools
 import math
 import time
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
-from tvm_attn.compiler import catalog, folders, records
-from tvm_attn.compiler.machines import LocalMachine, Machine
+from tvm_attn.compiler import catalog, folders, nvcc, records
+from tvm_attn.compiler.machines import LocalMachine
 from tvm_attn.runtime import recording
 from tvm_attn.runtime.cpu import require_tier
 from tvm_attn.runtime.recording import Shape
-from tvm_attn.spec import TIERS, KernelSpec
+from tvm_attn.spec import CUDA_TARGETS, TIERS, KernelSpec
+from tvm_attn.trials import GpuMachine, Machine
 
 _TRIALS, _MOST_SHAPES = 32, 4
 _FEW_ROWS = 16  # for a KV head. `attention` then takes the schedule of `decode`
@@ -27,7 +29,9 @@ _FEW_ROWS = 16  # for a KV head. `attention` then takes the schedule of `decode`
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--target", default="host", help="host (the default) or a tier that it runs"
+        "--target",
+        default="host",
+        help="host (the default), a tier that it runs, cuda-sm80 or cuda-sm90",
     )
     common.add_kernel_filters(parser, "float32", "64")
     about = "time these in place of the built-in shapes; add ,causal for that"
@@ -41,7 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--log-dir", type=Path, help=about)
     parser.add_argument("--seed", type=common.integer(0, 2**30), default=0, help="of the search")
     about = "measure on a server with this key, from TVM's RPC tracker"
-    parser.add_argument("--rpc", type=_tracker, metavar="HOST:PORT:KEY", help=about)
+    elsewhere = parser.add_mutually_exclusive_group()
+    elsewhere.add_argument("--rpc", type=_tracker, metavar="HOST:PORT:KEY", help=about)
+    about = "only build candidates for a GPU; `python -m tvm_attn.measure DIR` times them there"
+    elsewhere.add_argument("--export", type=Path, metavar="DIR", help=about)
+    about = "record the times that came back"
+    elsewhere.add_argument("--import", type=Path, dest="measured", metavar="DIR", help=about)
 
 
 def _shape(text: str) -> Shape:
@@ -65,10 +74,11 @@ def _tracker(text: str) -> tuple[str, int, str]:
 
 def run(options: argparse.Namespace) -> Report:
     end = time.monotonic() + 60 * (options.minutes or math.inf)
+    logs = options.log_dir or folders.user_logs()
+    if options.export or options.measured:
+        return _export(options, logs) if options.export else _import(options.measured, logs)
     machine, tier = _machine_and_tier(options)
-    logs, work = options.log_dir or folders.user_logs(), _work(options, tier)
-    if not work:
-        raise ValueError("--dtype: these functions have no kernel to tune in these dtypes")
+    work = _work(options, tier)
     work = {spec: work[spec] for spec in _still_to_do(list(work), logs, machine.cpu)}
     trials = options.trials or (None if options.minutes else _TRIALS)
     kernels = []
@@ -81,13 +91,48 @@ def run(options: argparse.Namespace) -> Report:
             search = options.seed, options.search == "random"
             on_trial = functools.partial(step, spec.name)
             outcome = tune(spec, budget, logs, machine, shapes, *search, on_trial)
-            label = {"kernel": records.kernel_key(spec), "tier": spec.target}
-            kernels.append(label | dataclasses.asdict(outcome))
+            kernels.append(_row(spec, outcome))
     about = {"cpu": machine.cpu, "tier": tier, "threads": machine.threads}
     return about | {"log_dir": str(logs), "kernels": kernels}
 
 
+def _row(spec: KernelSpec, outcome: Any) -> Report:
+    return {"kernel": records.kernel_key(spec), "tier": spec.target} | dataclasses.asdict(outcome)
+
+
+def _export(options: argparse.Namespace, logs: Path) -> Report:
+    if options.target not in CUDA_TARGETS:
+        raise ValueError(
+            f"--target: got {options.target}, expected {' or '.join(CUDA_TARGETS)} with --export"
+        )
+    if options.minutes:
+        raise ValueError("--minutes: expected --trials with --export, which times nothing")
+    work, trials = _work(options, options.target), options.trials or _TRIALS
+    nvcc.command()
+    from tvm_attn.compiler import exchange
+
+    with common.progress(None) as step:
+        count = exchange.export(options.export, work, trials, logs, options.seed, step)
+    return {"exported": str(options.export), "candidates": count}
+
+
+def _import(folder: Path, logs: Path) -> Report:
+    from tvm_attn.compiler import exchange
+
+    gpu, outcomes = exchange.import_times(folder, logs)
+    about = {"cpu": gpu, "tier": next(iter(outcomes)).target, "threads": None, "log_dir": str(logs)}
+    return about | {"kernels": [_row(*pair) for pair in outcomes.items()]}
+
+
 def _machine_and_tier(options: argparse.Namespace) -> tuple[Machine, str]:
+    if options.target in CUDA_TARGETS:
+        advice = "for a GPU that is elsewhere, use --export"
+        if options.rpc:
+            raise ValueError(f"--rpc: got {options.target}, expected a CPU's tier; {advice}")
+        try:
+            return GpuMachine(options.target), options.target
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(f"--target: {error}; {advice}") from None
     if not options.rpc:
         local = LocalMachine()
         is_host = options.target == "host"
@@ -116,6 +161,8 @@ def _work(options: argparse.Namespace, tier: str) -> dict[KernelSpec, list[Shape
     work: dict[KernelSpec, list[Shape]] = {}
     for spec, shapes in calls:
         spec = dataclasses.replace(spec, target=tier)
+        if spec.is_cuda and spec.dtype == "float64":
+            continue
         for shape in shapes:
             work.setdefault(spec.tuned_as()[-1 if _is_few(shape) else 0].plain(), []).append(shape)
         if not shapes:
@@ -127,6 +174,8 @@ def _work(options: argparse.Namespace, tier: str) -> dict[KernelSpec, list[Shape
         shapes += [x for x in options.shape or () if _is_few(x) == (spec.family == "decode")]
         largest = sorted(set(shapes), key=lambda x: (-x.batch * x.heads * x.queries * x.keys, x))
         shapes[:] = [x for x in largest if 0 not in x[:5]][:_MOST_SHAPES]
+    if not work:
+        raise ValueError("--dtype: these functions have no kernel to tune in these dtypes")
     return work
 
 
@@ -148,6 +197,10 @@ def _still_to_do(specs: list[KernelSpec], logs: Path, cpu: str) -> list[KernelSp
 
 
 def show(report: Report, console: Console) -> None:
+    if folder := report.get("exported"):
+        steps = f"Run `python -m tvm_attn.measure {folder}` on the GPU, then --import the folder"
+        console.print(f"Built {report['candidates']} candidates. {steps}", soft_wrap=True)
+        return
     rows = [
         (
             *(one[name] for name in ("kernel", "tier", "trials")),

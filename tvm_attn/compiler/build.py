@@ -8,10 +8,26 @@ import tvm
 
 from tvm_attn.compiler.link import link
 from tvm_attn.runtime.cpu import supported_tiers
+from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.x86.lowering import generate, llvm_target
-from tvm_attn.schedules.x86.space import Decisions
 from tvm_attn.schedules.x86.variants import variants
-from tvm_attn.spec import KernelSpec
+from tvm_attn.spec import CUDA_TARGETS, KernelSpec
+
+
+def build(spec: KernelSpec, path: Path, *decisions: Decisions) -> None:
+    """It may leave other files beside `path`."""
+    if spec.is_cuda:
+        from tvm_attn.compiler import build_cuda
+
+        build_cuda.export(spec, build_cuda.build_module(spec, *decisions), path)
+    else:
+        export(build_module(spec, *decisions), path)
+
+
+def tvm_target(spec: KernelSpec) -> tvm.target.Target:
+    if spec.is_cuda:
+        return tvm.target.Target({"kind": "cuda", "arch": CUDA_TARGETS[spec.target]})
+    return llvm_target(spec.target)
 
 
 def build_module(spec: KernelSpec, *decisions: Decisions) -> tvm.runtime.Module:

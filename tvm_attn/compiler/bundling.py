@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tvm_attn.compiler import cache, header
+from tvm_attn.compiler import cache, header, nvcc
 from tvm_attn.compiler.folders import write_whole
 from tvm_attn.compiler.link import link
 from tvm_attn.runtime.bundle import FORMAT, MANIFEST, Bundle, Entry, calling_convention
@@ -37,8 +37,11 @@ def write(
     with tempfile.TemporaryDirectory(prefix="tvm-attn-") as scratch:
         link(LAUNCHER_SOURCE, Path(scratch, "launcher.so"), *LAUNCHER_OPTIONS)
         launcher = Path(scratch, "launcher.so").read_bytes()
+    specs = list(specs)
+    if any(spec.is_cuda for spec in specs):
+        nvcc.command()
     folder.mkdir(parents=True, exist_ok=True)
-    built = dict(_compile_all(list(specs), jobs, on_kernel))
+    built = dict(_compile_all(specs, jobs, on_kernel))
     with FileLock(folder / ".lock"):
         old = Bundle(folder) if (folder / MANIFEST).exists() else None
         entries = dict(old.entries) if old else {}

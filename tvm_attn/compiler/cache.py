@@ -19,23 +19,23 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from tvm_attn.compiler import records
+from tvm_attn.compiler import nvcc, records
 from tvm_attn.compiler.folders import PACKAGE, kernel_folder, write_whole
 from tvm_attn.compiler.link import NoCompiler as NoCompiler
 from tvm_attn.compiler.link import link
 from tvm_attn.runtime.cpu import supported_tiers
 from tvm_attn.runtime.library import LAUNCHER_OPTIONS, LAUNCHER_SOURCE, Launcher
-from tvm_attn.schedules.x86.space import Decisions
+from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.spec import KernelSpec
 
 _DIGEST_BYTES = 32
 _SOURCES = (
     "spec.py",
     "parameters.py",
-    "compiler/build.py",
+    "compiler/build*.py",
+    "compiler/nvcc.py",
     "compiler/link.py",
     "kernels/*.py",
-    "schedules/*/*.*",
 )
 
 
@@ -51,16 +51,17 @@ def kernel_file(
         (_compile_apart if in_new_process else _compile)(spec, decisions, path)
 
     host = supported_tiers()[-1] if spec.modelled else None
-    return _cached(
-        f"{spec.name}-{_key(spec, decisions, host, _compiler_identity())}.so", compile_to
-    )
+    if spec.is_cuda:
+        host = nvcc.version(nvcc.command())
+    identity = _compiler_identity("cuda" if spec.is_cuda else "x86")
+    return _cached(f"{spec.name}-{_key(spec, decisions, host, identity)}.so", compile_to)
 
 
 def _compile(spec: KernelSpec, decisions: list[Decisions], path: Path) -> None:
     with _collector_paused():  # TVM and PyTorch load a third faster
         from tvm_attn.compiler import build
 
-    build.export(build.build_module(spec, *decisions), path)
+    build.build(spec, path, *decisions)
 
 
 def _compile_apart(*arguments: object) -> None:
@@ -102,10 +103,10 @@ def _key(*parts: object) -> str:
 
 
 @functools.cache
-def _compiler_identity() -> str:
+def _compiler_identity(schedules: str) -> str:
     """The source that shapes a kernel, and the TVM (and so LLVM) that compiles it."""
     digest = hashlib.sha256(importlib.metadata.version("apache-tvm").encode())
-    for pattern in _SOURCES:
+    for pattern in (*_SOURCES, f"schedules/{schedules}/*.*"):
         for path in sorted(PACKAGE.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tvm_attn.spec import LINEAR_DIMS, KernelSpec, real_of
+from tvm_attn.spec import CUDA_TARGETS, LINEAR_DIMS, KernelSpec, real_of
 
 _OWN = "own"  # a mask in the dtype of q
 _MASKS: list[dict[str, Any]] = [{}, {"mask": "bool"}, {"mask": _OWN}, {"mask": "float32"}]
@@ -21,6 +21,7 @@ _OPTIONS = {
     "probabilities": _MASKS[:3],
     "quantized_attention": [*_MASKS[:2], {"mask": "float32"}, {"mask": "bfloat16"}],
 }
+_COPIES = ("copy", "upload")
 _CACHE_OPS = ("decode", "write_cache", "rotary")
 _LAYER_OPS = ("attention", "linear")
 
@@ -52,6 +53,8 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
 def plain_spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec | None:
     """None if the kernel has no form for this dtype. int8 means a cache, or the 8-bit kernels."""
     spec = KernelSpec(op, dtype, size, size, tier)
+    if spec.is_cuda and dtype == "float64":
+        return None
     if spec.family == "rows":
         spec = KernelSpec(op, "float32" if op == "padding" else real_of(dtype), 0, 0, tier)
     elif spec.family == "quantized":
@@ -64,6 +67,17 @@ def plain_spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec | None:
     elif op == "linear":
         spec = KernelSpec(op, real_of(dtype), *LINEAR_DIMS, tier)
     return None if (spec.family, dtype) == ("dynamic", "float64") else spec.on_lowest_tier()
+
+
+def for_target(specs: Iterable[KernelSpec], target: str) -> list[KernelSpec]:
+    """The same kernels on another target, and those that any call there may need."""
+    moved = [
+        replace(spec, target=target).on_lowest_tier() for spec in specs if spec.op not in _COPIES
+    ]
+    if target not in CUDA_TARGETS:
+        return moved
+    moved = [spec for spec in moved if spec.dtype != "float64"]
+    return moved + [KernelSpec(op, "float32", 0, 0, target) for op in _COPIES]
 
 
 def common_specs(function: str, dtype: str, size: int, tier: str) -> Iterator[KernelSpec]:

@@ -19,8 +19,8 @@ from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_attn.compiler import records, search
-from tvm_attn.schedules.x86.lowering import llvm_target
-from tvm_attn.schedules.x86.space import Decisions
+from tvm_attn.compiler.build import tvm_target
+from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.spec import KernelSpec
 
 _WORKLOAD_FILE = "database_workload.json"
@@ -62,7 +62,7 @@ class Log:
         if is_winner:
             sch.annotate(sch.get_sblock("root"), records.PREFIX + "winner", 1)
         arguments = ms.arg_info.ArgInfo.from_prim_func(module["main"])
-        target = llvm_target(self.spec.target)
+        target = tvm_target(self.spec)
         return ms.database.TuningRecord(sch.trace, self._workload, [seconds], target, arguments)
 
     def _workload_number(self) -> int:

@@ -20,7 +20,12 @@ def link(source: Path, output: Path, *options: str) -> None:
     if not compiler or not shutil.which(compiler[0]):
         tried = f"CC is {found!r}, which was not found" if found else "found no cc, gcc or clang"
         raise NoCompiler(f"tvm-attn needs a C compiler to build its kernels: {tried}")
-    command = [*compiler, "-shared", "-fPIC", "-O2", str(source), "-o", str(output), *options]
+    run([*compiler, "-shared", "-fPIC", "-O2", str(source), "-o", str(output), *options])
+
+
+def run(command: list[str]) -> str:
+    """Returns all that it printed."""
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"{shlex.join(command)} failed:\n{done.stderr.strip()}")
+    return done.stdout + done.stderr

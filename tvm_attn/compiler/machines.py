@@ -1,31 +1,18 @@
-"""Where candidates run."""
+"""Runs candidates on this CPU."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 from tvm_attn.compiler import cache
-from tvm_attn.compiler.problems import Problem
 from tvm_attn.parameters import PARAMETERS
+from tvm_attn.problems import Problem
 from tvm_attn.runtime.cpu import cpu_name, current_target
 from tvm_attn.runtime.library import Kernel
 from tvm_attn.runtime.threads import get_num_threads
 from tvm_attn.spec import KernelSpec
-
-Candidate = Callable[[Problem], float]  # runs it, and gives the seconds
-
-
-class Machine(Protocol):
-    cpu: str
-    threads: int
-
-    def load(self, spec: KernelSpec, library: Path) -> Candidate: ...
-
-    def solve(self, candidate: Candidate, problem: Problem) -> None:
-        """Run it on the problem's arrays as they are now, and leave the result in them."""
+from tvm_attn.trials import Candidate
 
 
 class LocalMachine:

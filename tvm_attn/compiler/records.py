@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from tvm_attn.compiler.folders import SHIPPED_LOGS, user_logs
-from tvm_attn.schedules.x86.space import SPACES, Decisions
+from tvm_attn.schedules.decisions import Decisions
+from tvm_attn.schedules.spaces import FAMILIES, space_of
 from tvm_attn.spec import KernelSpec, code_tier
 
 FORMAT = 1
@@ -40,14 +41,16 @@ def kernel_key(spec: KernelSpec) -> str:
 
 def decisions_for(spec: KernelSpec, *more_logs: Path) -> Decisions:
     record = winners(spec.target, *more_logs).get(kernel_key(spec))
-    return record.decisions if record else SPACES[spec.family].default(spec)
+    if record and record.decisions.fits(spec):
+        return record.decisions
+    return space_of(spec.family, spec.target).default(spec)
 
 
 def in_use(tier: str) -> dict[str, Record]:
     """The records that calls on this tier follow, some of which a lower tier holds."""
     return {
         kernel: record
-        for holder in {tier, *(code_tier(tier, family, "float32") for family in SPACES)}
+        for holder in {tier, *(code_tier(tier, family, "float32") for family in FAMILIES)}
         for kernel, record in winners(holder).items()
         if code_tier(tier, *kernel.split("/")[:2]) == holder
     }
@@ -100,7 +103,9 @@ def _parse(line: str, tier: str, path: Path) -> Record:
     if notes["format"] != FORMAT:
         raise ValueError(f"format {notes['format']}, but this release reads format {FORMAT}")
     family, _dtype, *_ = notes["kernel"].split("/")
-    decisions = SPACES[family](**{name: notes[name] for name in SPACES[family].candidates(tier)})
+    decisions = space_of(family, tier)(
+        **{name: notes[name] for name in space_of(family, tier).candidates(tier)}
+    )
     if not decisions.is_valid(tier):
         raise ValueError(f"{decisions} is outside the search space of {tier}")
     return Record(notes["kernel"], notes["cpu"], decisions, float(seconds), "winner" in notes, path)

@@ -21,8 +21,9 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_attn.compiler import records
-from tvm_attn.schedules.x86.lowering import llvm_target
-from tvm_attn.schedules.x86.space import SPACES, Decisions
+from tvm_attn.compiler.build import tvm_target
+from tvm_attn.schedules.decisions import Decisions
+from tvm_attn.schedules.spaces import space_of
 from tvm_attn.spec import FLOAT_DTYPES, KernelSpec
 
 BATCH = 8  # trials between two fits of the cost model
@@ -62,7 +63,7 @@ def annotate(
     labels = {"format": records.FORMAT, "kernel": records.kernel_key(spec), "cpu": cpu}
     for name, label in labels.items():
         sch.annotate(root, records.PREFIX + name, label)
-    for name, values in SPACES[spec.family].candidates(spec.target).items():
+    for name, values in space_of(spec.family, spec.target).candidates(spec.target).items():
         choice = values.index(getattr(fixed, name)) if fixed else None
         value = sch.sample_categorical(values, [1 / len(values)] * len(values), decision=choice)
         sch.annotate(root, records.PREFIX + name, value)
@@ -70,7 +71,7 @@ def annotate(
 
 def decisions_of(sch: s_tir.Schedule, spec: KernelSpec) -> Decisions:
     notes = sch.mod["main"].body.block.annotations
-    space = SPACES[spec.family]
+    space = space_of(spec.family, spec.target)
     return space(*(int(notes[records.PREFIX + name]) for name in space.candidates(spec.target)))
 
 
@@ -87,7 +88,7 @@ def make_context(spec: KernelSpec, cpu: str, seed: int, is_random: bool) -> ms.T
     with _no_stock_intrinsics():
         return ms.TuneContext(
             workload(spec),
-            target=llvm_target(spec.target),
+            target=tvm_target(spec),
             space_generator=generator,
             search_strategy=ms.search_strategy.ReplayTrace() if is_random else strategy,
             rand_state=seed + 1,
@@ -125,7 +126,7 @@ class _FitsTier(ms.postproc.PyPostproc):
         pass
 
     def apply(self, sch: s_tir.Schedule) -> bool:
-        return decisions_of(sch, self.spec).is_valid(self.spec.target)
+        return decisions_of(sch, self.spec).fits(self.spec)
 
     def clone(self) -> Any:
         return _FitsTier(self.spec)

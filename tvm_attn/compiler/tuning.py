@@ -14,11 +14,11 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvm_attn.compiler import records, search
 from tvm_attn.compiler.database import Log
-from tvm_attn.compiler.machines import Candidate, Machine
-from tvm_attn.compiler.measure import Bench, WrongResult, time_ratio
+from tvm_attn.compiler.measure import Bench
 from tvm_attn.runtime.recording import Shape
-from tvm_attn.schedules.x86.space import Decisions
+from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.spec import KernelSpec
+from tvm_attn.trials import Candidate, Machine, WrongResult, time_ratio
 
 _TRIAL_ROUNDS, _FINAL_ROUNDS = 11, 41
 _FINALISTS = 4
@@ -93,14 +93,18 @@ def tune(
             finalists[record.decisions] = candidate
     finalists[standing] = yardstick
     times_of = dict(zip(finalists, bench.race([*finalists.values()], _FINAL_ROUNDS), strict=True))
+    return name_winner(log, times_of, standing, len(resumed) + len(measured), len(resumed))
+
+
+def name_winner(
+    log: Log, times_of: dict[Decisions, list[float]], standing: Decisions, trials: int, resumed: int
+) -> Outcome:
     ratios = {one: time_ratio(times, times_of[standing]) for one, times in times_of.items()}
     fastest = min(ratios, key=ratios.__getitem__)
     winner = fastest if ratios[fastest] < _MARGIN else standing
     log.add(winner, times_of[winner], is_winner=True)
     before = statistics.median(times_of[standing])
-    return Outcome(
-        winner, len(resumed) + len(measured), len(resumed), before, before * ratios[winner]
-    )
+    return Outcome(winner, trials, resumed, before, before * ratios[winner])
 
 
 def _checked(bench: Bench, decisions: Decisions) -> Candidate | None:

@@ -11,7 +11,7 @@ from tvm_attn.kernels import ir
 from tvm_attn.kernels.cache import Cache, is_bad_scale
 from tvm_attn.kernels.ir import Arguments, Buffer, Expr, assign, let
 from tvm_attn.kernels.operands import INDICES, Operand, Status, floats, storable
-from tvm_attn.kernels.rows import RowTiling, Tokens, each_item, load
+from tvm_attn.kernels.rows import RowTiling, Tokens, each_token, load
 from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
 
 # A computed scale stays a normal number, in its own dtype and in float32.
@@ -70,7 +70,7 @@ class _Append:
 
     def check_places(self) -> None:
         args, status = self.args, self.status
-        with ir.loop("sequence", args.batch) as b, ir.when(self.cache.is_active(b)):
+        with ir.each("sequence", args.batch) as b, ir.when(self.cache.is_active(b)):
             needed, start, count = self.extent(b)
             status.refuse_outside(count, 0, self.tokens.length(b))
             status.refuse_outside(start, 0, args.keys - count)
@@ -86,7 +86,7 @@ class _Append:
             for side in self.sides:
                 with ir.when(cache.is_active(b)):
                     stop = tirx.Select(side.computes_scale, start, start + count)
-                    with ir.loop("token", stop - needed) as n:
+                    with ir.each("token", stop - needed) as n:
                         page, slot = cache.locate(b, needed + n, start)
                         scale = side.scales.read(page, h, slot, dtype=self.real)
                         self.status.refuse(is_bad_scale(scale))
@@ -97,18 +97,18 @@ class _Append:
 
     def write(self, tiling: RowTiling) -> None:
         args = self.args
-        elements = args.kv_heads * (args.k_width + args.v_width)
-        with each_item(self.status.if_clear(args.tokens), elements, tiling) as n:
+        tokens, width = self.status.if_clear(args.tokens), args.k_width + args.v_width
+        with each_token(tokens, args.kv_heads, width, tiling) as (n, first, heads):
             row = ir.allocate("row", (MAX_HEAD_DIM,), self.real)
             token = self.tokens.locate(n)
             b = token.batch
             _, start, count = self.extent(b)
             with ir.when(tirx.all(self.cache.is_active(b), token.position < count)):
                 page, slot = self.cache.locate(b, start + token.position, start)
-                with ir.loop("head", args.kv_heads) as h:
+                with ir.loop("head", heads) as h:
                     for side in self.sides:
-                        side.load(row, b, h, token.index)
-                        side.store(row, page, h, slot)
+                        side.load(row, b, first + h, token.index)
+                        side.store(row, page, first + h, slot)
 
 
 def write_cache(args: Arguments, real: str, tiling: RowTiling) -> None:

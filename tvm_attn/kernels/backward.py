@@ -97,7 +97,7 @@ class _Task:
     def _finish(self, s: Expr) -> None:
         call, strip, real = self.call, self.rows.strip, let("real", self.rows.real_rows(s))
         # Filler rows are stored over the last real one.
-        with ir.loop("filler", strip - real) as i, ir.loop("column", call.q.width) as d:
+        with ir.each("filler", strip - real) as i, ir.each("column", call.q.width) as d:
             assign(self.dq[s, real + i, d], self.dq[s, real - 1, d])
         dq = Operand(call.args, "dq", [call.spec.dtype])
         offsets = self.rows.offsets(dq, s)
@@ -109,7 +109,7 @@ class _Task:
         dout = Operand(args, "dout", [call.spec.dtype])
         lse, dlse, delta = (Operand(args, name, [call.real]) for name in ("lse", "dlse", "delta"))
         self.products.load_queries(s)
-        with ir.loop("row", rows.strip) as i:
+        with ir.each("row", rows.strip) as i:
             counts, out = self.normalizers.load(s, i), let("out", rows.offset(call.out, s, i))
             self.dk.load_row(s, i, call.q, rows.offset(call.q, s, i), counts)
             self.dv.load_row(s, i, dout, rows.offset(dout, s, i), counts)
@@ -132,7 +132,7 @@ class _Task:
         p = kept = self.normalizers.probabilities(step)
         if call.spec.dropout:
             kept, dropout = ir.allocate("kept", p.shape, call.real), Dropout(self.rows, s)
-            with ir.loop("key", step.padded) as j:
+            with ir.each("key", step.padded) as j:
                 factor = dropout.at_key(step.first + j)
                 with block("drop", strip) as (i,):
                     assign(kept[i, j], p[i, j] * factor(i))
@@ -143,7 +143,7 @@ class _Task:
         if call.score_mod:
             _through_mod(step, ds)
         if call.spec.softcap:
-            with ir.loop("key", step.count) as j, ir.row(strip) as i:
+            with ir.each("key", step.count) as j, ir.row(strip) as i:
                 assign(ds[i, j], call.score.chain(ds[i, j], step.scores[j, i]))
         self.dk.add(step, ds)
         with ir.stage("queries"):
@@ -175,12 +175,11 @@ class _Task:
 
 def _add_to_mask(step: Step, ds: Buffer) -> None:
     rows, s, dmask = step.rows, step.s, Operand(step.call.args, "dmask", [step.call.real])
-    with ir.when(dmask.given), ir.loop("row", rows.real_rows(s)) as i:
+    with ir.when(dmask.given), ir.each("row", rows.real_rows(s)) as i:
         place = rows.sequence.batch, rows.head[s, i], rows.query[s, i], step.first
         start = let("start", dmask.offset(*place))
-        with ir.loop("key", step.count) as j:
-            entry = dmask.data[start + j * dmask.strides[3]]
-            assign(entry, entry + ds[i, j])
+        with ir.each("key", step.count) as j:
+            ir.add_to(dmask.data[start + j * dmask.strides[3]], ds[i, j])
 
 
 def _through_mod(step: Step, ds: Buffer) -> None:
@@ -210,5 +209,5 @@ def _through_mod(step: Step, ds: Buffer) -> None:
             with ir.when(address != 0):
                 table = ir.memory_at(address, real)
                 # A pair that does not use its load may point into another chain's part.
-                with ir.loop("row", strip) as i, ir.when(tirx.Not(gradients[i].equal(zero))):
-                    assign(table[places[i]], table[places[i]] + gradients[i])
+                with ir.each("row", strip) as i, ir.when(tirx.Not(gradients[i].equal(zero))):
+                    ir.add_to(table[places[i]], gradients[i])

@@ -17,10 +17,13 @@ def is_bad_scale(scale: Expr) -> Expr:
 
 
 class Cache:
-    """Pages of slots. A beam table says whose pages hold a token, and a page table which."""
+    """Pages of slots. A beam table says whose pages hold a token, and a page table which.
 
-    def __init__(self, args: Arguments, status: Status) -> None:
-        self.args, self.status = args, status
+    With `is_wary`, nothing has been checked before: each value is, where it is read.
+    """
+
+    def __init__(self, args: Arguments, status: Status, is_wary: bool = False) -> None:
+        self.args, self.status, self.is_wary = args, status, is_wary
         self.lengths, self.page_table, self.beam_table = (
             Operand(args, name, INDICES) for name in ("lengths", "page_table", "beam_table")
         )
@@ -29,14 +32,22 @@ class Cache:
     def is_active(self, b: Expr) -> Expr:
         return self.active.read_or(1, b) != 0
 
+    def within(self, value: Expr, highest: Expr) -> Expr:
+        """A wary cache refuses a value outside, and goes on with one that is safe."""
+        if not self.is_wary:
+            return value
+        value = let("value", value)
+        self.status.refuse_outside(value, 0, highest)
+        return ir.clamp(value, 0, highest)
+
     def locate(self, b: Expr, token: Expr, own_from: Expr) -> tuple[Expr, Expr]:
         """A token's page and slot. Tokens from `own_from` on are new, and in no beam table."""
         page, slot = ir.variable("page"), ir.variable("slot")
-        ir.assign(page, self._owner(b, token, own_from))
+        ir.assign(page, self.within(self._owner(b, token, own_from), self.args.batch - 1))
         ir.assign(slot, token)
         with ir.when(self.page_table.given):
             entry = let("entry", ir.quotient(token, self.args.page_size))
-            ir.assign(page, self.page_table.read(page, entry))
+            ir.assign(page, self.within(self.page_table.read(page, entry), self.args.pages - 1))
             ir.assign(slot, token - entry * self.args.page_size)
         return let("page", page), let("slot", slot)
 
@@ -48,14 +59,14 @@ class Cache:
             status.refuse_outside(self.page_table.read(owner, entry), 0, args.pages - 1)
 
         with ir.when(tirx.all(status.is_clear, start < stop)):
-            with ir.when(self.beam_table.given), ir.loop("token", stop - start) as n:
+            with ir.when(self.beam_table.given), ir.each("token", stop - start) as n:
                 owner = let("owner", self._owner(b, start + n, own_from))
                 status.refuse_outside(owner, 0, args.batch - 1)
                 with ir.when(tirx.all(self.page_table.given, status.is_clear)):
                     check_page(owner, ir.quotient(start + n, args.page_size))
             with ir.when(tirx.all(self.page_table.given, tirx.Not(self.beam_table.given))):
                 first = let("first_entry", ir.quotient(start, args.page_size))
-                with ir.loop("entry", ir.ceil_div(stop, args.page_size) - first) as n:
+                with ir.each("entry", ir.ceil_div(stop, args.page_size) - first) as n:
                     check_page(b, first + n)
 
     def _owner(self, b: Expr, token: Expr, own_from: Expr) -> Expr:
@@ -66,7 +77,7 @@ class Cache:
 class PlainKeys:
     """The keys of `attention`: sequence b has all of row b."""
 
-    def __init__(self, args: Arguments, status: Status) -> None:
+    def __init__(self, args: Arguments) -> None:
         self.args = args
 
     def check(self, b: Expr) -> None:
@@ -86,8 +97,8 @@ class PlainKeys:
 class CachedKeys:
     """The keys of `decode`. The queries are the last tokens of each sequence."""
 
-    def __init__(self, args: Arguments, status: Status) -> None:
-        self.args, self.status, self.cache = args, status, Cache(args, status)
+    def __init__(self, args: Arguments, status: Status, is_wary: bool) -> None:
+        self.args, self.status, self.cache = args, status, Cache(args, status, is_wary)
         self.later = Operand(args, "later", INDICES)
 
     def check(self, b: Expr) -> None:
@@ -99,8 +110,13 @@ class CachedKeys:
 
     def band(self, b: Expr) -> Band:
         args, cache = self.args, self.cache
-        length = cache.lengths.read(b) + args.appended
-        keys = let("keys", tirx.Select(cache.is_active(b), length, ir.index(0)))
+        keys, room = ir.variable("keys"), tirx.Select(args.pages > 0, args.keys, ir.index(0))
+        ir.assign(keys, 0)
+        with ir.when(cache.is_active(b)):
+            ir.assign(
+                keys, cache.within(cache.lengths.read(b), room - args.appended) + args.appended
+            )
+        keys = let("keys", keys)
         first_position = let("position", keys + self.later.read_or(0, b) - args.queries)
         return Band(keys, first_position, args.left, 0)
 

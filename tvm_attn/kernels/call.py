@@ -35,6 +35,14 @@ class Tiling:
     depth: int = 1  # the terms that one instruction sums. Above 1, tiles hold narrow entries
     prefetch: bool = False
 
+    @property
+    def spare_keys(self) -> int:
+        """Room after a tile for a last group of keys, unless steps take whole tiles."""
+        return self.key_group * (self.key_multiple < self.key_tile)
+
+    def keys_to_load(self, count: Expr) -> Expr:
+        return count + self.spare_keys if self.spare_keys else self.key_tile
+
 
 class Call:
     def __init__(
@@ -67,7 +75,8 @@ class Call:
     def _strips_per_task(self, most: Expr) -> Expr:
         """As many as fit while every thread has work, evened out so that no task is a stub."""
         strip, source = self.tiling.strip, self.source
-        if self.spec.family == "backward":  # whose sums over tasks must not depend on the threads
+        # The backward kernel's sums over tasks must not depend on the threads.
+        if self.spec.family == "backward" or self.tiling.strips == 1:
             return ir.index(self.tiling.strips)
         share = ir.quotient(source.all_rows, self.args.threads * (strip * _TASKS_PER_THREAD))
         strips = ir.let("all_strips", tirx.max(ir.ceil_div(source.rows, strip), ir.index(1)))

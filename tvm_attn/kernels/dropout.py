@@ -22,30 +22,42 @@ def _stir(x: Expr, factor: int) -> Expr:
     return ir.opaque("stirred", x ^ (x >> (x.ty.dtype.bits // 2 - 1)))
 
 
+class Draws:
+    def __init__(self, args: ir.Arguments, real: str) -> None:
+        self.seed, self.gain = args.seed, ir.let("gain", args.keep_gain.astype(real))
+        self.threshold = ir.let("threshold", args.drop_threshold.astype("int32"))
+
+    def row_keys(self, *place: Expr) -> tuple[Expr, Expr]:
+        """For a sequence, a head and a query."""
+        key = ir.unsigned(self.seed)
+        for index, stride in zip(place, _STRIDES, strict=True):
+            key = ir.opaque("key", key + ir.unsigned(index) * like(key, stride))
+        key = _stir(_stir(key ^ (key >> 32), _WIDE[0]), _WIDE[1])
+        return key.astype("uint32"), (key >> 32).astype("uint32")
+
+    @staticmethod
+    def column(j: Expr) -> Expr:
+        return _stir(ir.unsigned(j).astype("uint32"), _NARROW[1])
+
+    def factor(self, column: Expr, first: Expr, second: Expr) -> Expr:
+        """0, or one over the chance to be kept."""
+        mixed = ir.opaque("mixed", _stir(column ^ first, _NARROW[0]) + second)
+        number = tirx.reinterpret("int32", ir.opaque("n", mixed * like(mixed, _NARROW[1])))
+        return tirx.Select(number >= self.threshold, self.gain, like(self.gain, 0))
+
+
 class Dropout:
     """For one strip."""
 
     def __init__(self, rows: Rows, s: Expr) -> None:
-        args, strip = rows.call.args, rows.strip
-        self.gain = ir.let("gain", args.keep_gain.astype(rows.call.real))
-        self.threshold = ir.let("threshold", args.drop_threshold.astype("int32"))
-        self.first, self.second = (ir.allocate("row_key", (strip,), "uint32") for _ in range(2))
-        with ir.loop("row", strip) as i:
-            key = ir.unsigned(args.seed)
-            place = rows.sequence.batch, rows.head[s, i], rows.query[s, i]
-            for index, stride in zip(place, _STRIDES, strict=True):
-                key = ir.opaque("key", key + ir.unsigned(index) * like(key, stride))
-            key = _stir(_stir(key ^ (key >> 32), _WIDE[0]), _WIDE[1])
-            assign(self.first[i], key.astype("uint32"))
-            assign(self.second[i], (key >> 32).astype("uint32"))
+        self.draws = Draws(rows.call.args, rows.call.real)
+        self.keys = [ir.allocate("row_key", (rows.strip,), "uint32") for _ in range(2)]
+        with ir.each("row", rows.strip) as i:
+            keys = self.draws.row_keys(rows.sequence.batch, rows.head[s, i], rows.query[s, i])
+            for buffer, key in zip(self.keys, keys, strict=True):
+                assign(buffer[i], key)
 
     def at_key(self, j: Expr) -> Callable[[Expr], Expr]:
-        """Gives each row's factor: 0, or one over the chance to be kept."""
-        column = _stir(ir.unsigned(j).astype("uint32"), _NARROW[1])
-
-        def factor(i: Expr) -> Expr:
-            mixed = ir.opaque("mixed", _stir(column ^ self.first[i], _NARROW[0]) + self.second[i])
-            number = tirx.reinterpret("int32", ir.opaque("n", mixed * like(mixed, _NARROW[1])))
-            return tirx.Select(number >= self.threshold, self.gain, like(self.gain, 0))
-
-        return factor
+        """Gives each row's factor."""
+        column = self.draws.column(j)
+        return lambda i: self.draws.factor(column, *(buffer[i] for buffer in self.keys))

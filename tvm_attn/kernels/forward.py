@@ -90,7 +90,7 @@ def _accumulate(step: Step, sums: Sums) -> None:
     factor = sums.absorb(step, step.logits(), lambda i, j: weights[i, j])
     if step.call.spec.dropout:  # after the sum, which counts the dropped keys too
         dropout = Dropout(step.rows, step.s)
-        with ir.stage("dropout"), ir.loop("key", step.count) as j:
+        with ir.stage("dropout"), ir.each("key", step.count) as j:
             kept = dropout.at_key(step.first + j)
             with ir.row(step.strip) as i:
                 assign(weights[i, j], weights[i, j] * kept(i))
@@ -110,7 +110,7 @@ def _finish(sums: Sums, s: Expr) -> None:
     with ir.when(sinks.given), block("sinks", strip) as (i,):
         sink = let("sink", sinks.read(rows.head[s, i], dtype=call.real))
         sums.state(s, i).absorb_sink(sink, factor[i])
-    with ir.when(lse.given), ir.loop("row", strip) as i:
+    with ir.when(lse.given), ir.each("row", strip) as i:
         sums.state(s, i).store_lse(call.args, rows.offset(lse, s, i))
     with ir.row(strip) as i:
         assign(factor[i], sums.state(s, i).normalizer(factor[i]))

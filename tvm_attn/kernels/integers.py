@@ -42,7 +42,7 @@ class IntegerProducts(Products):
             self.zeros = Zeros(zeros.q, zeros.k - MIDDLE, zeros.v - MIDDLE)
         # A column of ones after the values makes p.v sum the weights, for V's correction.
         self.value_columns = call.v.width + (sums_weights and self.in_bytes)
-        keys, columns = tiling.key_tile + tiling.key_group, self.value_columns
+        keys, columns = tiling.key_tile + tiling.spare_keys, self.value_columns
         self.q = ir.allocate(
             "q_tile", (*rows.shape, whole(call.q.width, tiling.head_multiple)), self.unsigned
         )
@@ -65,7 +65,7 @@ class IntegerProducts(Products):
     def load_queries(self, s: Expr) -> None:
         strip, zeros, width = self.rows.strip, self.zeros, self.call.q.width
         staged = ir.allocate("q_rows", self.q.shape[1:], self.unsigned)
-        with ir.loop("row", strip) as i:
+        with ir.each("row", strip) as i:
             self._fill(staged, i, width, self.query_steps(s, i), zeros.q)
             if self.in_bytes:
                 total = self._total(staged, i, width)
@@ -75,7 +75,7 @@ class IntegerProducts(Products):
 
     def load_keys(self, tile: Tile) -> None:
         width = self.call.k.width
-        with ir.stage("keys"), ir.loop("key", tile.count + self.tiling.key_group) as j:
+        with ir.stage("keys"), ir.each("key", self.tiling.keys_to_load(tile.count)) as j:
             self._fill(self.k, j, width, self.key_steps(tile, j), self.zeros.k)
             if self.in_bytes:
                 assign(self._k_excess[j], self.zeros.q * self._total(self.k, j, width))
@@ -84,7 +84,7 @@ class IntegerProducts(Products):
         width, count = self.call.v.width, ir.round_up(tile.count, self.tiling.key_multiple)
         with ir.stage("values"):
             staged = ir.allocate("v_rows", (self.tiling.key_tile, self.value_columns), self.signed)
-            with ir.loop("key", count) as j:
+            with ir.each("key", count) as j:
                 self._fill(staged, j, width, self.value_steps(tile, j), self.zeros.v, filler=1)
             with block("load_v", count, self.value_columns) as (j, d):
                 assign(self.v[j, d], staged[j, d])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +19,9 @@ Buffer = Any
 Arguments = SimpleNamespace
 repeat_while = T.While
 CALL, ROW, TASK = "call", "row", "task"  # the blocks that `kernel`, `row` and `tasks` make
-WORKER, SEALED = "tvm_attn_worker", "sealed_"  # names that lowering looks for
+# Names that lowering looks for.
+WORKER, SEALED, EACH, NEEDED = "tvm_attn_worker", "sealed_", "each_", "needed_bytes"
+WAIT_FOR, PUBLISH, ADDED = "tvm_attn_wait_for", "tvm_attn_publish", "added"
 
 
 def index(value: Expr) -> Expr:
@@ -54,6 +56,12 @@ def quotient(a: Expr, b: Expr) -> Expr:
 
 def remainder(a: Expr, b: Expr) -> Expr:
     return tirx.truncmod(index(a), index(b))
+
+
+def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """The quotient and the remainder."""
+    whole = opaque("quotient", quotient(a, b))
+    return whole, opaque("remainder", a - whole * b)
 
 
 def ceil_div(a: Expr, b: Expr) -> Expr:
@@ -140,15 +148,11 @@ def prefetch(element: Expr) -> None:
 
 def wait_for(counter: Expr, least: Expr) -> None:
     """Until another task has published so much. All that it wrote before is then visible."""
-    T.evaluate(
-        tirx.call_extern("int32", "tvm_attn_wait_for", tirx.address_of(counter), index(least))
-    )
+    T.evaluate(tirx.call_extern("int32", WAIT_FOR, tirx.address_of(counter), index(least)))
 
 
 def publish(counter: Expr, count: Expr) -> None:
-    T.evaluate(
-        tirx.call_extern("int32", "tvm_attn_publish", tirx.address_of(counter), index(count))
-    )
+    T.evaluate(tirx.call_extern("int32", PUBLISH, tirx.address_of(counter), index(count)))
 
 
 def allocate(name: str, shape: Sequence[int], dtype: str, scope: str = "global") -> Buffer:
@@ -167,6 +171,16 @@ def loop(name: str, extent: Expr) -> Iterator[Expr]:
     """A sequential loop whose counter inner blocks may use."""
     with T.serial(index(0), index(extent)) as counter:
         yield let(name, counter)
+
+
+def each(name: str, extent: Expr) -> AbstractContextManager[Expr]:
+    """A `loop` whose turns may run side by side. All they share is what they `add_to`."""
+    return loop(EACH + name, extent)
+
+
+def add_to(element: Expr, value: Expr) -> None:
+    """For an element of a tensor that other turns and tasks may add to as well."""
+    assign(element, element + let(ADDED, value))
 
 
 @contextmanager

@@ -53,7 +53,7 @@ class TileSums:
 
     def clear(self, tile: Tile) -> None:
         keys = ir.round_up(tile.count, self.gradient.call.tiling.key_multiple)
-        with ir.loop("key", keys) as j, ir.row(self.columns) as d:
+        with ir.each("key", keys) as j, ir.row(self.columns) as d:
             assign(self.sums[j, d], 0)
 
     def add(self, step: Step, weights: Buffer) -> None:
@@ -74,7 +74,7 @@ class TileSums:
 
     def hand_on(self, tile: Tile) -> None:
         gradient, result = self.gradient, self.gradient.result
-        with ir.loop("key", tile.count) as j:
+        with ir.each("key", tile.count) as j:
             held, total = let("held", gradient.held_at(tile, j)), self.sums
             with ir.when(self.is_first), ir.row(self.width) as d:
                 assign(total[j, d], total[j, d] * self.scale)

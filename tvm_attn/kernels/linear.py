@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tvm import tirx
 
 from tvm_attn.kernels import ir
@@ -12,34 +14,40 @@ from tvm_attn.kernels.products import multiply, whole
 from tvm_attn.kernels.rows import load
 from tvm_attn.spec import FLOAT_DTYPES, KernelSpec
 
-_SIDE, _DEPTH = 192, 128  # of a task's part of the output, and of the terms in one pass
 _TURNED_ROWS = 16
 _SPARE = 16  # spreads a tile's rows over the cache's sets
 
 
-def linear(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
+class Part(NamedTuple):
+    side: int = 192  # of a task's part of the output
+    depth: int = 128  # the terms in one pass
+
+
+def linear(spec: KernelSpec, tiling: Tiling, size: Part = Part()) -> tirx.PrimFunc:  # noqa: B008
     def body(args: Arguments) -> None:
-        across = let("across", ir.ceil_div(args.columns, _SIDE))
-        with ir.tasks(ir.ceil_div(args.rows, _SIDE) * across) as task:
-            top, left = (let("edge", f(task, across) * _SIDE) for f in (ir.quotient, ir.remainder))
-            _part(args, spec.real, tiling, top, left)
+        across = let("across", ir.ceil_div(args.columns, size.side))
+        with ir.tasks(ir.ceil_div(args.rows, size.side) * across) as task:
+            top, left = (
+                let("edge", f(task, across) * size.side) for f in (ir.quotient, ir.remainder)
+            )
+            _part(args, spec.real, tiling, size, top, left)
 
     return ir.kernel(spec.op, body)
 
 
-def _part(args: Arguments, real: str, tiling: Tiling, top: Expr, left: Expr) -> None:
-    strip, group, side = tiling.strip, tiling.key_group, ir.index(_SIDE)
+def _part(args: Arguments, real: str, tiling: Tiling, size: Part, top: Expr, left: Expr) -> None:
+    strip, group, side = tiling.strip, tiling.key_group, ir.index(size.side)
     rows = let("rows", tirx.min(args.rows - top, side))
     columns = let("columns", tirx.min(args.columns - left, side))
     x, w, out = (Operand(args, name, floats(real)) for name in ("x", "w", "out"))
     bias = Operand(args, "bias", FLOAT_DTYPES)
-    sums = ir.allocate("sums", (whole(_SIDE, group), whole(_SIDE, strip) + _SPARE), real)
-    with ir.loop("row", ir.round_up(rows, group)) as m, ir.row(int(sums.shape[1])) as n:
+    sums = ir.allocate("sums", (whole(size.side, group), whole(size.side, strip) + _SPARE), real)
+    with ir.each("row", ir.round_up(rows, group)) as m, ir.row(int(sums.shape[1])) as n:
         assign(sums[m, n], 0)
-    with ir.loop("pass", ir.ceil_div(args.terms, _DEPTH)) as p, ir.stage("pass"):
-        terms = let("terms", tirx.min(args.terms - p * _DEPTH, ir.index(_DEPTH)))
-        x_tile = _tile("x", x, real, (top, rows), (p * _DEPTH, terms))
-        w_tile = _tile("w", w, real, (left, columns), (p * _DEPTH, terms))
+    with ir.loop("pass", ir.ceil_div(args.terms, size.depth)) as p, ir.stage("pass"):
+        terms = let("terms", tirx.min(args.terms - p * size.depth, ir.index(size.depth)))
+        x_tile = _tile("x", x, real, size, (top, rows), (p * size.depth, terms))
+        w_tile = _tile("w", w, real, size, (left, columns), (p * size.depth, terms))
         with ir.loop("strip", ir.ceil_div(columns, strip)) as s:
             with ir.loop("group", ir.ceil_div(rows, group)) as g, ir.stage("part"):
                 part = ir.allocate("part", (strip, group), real, "local")
@@ -53,9 +61,9 @@ def _part(args: Arguments, real: str, tiling: Tiling, top: Expr, left: Expr) -> 
                 with block("add", strip, group) as (n, m):
                     total = sums[g * group + m, s * strip + n]
                     assign(total, total + part[n, m])
-    row = ir.allocate("row", (_SIDE,), real)
-    with ir.loop("row", rows) as m:
-        with ir.row(_SIDE) as n:
+    row = ir.allocate("row", (size.side,), real)
+    with ir.each("row", rows) as m:
+        with ir.row(size.side) as n:
             assign(row[n], sums[m, n])
         start = let("start", out.offset(top + m, left))
         with ir.when(bias.given):
@@ -66,25 +74,30 @@ def _part(args: Arguments, real: str, tiling: Tiling, top: Expr, left: Expr) -> 
 
 
 def _tile(
-    name: str, source: Operand, real: str, rows: tuple[Expr, Expr], terms: tuple[Expr, Expr]
+    name: str,
+    source: Operand,
+    real: str,
+    size: Part,
+    rows: tuple[Expr, Expr],
+    terms: tuple[Expr, Expr],
 ) -> Buffer:
     """Indexed by term, then row, and filled up with zeros. Each pair is a start and a count."""
-    tile = ir.allocate(name, (_DEPTH, _SIDE + _SPARE), real)
-    staged = ir.allocate("staged", (_TURNED_ROWS, _DEPTH), real)
+    tile = ir.allocate(name, (size.depth, size.side + _SPARE), real)
+    staged = ir.allocate("staged", (_TURNED_ROWS, size.depth), real)
     is_along_terms = let("is_along_terms", source.strides[1].equal(1))
-    is_partial = tirx.any(rows[1] < _SIDE, terms[1] < _DEPTH)
+    is_partial = tirx.any(rows[1] < size.side, terms[1] < size.depth)
     with ir.when(is_partial):
         for buffer in (tile, staged):
-            with ir.loop("line", buffer.shape[0]) as k, ir.row(buffer.shape[1]) as n:
+            with ir.each("line", buffer.shape[0]) as k, ir.row(buffer.shape[1]) as n:
                 assign(buffer[k, n], 0)
-    with ir.when(tirx.Not(is_along_terms)), ir.loop("term", terms[1]) as k:
+    with ir.when(tirx.Not(is_along_terms)), ir.each("term", terms[1]) as k:
         start = source.offset(rows[0], terms[0] + k)
         source.each_in_row(start, rows[1], lambda n, value: assign(tile[k, n], value))
     with ir.when(is_along_terms), ir.loop("rows", ir.ceil_div(rows[1], _TURNED_ROWS)) as r:
         first = let("first", r * _TURNED_ROWS)
-        with ir.loop("row", tirx.min(rows[1] - first, ir.index(_TURNED_ROWS))) as n:
+        with ir.each("row", tirx.min(rows[1] - first, ir.index(_TURNED_ROWS))) as n:
             start = source.offset(rows[0] + first + n, terms[0])
             source.each_in_row(start, terms[1], lambda k, value: assign(staged[n, k], value))
-        with ir.stage("turning"), block(f"turn_{name}", _TURNED_ROWS, _DEPTH) as (n, k):
+        with ir.stage("turning"), block(f"turn_{name}", _TURNED_ROWS, size.depth) as (n, k):
             assign(tile[k, first + n], staged[n, k])
     return tile

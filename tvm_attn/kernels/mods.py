@@ -37,18 +37,22 @@ def poison(real: str) -> Expr:
     return tirx.reinterpret(real, tirx.const(pattern, bits))
 
 
+def is_poison(logit: Expr) -> Expr:
+    bits, pattern = _POISON[ir.dtype_of(logit)]
+    return tirx.reinterpret(bits, logit).equal(tirx.const(pattern, bits))
+
+
 def refuse_poison(
     status: Status, real: str, lanes: int, runs: Expr, logit: Callable[..., Expr]
 ) -> None:
     """Look at each `logit(lane, run)`."""
-    bits, pattern = _POISON[real]
+    bits, _ = _POISON[real]
     found = ir.allocate("poisoned", (lanes,), bits)
     with ir.row(lanes) as n:
         assign(found[n], 0)
     with ir.loop("run", runs) as run, ir.row(lanes) as n:
-        is_poison = tirx.reinterpret(bits, logit(n, run)).equal(tirx.const(pattern, bits))
-        assign(found[n], found[n] | is_poison.astype(bits))
-    with ir.loop("lane", lanes) as n:
+        assign(found[n], found[n] | is_poison(logit(n, run)).astype(bits))
+    with ir.each("lane", lanes) as n:
         status.refuse(found[n] != like(found[n], 0), FAULTED)
 
 
@@ -72,7 +76,7 @@ class Mod:
 
     def lanes(self, count: Expr) -> AbstractContextManager[Expr]:
         """A loop for this mod: in vectors, unless it calls the C library."""
-        return ir.loop("lane", count) if self._is_scalar else ir.row(count)
+        return ir.each("lane", count) if self._is_scalar else ir.row(count)
 
     def given(self, **inputs: Expr) -> Known:
         """Start on one part of the kernel."""
@@ -173,7 +177,7 @@ class Known:
     ) -> Callable[[Expr], dict[int, Value]]:
         """Emit what each row's `position` decides. The result reads a row's values back."""
         kept: dict[int, tuple[Value, dict[str, _Column]]] = {}
-        with ir.loop("row", count) as i:
+        with ir.each("row", count) as i:
             for n, value in self.given(**position(i)).values.items():
                 if n not in self.values:
                     fields = {x: getattr(value, x) for x in ("expr", "fault", "place")}

@@ -32,7 +32,7 @@ class Operand:
     """
 
     def __init__(self, args: Arguments, name: str, dtypes: Sequence[str], width: int = 1) -> None:
-        pointer = getattr(args, name)
+        self.pointer = pointer = getattr(args, name)
         self.width, self.given = width, tirx.Not(tirx.isnullptr(pointer))
         self._code: Expr = getattr(args, f"{name}_type", None)
         self._views = {dtype: ir.memory(pointer, ELEMENTS[dtype].storage) for dtype in dtypes}
@@ -113,5 +113,6 @@ class Status:
         self.refuse(tirx.any(value < low, value > high))
 
     def need_shared(self, size: Expr) -> None:
+        size = ir.let(ir.NEEDED, size)
         with ir.when(tirx.all(self.is_clear, size > self._shared_bytes)):
             ir.assign(self._word[ir.index(0)], -size)

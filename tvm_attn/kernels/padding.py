@@ -14,6 +14,8 @@ def padding(args: Arguments, real: str, tiling: RowTiling) -> None:
     status = Status(args)
     tokens = Tokens(args, status)
     padded, packed = (Operand(args, name, ["bool"]) for name in ("padded", "packed"))
+    with ir.when(status.is_clear), ir.each("sequence", args.batch) as b:
+        status.refuse(tokens.length(b) > args.length)
     with each_item(status.if_clear(args.batch * args.length), args.width, tiling) as n:
         b = let("batch", ir.quotient(n, args.length))
         slot, length = let("slot", n - b * args.length), let("length", tokens.length(b))

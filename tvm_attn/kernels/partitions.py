@@ -29,16 +29,18 @@ class SplitTiling:
     task_rows: int  # a multiple of the strip
     partition: int  # the fewest keys in one
     key_tile: int  # a multiple of both groups
-    key_group: int  # keys whose q.k is computed together
-    value_group: int  # keys between two prefetches in p.v
-    lanes: int  # q.k sums each of these apart; it divides the head size
-    columns: int  # of p.v in one pass; it divides the value size
+    key_group: int = 1  # keys whose q.k is computed together
+    value_group: int = 1  # keys between two prefetches in p.v
+    lanes: int = 1  # q.k sums each of these apart; it divides the head size
+    columns: int = 1  # of p.v in one pass; it divides the value size
     prefetch: bool = False
 
 
 class SplitCall:
-    def __init__(self, spec: KernelSpec, tiling: SplitTiling, args: Arguments) -> None:
-        self.tiling, self.args, self.real = tiling, args, spec.real
+    def __init__(
+        self, spec: KernelSpec, tiling: SplitTiling, args: Arguments, is_wary: bool = False
+    ) -> None:
+        self.spec, self.tiling, self.args, self.real = spec, tiling, args, spec.real
         self.element, self.status = ELEMENTS[spec.dtype], Status(args)
         self.is_cached = spec.op == "decode"
         queries = results = [spec.dtype]
@@ -52,7 +54,7 @@ class SplitCall:
         self.sinks = Operand(args, "sinks", ["float64"])
         names = ("k_scale", "v_scale") if spec.dtype == "int8" else ()
         self.scales = [Operand(args, name, FLOAT_DTYPES) for name in names]
-        self.keys = (CachedKeys if self.is_cached else PlainKeys)(args, self.status)
+        self.keys = CachedKeys(args, self.status, is_wary) if self.is_cached else PlainKeys(args)
         self.mask = make_mask(args, spec.mask, self.real)
         self.score = make_score(args, spec.softcap, self.real)
         self.score_mod = make_mod(args, "score", spec.score_mod, self.real)
@@ -67,13 +69,37 @@ class SplitCall:
         query = let("query", ir.quotient(row, self.group))
         return let("head", (kv_head - query) * self.group + row), query
 
+    def partition_size(self, band: Band) -> Expr:
+        """It follows from a sequence's own length and the options. So the bits depend neither on
+        the batch, the cache's capacity nor the number of threads."""
+        even = tirx.max(
+            ir.ceil_div(self._span(band), self._most()), ir.index(self.tiling.partition)
+        )
+        return let("partition_size", self._or_given(ir.round_up(even, self.tiling.key_tile)))
+
+    def count_partitions(self, band: Band) -> Expr:
+        return ir.ceil_div(self._span(band), self.partition_size(band))
+
+    def most_partitions(self, keys: Expr) -> Expr:
+        """Of any sequence whose queries see no more than so many keys."""
+        count = ir.ceil_div(keys, self._or_given(ir.index(self.tiling.partition)))
+        return tirx.min(count, self._or_given(self._most(), count))
+
+    def _most(self) -> Expr:
+        return ir.clamp(ir.quotient(_MOST_PARTIAL_ROWS, self.rows), 1, _MOST_PARTITIONS)
+
+    def _or_given(self, own: Expr, given: Expr | None = None) -> Expr:
+        if not hasattr(self.args, "partition_size"):
+            return own
+        size = self.args.partition_size
+        return tirx.Select(size > 0, size if given is None else given, own)
+
+    def _span(self, band: Band) -> Expr:
+        return tirx.max(band.stop(self.args.queries - 1) - band.start(0), ir.index(0))
+
 
 class Partitions:
-    """Numbers the partitions of all sequences, and keeps each one's result in shared memory.
-
-    A sequence's edges follow from its own length and the options, so its bits depend neither on
-    the batch, the cache's capacity nor the number of threads.
-    """
+    """Numbers the partitions of all sequences, and keeps each one's result in shared memory."""
 
     def __init__(self, call: SplitCall) -> None:
         self.call, args, status = call, call.args, call.status
@@ -89,7 +115,7 @@ class Partitions:
             with ir.when(tirx.all(status.is_clear, (b + 1) * 8 <= args.shared_bytes)):
                 assign(self._firsts[b], count)
             with ir.when(status.is_clear):
-                assign(count, count + self.count_for(call.keys.band(b)))
+                assign(count, count + call.count_partitions(call.keys.band(b)))
         self.count = let("partitions", count)
         status.need_shared(self.result(self.count, 0, 0) * item_bytes)
 
@@ -99,22 +125,7 @@ class Partitions:
     def sequence_of(self, partition: Expr) -> Expr:
         return ir.last_reached(self.call.args.batch, lambda b: self.first(b) <= partition)
 
-    def count_for(self, band: Band) -> Expr:
-        return ir.ceil_div(self._span(band), self.size_for(band))
-
-    def size_for(self, band: Band) -> Expr:
-        call, tiling = self.call, self.call.tiling
-        most = ir.clamp(ir.quotient(_MOST_PARTIAL_ROWS, call.rows), 1, _MOST_PARTITIONS)
-        even = tirx.max(ir.ceil_div(self._span(band), most), ir.index(tiling.partition))
-        size = ir.round_up(even, tiling.key_tile)
-        if hasattr(call.args, "partition_size"):
-            size = tirx.Select(call.args.partition_size > 0, call.args.partition_size, size)
-        return let("partition_size", size)
-
     def result(self, partition: Expr, kv_head: Expr, row: Expr) -> Expr:
         """Where a row's result starts."""
         rows = (partition * self.call.args.kv_heads + kv_head) * self.call.rows + row
         return let("result", self._table_size + rows * self._row_size)
-
-    def _span(self, band: Band) -> Expr:
-        return tirx.max(band.stop(self.call.args.queries - 1) - band.start(0), ir.index(0))

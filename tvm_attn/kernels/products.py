@@ -30,7 +30,7 @@ class Products:
 
     sum_dtype: str
     q: Buffer  # [strip, row, column]
-    k: Buffer  # [key, column], with room for a last group of keys that starts at the tile's end
+    k: Buffer  # [key, column]
     v: Buffer
 
     def __init__(self, rows: Rows) -> None:
@@ -77,7 +77,7 @@ class RealProducts(Products):
         self.element = call.element if self.is_narrow else ELEMENTS[call.real]
         storage, columns = self.element.storage, whole(call.v.width, tiling.value_multiple)
         self.q = ir.allocate("q_tile", (*rows.shape, call.q.width), storage)
-        keys = whole(tiling.key_tile + tiling.key_group, tiling.depth)
+        keys = whole(tiling.key_tile + tiling.spare_keys, tiling.depth)
         self.k = ir.allocate("k_tile", (keys, call.k.width), storage)
         self.v = ir.allocate("v_tile", (keys, columns), storage)
 
@@ -90,7 +90,7 @@ class RealProducts(Products):
     def load_keys(self, tile: Tile) -> None:
         k = self.call.k
         with ir.stage("keys"):
-            with block("load_k", tile.count + self.tiling.key_group, k.width) as (j, d):
+            with block("load_k", self.tiling.keys_to_load(tile.count), k.width) as (j, d):
                 assign(self.k[j, d], self._read(k, tile.offset(k, j) + d))
 
     def load_values(self, tile: Tile) -> None:

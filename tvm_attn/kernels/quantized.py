@@ -139,7 +139,7 @@ def _multiply(products: _StoredProducts, sums: Sums, kept: _KeptStep, tile: Tile
 def _finish(products: _StoredProducts, sums: Sums, status: Status, s: Expr) -> None:
     rows, call, args = products.rows, products.call, products.call.args
     if call.mask:  # uint8 has no NaN to pass on
-        with ir.loop("row", rows.strip) as i:
+        with ir.each("row", rows.strip) as i:
             status.refuse(is_nan(sums.total[s, i]))
     offsets = rows.offsets(call.out, s)
     low, high = (let("bound", (x - args.out_zero).astype("float64")) for x in (0, 255))

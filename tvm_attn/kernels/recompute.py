@@ -16,34 +16,50 @@ from tvm_attn.kernels.tiles import Rows, each_task, each_tile
 from tvm_attn.spec import KernelSpec
 
 
+class Lse:
+    """The rows' lse, in two parts. A row that sees no key, or is filler, gets no probability."""
+
+    def __init__(self, call: Call) -> None:
+        self.rest, self._peak = (Operand(call.args, x, [call.real]) for x in ("lse", "peak"))
+
+    def counts(self, offset: Expr, is_real: Expr) -> Expr:
+        lse = self.rest.data[offset]
+        return let("counts", tirx.all(is_real, tirx.Not(lse.equal(like(lse, -math.inf)))))
+
+    def parts(self, offset: Expr, counts: Expr) -> tuple[Expr, Expr]:
+        lse = self.rest.data[offset]
+        zero, infinity = like(lse, 0), like(lse, math.inf)
+        peak = tirx.if_then_else(self._peak.given, self._peak.data[offset], zero)
+        return tirx.Select(counts, peak, infinity), tirx.Select(counts, lse, zero)
+
+    @staticmethod
+    def bounded(logit: Expr, peak: Expr, rest: Expr) -> Expr:
+        """Less the peak. An lse that has lost its sum, or is another schedule's, may fall short."""
+        below = logit - peak
+        return let("bounded", tirx.Select(below > rest, rest, below))
+
+
 class Normalizers:
-    """Each row's lse, in two parts. A row that sees no key, or is filler, gets no probability."""
+    """The lse of a task's rows."""
 
     def __init__(self, rows: Rows) -> None:
-        self.rows, args, real = rows, rows.call.args, rows.call.real
-        self._lse, self._peak = (Operand(args, name, [real]) for name in ("lse", "peak"))
+        self.rows, self._lse, real = rows, Lse(rows.call), rows.call.real
         self.peak, self.rest = (ir.allocate(x, rows.shape, real) for x in ("peak", "rest"))
 
     def load(self, s: Expr, i: Expr) -> Expr:
         """Returns whether the row counts."""
-        offset = let("offset", self.rows.offset(self._lse, s, i))
-        lse = let("lse", self._lse.data[offset])
-        peak = tirx.if_then_else(self._peak.given, self._peak.data[offset], like(lse, 0))
-        is_empty = lse.equal(like(lse, -math.inf))
-        counts = let(
-            "counts", tirx.all(s * self.rows.strip + i < self.rows.count, tirx.Not(is_empty))
-        )
-        assign(self.peak[s, i], tirx.Select(counts, peak, like(lse, math.inf)))
-        assign(self.rest[s, i], tirx.Select(counts, lse, like(lse, 0)))
+        offset = let("offset", self.rows.offset(self._lse.rest, s, i))
+        counts = self._lse.counts(offset, s * self.rows.strip + i < self.rows.count)
+        peak, rest = self._lse.parts(offset, counts)
+        assign(self.peak[s, i], peak)
+        assign(self.rest[s, i], rest)
         return counts
 
     def probabilities(self, step: Step) -> Buffer:
         logits, s = step.logits(), step.s
-        with ir.loop("key", step.padded) as j, ir.row(step.strip) as i:
-            below = logits[i, j] - self.peak[s, i]
-            # An lse that has lost its sum, or is another schedule's, may fall short of a logit.
-            bounded = tirx.Select(below > self.rest[s, i], self.rest[s, i], below)
-            assign(logits[i, j], softmax.weight(let("bounded", bounded), self.rest[s, i]))
+        with ir.each("key", step.padded) as j, ir.row(step.strip) as i:
+            bounded = Lse.bounded(logits[i, j], self.peak[s, i], self.rest[s, i])
+            assign(logits[i, j], softmax.weight(bounded, self.rest[s, i]))
         return logits
 
 
@@ -57,7 +73,7 @@ def probabilities(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
             with each_tile(rows, *rows.keys()) as tile, ir.loop("strip", rows.strips) as s:
                 with ir.when(tile.is_first), ir.stage("begin"):
                     products.load_queries(s)
-                    with ir.loop("row", rows.strip) as i:
+                    with ir.each("row", rows.strip) as i:
                         normalizers.load(s, i)
                 with ir.stage("step"):
                     step = Step(products, s, tile)
@@ -72,6 +88,6 @@ def probabilities(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
 
 def _store(step: Step, p: Buffer) -> None:
     rows, out = step.rows, step.call.out
-    with ir.loop("row", rows.real_rows(step.s)) as i:
+    with ir.each("row", rows.real_rows(step.s)) as i:
         start = rows.offset(out, step.s, i) + step.first
         out.store_row(start, step.count, lambda j: p[i, j])

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.ir import Arguments, Buffer, Expr, assign, let
 from tvm_attn.kernels.operands import INDICES, Operand, Status, floats
-from tvm_attn.kernels.rows import Projection, RowTiling, Token, Tokens, each_item, load
+from tvm_attn.kernels.rows import Projection, RowTiling, Token, Tokens, each_token, load
 from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
 
 
@@ -20,13 +20,14 @@ def rotary(args: Arguments, real: str, tiling: RowTiling) -> None:
     def position(token: Token, part: Expr) -> Expr:
         return positions.read_or(token.position, token.batch, token.index, part)
 
-    with ir.when(status.is_clear), ir.loop("sequence", args.batch) as b:
-        with ir.when(active.read_or(1, b) != 0), ir.loop("token", tokens.length(b)) as t:
+    with ir.when(status.is_clear), ir.each("sequence", args.batch) as b:
+        with ir.when(active.read_or(1, b) != 0), ir.each("token", tokens.length(b)) as t:
             with ir.loop("part", args.parts) as part:
                 token = Token(b, t, tokens.first(b) + t)
                 status.refuse_outside(position(token, part), 0, args.max_positions - 1)
 
-    with each_item(status.if_clear(args.tokens), args.heads * args.width, tiling) as n:
+    count = status.if_clear(args.tokens)
+    with each_token(count, args.heads, args.width, tiling) as (n, first, heads):
         cos, sin, row = (ir.allocate(x, (MAX_HEAD_DIM,), real) for x in ("cos", "sin", "head"))
         token = tokens.locate(n)
         with ir.when(active.read_or(1, token.batch) != 0):
@@ -34,7 +35,8 @@ def rotary(args: Arguments, real: str, tiling: RowTiling) -> None:
                 for angles, table in zip((cos, sin), tables, strict=True):
                     start = table.offset(position(token, part), part * args.table_step)
                     load(angles, table, start, args.pairs, at=part * args.pairs)
-            with ir.loop("head", args.heads) as h:
+            with ir.loop("head", heads) as m:
+                h = first + m
                 place = token.batch, h, token.index
                 projection.load(row, projection.x.offset(*place), h, args.width)
                 with ir.when(h < args.rotated_heads), ir.loop("part", args.parts) as part:

@@ -12,6 +12,7 @@ from tvm_attn.kernels import ir
 from tvm_attn.kernels.ir import Arguments, Buffer, Expr, let
 from tvm_attn.kernels.operands import Operand, Status, floats
 from tvm_attn.kernels.sources import checked_offsets
+from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.spec import FLOAT_DTYPES
 
 PIECE = 1024  # columns at a time
@@ -20,6 +21,7 @@ PIECE = 1024  # columns at a time
 @dataclass(frozen=True)
 class RowTiling:
     task_elements: int
+    heads: int = UNBOUNDED  # the most of a token that go together
 
 
 @contextmanager
@@ -40,6 +42,19 @@ def each_piece(rows: Expr, width: Expr, tiling: RowTiling) -> Iterator[tuple[Exp
         row = let("row", ir.quotient(n, pieces))
         first = let("first", (n - row * pieces) * PIECE)
         yield row, first, let("width", tirx.min(width - first, ir.index(PIECE)))
+
+
+@contextmanager
+def each_token(
+    tokens: Expr, heads: Expr, width: Expr, tiling: RowTiling
+) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Deal out the heads of all tokens: a token, a first head and a count."""
+    most = let("most", ir.clamp(heads, 1, tiling.heads))
+    runs = let("runs", ir.ceil_div(heads, most))
+    with each_item(tokens * runs, most * width, tiling) as n:
+        token = let("token", ir.quotient(n, runs))
+        first = let("first_head", (n - token * runs) * most)
+        yield token, first, let("heads", tirx.min(heads - first, most))
 
 
 def load(

@@ -7,6 +7,7 @@ keeps the lowest float from overflowing, and leaves no residue between equal, hu
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -38,9 +39,15 @@ class RowState:
         ir.assign(self.maximum, tirx.min_value(ir.dtype_of(self.maximum)))
         ir.assign(self.total, 0)
 
-    def absorb(self, maximum: Expr, total: Expr, factor: Expr) -> None:
+    def absorb(
+        self,
+        maximum: Expr,
+        total: Expr,
+        factor: Expr,
+        exp: Callable[[Expr], Expr] = exp_nonpositive,
+    ) -> None:
         """Take in weights relative to `maximum`. `factor` gets the scale of the older sums."""
-        ir.assign(factor, weight(self.maximum, maximum))
+        ir.assign(factor, exp(self.maximum - maximum))
         ir.assign(self.total, merge(self.total, factor, total))
         ir.assign(self.maximum, maximum)
 

@@ -55,7 +55,7 @@ def checked_offsets(args: Arguments, name: str, tokens: Expr, status: Status) ->
     offsets = Operand(args, name, INDICES)
     with ir.when(offsets.given):
         status.refuse(tirx.any(offsets.read(0) != 0, offsets.read(args.batch) != tokens))
-        with ir.loop("checked", args.batch) as b:
+        with ir.each("checked", args.batch) as b:
             status.refuse(offsets.read(b + 1) < offsets.read(b))
     return offsets
 

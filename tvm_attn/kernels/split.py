@@ -15,6 +15,7 @@ from tvm_attn.kernels.operands import Operand
 from tvm_attn.kernels.partitions import Partitions, SplitCall, SplitTiling
 from tvm_attn.kernels.split_step import Step
 from tvm_attn.kernels.split_tiles import KeyPlaces, TaskRows
+from tvm_attn.kernels.visibility import Band
 from tvm_attn.spec import KernelSpec
 
 
@@ -40,7 +41,7 @@ def _attend(
     b = partitions.sequence_of(partition)
     band = call.keys.band(b)
     rows = TaskRows(call, b, kv_head, first, count)
-    keys = partitions.size_for(band)
+    keys = call.partition_size(band)
     edge = let("edge", band.start(0) + (partition - partitions.first(b)) * keys)
     start = ir.opaque("start", tirx.max(edge, band.start(rows.query[0])))
     stop = ir.opaque("stop", tirx.min(edge + keys, band.stop(rows.query[count - 1])))
@@ -62,26 +63,33 @@ def _attend(
 
 def _merge(partitions: Partitions, b: Expr, kv_head: Expr, first: Expr, count: Expr) -> None:
     call, results = partitions.call, partitions.results
-    args, real, width = call.args, call.real, call.v.width
-    band = call.keys.band(b)
-    parts = let("parts", partitions.count_for(band))
+    width, band = call.v.width, call.keys.band(b)
+    parts = let("parts", call.count_partitions(band))
     with ir.loop("row", count) as i:
         head, query = call.head_and_query(kv_head, first + i)
-        merged = Merged(real, width, width)
+        merged = Merged(call.real, width, width)
         with ir.loop("part", parts) as p:
             result = partitions.result(partitions.first(b) + p, kv_head, first + i)
             with merged.adding(results[result + width], results[result + width + 1]) as add:
                 with ir.row(width) as d:
                     add(d, results[result + d])
-        with ir.when(tirx.Not(call.keys.is_idle(query, band))):
-            if call.is_cached:
-                earlier, lse = (Operand(args, name, [real]) for name in ("earlier", "earlier_lse"))
-                with ir.when(earlier.given):
-                    row = earlier.offset(b, head, query)
-                    merged.add_result(earlier, row, lse.read(b, head, query, dtype=real))
-            with ir.when(call.sinks.given):
-                merged.add_sink(call.sinks.read(head, dtype=real))
-        with ir.when(call.lse.given):
-            merged.state.store_lse(args, call.lse.offset(b, head, query))
-        scale = args.out_scale.astype(real) if call.is_cached else None
-        merged.store(call.out, call.out.offset(b, head, query), scale)
+        finish_row(call, merged, band, b, head, query)
+
+
+def finish_row(
+    call: SplitCall, merged: Merged, band: Band, b: Expr, head: Expr, query: Expr
+) -> None:
+    """Add any earlier result and sink to the merged partitions, and store the row."""
+    args, real = call.args, call.real
+    with ir.when(tirx.Not(call.keys.is_idle(query, band))):
+        if call.is_cached:
+            earlier, lse = (Operand(args, name, [real]) for name in ("earlier", "earlier_lse"))
+            with ir.when(earlier.given):
+                row = earlier.offset(b, head, query)
+                merged.add_result(earlier, row, lse.read(b, head, query, dtype=real))
+        with ir.when(call.sinks.given):
+            merged.add_sink(call.sinks.read(head, dtype=real))
+    with ir.when(call.lse.given):
+        merged.state.store_lse(args, call.lse.offset(b, head, query))
+    scale = args.out_scale.astype(real) if call.is_cached else None
+    merged.store(call.out, call.out.offset(b, head, query), scale)

@@ -49,11 +49,11 @@ class Step:
         if self.keeps_scores and (call.score_mod or call.spec.softcap):
             # As they were before the mod and the masks, by key and row.
             self.scores = ir.allocate("scores", (self.tiling.key_tile, self.strip), call.real)
-            with ir.loop("key", self.count) as j, ir.row(self.strip) as i:
+            with ir.each("key", self.count) as j, ir.row(self.strip) as i:
                 assign(self.scores[j, i], logits[i, j])
         if call.score_mod:
             self.score_mod = mod = StripMod(call.score_mod, self.rows, self.s)
-            with ir.loop("key", self.count) as j:
+            with ir.each("key", self.count) as j:
                 at_row = mod.at_key(self.first + j)
                 with call.score_mod.lanes(self.strip) as i:
                     assign(logits[i, j], at_row(i, score=logits[i, j]).logit())
@@ -93,7 +93,8 @@ class Step:
 
     def _scores(self) -> Buffer:
         call, products, strip, group = self.call, self.products, self.strip, self.tiling.key_group
-        logits = ir.allocate("logits", (strip, self.tiling.key_tile + group), call.real)
+        keys = self.tiling.key_tile + self.tiling.spare_keys
+        logits = ir.allocate("logits", (strip, keys), call.real)
         with ir.loop("key_group", ir.ceil_div(self.count, group)) as g:
             if self.tiling.prefetch:
                 self._prefetch(g)

@@ -47,7 +47,7 @@ class BlockScreen:
             self._evaluate(StripMod(call.mask_mod, rows, s), origin + start, high)
 
     def apply(self, logits: Buffer, slot: Expr, count: Expr) -> None:
-        with ir.when(self.hides), ir.loop("key", count) as j, ir.row(self.rows.strip) as i:
+        with ir.when(self.hides), ir.each("key", count) as j, ir.row(self.rows.strip) as i:
             bias = self.bias[slot + j, i]
             assign(logits[i, j], tirx.Select(bias.equal(like(bias, 0)), logits[i, j], bias))
 
@@ -59,7 +59,7 @@ class BlockScreen:
             assign(high[i], 0)
         first = let("first_block", ir.quotient(start, size))
         with ir.loop("block", ir.ceil_div(stop, size) - first) as n:
-            with ir.loop("row", strip) as i:
+            with ir.each("row", strip) as i:
                 assign(state[i], blocks.state(rows.block_row[self.s, i], first + n))
             edge = let("edge", tirx.max((first + n) * size, start))
             with ir.loop("key", tirx.min((first + n + 1) * size, stop) - edge) as m:

@@ -33,17 +33,17 @@ class Chains:
         self.progress = ir.memory(args.shared, "int64")  # each task is past so many tiles
 
     def reset(self, tasks: Expr) -> None:
-        with ir.loop("task", tasks) as task:
+        with ir.each("task", tasks) as task:
             ir.assign(self.progress[task], 0)
 
 
 class Turn:
     def __init__(self, chains: Chains, task: Expr) -> None:
         self.chains, self.task, call, args = chains, task, chains.call, chains.call.args
-        position, chain = _divide(task, chains.count)
-        member, block = _divide(position, chains.blocks)
-        outer = _divide(chain, ir.quotient(args.kv_heads, chains.heads))
-        inner = _divide(member, chains.heads)
+        position, chain = ir.divide(task, chains.count)
+        member, block = ir.divide(position, chains.blocks)
+        outer = ir.divide(chain, ir.quotient(args.kv_heads, chains.heads))
+        inner = ir.divide(member, chains.heads)
         head = (outer[0] + inner[0]) * args.kv_heads + outer[1] + inner[1]
         # Last rows first: under `causal` they see every key, and cost most.
         self.sequence = call.source.locate((head + 1) * chains.blocks - 1 - block, call.task_rows)
@@ -70,8 +70,3 @@ class Turn:
     def passed(self, tiles: Expr) -> None:
         """Only after waiting for as many, so that it speaks for the whole chain."""
         ir.publish(self.chains.progress[self.task], tiles)
-
-
-def _divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    quotient = ir.opaque("quotient", ir.quotient(a, b))
-    return quotient, ir.opaque("remainder", a - quotient * b)

@@ -7,6 +7,7 @@ from typing import Any
 from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import as_rows, operand, run_rows
 from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.memory import device_of
 from tvm_attn.ops.projection import PROJECTED, Projection
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.parameters import ACTIVATIONS
@@ -49,5 +50,11 @@ def bias_activation(
         values: tuple[float, ...] = (*operand(rows, 1), *operand(target, 1))
         values += (*operand(projection.views[0], 0), *operand(projection.views[1], 0))
         values += (*target.shape, code, gated, step)
-        run_rows("activation", real_of(result_dtype), rows.shape[0] * rows.shape[1], values)
+        run_rows(
+            "activation",
+            real_of(result_dtype),
+            device_of(inputs),
+            rows.shape[0] * rows.shape[1],
+            values,
+        )
     return finish(out, result, written, source, inputs)

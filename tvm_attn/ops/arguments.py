@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from tvm_attn.ops import checks
 from tvm_attn.ops.checks import Ints
-from tvm_attn.ops.lookup import find_kernel
+from tvm_attn.ops.lookup import find_kernel, target_of, workers
+from tvm_attn.ops.memory import copied, reshaped
 from tvm_attn.parameters import TYPE_CODES
-from tvm_attn.runtime.cpu import current_target
-from tvm_attn.runtime.tensors import NumpyView, View
-from tvm_attn.runtime.threads import get_num_threads
+from tvm_attn.runtime.device import Device
+from tvm_attn.runtime.tensors import View
 
 _SERIAL_ELEMENTS = 2**15  # fewer take less time than waking another thread
 
@@ -26,13 +27,16 @@ def operand(view: View | None, count: int, strides: Ints | None = None) -> Ints:
 
 def as_rows(view: View) -> View:
     """`[rows, last axis]` with dense rows: a copy only if the strides allow nothing else."""
-    return NumpyView(view.numpy().reshape(-1, view.shape[-1])).with_dense_rows()
+    rows = reshaped(view, (math.prod(view.shape[:-1]), view.shape[-1]))
+    return rows if rows.strides[-1] == 1 else copied(rows)
 
 
-def run_rows(op: str, real: str, elements: int, values: Sequence[float]) -> bool:
+def run_rows(
+    op: str, real: str, device: Device | None, elements: int, values: Sequence[float]
+) -> bool:
     """Whether the kernel accepted the call."""
-    kernel = find_kernel(op, real, (0, 0), None, False, current_target())
-    return not kernel(get_num_threads() if elements > _SERIAL_ELEMENTS else 1, values)
+    kernel = find_kernel(op, real, (0, 0), None, False, target_of(device))
+    return not kernel(workers(device, elements > _SERIAL_ELEMENTS), values)
 
 
 class Tokens:

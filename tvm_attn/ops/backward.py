@@ -11,10 +11,11 @@ from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import Call, packed_call, strided_call
 from tvm_attn.ops.forward import Tensor, Window
+from tvm_attn.ops.memory import clear, dense, dense_rows, placed
 from tvm_attn.ops.mods import NO_MODS
 from tvm_attn.ops.results import hand_over
 from tvm_attn.parameters import TAKES_TURNS
-from tvm_attn.runtime.tensors import NumpyView, View
+from tvm_attn.runtime.tensors import View
 
 
 def attention_backward(
@@ -90,7 +91,7 @@ class Backward:
     def __init__(self, call: Call, dout: Any, out: Any, lse: Any, peak: Any, dlse: Any) -> None:
         self.call, dtype = call, call.query.dtype
         self.dout, self.out = (
-            self._input(name, x, dtype, "the output's", call.out_shape).with_dense_rows()
+            dense_rows(self._input(name, x, dtype, "the output's", call.out_shape))
             for name, x in (("dout", dout), ("out", out))
         )
         self.lse = self._per_row("lse", lse)
@@ -132,16 +133,17 @@ class Backward:
         if 0 in call.out_shape:
             call.check_offsets()
             for gradient in self.gradients:
-                gradient.numpy()[...] = 0
+                clear(gradient)
             return
-        addresses = np.zeros(len(mods.score.tables) + 1 if mods and mods.score else 1, np.uint64)
+        addresses = np.zeros(len(mods.score.tables) + 1 if mods and mods.score else 1, np.int64)
         for n, view in self.table_gradients.items():
             addresses[n] = view.pointer if 0 not in view.shape else 0
         more = mods.values() if mods else NO_MODS
         for view in (self.dout, *self.gradients):
             more += operand(view, 3, call.strides(view))
         more += operand(self.mask_gradient, 4, self._mask_strides)
-        more += tuple(x.pointer if x else 0 for x in (self.dlse, self.delta, NumpyView(addresses)))
+        listed = placed(addresses, call.query.device) if mods and mods.score else None
+        more += tuple(x.pointer if x else 0 for x in (self.dlse, self.delta, listed))
         more += (self._shares_batch and not call.is_packed, self._shares_heads, self._turns)
         op = "varlen_attention_backward" if call.is_packed else "attention_backward"
         if not call.run(op, self.out, self.lse, self.peak, more):
@@ -153,15 +155,15 @@ class Backward:
 
     def _per_row(self, name: str, tensor: Any) -> View:
         view = self._input(name, tensor, self.call.real, "the lse's", self.call.lse_shape)
-        return view if view.numpy().flags.c_contiguous else NumpyView(view.numpy().copy())
+        return dense(view)
 
     def _zeros(self, shape: tuple[int, ...]) -> View:
-        view = self.call.query.empty(shape, self.call.real)
-        view.numpy()[...] = 0
-        return view
+        return clear(self.call.query.empty(shape, self.call.real))
 
     def _share(self, batch: bool, heads: bool, turns: str) -> None:
-        """Tasks that add to the same elements have to take turns."""
+        """Tasks that add to the same elements have to take turns. On a GPU they add atomically."""
+        if self.call.query.device:
+            return
         self._shares_batch |= batch
         self._shares_heads |= heads
         self._turns = max(self._turns, TAKES_TURNS[turns])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,15 +14,23 @@ from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import SERIAL_WORK
 from tvm_attn.ops.checks import Ints
 from tvm_attn.ops.dispatch import uncompiled
-from tvm_attn.ops.lookup import find_kernel
+from tvm_attn.ops.lookup import find_kernel, target_of, workers
+from tvm_attn.ops.memory import clear, copy_into, placed, require_device
+from tvm_attn.ops.mods import Captures
 from tvm_attn.parameters import HIDES, MOST_POSITIONS, SHOWS
-from tvm_attn.runtime.cpu import current_target
-from tvm_attn.runtime.tensors import NumpyView, View
-from tvm_attn.runtime.threads import get_num_threads
+from tvm_attn.runtime.device import Device
+from tvm_attn.runtime.tensors import NumpyView, View, describe
 from tvm_attn.tracing.trace import Mod, fault, trace
 
 _PICTURE = {SHOWS: "██", SHOWS | HIDES: "░░", HIDES: "  "}
 _PICTURE_CELLS, _PICTURES = 32, 4  # the most along a side, and the most heads
+
+
+class _Sorted(NamedTuple):
+    code: Any
+    values: list[Any]  # of the mod's captures
+    mod: Mod  # keeps its tensors, so that no other takes their addresses
+    states: dict[Device | None, View]
 
 
 class BlockMask:
@@ -32,7 +41,7 @@ class BlockMask:
 
     def __init__(self, mask_mod: Any, shape: Ints, block_size: Ints) -> None:
         self.mask_mod, self.shape, self.block_size = mask_mod, shape, block_size
-        self._sorted: tuple[Any, list[Any], np.ndarray] | None = None
+        self._sorted: _Sorted | None = None
 
     def sparsity(self) -> float:
         """The percentage of blocks that are empty."""
@@ -61,43 +70,77 @@ class BlockMask:
     def __str__(self) -> str:
         return f"{self!r}\n{self.to_string()}"
 
-    def states_for(self, mod: Mod, real: str, rows: Ints) -> np.ndarray:
+    def states_for(self, mod: Mod, real: str, rows: Ints, device: Device | None) -> View:
         """For a call with this B and H. Sorted again if the mod, or anything that it captures, has
         changed, or if it tells apart the sequences or heads that were to share the mask."""
         used = {x.op for x in mod.program}
         shape = (*(rows[n] if "bh"[n] in used else self.shape[n] for n in (0, 1)), *self.shape[2:])
         uses_floats = any(x.kind == "float" for x in mod.program)
         code = mod.program, real if uses_floats else "float32", shape
-        values = [x.distinct_bits() if isinstance(x, View) else x for x in mod.captures]
-        known = self._sorted
-        if not known or known[0] != code or not all(map(_is_same, known[1], values)):
-            copies = [np.array(x) for x in values]
-            self._sorted = known = code, copies, self._sort(mod, *code[1:])
-        return known[2]
+        values = [_snapshot(x) if isinstance(x, View) else x for x in mod.captures]
+        # A graph has to make its own states, each time that it is replayed.
+        is_capturing = bool(device and device.is_capturing)
+        known, home = self._sorted, _home_of(mod)
+        if (
+            (is_capturing and home)
+            or not known
+            or known.code != code
+            or not all(map(_is_same, known.values, values))
+        ):
+            copies = [x.copy() if isinstance(x, np.ndarray) else x for x in values]
+            known = _Sorted(code, copies, mod, {home: self._sort(mod, *code[1:], home)})
+            self._sorted = self._sorted if is_capturing and home else known
+        states = known.states.get(device)
+        if home and not states:  # sorted on another stream
+            states = self._sort(mod, *code[1:], device)
+        elif device and not home and (is_capturing or not states):
+            states = device.empty(known.states[None].shape, "uint8")
+            copy_into(states, placed(known.states[None].numpy(), device))
+        assert states
+        return states if is_capturing else known.states.setdefault(device, states)
+
+    def _sort_now(self) -> View:
+        mod = trace("mask_mod", self.mask_mod, "float32", "torch" in sys.modules)
+        return self.states_for(mod, "float32", self.shape, _home_of(mod))
 
     def _states(self) -> np.ndarray:
-        mod = trace("mask_mod", self.mask_mod, "float32", "torch" in sys.modules)
-        return self.states_for(mod, "float32", self.shape)
+        return self._sort_now().numpy()
 
-    def _sort(self, mod: Mod, real: str, shape: Ints) -> np.ndarray:
-        states = np.zeros(_blocks_shape(shape, self.block_size), np.uint8)
-        if states.size:
+    def _sort(self, mod: Mod, real: str, shape: Ints, device: Device | None) -> View:
+        size = _blocks_shape(shape, self.block_size)
+        states = clear(
+            device.empty(size, "uint8") if device else NumpyView(np.empty(size, np.uint8))
+        )
+        if 0 not in size:
             kernel = find_kernel(
-                "sort_blocks", real, (0, 0), None, False, current_target(), mask_mod=mod.program
+                "sort_blocks", real, (0, 0), None, False, target_of(device), mask_mod=mod.program
             )
-            values = (*shape, 0, mod.words.pointer, *operand(NumpyView(states), 3))
-            threads = get_num_threads() if np.prod(shape, dtype=float) > SERIAL_WORK else 1
-            if kernel(threads, (*values, *self.block_size)):
+            captures = Captures(mod, device)
+            values = (*shape, 0, captures.words.pointer, *operand(states, 3), *self.block_size)
+            if kernel(workers(device, math.prod(shape) > SERIAL_WORK), values):
                 raise fault(mod)
         return states
+
+
+def _home_of(mod: Mod) -> Device | None:
+    """Blocks are sorted where the mod's tensors are."""
+    on_gpus = {name: view for name, view in mod.inputs().items() if view.device}
+    for name, view in on_gpus.items():
+        require_device(name, view, *next((x, one.device) for x, one in on_gpus.items()))
+    return next((view.device for view in on_gpus.values()), None)
+
+
+def _snapshot(table: View) -> Any:
+    """To compare the values on a GPU, a call would have to wait."""
+    return (table.version() or object()) if table.device else table.distinct_bits()
 
 
 def _blocks_shape(shape: Ints, block_size: Ints) -> Ints:
     return (*shape[:2], *(-(-n // size) for n, size in zip(shape[2:], block_size, strict=True)))
 
 
-def _is_same(old: np.ndarray, new: Any) -> bool:
-    return bool(np.array_equal(old, new) if isinstance(new, np.ndarray) else old.item() == new)
+def _is_same(old: Any, new: Any) -> bool:
+    return bool(np.array_equal(old, new) if isinstance(new, np.ndarray) else old == new)
 
 
 @uncompiled
@@ -120,12 +163,14 @@ def create_block_mask(
     sides: Any = block_size if is_pair else (block_size,) * 2
     sides = tuple(checks.integer("block_size", side, 1, MOST_POSITIONS) for side in sides)
     mask = BlockMask(mask_mod, shape, sides)
-    mask.to_dense()
+    mask._sort_now()
     return mask
 
 
-def open_block_mask(mask: Any, scores: Ints, real: str, is_torch: bool) -> tuple[Mod, View, Ints]:
-    """The traced mod, the states broadcast to `scores`' B and H, and the size of a block."""
+def open_block_mask(
+    mask: Any, scores: Ints, real: str, is_torch: bool, device: Device | None
+) -> tuple[Mod, View, Ints]:
+    """The traced mod, the states, and the size of a block."""
     if isinstance(mask, BlockMask):
         shape, size = mask.shape, mask.block_size
     elif all(hasattr(mask, name) for name in ("kv_indices", "BLOCK_SIZE", "seq_lengths")):
@@ -137,32 +182,36 @@ def open_block_mask(mask: Any, scores: Ints, real: str, is_torch: bool) -> tuple
         expected = f"[B or 1, H or 1, L, S] = {scores}"
         raise ValueError(f"block_mask: got one built for {shape}, expected {expected}")
     mod = trace("mask_mod", mask.mask_mod, real, is_torch)
-    is_ours = isinstance(mask, BlockMask)
-    states = (
-        mask.states_for(mod, real, scores)
-        if is_ours
-        else _from_torch(mask, _blocks_shape(shape, size))
-    )
-    return mod, NumpyView(np.broadcast_to(states, (*scores[:2], *states.shape[2:]))), size
+    for name, view in mod.inputs().items():
+        if view.device:
+            require_device(name, view, "q", device)
+    if isinstance(mask, BlockMask):
+        return mod, mask.states_for(mod, real, scores, device), size
+    states = _from_torch(mask, _blocks_shape(shape, size))
+    require_device("block_mask", states, "q", device)
+    return mod, states, size
 
 
-def _from_torch(mask: Any, shape: Ints) -> np.ndarray:
-    """PyTorch lists each row's partial blocks, and its full ones."""
-    states = np.full(shape, HIDES, np.uint8)
+def _from_torch(mask: Any, shape: Ints) -> View:
+    """PyTorch lists each row's partial blocks, and its full ones. All else goes to a spare one."""
+    torch: Any = sys.modules["torch"]
+    states = mask.kv_indices.new_full((*shape[:3], shape[3] + 1), HIDES, dtype=torch.uint8)
     for prefix, state in (("", SHOWS | HIDES), ("full_", SHOWS)):
         counts, indices = (getattr(mask, f"{prefix}kv_{x}") for x in ("num_blocks", "indices"))
         if indices is None:
             continue
-        counts, indices = (x.numpy(force=True) for x in (counts, indices))
-        is_listed = np.arange(indices.shape[-1]) < counts[..., None]
-        if is_listed.size != np.prod(shape[:3]) * indices.shape[-1]:
+        if math.prod(indices.shape[:-1]) != math.prod(shape[:3]):
             expected = f"a row for each of {shape[:3]} query blocks"
             raise ValueError(
-                f"block_mask: got indices of shape {indices.shape}, expected {expected}"
+                f"block_mask: got indices of shape {tuple(indices.shape)}, expected {expected}"
             )
-        blocks = indices[is_listed]
-        for bad in blocks[(blocks < 0) | (blocks >= shape[3])][:1]:
-            raise ValueError(f"block_mask: got key block {bad}, expected 0 to {shape[3] - 1}")
-        rows = np.nonzero(is_listed.reshape(*shape[:3], indices.shape[-1]))[:3]
-        states[(*rows, blocks)] = state
-    return states
+        is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+        is_inside = (indices >= 0) & (indices < shape[3])
+        if checks.can_read(describe("block_mask", indices)):
+            for bad in indices[is_listed & ~is_inside][:1]:
+                raise ValueError(
+                    f"block_mask: got key block {int(bad)}, expected 0 to {shape[3] - 1}"
+                )
+        blocks = torch.where(is_listed & is_inside, indices, shape[3]).long()
+        states.scatter_(3, blocks.reshape(*shape[:3], indices.shape[-1]), state)
+    return describe("block_mask", states)

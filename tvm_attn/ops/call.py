@@ -7,12 +7,11 @@ from typing import Any
 
 from tvm_attn.ops import checks
 from tvm_attn.ops.checks import Ints
-from tvm_attn.ops.lookup import find_kernel
+from tvm_attn.ops.lookup import find_kernel, target_of, workers
+from tvm_attn.ops.memory import copied, dense_rows, device_of
 from tvm_attn.ops.mods import Mods
 from tvm_attn.parameters import FAULTED, TYPE_CODES
-from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.tensors import View
-from tvm_attn.runtime.threads import get_num_threads
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 SERIAL_WORK = 2**18  # multiply-adds that take less time than waking another thread
@@ -70,13 +69,16 @@ class Call:
     ) -> bool:
         """Whether the kernel accepted the call. `more` follows the forward's parameters."""
         inputs, dims, sinks, strides = self.inputs, self.dims, self.sinks, self.strides
+        device = device_of(inputs)
         batch, heads, kv_heads, queries, keys = sizes = self.sizes
         q, k, v, mask = (
-            self.query.with_dense_rows(),
-            inputs["k"].with_dense_rows(),
-            inputs["v"].with_dense_rows(),
+            dense_rows(self.query),
+            dense_rows(inputs["k"]),
+            dense_rows(inputs["v"]),
             inputs.get("mask"),
         )
+        if device:  # the copy engine cannot repeat one key
+            k, v = (x if x.strides[self.axes[1]] or keys < 2 else copied(x) for x in (k, v))
         values: list[float] = [q.pointer, k.pointer, v.pointer, out.pointer]
         values += (lse.pointer if lse else 0, peak.pointer if peak else 0)
         values += (mask.pointer if mask else 0, sinks.pointer if sinks else 0)
@@ -92,9 +94,9 @@ class Call:
         fields: dict[str, Any] = {**self.mods.programs()} if self.mods else {}
         if self.dropout:
             fields["dropout"] = True
-        kernel = find_kernel(op, q.dtype, dims, mask_dtype, is_capped, current_target(), **fields)
+        kernel = find_kernel(op, q.dtype, dims, mask_dtype, is_capped, target_of(device), **fields)
         work = batch * max(heads * queries, kv_heads * _FEWEST_ROWS) * keys * (dims[0] + dims[1])
-        status = kernel(get_num_threads() if work > SERIAL_WORK else 1, values)
+        status = kernel(workers(device, work > SERIAL_WORK), values)
         if status == FAULTED and self.mods:
             raise self.mods.fault()
         return not status
@@ -109,7 +111,7 @@ class Call:
 
     def check_offsets(self) -> None:
         """Say why a kernel refused them, or check them where no kernel ran."""
-        if self.is_packed:
+        if self.is_packed and checks.can_read(self.query):
             for name, tokens in zip(("cu_seqlens_q", "cu_seqlens_k"), self.sizes[3:], strict=True):
                 checks.offset_values(name, self.inputs[name], tokens)
 
@@ -161,8 +163,11 @@ def packed_call(
         raise ValueError(
             f"cu_seqlens_k: got {k_offsets.shape[0]} offsets, expected {count}, as for q"
         )
-    same = align is not None or (q_offsets.numpy() == k_offsets.numpy()).all()
-    band = checks.band(causal, window, align, None if same else "the two offset arrays differ")
+    same = align is not None or cu_seqlens_q is cu_seqlens_k
+    if not same and checks.can_read(q_offsets):
+        same = (q_offsets.numpy() == k_offsets.numpy()).all()
+    differ = "differ" if checks.can_read(q_offsets) else "may differ"
+    band = checks.band(causal, window, align, None if same else f"the two offset arrays {differ}")
     inputs = {"q": query, "k": key, "v": value}
     inputs |= {"cu_seqlens_q": q_offsets, "cu_seqlens_k": k_offsets}
     return Call(inputs, (1, 0), (count - 1, heads, kv_heads, queries, keys), _NO_MASK + band)

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tvm_attn.ops.memory import copied, device_of, require_device
 from tvm_attn.parameters import UNBOUNDED
-from tvm_attn.runtime.tensors import NumpyView, View, describe, overlap, overlaps_itself
+from tvm_attn.runtime.tensors import View, describe, overlap, overlaps_itself
 from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
 
 Ints = tuple[int, ...]
@@ -105,7 +106,14 @@ def is_scale(values: np.ndarray) -> np.ndarray:
     return (narrowed > 0) & (narrowed < np.inf)
 
 
+def can_read(view: View) -> bool:
+    """Whether its values can be checked here, without a wait that the caller has not asked for."""
+    return not view.device or view.device.waits
+
+
 def scale_values(name: str, view: View) -> None:
+    if not can_read(view):
+        return
     values = view.numpy()
     for bad in values[~is_scale(values)][:1]:
         raise ValueError(f"{name}: got {bad}, expected finite scales above 0")
@@ -254,7 +262,7 @@ def sinks(tensor: Any, heads: int) -> tuple[View, View]:
         raise TypeError(f"sinks: got dtype {view.dtype}, expected {_FLOATS}")
     if tuple(view.shape) != (heads,):
         raise ValueError(f"sinks: got shape {tuple(view.shape)}, expected [H] = ({heads},)")
-    return view, NumpyView(view.numpy().astype(np.float64))
+    return view, copied(view, "float64")
 
 
 def offsets(name: str, tensor: Any) -> View:
@@ -284,6 +292,7 @@ def out(tensor: Any, shape: Ints, dtype: str, inputs: Mapping[str, View]) -> Vie
         raise TypeError(f"out: got dtype {view.dtype}, expected {dtype}")
     if tuple(view.shape) != shape:
         raise ValueError(f"out: got shape {tuple(view.shape)}, expected {shape}")
+    require_device("out", view, next(iter(inputs)), device_of(inputs))
     writable("out", view, inputs)
     for other in (view, *inputs.values()):
         if other.tracks_gradient():

@@ -13,13 +13,12 @@ from tvm_attn.ops.call import SERIAL_WORK
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.forward import Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache
-from tvm_attn.ops.lookup import find_kernel
+from tvm_attn.ops.lookup import find_kernel, target_of, workers
+from tvm_attn.ops.memory import dense_rows, device_of, placed, reshaped
 from tvm_attn.ops.mods import NO_MODS, Mods
 from tvm_attn.ops.results import finish, hand_over, make_output
 from tvm_attn.parameters import FAULTED
-from tvm_attn.runtime.cpu import current_target
-from tvm_attn.runtime.tensors import NumpyView, View
-from tvm_attn.runtime.threads import get_num_threads
+from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 _PREFIX_PARTITIONS, _PREFIX_PARTITION_SIZE = 16, 512  # the most, and the smallest
@@ -114,17 +113,17 @@ def _attend_to_prefix(
     # Left to itself, the kernel would pick its schedule and partitions by the size of the batch.
     rows = (1, heads, max(count, 2))
     partition_size = partition_size or max(-(-keys // _PREFIX_PARTITIONS), _PREFIX_PARTITION_SIZE)
-    folded = np.broadcast_to(
-        query.numpy().swapaxes(0, 1).reshape(heads, count, width), (*rows, width)
-    )
-    prefix = KVCache({}, 1, k.numpy(), v.numpy(), None, None, None)
-    prefix.add("lengths", np.array([keys]), INDICES)
-    prefix.add("later_keys", np.array([rows[2]]), INDICES)
+    folded = reshaped(query.swapaxes(0, 1), (1, heads, count, width))
+    by_head, by_query, by_column = folded.strides[1:]
+    folded = folded.part((*rows, width), (0, by_head, by_query * (count > 1), by_column))
+    prefix = KVCache({}, 1, k, v, None, None, None)
+    for name, value in (("lengths", keys), ("later_keys", rows[2])):
+        prefix.add(name, placed(np.array([value]), query.device), INDICES)
     call = Decoding(prefix, rows, None, None, scale, softcap, None, partition_size)
-    results = [np.empty(shape, call.real) for shape in ((*rows, v.shape[3]), rows)]
-    call.run(NumpyView(folded), *map(NumpyView, results))
-    unfolded = (x[0, :, :count].reshape(heads, batch, queries, *x.shape[3:]) for x in results)
-    return [NumpyView(x.swapaxes(0, 1)) for x in unfolded]
+    results = [folded.empty(shape, call.real) for shape in ((*rows, v.shape[3]), rows)]
+    call.run(folded, *results)
+    real = (x.part((heads, count, *x.shape[3:]), x.strides[1:]) for x in results)
+    return [x.reshape((heads, batch, queries, *x.shape[2:])).swapaxes(0, 1) for x in real]
 
 
 def open_cache(
@@ -179,9 +178,16 @@ class Decoding:
             self.mods = Mods(cache.inputs, self.real, extents, score_mod, mask_mod)
         programs = self.mods.programs() if self.mods else {}
         # Found now, so that a step that cannot compile has not yet written.
+        self.device = device_of(cache.inputs)
         mask_dtype, capped = self.mask and self.mask.dtype, self.softcap > 0
         self.kernel = find_kernel(
-            "decode", cache.dtype, cache.dims, mask_dtype, capped, current_target(), **programs
+            "decode",
+            cache.dtype,
+            cache.dims,
+            mask_dtype,
+            capped,
+            target_of(self.device),
+            **programs,
         )
 
     def run_for_caller(self, query: View, return_lse: Any, out: Any) -> Any:
@@ -196,7 +202,7 @@ class Decoding:
         cache, (batch, heads, queries) = self.cache, self.rows
         if 0 in self.rows:
             return
-        query = query.with_dense_rows()
+        query = dense_rows(query)
         values = (
             *cache.values(),
             *operand(query, 3),
@@ -213,7 +219,7 @@ class Decoding:
         )
         rows = batch * max(heads * queries, cache.kv_heads * _FEWEST_ROWS)
         is_large = rows * cache.capacity * sum(cache.dims) > SERIAL_WORK
-        status = self.kernel(get_num_threads() if is_large else 1, values)
+        status = self.kernel(workers(self.device, is_large), values)
         if status == FAULTED and self.mods:
             raise self.mods.fault()
         if status:

@@ -43,7 +43,9 @@ def flex_attention(
     scores = (batch, heads, queries, keys)
     call.mods = mods = Mods(call.inputs, call.real, scores, score_mod)
     if block_mask is not None:
-        mods.set_mask(*open_block_mask(block_mask, scores, call.real, mods.is_torch))
+        mods.set_mask(
+            *open_block_mask(block_mask, scores, call.real, mods.is_torch, call.query.device)
+        )
     partition_size = checks.partition_size(partition_size)
     if autograd := autograd_for(*(view.tensor for view in call.inputs.values())):
         return autograd.flex_attention(call, partition_size, checks.flag("return_lse", return_lse))

@@ -9,6 +9,7 @@ from tvm_attn.ops.arguments import Tokens, operand
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.forward import Tensor
 from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
 from tvm_attn.ops.results import finish, hand_over, make_output
 from tvm_attn.spec import FLOAT_DTYPES, real_of
@@ -49,7 +50,7 @@ def split_qkv(
         raise ValueError(f"qkv: got {tokens.heads} heads, expected {expected}")
     projection = Projection(inputs, "qkv", fused.shape[-2:], qkv_scale, qkv_bias, "qkv_bias")
     rotary = Rotary(inputs, (cos, sin), rope, positions, tokens.shape, tokens.width)
-    result_dtype, source = checks.result_dtype(dtype, fused.dtype), fused.with_dense_rows()
+    result_dtype, source = checks.result_dtype(dtype, fused.dtype), dense_rows(fused)
 
     def take(first: int, count: int, rotated: int) -> Tensor:
         shape = (*tokens.shape, count, tokens.width)
@@ -59,7 +60,7 @@ def split_qkv(
         x = tokens.operand(source.from_index(len(shape) - 2, first))
         out = operand(result, 3) if by_head else tokens.operand(result)
         real, chosen = real_of(result_dtype), range(first, first + count)
-        finish_heads(tokens, x, out, real, projection, rotary, chosen, rotated)
+        finish_heads(device_of(inputs), tokens, x, out, real, projection, rotary, chosen, rotated)
         return hand_over(result, fused, inputs)
 
     return (
@@ -95,9 +96,11 @@ def apply_rotary(
     checks.tensor("cos", cos, FLOAT_DTYPES)  # here they are not optional
     rotary = Rotary(inputs, (cos, sin), rope, positions, tokens.shape, tokens.width)
     result, written = make_output(out, source, source.shape, source.dtype, inputs)
-    dense, heads = source.with_dense_rows(), range(tokens.heads)
+    dense, heads = dense_rows(source), range(tokens.heads)
     operands = tokens.operand(dense), tokens.operand(written)
-    finish_heads(tokens, *operands, real_of(source.dtype), None, rotary, heads, len(heads))
+    finish_heads(
+        device_of(inputs), tokens, *operands, real_of(source.dtype), None, rotary, heads, len(heads)
+    )
     return finish(out, result, written, source, inputs)
 
 
@@ -136,4 +139,4 @@ def write_cache(
         if tensor is not None:
             cache.add(name, tensor, INDICES)
     cache.left = 0  # no earlier key is needed
-    cache.append(tokens, keys, values)
+    cache.append(device_of(inputs), tokens, keys, values)

@@ -11,9 +11,11 @@ import numpy as np
 from tvm_attn.ops import checks, refusals
 from tvm_attn.ops.arguments import Ints, Tokens, operand, run_rows
 from tvm_attn.ops.checks import INDICES
+from tvm_attn.ops.memory import dense_rows, placed
 from tvm_attn.ops.results import write_back
 from tvm_attn.parameters import UNBOUNDED
-from tvm_attn.runtime.tensors import NumpyView, View
+from tvm_attn.runtime.device import Device
+from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 _STORED = (*FLOAT_DTYPES, "int8")
@@ -40,7 +42,7 @@ class KVCache:
         v = checks.tensor("v_cache", v_cache, (k.dtype,), _AXES, *self.slots, None)
         inputs["v_cache"], self.dtype = v, k.dtype
         self.dims = checks.head_size("k_cache", k), checks.head_size("v_cache", v)
-        self.k, self.v = k.with_dense_rows(), v.with_dense_rows()
+        self.k, self.v = dense_rows(k), dense_rows(v)
         self.capacity, self.limited_by = self.page_size, ""
         if page_table is not None:
             table = self.add("page_table", page_table, INDICES, "[B, max_pages]", None)
@@ -89,18 +91,20 @@ class KVCache:
             *(self.batch, self.kv_heads, self.capacity, self.pages, self.page_size, self.left),
         )
 
-    def append(self, tokens: Tokens, k: View, v: View) -> None:
+    def append(self, device: Device | None, tokens: Tokens, k: View, v: View) -> None:
         inputs = self.inputs
         computed = [name for name in ("k_scale", "v_scale") if self._is_per_slot(name)]
         for name in ("k_cache", "v_cache", *computed):
             checks.writable(name, inputs[name], inputs)
-        k, v = k.with_dense_rows(), v.with_dense_rows()
+        k, v = dense_rows(k), dense_rows(v)
         values = (*self.values(), *tokens.values, *tokens.operand(k), *tokens.operand(v))
         values += (*operand(inputs.get("counts"), 1), *self.dims)
         values += ("k_scale" in computed, "v_scale" in computed)
         rows = tokens.count * self.kv_heads
         checked = self.capacity * self.batch * self.kv_heads if self.dtype == "int8" else 0
-        if not run_rows("write_cache", real_of(k.dtype), rows * sum(self.dims) + checked, values):
+        if not run_rows(
+            "write_cache", real_of(k.dtype), device, rows * sum(self.dims) + checked, values
+        ):
             refusals.explain_append(self, tokens, computed)
         write_back(inputs["k_cache"], self.k)
         write_back(inputs["v_cache"], self.v)
@@ -115,7 +119,9 @@ class KVCache:
         if scale is None:
             raise ValueError(f"{name}: got None, expected a scale with an int8 cache")
         if isinstance(scale, numbers.Number):
-            view: View = NumpyView(np.array(checks.quantization_step(name, scale), np.float32))
+            view = placed(
+                np.array(checks.quantization_step(name, scale), np.float32), self.k.device
+            )
         else:
             view = checks.tensor(name, scale, FLOAT_DTYPES)
         self.inputs[name] = view

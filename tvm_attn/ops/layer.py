@@ -8,8 +8,9 @@ from tvm_attn.ops import checks, linear
 from tvm_attn.ops.backward import attention_backward
 from tvm_attn.ops.dispatch import autograd_for, uncompiled
 from tvm_attn.ops.forward import Tensor, attention
+from tvm_attn.ops.memory import clear, device_of, require_device
 from tvm_attn.ops.results import hand_over
-from tvm_attn.runtime.tensors import NumpyView, View, describe
+from tvm_attn.runtime.tensors import View, describe
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 
@@ -89,27 +90,28 @@ def projected_attention_backward(
     inputs = {name: describe(name, one) for name, one in given.items() if one is not None}
     tokens, source = inputs["x"], inputs.get("context", inputs["x"])
     sources = {"q": tokens, "k": source, "v": source}
-    plain = Projections(*(one and one.numpy() for one in map(inputs.get, Projections._fields)))
-    flat = [_project(one.numpy(), plain, name) for name, one in sources.items()]
+    device_of(inputs)
+    plain = Projections(*(one and _unwatched(one) for one in map(inputs.get, Projections._fields)))
+    flat = [_project(_unwatched(one), plain, name) for name, one in sources.items()]
     q, k, v = _in_heads(flat[0], flat[1], flat[2], heads)
     if options.get("dropout_p") and options.get("seed") is None:
         raise ValueError("seed: got None with dropout, expected the seed of the forward call")
     out, lse = attention(q, k, v, layout="blhd", return_lse=True, **options)
-    mixed = NumpyView(out.reshape((*tokens.shape[:-1], heads * v.shape[3])))
+    mixed = describe("out", out.reshape((*tokens.shape[:-1], heads * v.shape[3])))
     width = _layer(mixed, plain, "o")[0].shape[0]
     dy = checks.tensor("dout", dout, (tokens.dtype,), "the output's", *tokens.shape[:-1], width)
     sums = _gradient_buffers(gradients, inputs)
 
     dmixed = mixed.empty(mixed.shape, mixed.dtype)
     linear.add_input_gradient(dy, inputs["wo"], dmixed, accumulates=False)
-    dmixed_heads = dmixed.numpy().reshape(out.shape)
+    dmixed_heads = dmixed.reshape(tuple(out.shape))
     found = attention_backward(dmixed_heads, q, k, v, out, lse, layout="blhd", **options)
     linear.add_weight_gradients(dy, mixed, sums.get("wo"), sums.get("bo"))
     dx = dsource = tokens.empty(tokens.shape, tokens.dtype)
     if context is not None:
         dsource = tokens.empty(source.shape, tokens.dtype)
     for name, gradient, like in zip("qkv", found, flat, strict=True):
-        dy, has_begun = NumpyView(gradient.reshape(like.shape)), name == "v" or dsource is dx
+        dy, has_begun = describe("dy", gradient.reshape(like.shape)), name == "v" or dsource is dx
         target = dx if name == "q" else dsource
         linear.add_input_gradient(dy, inputs[f"w{name}"], target, has_begun and name != "q")
         linear.add_weight_gradients(dy, sources[name], sums.get(f"w{name}"), sums.get(f"b{name}"))
@@ -122,13 +124,17 @@ def projected_attention_backward(
     return hand_over(dx, tokens, {}), dcontext, gradients
 
 
+def _unwatched(view: View) -> View:
+    return view.part(view.shape, view.strides)
+
+
 def _gradient_buffers(gradients: Any, inputs: dict[str, View]) -> dict[str, View]:
     """16-bit weights may have float32 ones."""
     tokens, buffers = inputs["x"], dict[str, View]()
     for name in Projections._fields:
         if gradients is None and name in inputs:
             buffers[name] = tokens.empty(inputs[name].shape, _gradient_dtype(inputs[name], tokens))
-            buffers[name].numpy()[...] = 0
+            clear(buffers[name])
         elif gradients is not None and (given := getattr(_checked(gradients), name)) is not None:
             label, dtypes = (
                 f"gradients.{name}",
@@ -136,6 +142,7 @@ def _gradient_buffers(gradients: Any, inputs: dict[str, View]) -> dict[str, View
             )
             shape = inputs[f"w{name[1]}"].shape[: 2 if name[0] == "w" else 1]
             view = checks.tensor(label, given, dtypes, f"{name}'s", *shape)
+            require_device(label, view, "x", tokens.device)
             checks.writable(label, view, inputs | buffers)
             buffers[name] = view
     return buffers

@@ -8,55 +8,56 @@ import numpy as np
 
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import SERIAL_WORK
-from tvm_attn.ops.lookup import find_kernel
-from tvm_attn.runtime.cpu import current_target
-from tvm_attn.runtime.tensors import NumpyView, View
-from tvm_attn.runtime.threads import get_num_threads
+from tvm_attn.ops.lookup import find_kernel, target_of, workers
+from tvm_attn.ops.memory import copied, dense_rows, device_of, placed, reshaped
+from tvm_attn.ops.results import write_back
+from tvm_attn.runtime.tensors import View, numpy_dtype
 from tvm_attn.spec import LINEAR_DIMS, real_of
 
 
 def project(x: View, w: View, bias: View | None, model: View) -> View:
     """`x w^T + bias`, as a tensor of `model`'s kind."""
+    device_of({"x": x, "a weight": w, "a bias": bias or w})
     result = model.empty((*x.shape[:-1], w.shape[0]), x.dtype)
-    _multiply(_flat(x), w.numpy(), _flat(result), bias)
+    _multiply(_flat(x), w, _flat(result), bias)
     return result
 
 
 def add_input_gradient(dy: View, w: View, dx: View, accumulates: bool = True) -> None:
-    _multiply(_flat(dy), w.numpy().T, _flat(dx), accumulates=accumulates)
+    _multiply(_flat(dy), w.swapaxes(0, 1), _flat(dx), accumulates=accumulates)
 
 
 def add_weight_gradients(dy: View, x: View, dw: View | None, db: View | None) -> None:
-    dy_by_channel = _flat(dy).T
+    dy_by_channel = _flat(dy).swapaxes(0, 1)
     if dw:
-        _multiply(dy_by_channel, _flat(x).T, dw.numpy(), accumulates=True)
+        _multiply(dy_by_channel, _flat(x).swapaxes(0, 1), dw, accumulates=True)
     if db:
-        ones = np.ones((1, dy_by_channel.shape[1]), dy_by_channel.dtype)
-        _multiply(ones, dy_by_channel, db.numpy()[None], accumulates=True)
+        one = placed(np.ones(1, numpy_dtype(dy.dtype)), dy.device)
+        ones = one.part((1, dy_by_channel.shape[1]), (0, 0))
+        _multiply(ones, dy_by_channel, db.with_axis(0), accumulates=True)
+        write_back(db, db)
 
 
-def _flat(view: View) -> np.ndarray:
-    return view.numpy().reshape(math.prod(view.shape[:-1]), view.shape[-1])
+def _flat(view: View) -> View:
+    return reshaped(view, (math.prod(view.shape[:-1]), view.shape[-1]))
 
 
 def _multiply(
-    x: np.ndarray,
-    w: np.ndarray,
-    out: np.ndarray,
-    bias: View | None = None,
-    accumulates: bool = False,
+    x: View, w: View, out: View, bias: View | None = None, accumulates: bool = False
 ) -> None:
-    if not out.size:
+    if 0 in out.shape:
         return
-    inputs = [NumpyView(a if a.itemsize in a.strides else a.copy()) for a in (x, w)]
-    target = NumpyView(out)
-    written = target if target.strides[1] == 1 and target.is_original() else NumpyView(out.copy())
-    bias = bias and bias.with_dense_rows()
-    values = (*operand(inputs[0], 2), *operand(inputs[1], 2), *operand(written, 1))
+    x, w = (a if _has_dense_axis(a) else copied(a) for a in (x, w))
+    written = out if out.strides[1] == 1 else copied(out)
+    bias = bias and dense_rows(bias)
+    values = (*operand(x, 2), *operand(w, 2), *operand(written, 1))
     values += (*operand(bias, 0), *out.shape, x.shape[1], accumulates)
     kernel = find_kernel(
-        "linear", real_of(target.dtype), LINEAR_DIMS, None, False, current_target()
+        "linear", real_of(out.dtype), LINEAR_DIMS, None, False, target_of(out.device)
     )
-    kernel(get_num_threads() if out.size * x.shape[1] > SERIAL_WORK else 1, values)
-    if written is not target:
-        out[...] = written.numpy()
+    kernel(workers(out.device, math.prod(out.shape) * x.shape[1] > SERIAL_WORK), values)
+    write_back(out, written)
+
+
+def _has_dense_axis(view: View) -> bool:
+    return 1 in view.strides or view.shape[0] == 1

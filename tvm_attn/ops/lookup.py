@@ -14,8 +14,10 @@ from typing import Any
 from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime.bundle import Bundle
 from tvm_attn.runtime.cpu import Target, current_target
+from tvm_attn.runtime.device import Device, DeviceKernel
 from tvm_attn.runtime.library import Kernel
 from tvm_attn.runtime.recording import Run, recorded
+from tvm_attn.runtime.threads import get_num_threads
 from tvm_attn.spec import KernelSpec
 
 _IN_WHEEL = Path(__file__).parent.parent / "bundle"
@@ -52,6 +54,15 @@ def _open(folder: Path) -> Bundle:
     return bundle
 
 
+def target_of(device: Device | None) -> Target:
+    return device.gpu.target if device else current_target()
+
+
+def workers(device: Device | None, is_large: bool) -> Device | int:
+    """What a kernel runs on. A small call takes less time than waking another thread."""
+    return device or (get_num_threads() if is_large else 1)
+
+
 @functools.cache
 def find_kernel(
     op: str,
@@ -67,6 +78,8 @@ def find_kernel(
         op, dtype, *dims, target.tier, mask, softcap, modelled=target.modelled, **more
     )
     spec = spec.on_lowest_tier()
+    if spec.is_cuda and dtype == "float64":
+        raise TypeError("dtype: got float64 on a GPU, expected it on the CPU only")
     with _lock:  # so that threads that all miss compile once
         if spec not in _loaded:
             kernel, log = _load(spec, target.tier), os.environ.get("TVM_ATTN_RECORD")
@@ -74,7 +87,7 @@ def find_kernel(
         return _loaded[spec]
 
 
-def _load(spec: KernelSpec, tier: str) -> Kernel:
+def _load(spec: KernelSpec, tier: str) -> Run:
     for bundle in bundles():
         if found := bundle.best_for(spec, tier):
             return bundle.kernel(found)
@@ -83,9 +96,13 @@ def _load(spec: KernelSpec, tier: str) -> Kernel:
     from tvm_attn.compiler import cache
 
     try:
-        launcher = cache.launcher()
+        launcher = None if spec.is_cuda else cache.launcher()
         with cache.kernel_file(spec, in_new_process=_forked_while_loading) as path:
-            return Kernel(path, PARAMETERS[spec.op], launcher)
+            return (
+                Kernel(path, PARAMETERS[spec.op], launcher)
+                if launcher
+                else DeviceKernel(path, spec.op)
+            )
     except cache.NoCompiler as error:
         raise RuntimeError(f"{error}. So far {_missing(spec, tier)}") from None
 
@@ -93,7 +110,11 @@ def _load(spec: KernelSpec, tier: str) -> Kernel:
 def _missing(spec: KernelSpec, tier: str) -> str:
     first = next(iter(bundles()), None)
     is_wheel = first is not None and first.folder == _IN_WHEEL.resolve()
-    target = "x86" if first and {"generic", "avx512"} <= set(first.tiers()) else tier
+    target = (
+        "x86"
+        if first and {"generic", "avx512"} <= set(first.tiers()) and not spec.is_cuda
+        else tier
+    )
     command = ["tvm-attn", "build", "--target", target]
     command += ["--spec", json.dumps(spec.as_json(with_target=False), separators=(",", ":"))]
     command += ["-o", str(first.folder) if first and not is_wheel else "kernels"]

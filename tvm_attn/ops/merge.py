@@ -7,8 +7,8 @@ import math
 from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import as_rows, operand, run_rows
 from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.memory import dense_rows, device_of, reshaped
 from tvm_attn.ops.results import finish, hand_over, make_output
-from tvm_attn.runtime.tensors import NumpyView
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 
@@ -29,9 +29,9 @@ def merge_states(outs: Tensor, lses: Tensor, *, out: Tensor | None = None) -> tu
     )
     lse = results.empty(tuple(axes), real)
     if rows:
-        stacked = NumpyView(results.numpy().reshape(parts, rows, width)).with_dense_rows()
-        weights = NumpyView(logs.numpy().reshape(parts, rows))
+        stacked = dense_rows(reshaped(results, (parts, rows, width)))
+        weights = reshaped(logs, (parts, rows))
         values = (*operand(stacked, 2), *operand(weights, 2), *operand(as_rows(written), 1))
         values += (*operand(lse, 0), parts, rows, width)
-        run_rows("merge_states", real, parts * rows * width, values)
+        run_rows("merge_states", real, device_of(inputs), parts * rows * width, values)
     return finish(out, result, written, results, inputs), hand_over(lse, results, inputs)

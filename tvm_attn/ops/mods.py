@@ -4,12 +4,30 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.checks import Ints
+from tvm_attn.ops.memory import device_of, placed
 from tvm_attn.parameters import MOST_POSITIONS
-from tvm_attn.runtime.tensors import NumpyView, View
+from tvm_attn.runtime.device import Device
+from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import Program
 from tvm_attn.tracing.trace import Mod, ModIndexError, fault, trace
+
+
+class Captures:
+    """A mod's numbers and tables, where its kernel runs. They have to outlive its launch."""
+
+    def __init__(self, mod: Mod, device: Device | None) -> None:
+        self._tables = [_beside(table, device) for table in mod.tables]
+        self.words = placed(mod.words(self._tables), device)
+
+
+def _beside(table: View, device: Device | None) -> View:
+    if 0 in table.shape:  # a load reads a first element before it is refused
+        return placed(np.zeros(1), device)
+    return table if table.device or not device else placed(table.numpy(), device)
 
 
 class Mods:
@@ -26,7 +44,8 @@ class Mods:
         if max(extents) > MOST_POSITIONS:
             raise ValueError(f"q, k: got sizes {extents}, expected at most 2^30 each with a mod")
         self.inputs = inputs
-        self.is_torch = not isinstance(next(iter(inputs.values())), NumpyView)
+        self.is_torch = type(next(iter(inputs.values()))).__name__ == "TorchView"
+        self._captures: list[Captures | None] = []
         self.score: Mod | None = None
         self.mask: Mod | None = None
         self.blocks: View | None = None
@@ -49,8 +68,13 @@ class Mods:
         return {mod.name: mod.program for mod in (self.score, self.mask) if mod}
 
     def values(self) -> Ints:
-        pointers = (mod.words.pointer if mod else 0 for mod in (self.score, self.mask))
-        return (*pointers, *operand(self.blocks, 3), *self.block_size)
+        device, blocks = device_of(self.inputs), self.blocks
+        self._captures = [mod and Captures(mod, device) for mod in (self.score, self.mask)]
+        pointers = (x.words.pointer if x else 0 for x in self._captures)
+        strides = blocks and tuple(
+            step * (size > 1) for size, step in zip(blocks.shape, blocks.strides, strict=True)
+        )
+        return (*pointers, *operand(blocks, 3, strides), *self.block_size)
 
     def fault(self) -> ModIndexError:
         return fault(self.score, self.mask)

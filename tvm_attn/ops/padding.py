@@ -10,9 +10,10 @@ from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import operand, run_rows
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.memory import copied, copy_into, device_of, placed, reshaped
 from tvm_attn.ops.results import hand_over
 from tvm_attn.parameters import TYPE_CODES
-from tvm_attn.runtime.tensors import NumpyView, View
+from tvm_attn.runtime.tensors import View, numpy_dtype
 
 _DTYPES = (*TYPE_CODES, "uint8", "int16")
 _SIDES = ("right", "left")
@@ -30,12 +31,12 @@ def remove_padding(x: Tensor, lengths: Tensor, *, side: str = "right") -> tuple[
         raise ValueError(f"x: got shape {padded.shape}, expected [B, L, ...]")
     batch, length, *rest = padded.shape
     counted = checks.tensor("lengths", lengths, INDICES, "[B]", batch)
-    counts = counted.numpy()
+    device, counts = device_of({"x": padded, "lengths": counted}), counted.numpy()
     for b in np.flatnonzero((counts < 0) | (counts > length))[:1]:
         raise ValueError(f"lengths: got {counts[b]} for sequence {b}, expected 0 to {length}")
     total = int(counts.sum(dtype=np.int64))
     offsets = padded.empty((batch + 1,), counted.dtype if total < 2**31 else "int64")
-    offsets.numpy()[...] = np.cumsum([0, *counts.tolist()])
+    copy_into(offsets, placed(np.cumsum([0, *counts.tolist()], dtype=offsets.dtype), device))
     packed = padded.empty((total, *rest), padded.dtype)
     _copy(padded, packed, offsets, pads_left, restores=False)
     return hand_over(packed, padded, {"x": padded}), hand_over(offsets, padded, {})
@@ -49,8 +50,11 @@ def restore_padding(
     if not packed.shape:
         raise ValueError("x: got shape (), expected [T, ...]")
     offsets = checks.offsets("cu_seqlens", cu_seqlens)
-    checks.offset_values("cu_seqlens", offsets, packed.shape[0])
-    longest = int(np.diff(offsets.numpy()).max(initial=0))
+    device_of({"x": packed, "cu_seqlens": offsets})
+    longest = 0  # unless it is read here, the kernel checks the offsets against `length`
+    if length is None or checks.can_read(offsets):
+        checks.offset_values("cu_seqlens", offsets, packed.shape[0])
+        longest = int(np.diff(offsets.numpy()).max(initial=0))
     length = longest if length is None else checks.integer("length", length, longest)
     padded = packed.empty((offsets.shape[0] - 1, length, *packed.shape[1:]), packed.dtype)
     _copy(padded, packed, offsets, pads_left, restores=True)
@@ -68,10 +72,18 @@ def _copy(padded: View, packed: View, offsets: View, pads_left: int, restores: b
     width = rows[0].shape[-1]
     values = (*operand(offsets, 1), tokens, length, *operand(rows[0], 2), *operand(rows[1], 1))
     run_rows(
-        "padding", "float32", batch * length * width, (*values, batch, width, pads_left, restores)
+        "padding",
+        "float32",
+        padded.device,
+        batch * length * width,
+        (*values, batch, width, pads_left, restores),
     )
 
 
 def _as_bytes(view: View, shape: tuple[int, ...]) -> View:
-    rows = view.numpy().reshape(shape)
-    return NumpyView((rows if rows.strides[-1] == rows.itemsize else rows.copy()).view(np.int8))
+    rows, size = reshaped(view, shape), numpy_dtype(view.dtype).itemsize
+    rows = rows if rows.strides[-1] == 1 else copied(rows)
+    strides = (*(stride * size for stride in rows.strides[:-1]), 1)
+    return View.of(
+        rows, rows.pointer, (*shape[:-1], shape[-1] * size), strides, "int8", rows.device
+    )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from tvm_attn.ops.call import strided_call
 from tvm_attn.ops.dispatch import uncompiled
 from tvm_attn.ops.forward import Tensor, Window
+from tvm_attn.ops.memory import clear
 from tvm_attn.ops.results import hand_over
-from tvm_attn.runtime.tensors import NumpyView
 
 
 @uncompiled
@@ -29,7 +29,5 @@ def attention_probabilities(
     _, log_sums, peaks = call.run_in_parts("attention")
     result = call.query.empty((*call.lse_shape, call.sizes[4]), call.query.dtype)
     if 0 not in result.shape:
-        result.numpy()[...] = 0
-        as_out = result.numpy() if layout == "bhld" else result.numpy().swapaxes(1, 2)
-        call.run("probabilities", NumpyView(as_out), log_sums, peaks)
+        call.run("probabilities", clear(result).swapaxes(1, call.axes[0]), log_sums, peaks)
     return hand_over(result, call.query, call.inputs)

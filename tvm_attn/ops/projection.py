@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import Ints, Tokens, operand, run_rows
 from tvm_attn.ops.checks import INDICES
+from tvm_attn.ops.memory import dense_rows
+from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES
 
@@ -35,7 +37,7 @@ class Projection:
         for n, (label, tensor) in enumerate(((scale_name, scale), (bias_name, bias))):
             if tensor is not None:
                 view = checks.tensor(label, tensor, FLOAT_DTYPES, "one for each channel", *channels)
-                inputs[label], self.views[n] = view, view.with_dense_rows()
+                inputs[label], self.views[n] = view, dense_rows(view)
         if is_integer:
             checks.scale_values(scale_name, inputs[scale_name])
 
@@ -65,7 +67,7 @@ class Rotary:
         cos = inputs["cos"] = checks.tensor("cos", tables[0], FLOAT_DTYPES, axes, None, None)
         sin = inputs["sin"] = checks.tensor("sin", tables[1], FLOAT_DTYPES, axes, *cos.shape)
         self.tables, self.max_positions = (
-            (cos.with_dense_rows(), sin.with_dense_rows()),
+            (dense_rows(cos), dense_rows(sin)),
             cos.shape[0],
         )
         self.name, self.positions, self.parts = "lengths", counted, 1
@@ -114,6 +116,7 @@ class Rotary:
 
 
 def finish_heads(
+    device: Device | None,
     tokens: Tokens,
     x: Ints,
     out: Ints,
@@ -129,6 +132,6 @@ def finish_heads(
     for view in projection.views if projection else (None, None):
         values += operand(view.from_index(0, heads.start) if view and heads.start else view, 1)
     values += (*operand(active, 1), *rotary.values, tokens.batch, len(heads), rotated, tokens.width)
-    if not run_rows("rotary", real, tokens.count * len(heads) * tokens.width, values):
+    if not run_rows("rotary", real, device, tokens.count * len(heads) * tokens.width, values):
         tokens.explain()
         rotary.explain(active)

@@ -11,6 +11,7 @@ from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import as_rows, operand, run_rows
 from tvm_attn.ops.call import strided_call
 from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.memory import device_of
 from tvm_attn.ops.results import finish, hand_over, make_output
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, real_of
@@ -123,6 +124,6 @@ def _convert(source: View, quant: Quant, dtype: str) -> Tensor:
         rows, target = (as_rows(x if x.shape else x.with_axis(0)) for x in (source, result))
         real = real_of(source.dtype if dtype == "uint8" else dtype)
         values = (*operand(rows, 1), *operand(target, 1), *target.shape, quant[1], quant[0])
-        if not run_rows("convert", real, math.prod(target.shape), values):
+        if not run_rows("convert", real, device_of({"x": source}), math.prod(target.shape), values):
             raise ValueError("x: got NaN, expected numbers: uint8 has no NaN")
     return hand_over(result, source, {})

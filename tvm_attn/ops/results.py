@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tvm_attn.ops import checks
+from tvm_attn.ops.memory import copy_into, has_dense_rows
+from tvm_attn.runtime.cuda_tensors import ForeignView
 from tvm_attn.runtime.tensors import DLPackView, NumpyView, View
 
 Inputs = Mapping[str, View]
@@ -24,9 +26,9 @@ def make_output(
         result = model.empty(shape, dtype)
         return result, result
     result = checks.out(out, shape, dtype, inputs)
-    is_direct = result.strides[-1] == 1 and result.is_original()
+    is_direct = has_dense_rows(result) and result.is_original()
     if as_one_block:
-        is_direct = is_direct and result.numpy().flags.c_contiguous
+        is_direct = is_direct and result.is_dense()
     return result, result if is_direct else model.empty(shape, dtype)
 
 
@@ -39,15 +41,17 @@ def finish(out: Any, result: View, written: View, model: View, inputs: Inputs) -
 
 def write_back(original: View, written: View) -> None:
     if written is not original or not original.is_original():
-        original.numpy()[...] = View.numpy(written)  # the memory that the kernel saw
+        copy_into(original, written)
     original.mark_written()
 
 
 def hand_over(result: View, model: View, inputs: Inputs) -> Any:
     if type(result) is NumpyView:
         return result.tensor
-    if isinstance(model, DLPackView):
+    if isinstance(model, DLPackView | ForeignView):
         return model.export(result)
+    if type(result) is View:  # for an operator that is made of others
+        return result
     tracked = [view.tensor for view in inputs.values() if view.tracks_gradient()]
     if tracked:
         from tvm_attn.runtime.torch_tensors import RefuseGradient

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import Tokens, operand
@@ -13,9 +12,9 @@ from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.decode import Decoding
 from tvm_attn.ops.forward import Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.ops.memory import clear, dense_rows
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
 from tvm_attn.ops.results import finish, hand_over, make_output
-from tvm_attn.runtime.tensors import NumpyView
 
 
 def decode_step(
@@ -84,16 +83,26 @@ def decode_step(
     lse = fused.empty((batch, heads), call.real) if checks.flag("return_lse", return_lse) else None
     result, written = make_output(out, fused, (batch, heads, width), dtype, inputs)
 
-    ready = fused.with_dense_rows().with_axis(2)
+    if device := call.device:  # its three kernels share a status, so that a refusal stops the rest
+        call.device = device = replace(device, status=clear(device.empty((1,), "int64")))
+    ready = dense_rows(fused).with_axis(2)
     tokens = Tokens("qkv", ready, "bhld")
     if any(projection.views) or rotary.parts:
-        raw, ready = ready, NumpyView(np.empty(ready.shape, call.real))
+        raw, ready = ready, ready.empty(ready.shape, call.real)
         operands, chosen = (operand(raw, 3), operand(ready, 3)), inputs.get("active")
         rotated = heads + kv_heads
         finish_heads(
-            tokens, *operands, call.real, projection, rotary, range(all_heads), rotated, chosen
+            device,
+            tokens,
+            *operands,
+            call.real,
+            projection,
+            rotary,
+            range(all_heads),
+            rotated,
+            chosen,
         )
-    cache.append(tokens, ready.from_index(1, heads), ready.from_index(1, heads + kv_heads))
+    cache.append(device, tokens, ready.from_index(1, heads), ready.from_index(1, heads + kv_heads))
     call.run(ready, written.with_axis(2), lse)
     output = finish(out, result, written, fused, inputs)
     return (output, hand_over(lse, fused, inputs)) if lse else output

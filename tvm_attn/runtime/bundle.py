@@ -12,8 +12,9 @@ from typing import Any
 
 from tvm_attn import parameters
 from tvm_attn.parameters import PARAMETERS
+from tvm_attn.runtime.device import DeviceKernel
 from tvm_attn.runtime.library import Kernel, Launcher
-from tvm_attn.spec import TIERS, KernelSpec
+from tvm_attn.spec import CUDA_TARGETS, TARGETS, TIERS, KernelSpec
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -34,7 +35,11 @@ class Entry:
 
 def calling_convention() -> dict[str, Any]:
     """As the manifest holds it. A release that changes it has to go on calling the older ones."""
-    lists = {"common": parameters.COMMON_PARAMETERS, **PARAMETERS}
+    lists = {
+        "common": parameters.COMMON_PARAMETERS,
+        "cuda": parameters.CUDA_PARAMETERS,
+        **PARAMETERS,
+    }
     return {
         "revision": parameters.REVISION,
         "entry": parameters.ENTRY_SYMBOL,
@@ -79,7 +84,10 @@ class Bundle:
             except (TypeError, ValueError):
                 raise self._error(f"it has the unknown kernel {one['file']}: {made_by}") from None
             self.entries[spec] = Entry(one["file"], one["size"], one["sha256"])
-        for op in {"common", *(spec.op for spec in self.entries)}:
+        for op in {
+            "common",
+            *(x for spec in self.entries for x in (spec.op, *["cuda"] * spec.is_cuda)),
+        }:
             if ours["parameters"].get(op) != theirs["parameters"][op]:
                 raise self._error(f"its kernels take other parameters ({op}) than this release's")
 
@@ -104,10 +112,10 @@ class Bundle:
         return path
 
     def tiers(self) -> list[str]:
-        return [tier for tier in TIERS if any(spec.target == tier for spec in self.entries)]
+        return [tier for tier in TARGETS if any(spec.target == tier for spec in self.entries)]
 
     def require_tier(self, best: str) -> None:
-        if self.entries and not set(self.tiers()) & set(_up_to(best)):
+        if self.entries and not set(self.tiers()) & {*_up_to(best), *CUDA_TARGETS}:
             needs = f"its kernels need {' or '.join(self.tiers())}, and this CPU's tier is {best}"
             raise self._error(f"{needs}; build it with --target {best} or --target x86")
 
@@ -116,8 +124,10 @@ class Bundle:
         candidates = (replace(spec, target=x).on_lowest_tier() for x in reversed(_up_to(best)))
         return next(filter(self.entries.__contains__, candidates), None)
 
-    def kernel(self, spec: KernelSpec) -> Kernel:
+    def kernel(self, spec: KernelSpec) -> Kernel | DeviceKernel:
         try:
+            if spec.is_cuda:
+                return DeviceKernel(self.verified(self.entries[spec]), spec.op)
             return Kernel(self.verified(self.entries[spec]), PARAMETERS[spec.op], self._launcher)
         except OSError as error:
             raise self._error(f"{error}; build it on a system no newer than this one") from None
@@ -131,4 +141,5 @@ class Bundle:
 
 
 def _up_to(best: str) -> list[str]:
-    return list(TIERS)[: list(TIERS).index(best) + 1]
+    targets = list(TIERS if best in TIERS else CUDA_TARGETS)
+    return targets[: targets.index(best) + 1]

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-_CPU = 1
+_CPU, CUDA = 1, 2
 _UINT, _BFLOAT = 1, 4
-_DTYPE_CODE_OFFSET = 20  # in a DLTensor
+_DEVICE_OFFSET, _DTYPE_CODE_OFFSET = 8, 20  # in a DLTensor
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 _ALIGNMENT = 64  # TVM and JAX refuse or copy tensors that have less
 
@@ -24,19 +24,30 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class _Relabelled:
-    """Exports `tensor`, with the dtype code `old` replaced by `new`."""
+    """Exports `tensor` as being on `device`, with the dtype code `old` replaced by `new`."""
 
-    def __init__(self, tensor: Any, old: int, new: int) -> None:
-        self.tensor, self.old, self.new = tensor, old, new
+    def __init__(
+        self,
+        tensor: Any,
+        old: int,
+        new: int,
+        device: tuple[int, int] = (_CPU, 0),
+        stream: int | None = None,
+    ) -> None:
+        self.tensor, self.old, self.new, self.device, self.stream = tensor, old, new, device, stream
         self.changed = False
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CPU, 0
+        return self.device
 
     def __dlpack__(self, **options: Any) -> Any:
-        capsule = self.tensor.__dlpack__(**options)
+        options = {name: x for name, x in options.items() if name not in ("stream", "dl_device")}
+        capsule = self.tensor.__dlpack__(
+            **options, **{"stream": self.stream} if self.stream else {}
+        )
         name = _capsule_name(capsule)
         tensor = _capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name]
+        (ctypes.c_int32 * 2).from_address(tensor + _DEVICE_OFFSET)[:] = self.device
         code = ctypes.c_uint8.from_address(tensor + _DTYPE_CODE_OFFSET)
         if code.value == self.old:
             code.value, self.changed = self.new, True
@@ -46,8 +57,15 @@ class _Relabelled:
 def to_numpy(name: str, tensor: Any) -> np.ndarray:
     device = int(tensor.__dlpack_device__()[0])
     if device != _CPU:
-        raise ValueError(f"{name}: got a tensor on DLPack device type {device}, expected the CPU")
-    source = _Relabelled(tensor, _BFLOAT, _UINT)
+        raise ValueError(
+            f"{name}: got a tensor on DLPack device type {device}, expected the CPU or CUDA"
+        )
+    return addresses_of(name, tensor)
+
+
+def addresses_of(name: str, tensor: Any, stream: int | None = None) -> np.ndarray:
+    """An array at the tensor's addresses, even on a GPU, where `stream` will wait for it."""
+    source = _Relabelled(tensor, _BFLOAT, _UINT, stream=stream)
     try:
         array = np.from_dlpack(source)
     except (BufferError, RuntimeError) as error:
@@ -66,16 +84,23 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def export_like(model: Any, array: np.ndarray) -> Any:
-    """`array` as a tensor of `model`'s library, or as it is if that has no `from_dlpack`."""
-    if hasattr(model, "__array_namespace__"):
-        libraries = [model.__array_namespace__()]
-    else:
-        path = type(model).__module__.split(".")
-        libraries = [sys.modules.get(".".join(path[:n])) for n in range(len(path), 0, -1)]
-    for library in libraries:
+def libraries_of(tensor: Any) -> list[Any]:
+    """The modules that may hold its functions, the likeliest first."""
+    if hasattr(tensor, "__array_namespace__"):
+        return [tensor.__array_namespace__()]
+    path = type(tensor).__module__.split(".")
+    return [sys.modules.get(".".join(path[:n])) for n in range(len(path), 0, -1)]
+
+
+def export_like(model: Any, array: np.ndarray, device: tuple[int, int] = (_CPU, 0)) -> Any:
+    """`array` as a tensor of `model`'s library. If that has no `from_dlpack`, it stays an array, or
+    on a GPU a bare DLPack tensor."""
+    exported: Any = array
+    if array.dtype.name == "bfloat16":
+        exported = _Relabelled(array.view(np.uint16), _UINT, _BFLOAT, device)
+    elif device[0] != _CPU:
+        exported = _Relabelled(array, _UINT, _UINT, device)
+    for library in libraries_of(model):
         if hasattr(library, "from_dlpack"):
-            if array.dtype.name == "bfloat16":
-                return library.from_dlpack(_Relabelled(array.view(np.uint16), _UINT, _BFLOAT))
-            return library.from_dlpack(array)
-    return array
+            return library.from_dlpack(exported)
+    return array if device[0] == _CPU else exported

@@ -18,7 +18,7 @@ from tvm_attn.runtime.threads import shared_team
 LAUNCHER_SOURCE = Path(__file__).with_name("launcher.c")
 LAUNCHER_OPTIONS = ("-std=gnu11", "-pthread")
 FFI_TYPES = {"int64": 1, "float64": 3, "pointer": 4}
-_FORMATS = {"int64": "q", "float64": "d", "pointer": "Q"}
+FORMATS = {"int64": "q", "float64": "d", "pointer": "Q"}
 _OUT_OF_MEMORY = -1
 
 
@@ -48,7 +48,7 @@ class Kernel:
         # The two halves of the launcher's `Call`.
         entry, table = _address(library[ENTRY_SYMBOL]), ctypes.addressof(self._types)
         self._head = struct.pack("QQqq", entry, table, len(types), self.scratch_bytes)
-        self._pack = struct.Struct("Qq" + "".join(_FORMATS[kind] for _, kind in parameters)).pack
+        self._pack = struct.Struct("Qq" + "".join(FORMATS[kind] for _, kind in parameters)).pack
         self._call = launcher.call
 
     def __call__(self, threads: int, values: Sequence[float]) -> int:

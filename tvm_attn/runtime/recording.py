@@ -15,7 +15,7 @@ FORMAT = 1
 _SIZES = ("batch", "heads", "kv_heads", "queries", "keys")
 _MOST_SHAPES = 64  # for a kernel
 
-Run = Callable[[int, Sequence[float]], int]
+Run = Callable[[Any, Sequence[float]], int]  # on so many threads, or on a device
 
 
 class Shape(NamedTuple):
@@ -48,7 +48,7 @@ def recorded(kernel: Run, spec: KernelSpec, path: Path) -> Run:
                     f"TVM_ATTN_RECORD: cannot write {path}: {error.strerror}"
                 ) from None
 
-    def run(threads: int, values: Sequence[float]) -> int:
+    def run(threads: Any, values: Sequence[float]) -> int:
         note(_shape_of(spec, dict(zip(names, values, strict=True))))
         return kernel(threads, values)
 
@@ -61,7 +61,8 @@ def _shape_of(spec: KernelSpec, values: dict[str, Any]) -> Shape:
     batch, heads, kv_heads, queries, keys = (values[name] for name in _SIZES)
     if spec.is_packed:
         queries, keys = (-(-count // max(batch, 1)) for count in (queries, keys))
-    if spec.family == "decode":  # whose `keys` is the cache's capacity
+    # `keys` is a cache's capacity. The lengths on a GPU cannot be read without waiting.
+    if spec.family == "decode" and not spec.is_cuda:
         kind = ctypes.c_int32 if values["lengths_type"] == TYPE_CODES["int32"] else ctypes.c_int64
         step = values["lengths_stride0"] * ctypes.sizeof(kind)
         lengths = (kind.from_address(values["lengths"] + b * step).value for b in range(batch))

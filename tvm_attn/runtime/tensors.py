@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import sys
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tvm_attn.runtime import dlpack
+
+if TYPE_CHECKING:
+    from tvm_attn.runtime.device import Device
+
+Ints = tuple[int, ...]
 
 _OVERLAP_EFFORT: Any = 100_000  # steps that NumPy may take to tell interleaved tensors apart
 # An array's address is the first field of its C struct. `array.ctypes.data` takes a microsecond.
@@ -20,19 +26,44 @@ _DATA_FIELD, _pointer_at = object.__basicsize__, ctypes.c_size_t.from_address
 class View:
     """A tensor's memory. `tensor` is what the caller sees, and keeps the memory alive."""
 
-    __slots__ = ("dtype", "pointer", "shape", "strides", "tensor")
+    __slots__ = ("device", "dtype", "pointer", "shape", "strides", "tensor")
+    device: Device | None  # None for the CPU
     dtype: str
     pointer: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements
+    shape: Ints
+    strides: Ints  # in elements
     tensor: Any
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
+    @staticmethod
+    def of(
+        owner: Any, pointer: int, shape: Ints, strides: Ints, dtype: str, device: Device | None
+    ) -> View:
+        view = View()
+        view.tensor, view.pointer, view.dtype, view.device = owner, pointer, dtype, device
+        view.set_axes(shape, strides)
+        return view
+
+    def set_axes(self, shape: Ints, strides: Ints) -> None:
+        """On a GPU, a stride that is never taken must not spoil the alignment."""
+        self.shape, self.strides = shape, _taken(shape, strides) if self.device else strides
+
+    def empty(self, shape: Ints, dtype: str) -> View:
         """A new, dense tensor of the same kind."""
+        if self.device:
+            return self.device.empty(shape, dtype)
         return NumpyView(np.empty(shape, numpy_dtype(dtype)))
 
     def numpy(self) -> np.ndarray:
-        """The same memory as an array, valid for as long as this view lives."""
+        """The same memory as an array. From a GPU it is a read-only copy, which has to wait."""
+        if not self.device or 0 in self.shape:
+            return self.addresses()
+        (start, stop), dtype = self.span(), numpy_dtype(self.dtype)
+        strides = [stride * dtype.itemsize for stride in self.strides]
+        copy = self.device.download(start, stop - start)
+        return np.ndarray(self.shape, dtype, copy, self.pointer - start, strides)
+
+    def addresses(self) -> np.ndarray:
+        """An array at the addresses that a kernel gets. If they are a GPU's, never read it."""
         dtype = numpy_dtype(self.dtype)
         if 0 in self.shape:
             return np.empty(self.shape, dtype)
@@ -43,35 +74,47 @@ class View:
             "strides": tuple(stride * dtype.itemsize for stride in self.strides),
             "typestr": f"u{dtype.itemsize}",
         }
-        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).view(dtype)
 
     def distinct_bits(self) -> np.ndarray:
         """The elements as integers, less those that broadcasting repeats."""
         values = self.numpy()[(..., *(slice(None if step else 1) for step in self.strides))]
         return values.view(f"i{values.itemsize}")
 
-    def with_dense_rows(self) -> View:
-        """This view, or a copy if its last axis is not dense."""
-        if self.strides[-1] == 1 or self.shape[-1] == 1:
-            return self
-        return NumpyView(np.ascontiguousarray(self.numpy()))
+    def version(self) -> object:
+        """What changes whenever the elements do, or None if the tensor's library cannot tell."""
+        return None
+
+    def is_dense(self) -> bool:
+        return 0 in self.shape or _taken(self.shape, self.strides) == dense_strides(self.shape)
+
+    def can_reshape(self, shape: Ints) -> bool:
+        return _reshaped(self.shape, self.strides, shape) is not None
+
+    def reshape(self, shape: Ints) -> View:
+        strides = _reshaped(self.shape, self.strides, shape)
+        assert strides is not None
+        return self.part(shape, strides)
+
+    def swapaxes(self, first: int, second: int) -> View:
+        shape, strides = [*self.shape], [*self.strides]
+        for values in (shape, strides):
+            values[first], values[second] = values[second], values[first]
+        return self.part((*shape,), (*strides,))
 
     def with_axis(self, axis: int) -> View:
         """The same memory, with a new axis of size 1."""
         shape, strides = self.shape, self.strides
-        return self._part(
-            0, (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:])
-        )
+        return self.part((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
 
     def from_index(self, axis: int, start: int) -> View:
         shape = (*self.shape[:axis], self.shape[axis] - start, *self.shape[axis + 1 :])
-        return self._part(start * self.strides[axis], shape, self.strides)
+        return self.part(shape, self.strides, start * self.strides[axis])
 
-    def _part(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
-        part = View()
-        part.tensor, part.dtype, part.shape, part.strides = self, self.dtype, shape, strides
-        part.pointer = self.pointer + offset * numpy_dtype(self.dtype).itemsize
-        return part
+    def part(self, shape: Ints, strides: Ints, offset: int = 0) -> View:
+        """Some of the same memory, which no framework watches."""
+        pointer = self.pointer + offset * numpy_dtype(self.dtype).itemsize
+        return View.of(self, pointer, shape, strides, self.dtype, self.device)
 
     def span(self) -> tuple[int, int]:
         """The addresses between which all elements lie."""
@@ -106,7 +149,7 @@ class NumpyView(View):
             self.described = array = np.array(array, order="C")
             _, self.strides, _ = _in_elements(array.dtype, array.strides)
         self.pointer = _pointer_at(id(array) + _DATA_FIELD).value
-        self.shape = array.shape
+        self.shape, self.device = array.shape, None
 
     def numpy(self) -> np.ndarray:
         return self.array
@@ -140,7 +183,14 @@ def describe(name: str, tensor: Any) -> View:
         return NumpyView(tensor)
     if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
         return _torch_view()(name, tensor)
+    if isinstance(tensor, View):
+        return tensor
     if hasattr(tensor, "__dlpack__"):
+        kind, index = tensor.__dlpack_device__()
+        if kind == dlpack.CUDA:
+            from tvm_attn.runtime.cuda_tensors import ForeignView
+
+            return ForeignView(name, tensor, int(index))
         return DLPackView(tensor, dlpack.to_numpy(name, tensor))
     raise TypeError(
         f"{name}: got {type(tensor).__name__}, expected a NumPy array, a torch tensor "
@@ -160,6 +210,38 @@ def _in_elements(dtype: np.dtype, strides: tuple[int, ...]) -> tuple[str, tuple[
     """The dtype's name, the strides in elements, and whether those are exact."""
     name, size = dtype.name if dtype.isnative else f"byte-swapped {dtype.name}", dtype.itemsize or 1
     return name, tuple(n // size for n in strides), not any(n % size for n in strides)
+
+
+@functools.lru_cache
+def _taken(shape: Ints, strides: Ints) -> Ints:
+    """An axis of size 1 gets the stride 0, or 1 if it is the last."""
+    axes = enumerate(zip(shape, strides, strict=True), 1)
+    return tuple(stride if size != 1 else int(n == len(shape)) for n, (size, stride) in axes)
+
+
+@functools.lru_cache
+def dense_strides(shape: Ints) -> Ints:
+    return _taken(shape, tuple(math.prod(shape[n + 1 :]) for n in range(len(shape))))
+
+
+@functools.lru_cache
+def _reshaped(shape: Ints, strides: Ints, new_shape: Ints) -> Ints | None:
+    if 0 in shape:
+        return dense_strides(new_shape)
+    runs: list[tuple[int, int]] = []  # the size and stride of axes that step as one
+    for size, stride in zip(shape, strides, strict=True):
+        if size != 1:
+            runs.append(
+                (size * (runs.pop()[0] if runs and runs[-1][1] == size * stride else 1), stride)
+            )
+    found = []
+    for size in reversed(new_shape):
+        left, stride = runs.pop() if size != 1 else (1, 0)
+        if left % size:
+            return None
+        found.append(stride)
+        runs += [(left // size, stride * size)] * (left > size)
+    return _taken(new_shape, tuple(reversed(found)))
 
 
 @functools.lru_cache
@@ -190,7 +272,8 @@ def overlap(first: View, second: View) -> bool:
     ):
         return False
     try:
-        return bool(np.shares_memory(first.numpy(), second.numpy(), max_work=_OVERLAP_EFFORT))
+        arrays = [x.addresses() if x.device else x.numpy() for x in (first, second)]
+        return bool(np.shares_memory(*arrays, max_work=_OVERLAP_EFFORT))
     except np.exceptions.TooHardError:
         return True
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from tvm_attn.runtime import driver
+from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View
 
 NO_GRADIENT = (
@@ -23,8 +26,7 @@ class TorchView(View):
     __slots__ = ("described",)
 
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
-        if not tensor.is_cpu:
-            raise ValueError(f"{name}: got a tensor on {tensor.device}, expected one on the CPU")
+        self.device = device_of(name, tensor)
         if _is_jit_tracing() or (_dispatch_modes() and torch._C._get_dispatch_mode(_PROXY_MODE)):
             raise TypeError(
                 f"{name}: got a tensor that is being traced, which would miss this call; "
@@ -42,15 +44,19 @@ class TorchView(View):
             kind = type(tensor).__name__
             raise TypeError(f"{name}: got a {kind} with no memory, expected a plain strided tensor")
         self.dtype = _NAMES[tensor.dtype]
+        if self.device:
+            self.set_axes(self.shape, self.strides)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> View:
-        view = TorchView.__new__(TorchView)  # a new tensor needs none of the checks
-        view.tensor = view.described = new = torch.empty(
-            *shape or [()], dtype=_DTYPES[dtype], device=_CPU
+        return _allocate(self.tensor.device if self.device else _CPU, self.device, shape, dtype)
+
+    def version(self) -> object:
+        tensor = self.tensor
+        return (
+            None
+            if tensor.is_inference()
+            else (self.pointer, self.shape, self.strides, tensor._version)
         )
-        view.pointer, view.shape, view.strides = new.data_ptr(), shape, new.stride()
-        view.dtype = dtype
-        return view
 
     def is_writable(self) -> bool:
         return self.is_original()
@@ -64,13 +70,43 @@ class TorchView(View):
         return forward_ad._current_level >= 0 and forward_ad.unpack_dual(self.tensor)[1] is not None
 
     def draw_seed(self) -> int:
-        return int(torch.randint(2**62, ()))
+        return int(torch.randint(2**62, (), device=_CPU))
 
     def mark_written(self) -> None:
         torch.autograd.graph.increment_version(self.tensor)
 
 
 _CPU = torch.device("cpu")
+
+
+def device_of(name: str, tensor: torch.Tensor) -> Device | None:
+    """With the stream that is current on the tensor's GPU."""
+    if tensor.is_cpu:
+        return None
+    if not tensor.is_cuda or torch.version.hip:
+        raise ValueError(
+            f"{name}: got a tensor on {tensor.device}, expected one on the CPU or CUDA"
+        )
+    place = tensor.device
+    return on_stream(place, place.index, torch.cuda.current_stream(place).cuda_stream)
+
+
+@functools.lru_cache
+def on_stream(place: torch.device, index: int, stream: int) -> Device:
+    """PyTorch's allocator knows the stream's order, and a graph that is being captured."""
+    return Device(driver.gpu(index), stream, functools.partial(_allocate, place))
+
+
+def _allocate(
+    place: torch.device, device: Device | None, shape: tuple[int, ...], dtype: str
+) -> View:
+    view = TorchView.__new__(TorchView)  # a new tensor needs none of the checks
+    view.tensor = view.described = new = torch.empty(
+        *shape or [()], dtype=_DTYPES[dtype], device=place
+    )
+    view.pointer, view.dtype, view.device = new.data_ptr(), dtype, device
+    view.set_axes(shape, new.stride())
+    return view
 
 
 class RefuseGradient(torch.autograd.Function):

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tvm_attn.runtime.tensors import NumpyView, View
+from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import Instruction, Program
 from tvm_attn.tracing import graph, values
 from tvm_attn.tracing.graph import Node, TraceError
 
 _POSITIONS = [values.Traced(Node(name, "int")) for name in "bhij"]
 _SCORE = values.Traced(Node("score", "float"))
-_NOTHING = NumpyView(np.zeros(1))  # what a table with no elements reads, before it is refused
+CAPTURED = "'s tensor "  # in the name of a mod's input
 
 
 class ModIndexError(ValueError, IndexError):
@@ -29,25 +29,32 @@ class Mod:
     def __init__(self, name: str, program: Program, captures: list[Any]) -> None:
         self.name, self.program, self.captures = name, program, captures
         self.tables = [x for x in captures if isinstance(x, View)]
+
+    def words(self, tables: list[View]) -> np.ndarray:
+        """The captures as a kernel reads them, with these in the place of the mod's own tables."""
         words: list[float] = []
-        for x in captures:
-            words += _describe(x) if isinstance(x, View) else (x,)
+        others = iter(tables)
+        for x in self.captures:
+            if isinstance(x, View):
+                table = next(others)
+                words += (
+                    table.pointer,
+                    *x.shape,
+                    *(table.strides if 0 not in x.shape else x.strides),
+                )
+            else:
+                words.append(x)
         form = "".join("d" if type(x) is float else "q" for x in words)
-        self.words = NumpyView(np.frombuffer(struct.pack(form + "x", *words), np.uint8))
+        return np.frombuffer(struct.pack(form + "x", *words), np.uint8)
 
     def inputs(self) -> dict[str, View]:
-        return {f"{self.name}'s tensor {n + 1}": x for n, x in enumerate(self.tables)}
+        return {f"{self.name}{CAPTURED}{n + 1}": x for n, x in enumerate(self.tables)}
 
     def possible_faults(self) -> list[str]:
         shapes = ", ".join(dict.fromkeys(str(table.shape) for table in self.tables if table.shape))
         faults = [f"an index outside a captured tensor, of shape {shapes}"] * bool(shapes)
         divides = any(x.op in ("floordiv", "mod") and x.kind == "int" for x in self.program)
         return faults + ["an integer division by zero"] * divides
-
-
-def _describe(table: View) -> list[int]:
-    pointer = (_NOTHING if 0 in table.shape else table).pointer
-    return [pointer, *table.shape, *table.strides]
 
 
 def trace(name: str, function: Any, real: str, is_torch: bool) -> Mod:

@@ -62,7 +62,11 @@ def _apply(
     left, right = (None if x is None else min(int(x), 2**62) for x in window or (None, None))
     key = None
     if dropout_p := checks.dropout(dropout_p, seed):
-        key = torch.randint(2**62, ()) if seed is None else torch.tensor(checks.seed(seed))
+        key = (
+            torch.randint(2**62, (), device="cpu")
+            if seed is None
+            else torch.tensor(checks.seed(seed), device="cpu")
+        )
     band = bool(causal), left, right, align
     results = _forward(*tensors, key, *band, *numbers, dropout_p, layout, quantize)
     return common.joined(results, checks.flag("return_lse", return_lse))
@@ -120,10 +124,14 @@ def _backward(*all_arguments: Any) -> list[Tensor]:
     if delta:
         shares = (sinks.to(peak.dtype)[:, None] - peak - log_sum).exp()
         terms = shares.masked_fill(log_sum == -math.inf, 0) * delta.tensor
-        # In NumPy, whose order of summing does not depend on the threads.
-        total = terms.movedim(-2, 0).flatten(1).contiguous().numpy().sum(1, dtype="float64")
-        gradients.append(torch.from_numpy(-total).to(sinks.dtype))
+        gradients.append(-_sum_rows(terms.movedim(-2, 0).flatten(1)).to(sinks.dtype))
     return gradients
+
+
+def _sum_rows(terms: Tensor) -> Tensor:
+    if terms.is_cpu:  # NumPy's order of summing does not depend on the threads
+        return torch.from_numpy(terms.contiguous().numpy().sum(1, dtype="float64"))
+    return terms.sum(1, dtype=torch.float64)
 
 
 @_backward.register_fake

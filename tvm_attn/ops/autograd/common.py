@@ -19,6 +19,8 @@ def as_tensor(name: str, value: Any) -> Any:
     if value is None or isinstance(value, Tensor):
         return value
     view = describe(name, value)
+    if view.device:
+        return torch.from_dlpack(value)
     return (
         torch.from_numpy(view.distinct_bits().copy())
         .view(getattr(torch, view.dtype))
@@ -28,8 +30,9 @@ def as_tensor(name: str, value: Any) -> Any:
 
 def in_one_dtype(*tensors: Any) -> Any:
     """Under autocast, those of different dtypes take its dtype."""
-    if torch.is_autocast_enabled("cpu") and len({getattr(x, "dtype", None) for x in tensors}) > 1:
-        dtype = torch.get_autocast_dtype("cpu")
+    kind = "cuda" if tensors[0].is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and len({getattr(x, "dtype", None) for x in tensors}) > 1:
+        dtype = torch.get_autocast_dtype(kind)
         return [x.to(dtype) if isinstance(x, Tensor) else x for x in tensors]
     return tensors
 

@@ -95,7 +95,7 @@ def _flex_backward(
     found = backward.ask_for_tables(wanted) if wanted else {}
     backward.run()
     gradients = [x.tensor for x in backward.gradients]
-    return gradients + [found[n].tensor.to(tables[n].dtype) for n in wanted]
+    return gradients + [found[n].tensor.to(tables[n]) for n in wanted]
 
 
 @_flex_backward.register_fake

@@ -52,6 +52,8 @@ def problems(spec: KernelSpec, threads: int, shapes: Sequence[Shape]) -> list[Pr
         checked = Shape(2, 6, 2, 203, 531, True)
         usual = [Shape(6 * more, 8, 8, 160, 160), Shape(more, 6, 6, 448, 448)]
         usual += [Shape(more, 2, 1, 1400, 1400, True), Shape(more, 8, 8, 32, 1000)]
+        if spec.is_cuda:
+            usual = [Shape(8, 16, 16, 1000, 1000), Shape(1, 24, 6, 6000, 6000, True)]
     make = {"quantized": _quantized, "backward": _backward}.get(spec.family, _attention)
     return [make(spec, *_bounded(shape, spec)) for shape in (checked, *(shapes or usual))]
 
@@ -124,7 +126,15 @@ def _backward(
 
 
 def _sizes(B: int, H: int, Hkv: int, L: int, S: int, causal: bool) -> dict[str, int]:
-    sizes = {"batch": B, "heads": H, "kv_heads": Hkv, "queries": L, "keys": S, "page_size": S}
+    sizes = {
+        "batch": B,
+        "heads": H,
+        "kv_heads": Hkv,
+        "queries": L,
+        "keys": S,
+        "page_size": S,
+        "pages": B,
+    }
     return sizes | {"left": UNBOUNDED, "right": 0 if causal else UNBOUNDED, "bottom_right": 1}
 
 

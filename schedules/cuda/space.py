@@ -1,0 +1,155 @@
+"""The decisions of each CUDA schedule. The defaults follow from the sizes of registers and shared
+memory, and not from a measurement."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Self
+
+from tvm_attn.schedules.decisions import Candidates, Decisions
+from tvm_attn.spec import KernelSpec
+
+# For a block. The first is what every GPU from sm80 on has.
+SHARED_BYTES = {"cuda-sm80": 99 * 1024, "cuda-sm90": 227 * 1024}
+TILE_ALIGNMENT, PANEL = 1024, 64  # a swizzle's period, and the columns of one swizzled row
+MMA_ROWS, MANY_ROW_WARPS = 16, 4
+MOST_SUMS = 160  # of a thread's 255 registers. Addresses and operands take the rest
+_MOST_TENSOR_COLUMNS = 256
+
+
+def uses_tensor_cores(spec: KernelSpec) -> bool:
+    sizes = spec.head_dim, spec.value_dim
+    return (
+        spec.dtype in ("float16", "bfloat16")
+        and spec.family in ("forward", "backward", "decode")
+        and spec.op != "probabilities"
+        and all(size % 8 == 0 and size <= _MOST_TENSOR_COLUMNS for size in sizes)
+    )
+
+
+def uses_warpgroups(spec: KernelSpec) -> bool:
+    is_whole = spec.head_dim % PANEL == spec.value_dim % PANEL == 0
+    return (
+        (spec.target, spec.family) == ("cuda-sm90", "forward")
+        and is_whole
+        and uses_tensor_cores(spec)
+    )
+
+
+def _tiles_fit(spec: KernelSpec, key_rows: int, value_rows: int) -> bool:
+    panels = (-(-size // PANEL) for size in (spec.head_dim, spec.value_dim))
+    size = sum(rows * n * PANEL * 2 for rows, n in zip((key_rows, value_rows), panels, strict=True))
+    return size + 3 * TILE_ALIGNMENT <= SHARED_BYTES[spec.target]
+
+
+@dataclass(frozen=True)
+class TileDecisions(Decisions):
+    """Without tensor cores, the warps share 16 rows for each row tile, and there are no stages."""
+
+    warps: int
+    row_tiles: int  # of 16 rows, for each warp
+    key_tile: int
+    stages: int  # tiles that are in shared memory or on their way
+
+    @staticmethod
+    def candidates(tier: str) -> Candidates:
+        return {
+            "warps": (4, 8),
+            "row_tiles": (1, 2),
+            "key_tile": (16, 32, 64, 128),
+            "stages": (2, 3, 4),
+        }
+
+    @classmethod
+    def default(cls, spec: KernelSpec) -> Self:
+        width = max(spec.head_dim, spec.value_dim)
+        if not uses_tensor_cores(spec):
+            is_small = width <= (64 if spec.family == "backward" else 128)
+            return cls(8, 2, 32, 2) if is_small else cls(8, 1, 16, 2)
+        if uses_warpgroups(spec):
+            return cls(8, 1, 128 if width <= 128 else 64, 2)
+        if spec.family == "backward":
+            return cls(4, 1, 64 if width <= 64 else 32 if width <= 128 else 16, 2)
+        return (
+            cls(4, 2, 64, 2)
+            if width <= 64
+            else cls(8, 1, 64, 2)
+            if width <= 128
+            else cls(4, 1, 32, 2)
+        )
+
+    @property
+    def rows(self) -> int:
+        return self.warps * self.row_tiles * MMA_ROWS
+
+    def fits(self, spec: KernelSpec) -> bool:
+        if not super().fits(spec):
+            return False
+        if not uses_tensor_cores(spec):
+            return self.stages == 2 and self.key_tile <= 64
+        streamed, tile = self.stages * self.key_tile, self.key_tile
+        if spec.family == "backward":
+            sums, held = max(spec.head_dim, spec.value_dim) // 2 + tile, self.rows + streamed
+            return (
+                self.row_tiles == 1
+                and tile <= 64
+                and sums <= MOST_SUMS
+                and _tiles_fit(spec, held, held)
+            )
+        sums = self.row_tiles * (spec.value_dim + tile) // 2
+        is_possible = not uses_warpgroups(spec) or (self.row_tiles == 1 and tile >= 32)
+        return (
+            is_possible and sums <= MOST_SUMS and _tiles_fit(spec, self.rows + streamed, streamed)
+        )
+
+
+@dataclass(frozen=True)
+class SplitDecisions(Decisions):
+    partition: int  # the fewest keys in one
+    key_tile: int  # on tensor cores
+    stages: int  # tiles in flight, or without tensor cores the keys in flight for each thread
+    warps: int  # without tensor cores
+
+    @staticmethod
+    def candidates(tier: str) -> Candidates:
+        return {
+            "partition": (128, 256, 512, 1024),
+            "key_tile": (16, 32, 64),
+            "stages": (2, 3, 4),
+            "warps": (2, 4, 8),
+        }
+
+    @classmethod
+    def default(cls, spec: KernelSpec) -> Self:
+        width = max(spec.head_dim, spec.value_dim)
+        if uses_tensor_cores(spec):
+            return cls(256, 32 if width <= 128 else 16, 3, 4)
+        return cls(256, 16, 4 if width <= 256 else 2, 4)
+
+    def fits(self, spec: KernelSpec) -> bool:
+        if not uses_tensor_cores(spec):
+            return super().fits(spec) and self.key_tile == 16
+        streamed = self.stages * self.key_tile
+        is_held = _tiles_fit(spec, MANY_ROW_WARPS * MMA_ROWS + streamed, streamed)
+        return super().fits(spec) and self.warps == 4 and is_held
+
+
+@dataclass(frozen=True)
+class RowDecisions(Decisions):
+    task_elements: int
+    warps: int
+
+    @staticmethod
+    def candidates(tier: str) -> Candidates:
+        return {"task_elements": (64, 256, 1024, 4096), "warps": (1, 2, 4, 8)}
+
+    @classmethod
+    def default(cls, spec: KernelSpec) -> Self:
+        return cls(task_elements=64, warps=4)
+
+
+SPACES: dict[str, type[Decisions]] = {
+    **dict.fromkeys(("forward", "backward", "quantized", "dynamic"), TileDecisions),
+    "decode": SplitDecisions,
+    "rows": RowDecisions,
+}

@@ -1,0 +1,137 @@
+"""Which schedules a CUDA kernel's file holds, and how a call chooses among them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from tvm_attn.kernels import ir
+from tvm_attn.kernels.backward import backward as plain_backward
+from tvm_attn.kernels.call import Tiling
+from tvm_attn.kernels.dynamic import dynamic
+from tvm_attn.kernels.forward import forward as plain_forward
+from tvm_attn.kernels.ir import Expr
+from tvm_attn.kernels.linear import Part, linear
+from tvm_attn.kernels.partitions import SplitTiling
+from tvm_attn.kernels.quantized import quantized
+from tvm_attn.kernels.recompute import probabilities
+from tvm_attn.kernels.row_kernels import row_kernel
+from tvm_attn.kernels.rows import RowTiling
+from tvm_attn.parameters import TYPE_CODES
+from tvm_attn.schedules.cuda import copies, forward, hopper, split, streaming
+from tvm_attn.schedules.cuda.backward import backward
+from tvm_attn.schedules.cuda.space import (
+    MANY_ROW_WARPS,
+    MMA_ROWS,
+    RowDecisions,
+    SplitDecisions,
+    TileDecisions,
+    uses_tensor_cores,
+    uses_warpgroups,
+)
+from tvm_attn.schedules.cuda.sums import DOT_DEPTH
+from tvm_attn.schedules.cuda.threads import WARP
+from tvm_attn.schedules.decisions import Decisions
+from tvm_attn.spec import INTEGER_FAMILIES, KernelSpec
+
+_PLAIN = {
+    "forward": plain_forward,
+    "backward": plain_backward,
+    "quantized": quantized,
+    "dynamic": dynamic,
+}
+_MERGING_THREADS = 128
+_LINEAR_PART = Part(side=64, depth=32)
+
+
+class Variant(NamedTuple):
+    function: tirx.PrimFunc
+    threads: int  # of a block that shares one of its tasks
+    suits: Callable[[ir.Arguments], Expr] = lambda _: tirx.const(True, "bool")
+    resident: int = 2  # such blocks have to fit a multiprocessor's registers
+
+
+def variants(spec: KernelSpec, *decisions: Decisions) -> list[Variant]:
+    """A call takes the first that suits it. Each of `decisions` brings its family's."""
+    found: list[Variant] = []
+    for one in decisions:
+        match one:
+            case TileDecisions():
+                found.append(_tiled(spec, one))
+            case SplitDecisions():
+                found[:0] = _split(spec, one)
+            case RowDecisions() if spec.op in ("copy", "upload"):
+                found.append(Variant(ir.kernel(spec.op, getattr(copies, spec.op)), WARP))
+            case RowDecisions():
+                tiling = RowTiling(one.task_elements, heads=1)
+                found.append(Variant(row_kernel(spec, tiling), one.warps * WARP))
+    return found
+
+
+def _tiled(spec: KernelSpec, decisions: TileDecisions) -> Variant:
+    threads, keys = decisions.warps * WARP, decisions.key_tile
+    if uses_tensor_cores(spec):
+        if spec.score_mod or spec.mask_mod or spec.mask or spec.dropout or spec.softcap:
+            # These take registers too.
+            decisions = replace(
+                decisions, key_tile=max(keys // 2, 32 if uses_warpgroups(spec) else 16)
+            )
+        kernel = (
+            hopper.forward
+            if uses_warpgroups(spec)
+            else backward
+            if spec.family == "backward"
+            else forward.forward
+        )
+        return Variant(kernel(spec, decisions), threads)
+    if spec.op == "linear":
+        side = _LINEAR_PART.side
+        return Variant(linear(spec, Tiling(side, 1, side, key_group=side), _LINEAR_PART), threads)
+    # A step takes a whole tile, whose products all threads then share.
+    depth = DOT_DEPTH if spec.family in INTEGER_FAMILIES else 1
+    tiling = Tiling(
+        MMA_ROWS * decisions.row_tiles, 1, keys, keys, keys, head_multiple=depth, depth=depth
+    )
+    kernel = probabilities if spec.op == "probabilities" else _PLAIN[spec.family]
+    would_spill = spec.family in ("backward", "dynamic") or spec.score_mod or spec.mask_mod
+    return Variant(kernel(spec, tiling), threads, resident=1 if would_spill else 2)
+
+
+def _split(spec: KernelSpec, decisions: SplitDecisions) -> list[Variant]:
+    """From the fewest rows to the most. `attention` has its forward schedule for many."""
+
+    def streamed(rows: int, suits: Callable[[ir.Arguments], Expr]) -> Variant:
+        threads = decisions.warps * WARP
+        work = partial(streaming.stream, threads=threads, depth=decisions.stages)
+        return variant(rows, threads, work, suits)
+
+    def multiplied(warps: int) -> Variant:
+        tiles = TileDecisions(warps, 1, decisions.key_tile, decisions.stages)
+        work = partial(split.on_tensor_cores, decisions=tiles)
+        return variant(tiles.rows, warps * WARP, work, _splits)
+
+    def variant(rows: int, threads: int, work: Any, suits: Any) -> Variant:
+        tiling = SplitTiling(rows, rows, decisions.partition, decisions.key_tile)
+        return Variant(split.split(spec, tiling, threads, work), _MERGING_THREADS, suits)
+
+    most = streaming.most_rows(spec)
+    if not uses_tensor_cores(replace(spec, op="decode")):
+        return [streamed(1, partial(_has_rows, 1)), streamed(most, _splits)]
+    if spec.op != "decode":
+        return [multiplied(1)]
+    # Weights of 16 bits would move a result of 8 across a tie.
+    to_int8 = streamed(most, lambda args: args.out_type.equal(TYPE_CODES["int8"]))
+    few = multiplied(1)._replace(suits=partial(_has_rows, MMA_ROWS))
+    return [to_int8, few, multiplied(MANY_ROW_WARPS)]
+
+
+def _has_rows(most: int, args: ir.Arguments) -> Expr:
+    return args.queries * args.heads <= most * args.kv_heads
+
+
+def _splits(args: ir.Arguments) -> Expr:
+    return tirx.any(_has_rows(MMA_ROWS, args), getattr(args, "partition_size", ir.index(0)) > 0)

@@ -1,0 +1,183 @@
+// Stands in for libcuda.so.1, as one GPU of sm90.
+//
+// Stream 0 runs its work at once. Any other keeps it until something waits for that stream, so work
+// on the wrong one shows. Device memory lies between guard pages, and the host cannot read it.
+#include <dlfcn.h>
+#include <elf.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <utility>
+
+#include "instructions.h"
+
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_IMAGE = 200, NOT_FOUND = 500 };
+enum { LAUNCH_FAILED = 719, NOT_WHILE_CAPTURING = 900, PAGE = 4096 };
+
+using Work = std::vector<std::function<void()>>;
+struct Stream { Work work, graph; bool is_capturing = false; };
+struct Function { const Kernel *kernel; int most_shared_bytes = 48 * 1024; };
+struct Allocation { char *start; size_t size; };
+
+static std::recursive_mutex lock;
+static std::map<void *, Stream> streams;
+static std::map<char *, Allocation> allocations;
+static thread_local int contexts;
+static std::string last_failure;
+extern "C" { long emu_waits, emu_launches; }
+
+#define ENTER std::lock_guard guard(lock); if (!contexts) return INVALID_CONTEXT
+
+static void perform(const Work &work) {
+  for (auto &[_, one] : allocations) mprotect(one.start, one.size, PROT_READ | PROT_WRITE);
+  for (auto &step : work) step();
+  for (auto &[_, one] : allocations) mprotect(one.start, one.size, PROT_NONE);
+}
+
+static int enqueue(void *handle, std::function<void()> step) {
+  Stream &stream = streams[handle];
+  if (stream.is_capturing) stream.graph.push_back(step);
+  else if (handle) stream.work.push_back(step);
+  else perform({step});
+  return 0;
+}
+
+static int finish(Stream &stream) {
+  if (stream.is_capturing) return NOT_WHILE_CAPTURING;
+  perform(std::exchange(stream.work, {}));
+  if (failure.empty()) return 0;
+  last_failure = "the emulator found " + std::exchange(failure, "");
+  return LAUNCH_FAILED;
+}
+
+extern "C" {
+
+int cuInit(unsigned) { return !dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD); }
+int cuGetErrorString(int code, const char **text) {
+  *text = code == LAUNCH_FAILED ? last_failure.c_str() : "an error of the emulator's driver";
+  return 0;
+}
+int cuDeviceGetCount(int *count) { return *count = 1, 0; }
+int cuDeviceGet(int *device, int index) { return *device = index; }
+int cuDeviceGetName(char *name, int size, int) { return strncpy(name, "emulator", size), 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int) {
+  const std::map<int, int> values = {{16, 2}, {75, 9}, {76, 0}};  // multiprocessors, and the version
+  return values.count(attribute) ? *value = values.at(attribute), 0 : INVALID_VALUE;
+}
+int cuDevicePrimaryCtxRetain(void **context, int) { return *context = &lock, 0; }
+int cuCtxPushCurrent_v2(void *context) { return context == &lock ? contexts++, 0 : INVALID_CONTEXT; }
+int cuCtxPopCurrent_v2(void **context) { return *context = &lock, contexts-- ? 0 : INVALID_CONTEXT; }
+
+int cuStreamCreate(void **stream, unsigned) { ENTER; return streams[*stream = new char], 0; }
+int cuStreamSynchronize(void *stream) { ENTER; return emu_waits++, finish(streams[stream]); }
+int cuCtxSynchronize() {
+  ENTER;
+  emu_waits++;
+  for (auto &[_, stream] : streams)
+    if (int error = finish(stream)) return error;
+  return 0;
+}
+
+int cuStreamIsCapturing(void *stream, int *state) { ENTER; return *state = streams[stream].is_capturing, 0; }
+int cuStreamBeginCapture_v2(void *stream, int) { ENTER; return streams[stream].is_capturing = true, 0; }
+int cuStreamEndCapture(void *stream, Work **graph) {
+  ENTER;
+  *graph = new Work(std::exchange(streams[stream].graph, {}));
+  return streams[stream].is_capturing = false;
+}
+int cuGraphInstantiateWithFlags(Work **runnable, Work *graph, uint64_t) { return *runnable = graph, 0; }
+int cuGraphLaunch(Work *graph, void *stream) {
+  ENTER;
+  for (auto &step : *graph) enqueue(stream, step);
+  return 0;
+}
+
+int cuMemHostAlloc(void **memory, size_t size, unsigned) { ENTER; return *memory = memset(malloc(size), 0xFF, size), 0; }
+int cuMemHostGetDevicePointer_v2(void **pointer, void *memory, unsigned) { return *pointer = memory, 0; }
+
+int cuMemAllocAsync(char **pointer, size_t size, void *) {
+  ENTER;
+  const size_t room = (size + PAGE - 1) / PAGE * PAGE;
+  void *mapped = mmap(nullptr, room + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (!size || mapped == MAP_FAILED) return size ? OUT_OF_MEMORY : INVALID_VALUE;
+  char *start = (char *)mapped + PAGE;
+  if (room < 1 << 26) {
+    mprotect(start, room, PROT_READ | PROT_WRITE);
+    memset(start, 0xFF, room);
+    mprotect(start, room, PROT_NONE);
+  }
+  allocations[*pointer = start + (room - size) / 16 * 16] = {start, room};
+  return 0;
+}
+
+int cuMemFreeAsync(char *pointer, void *stream) {
+  ENTER;
+  if (streams[stream].is_capturing) return 0;  // it belongs to the graph
+  return enqueue(stream, [=] {
+    munmap(allocations.at(pointer).start - PAGE, allocations.at(pointer).size + 2 * PAGE);
+    allocations.erase(pointer);
+  });
+}
+
+int cuMemsetD8Async(void *target, unsigned char value, size_t size, void *stream) {
+  ENTER;
+  return enqueue(stream, [=] { memset(target, value, size); });
+}
+int cuMemcpyDtoHAsync_v2(void *target, const void *source, size_t size, void *stream) {
+  ENTER;
+  return enqueue(stream, [=] { memcpy(target, source, size); }), cuStreamSynchronize(stream);
+}
+int cuMemcpyHtoDAsync_v2(void *target, const void *source, size_t size, void *stream) {
+  return cuMemcpyDtoHAsync_v2(target, source, size, stream);
+}
+
+int cuModuleLoadData(void **module, const Elf64_Ehdr *image) {
+  ENTER;
+  if (memcmp(image, ELFMAG, SELFMAG)) return INVALID_IMAGE;
+  // The file stays open, or the loader would take the next one of its name for it.
+  const int file = memfd_create("image", MFD_CLOEXEC);
+  write(file, image, image->e_shoff + image->e_shnum * image->e_shentsize);
+  *module = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
+  return *module ? 0 : INVALID_IMAGE;
+}
+int cuModuleGetFunction(Function **function, void *module, const char *name) {
+  *function = new Function{(const Kernel *)dlsym(module, (std::string(name) + "_described").c_str())};
+  return (*function)->kernel ? 0 : NOT_FOUND;
+}
+int cuFuncSetAttribute(Function *function, int attribute, int value) {
+  if (attribute != 8 || value > MOST_SHARED_BYTES) return INVALID_VALUE;
+  return function->most_shared_bytes = value, 0;
+}
+
+int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+                   unsigned threads_z, unsigned shared_bytes, void *stream, void **values, void **) {
+  ENTER;
+  const Kernel *launched = function->kernel;
+  if (!x || y * z * threads_y * threads_z != 1 || threads != launched->threads || shared_bytes > function->most_shared_bytes)
+    return INVALID_VALUE;
+  std::vector<CUtensorMap> copies(launched->count);
+  for (int n = 0; n < launched->count; n++) memcpy(&copies[n], values[n], launched->sizes[n]);
+  emu_launches++;
+  return enqueue(stream, [=]() mutable {
+    std::vector<void *> addresses;
+    for (auto &copy : copies) addresses.push_back(&copy);
+    run_grid(launched, addresses.data(), x, shared_bytes);
+  });
+}
+
+int cuTensorMapEncodeTiled(TensorMap *map, int type, unsigned rank, const char *start, const uint64_t *sizes,
+                           const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
+                           int swizzle, int, int fill) {
+  ENTER;
+  bool is_valid = type == 1 && rank == 4 && swizzle == 3 && !interleave && !fill && (uintptr_t)map % 64 == 0;
+  is_valid &= start && (uintptr_t)start % 16 == 0 && box[0] == 64 && box[1] <= 256 && box[2] * box[3] == 1;
+  *map = {start, {}, {2}, box[1]};
+  for (int n = 0; n < 4; n++) {
+    map->sizes[n] = sizes[n];
+    if (n) map->strides[n] = strides[n - 1];
+    is_valid &= sizes[n] && sizes[n] <= 1ull << 32 && steps[n] == 1;
+    is_valid &= !n || (strides[n - 1] % 16 == 0 && strides[n - 1] < 1ull << 40);
+  }
+  return is_valid ? 0 : INVALID_VALUE;
+}
+}

@@ -1,0 +1,85 @@
+"""The GPU that the tests run on, and NumPy tests turned into tests of it."""
+
+import ctypes
+import functools
+import inspect
+import os
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import tvm_attn
+from tests.gpu import arrays, emulator
+from tvm_attn.runtime import driver
+from tvm_attn.runtime.cpu import Target
+
+REAL_NVCC = os.environ.get("NVCC") if os.environ.get("NVCC") != emulator.NVCC else None
+_ON_THE_HOST = ("capture", "create_block_mask")
+
+
+@functools.cache
+def emulated_driver():
+    """None on a real GPU."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        if reason := emulator.why_not():
+            pytest.skip(reason)
+        return emulator.start()
+    if hasattr(library, "emu_waits"):
+        return library
+    if library.cuInit(0):
+        pytest.skip("NVIDIA's driver is here, but no GPU is")
+    return None
+
+
+@contextmanager
+def using_gpu(target, waits=True):
+    emulated_driver()
+    gpu = driver.gpu(0)
+    if target > gpu.target.tier:
+        pytest.skip(f"the {gpu.name} does not run {target}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpu, "target", Target(target))
+        patch.setenv("CUDA_LAUNCH_BLOCKING", str(int(waits)))
+        yield patch
+
+
+@contextmanager
+def moving_arrays(target):
+    """Every public function copies its NumPy arrays to the GPU, and the results back."""
+    with using_gpu(target) as patch:
+        for name in set(tvm_attn.__all__) - set(_ON_THE_HOST):
+            if inspect.isfunction(function := getattr(tvm_attn, name)):
+                patch.setattr(tvm_attn, name, functools.partial(_call_on_gpu, function))
+        yield
+
+
+def _call_on_gpu(function, *arguments, **options):
+    given = {}
+    _change((arguments, options), np.ndarray, lambda x: given.setdefault(id(x), x))
+    # No library puts an element of a CUDA tensor at an odd address.
+    hosts = {key: x if x.flags.aligned else x.copy() for key, x in given.items()}
+    copies = dict(zip(hosts, arrays.mirrored([*hosts.values()]), strict=True))
+    originals = {id(copy): given[key] for key, copy in copies.items()}
+    arguments, options = _change((arguments, options), np.ndarray, lambda x: copies[id(x)])
+    try:
+        results = function(*arguments, **options)
+    finally:
+        for key, host in hosts.items():
+            if host.flags.writeable:
+                arrays.read_back(host, copies[key])
+                if host is not given[key] and given[key].flags.writeable:
+                    given[key][...] = host
+    return _change(
+        results, arrays.Array, lambda x: originals[id(x)] if id(x) in originals else x.get()
+    )
+
+
+def _change(value, kind, change):
+    if isinstance(value, dict):
+        return {name: _change(x, kind, change) for name, x in value.items()}
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))([_change(x, kind, change) for x in value])
+    return change(value) if isinstance(value, kind) else value

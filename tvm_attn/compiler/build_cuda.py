@@ -1,0 +1,38 @@
+"""Schedules a spec's kernel for a GPU, and links its code with what launches it."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from tvm_attn.compiler import nvcc
+from tvm_attn.compiler.build import tvm_target
+from tvm_attn.compiler.folders import PACKAGE
+from tvm_attn.compiler.link import link
+from tvm_attn.parameters import CUDA_PARAMETERS, PARAMETERS
+from tvm_attn.schedules.cuda.lowering import Generated, generate
+from tvm_attn.schedules.cuda.variants import variants
+from tvm_attn.schedules.decisions import Decisions
+from tvm_attn.schedules.x86.lowering import llvm_target
+from tvm_attn.spec import KernelSpec
+
+
+def build_module(spec: KernelSpec, *decisions: Decisions) -> Generated:
+    return generate(variants(spec, *decisions), tvm_target(spec), llvm_target("generic"))
+
+
+def export(spec: KernelSpec, generated: Generated, path: Path) -> str:
+    """Leaves the source and the image beside `path`, and returns the assembler's report."""
+    source, image, plan = map(path.with_suffix, (".cu", ".fatbin", ".o"))
+    source.write_text(generated.source)
+    report = nvcc.compile_image(source, image, spec.target)
+    generated.plan.write_to_file(str(plan))
+    constants = {
+        "NAMES": ",".join(map(json.dumps, generated.names)),
+        "IMAGE": json.dumps(str(image), ensure_ascii=False),
+        "ARGUMENTS": len(CUDA_PARAMETERS) + len(PARAMETERS[spec.op]),
+    }
+    options = [f"-D{name}={value}" for name, value in constants.items()]
+    options += ["-std=gnu11", "-pthread", "-ldl", "-Wl,-Bsymbolic", "-Wl,--strip-debug"]
+    link(PACKAGE / "schedules/cuda/entry.c", path, str(plan), *options)
+    return report

@@ -1,0 +1,106 @@
+"""Tunes for a GPU that is elsewhere: candidates go there as files, and their times come back."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tvm_attn.compiler import build, records, search
+from tvm_attn.compiler.database import Log
+from tvm_attn.compiler.folders import write_whole
+from tvm_attn.compiler.tuning import Outcome, name_winner
+from tvm_attn.measure import CANDIDATES, DAMAGE, FORMAT, TIMES, Field, read_fields, read_json
+from tvm_attn.runtime.bundle import Entry
+from tvm_attn.runtime.recording import Shape
+from tvm_attn.schedules.decisions import Decisions
+from tvm_attn.schedules.spaces import space_of
+from tvm_attn.spec import KernelSpec
+
+_DRAWS = 16  # for each trial. The spaces are small, so many draws repeat or do not fit
+
+
+def export(
+    folder: Path,
+    work: Mapping[KernelSpec, list[Shape]],
+    trials: int,
+    logs: Path,
+    seed: int,
+    on_trial: Callable[[str], object],
+) -> int:
+    """Returns the number of candidates."""
+    folder.mkdir(parents=True, exist_ok=True)
+    kernels: list[dict[str, Any]] = []
+    for spec, shapes in work.items():
+        candidates = []
+        for decisions in _draw(spec, trials, logs, seed):
+            on_trial(spec.name)
+            candidates.append(
+                {"decisions": vars(decisions), "library": vars(_build(folder, spec, decisions))}
+            )
+        kernels.append({"spec": spec.as_json(), "shapes": shapes, "candidates": candidates})
+    write_whole(
+        folder / CANDIDATES, json.dumps({"format": FORMAT, "kernels": kernels}, indent=1).encode()
+    )
+    return sum(len(one["candidates"]) for one in kernels)
+
+
+def _draw(spec: KernelSpec, trials: int, logs: Path, seed: int) -> list[Decisions]:
+    found = {records.decisions_for(spec, logs): None}
+    context = search.make_context(spec, "", seed, is_random=True)
+    context.pre_tuning(_DRAWS * trials, _DRAWS * trials)
+    for candidate in context.generate_measure_candidates() or ():
+        found[search.decisions_of(candidate.sch, spec)] = None
+    return list(found)[: 1 + trials]
+
+
+def _build(folder: Path, spec: KernelSpec, decisions: Decisions) -> Entry:
+    name = "-".join([spec.name, *map(str, dataclasses.astuple(decisions))]) + ".so"
+    with tempfile.TemporaryDirectory(prefix="tvm-attn-") as scratch:
+        build.build(spec, Path(scratch, name), decisions)
+        code = Path(scratch, name).read_bytes()
+    write_whole(folder / name, code)
+    return Entry.of(name, code)
+
+
+def import_times(folder: Path, logs: Path) -> tuple[str, dict[KernelSpec, Outcome]]:
+    """The GPU's name, and each kernel's outcome. Nothing is recorded unless all is sound."""
+    (fields, digest), (found, _) = read_fields(folder), read_json(folder / TIMES)
+    try:
+        if found["candidates"] != digest:
+            raise ValueError("they are those of other candidates")
+        gpu = "".join(found["gpu"])
+        measured = [dict(_times(*pair)) for pair in zip(fields, found["seconds"], strict=True)]
+    except DAMAGE as error:
+        raise ValueError(f"{folder / TIMES}: cannot use these times: {error}") from None
+    outcomes = {}
+    for field, times_of in zip(fields, measured, strict=True):
+        log = Log(logs, field.spec, gpu)
+        for decisions, times in times_of.items():
+            log.add(decisions, times)
+        outcomes[field.spec] = name_winner(
+            log, times_of, next(iter(times_of)), len(times_of) - 1, 0
+        )
+    return gpu, outcomes
+
+
+def _times(field: Field, seconds: Any) -> Iterator[tuple[Decisions, list[float]]]:
+    spec = field.spec
+    if seconds[0] is None:
+        raise ValueError(f"the kernel in use, {spec.name}, gave a wrong result there")
+    for values, times in zip(field.decisions, seconds, strict=True):
+        decisions = space_of(spec.family, spec.target)(**values)
+        if not decisions.fits(spec):
+            raise ValueError(f"{decisions} is outside the search space of {spec.name}")
+        if times is not None:
+            if (
+                not times
+                or len(times) != len(seconds[0])
+                or not all(0 < x < math.inf for x in times)
+            ):
+                raise ValueError(f"{spec.name} has the times {times}")
+            yield decisions, times

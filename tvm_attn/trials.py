@@ -1,0 +1,117 @@
+"""Checks candidate kernels against the definition and times them, with the runtime alone."""
+
+from __future__ import annotations
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tvm_attn import reference
+from tvm_attn.problems import Problem, problems
+from tvm_attn.runtime import driver
+from tvm_attn.runtime.cuda_tensors import allocate
+from tvm_attn.runtime.device import Device, DeviceKernel, synchronize
+from tvm_attn.runtime.recording import Shape
+from tvm_attn.runtime.tensors import View
+from tvm_attn.spec import KernelSpec
+
+Candidate = Callable[[Problem], float]  # runs it, and gives the seconds
+_LAUNCHES = 4  # in a row, so that the GPU does not wait for the host
+
+
+class WrongResult(RuntimeError):
+    pass
+
+
+class Machine(Protocol):
+    cpu: str  # the name of whatever runs the kernels
+    threads: int
+
+    def load(self, spec: KernelSpec, library: Path) -> Candidate: ...
+
+    def solve(self, candidate: Candidate, problem: Problem) -> None:
+        """Run it on the problem's arrays as they are now, and leave the result in them."""
+
+
+class Course:
+    """The problems of one spec, on one machine."""
+
+    def __init__(self, spec: KernelSpec, machine: Machine, shapes: Sequence[Shape] = ()) -> None:
+        self.spec, self.machine = spec, machine
+        self.checked, *self.timed = problems(spec, machine.threads, shapes)
+        self.exact, self.limit = self.checked.result_and_limit()
+
+    def admit(self, library: Path, label: object) -> Candidate:
+        candidate, problem = self.machine.load(self.spec, library), self.checked
+        problem.out.view(np.uint8)[...] = 0xFF  # NaN in every float dtype
+        self.machine.solve(candidate, problem)
+        error, limit = reference.distance(problem.out, self.exact), self.limit
+        if not error <= limit:
+            raise WrongResult(f"{self.spec.name} with {label} is off by {error}, over {limit}")
+        return candidate
+
+    def race(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
+        """Each one's seconds per round. They take turns, so a drifting clock hits all alike."""
+        seconds: list[list[float]] = [[] for _ in candidates]
+        for _ in range(rounds + 1):
+            for times, candidate in zip(seconds, candidates, strict=True):
+                times.append(sum(map(candidate, self.timed)))
+        return [times[1:] for times in seconds]
+
+
+def time_ratio(times: Sequence[float], yardstick: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(times, yardstick, strict=True))
+
+
+class GpuMachine:
+    """The first GPU."""
+
+    threads = 16  # scales the built-in problems
+
+    def __init__(self, target: str) -> None:
+        self.device = Device(driver.gpu(0), 0, allocate)
+        self.cpu = self.device.gpu.name
+        if target not in ("cuda-sm80", self.device.gpu.target.tier):
+            raise ValueError(f"the {self.cpu} does not run {target}")
+        self._copies: WeakKeyDictionary[Problem, dict[int, View]] = WeakKeyDictionary()
+
+    def load(self, spec: KernelSpec, library: Path) -> Candidate:
+        kernel = DeviceKernel(library, spec.op)
+
+        def run(problem: Problem) -> float:
+            values = [
+                self._address(problem, problem.tensors[name]) if name in problem.tensors else value
+                for (name, _), value in zip(problem.parameters, problem.values, strict=True)
+            ]
+            self.device.wait()
+            start = time.perf_counter()
+            if any(kernel(self.device, values) for _ in range(_LAUNCHES)):
+                raise ValueError(f"{spec.name} refused a shape that it was to be timed on")
+            synchronize()
+            return (time.perf_counter() - start) / _LAUNCHES
+
+        return run
+
+    def solve(self, candidate: Candidate, problem: Problem) -> None:
+        self._copies.pop(problem, None)
+        candidate(problem)
+        result = self.device.download(self._address(problem, problem.out), problem.out.nbytes)
+        problem.out[...] = np.frombuffer(result, problem.out.dtype).reshape(problem.out.shape)
+
+    def _address(self, problem: Problem, array: np.ndarray) -> int:
+        """In a copy of the whole array that this one is a view of."""
+        whole, copies = array, self._copies.setdefault(problem, {})
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if (start := whole.ctypes.data) not in copies:
+            copy = copies[start] = self.device.empty((whole.nbytes,), "uint8")
+            self.device.gpu.call(
+                "cuMemcpyHtoDAsync_v2", copy.pointer, ctypes.c_void_p(start), whole.nbytes, 0
+            )
+        return copies[start].pointer + array.ctypes.data - start
