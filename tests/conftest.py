@@ -2,6 +2,7 @@
 
 import os
 import random
+from contextlib import nullcontext
 
 import hypothesis
 import pytest
@@ -40,26 +41,24 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
+    test, config, module = metafunc.definition, metafunc.config, metafunc.module.__name__
+    on_gpu = test.path.parent.name in ("ops", "tracing") and not test.get_closest_marker("cpu_only")
     if "dtype" in metafunc.fixturenames:
-        only = metafunc.definition.get_closest_marker("dtypes")
+        only = test.get_closest_marker("dtypes")
         dtypes, marks = (only.args, only.kwargs) if only else (FLOAT_DTYPES, {})
-        cells = _cells(metafunc.config, metafunc.module.__name__, dtypes, marks.get("integer"))
-        is_operator = metafunc.definition.path.parent.name in ("ops", "tracing")
-        if is_operator and not metafunc.definition.get_closest_marker("cpu_only"):
-            cells += _cuda_cells(metafunc.config, metafunc.module.__name__, dtypes)
-        # One worker takes a whole cell, so that two do not compile the same kernels.
-        params = [
-            pytest.param(
-                cell,
-                id="-".join(cell),
-                marks=[
-                    pytest.mark.xdist_group("-".join(cell)),
-                    *[pytest.mark.gpu] * (cell[0] in CUDA_TARGETS),
-                ],
-            )
-            for cell in cells
-        ]
-        metafunc.parametrize("dtype", params, indirect=True)
+        cells = _cells(config, module, dtypes, marks.get("integer"))
+        cells += _cuda_cells(config, module, dtypes) if on_gpu else []
+        metafunc.parametrize("dtype", [_param(cell, *cell) for cell in cells], indirect=True)
+    elif on_gpu and config.getoption("full_grid"):
+        targets = [pytest.param(None, id="cpu"), _param("cuda-sm80", "cuda-sm80", "float32")]
+        metafunc.parametrize("_target", targets, indirect=True)
+
+
+def _param(value, target, dtype):
+    """One worker takes a whole cell, so that two do not compile the same kernels."""
+    name = f"{target}-{dtype}"
+    marks = [pytest.mark.xdist_group(name), *[pytest.mark.gpu] * (target in CUDA_TARGETS)]
+    return pytest.param(value, id=name, marks=marks)
 
 
 def _cells(config, module, dtypes, is_integer):
@@ -89,6 +88,13 @@ def dtype(request):
     tier, name = request.param
     with (moving_arrays if tier in CUDA_TARGETS else using_tier)(tier):
         yield numpy_dtype(name)
+
+
+@pytest.fixture(autouse=True)
+def _target(request):
+    """In the full grid, an operator test that has no dtype runs on a GPU too."""
+    with moving_arrays(request.param) if getattr(request, "param", None) else nullcontext():
+        yield
 
 
 @pytest.fixture

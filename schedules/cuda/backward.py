@@ -41,6 +41,7 @@ from tvm_attn.schedules.cuda.threads import (
 from tvm_attn.schedules.cuda.tiles import Tile, Walk
 from tvm_attn.spec import KernelSpec
 
+_MOD_REGISTERS = 32
 _RECORD = 4  # of a row, as float32: the two parts of its lse, its delta, and the bits of its query
 
 
@@ -50,6 +51,7 @@ def backward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
         with each_block(walks.call, "dq", walks.threads) as rows:
             walks.over_keys(rows)
         sums = (spec.head_dim + spec.value_dim) // 2 + decisions.key_tile
+        sums += _MOD_REGISTERS * bool(spec.score_mod or spec.mask_mod)
         for names in [("dk", "dv")] if sums <= MOST_SUMS else [("dk",), ("dv",)]:
             walks.over_rows(names)
 

@@ -157,7 +157,7 @@ class _Worker:
         self.q, self.k, self.v = held
         tiles.load([(self.q, call.q)], 0, workers, rows.place)
         self.own = OwnRows(rows, 1)
-        self.sums = Softmax(Fragment.of("weighted", 1, call.v.width))
+        self.sums = Softmax(Fragment.of("weighted", 1, self.v.tile.panels * PANEL))
         self.logits = Fragment.of("logits", 1, self.k.tile.rows)
         self.weights = registers("weights", "uint32", 2, self.logits.columns // 2)
         self.logits.clear()

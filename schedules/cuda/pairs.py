@@ -13,14 +13,15 @@ from tvm_attn.kernels import ir
 from tvm_attn.kernels.call import Call
 from tvm_attn.kernels.dropout import Draws
 from tvm_attn.kernels.ir import Expr, assign, let, like
-from tvm_attn.kernels.mods import Known, is_poison
+from tvm_attn.kernels.mods import Known, is_poison, poison
 from tvm_attn.kernels.operands import Status
 from tvm_attn.kernels.partitions import SplitCall
 from tvm_attn.kernels.visibility import Band
 from tvm_attn.parameters import FAULTED
 from tvm_attn.schedules.cuda.fragments import Fragment
-from tvm_attn.schedules.cuda.threads import unrolled
+from tvm_attn.schedules.cuda.threads import pipelined, registers, unrolled, wide
 
+_COLUMNS_IN_FLIGHT = 2
 Span = tuple[Expr, Expr]  # a start and a stop
 
 
@@ -137,16 +138,25 @@ class Pairs:
         )
 
     def _apply_mask_mod(self, x: Fragment, at: Entries, known: Known) -> None:
+        """Into a bit for each entry first, in a loop that takes fewer registers than its copies."""
         blocks = self.call.blocks
-        with _each(x, at) as (logit, pair):
+        hidden, faulty = (registers(name, "int64", x.rows) for name in ("hidden", "faulty"))
+        with unrolled(x.rows) as r:
+            assign(hidden[r], 0)
+            assign(faulty[r], 0)
+        with pipelined(ir.index(x.columns), _COLUMNS_IN_FLIGHT) as c, unrolled(x.rows) as r:
+            pair = at.pair(r, c.astype("int32"))
             bias = self.given(known, pair).bias()
             if blocks:
                 row = blocks.row(self.batch, pair.head, pair.query)
-                bias = blocks.bias(
-                    let("state", blocks.state(row, ir.quotient(pair.key, blocks.size))), bias
-                )
+                state = let("state", blocks.state(row, ir.quotient(pair.key, blocks.size)))
+                bias = blocks.bias(state, bias)
             bias = let("bias", bias)
-            assign(logit, tirx.Select(bias.equal(like(bias, 0)), logit, bias))
+            assign(hidden[r], hidden[r] | wide(bias < like(bias, 0)) << c)
+            assign(faulty[r], faulty[r] | wide(is_poison(bias)) << c)
+        with x.each() as (r, c):
+            for bits, value in ((hidden, like(x[r, c], -math.inf)), (faulty, poison("float32"))):
+                assign(x[r, c], tirx.Select((bits[r] >> wide(c) & 1).equal(0), x[r, c], value))
 
     def _can_fault(self) -> bool:
         return any(mod and mod.can_fault for mod in (self.call.score_mod, self.call.mask_mod))

@@ -28,12 +28,7 @@ def uses_tensor_cores(spec: KernelSpec) -> bool:
 
 
 def uses_warpgroups(spec: KernelSpec) -> bool:
-    is_whole = spec.head_dim % PANEL == spec.value_dim % PANEL == 0
-    return (
-        (spec.target, spec.family) == ("cuda-sm90", "forward")
-        and is_whole
-        and uses_tensor_cores(spec)
-    )
+    return (spec.target, spec.family) == ("cuda-sm90", "forward") and uses_tensor_cores(spec)
 
 
 def _tiles_fit(spec: KernelSpec, key_rows: int, value_rows: int) -> bool:
@@ -96,7 +91,8 @@ class TileDecisions(Decisions):
                 and sums <= MOST_SUMS
                 and _tiles_fit(spec, held, held)
             )
-        sums = self.row_tiles * (spec.value_dim + tile) // 2
+        columns = -(-spec.value_dim // PANEL) * PANEL if uses_warpgroups(spec) else spec.value_dim
+        sums = self.row_tiles * (columns + tile) // 2
         is_possible = not uses_warpgroups(spec) or (self.row_tiles == 1 and tile >= 32)
         return (
             is_possible and sums <= MOST_SUMS and _tiles_fit(spec, self.rows + streamed, streamed)

@@ -49,7 +49,9 @@ class Array:
 
 
 def from_dlpack(tensor):
-    return Array(describe("tensor", tensor))
+    view = describe("tensor", tensor)
+    view.device = device()
+    return Array(view)
 
 
 def asarray(array):

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import inspect
-import os
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,7 +13,6 @@ from tests.gpu import arrays, emulator
 from tvm_attn.runtime import driver
 from tvm_attn.runtime.cpu import Target
 
-REAL_NVCC = os.environ.get("NVCC") if os.environ.get("NVCC") != emulator.NVCC else None
 _ON_THE_HOST = ("capture", "create_block_mask")
 
 
@@ -83,3 +81,10 @@ def _change(value, kind, change):
     if isinstance(value, tuple | list):
         return getattr(value, "_make", type(value))([_change(x, kind, change) for x in value])
     return change(value) if isinstance(value, kind) else value
+
+
+def pretend_torch_has_gpu(patch):
+    """The emulator reaches all memory, so a tensor of the CPU can pass for one on its stream 0."""
+    from tvm_attn.runtime import torch_tensors
+
+    patch.setattr(torch_tensors, "device_of", lambda _, x: torch_tensors.on_stream(x.device, 0, 0))

@@ -2,7 +2,8 @@
 //
 // The order is as unkind as the rules allow. A warp, and a lane within it, runs until it has to wait,
 // from the first or from the last. Shared memory starts as NaN, and so does the target of an
-// asynchronous copy, which lands only when something waits for it.
+// asynchronous copy, which lands only when something waits for it. In every other block, TMA's
+// copies land at once instead.
 #pragma once
 #include <sys/mman.h>
 
@@ -16,6 +17,7 @@
 #include "models.h"
 
 enum { WARP = 32, RESIDENT = 2, MOST_THREADS = 1024, STACK_BYTES = 1 << 17 };
+enum { HASTE = 64 };  // the second block is so much faster than the first
 enum { SHARED_START = 64, MOST_SHARED_BYTES = 227 * 1024, CANARY_BYTES = 4096 };
 
 Index threadIdx, blockIdx;
@@ -175,7 +177,9 @@ static void run_grid(const Kernel *launched, void **values, int count, int share
     bool is_running = false, has_moved = false;
     for (Block &one : blocks) {
       if (!one.running && next < count) start(one, next, shared_bytes, (next + launches / 3) % 2), next++;
-      if (one.running) is_running = true, has_moved |= step(one);
+      is_running |= one.running;
+      const int turns = &one == blocks ? 1 : HASTE;
+      for (int n = 0; n < turns && one.running && failure.empty() && step(one); n++) has_moved = true;
     }
     if (!is_running) return;
     if (failure.empty()) require(has_moved, "a deadlock");

@@ -216,7 +216,7 @@ void emu_tma(uint32_t address, const void *encoded, void **coordinates, uint32_t
   std::vector<uint64_t> first;
   for (int n = 0; n < 4; n++) first.push_back(*(int32_t *)coordinates[n]);
   for (uint32_t n = 0; n < map.rows * 128; n += 16) memset(shared_at(address + n, 16), 0xFF, 16);
-  block->transfers.push_back([=, &completed = memory_barrier(barrier)] {
+  const auto transfer = [=, &completed = memory_barrier(barrier)] {
     for (uint32_t n = 0; n < map.rows * 64; n++) {
       const uint64_t place[] = {first[0] + n % 64, first[1] + n / 64, first[2], first[3]};
       const char *source = map.start;
@@ -226,6 +226,8 @@ void emu_tma(uint32_t address, const void *encoded, void **coordinates, uint32_t
       *(uint16_t *)(block->shared + swizzle(address + 2 * n)) = is_inside ? *(const uint16_t *)source : 0;
     }
     complete(completed, 0, -(int)map.rows * 128);
-  });
+  };
+  if (block->is_reversed) transfer();
+  else block->transfers.push_back(transfer);
 }
 }

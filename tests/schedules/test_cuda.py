@@ -1,0 +1,218 @@
+"""The CUDA schedules: their machine code, their search spaces, and that a fault would show."""
+
+import functools
+import importlib.util
+import itertools
+import os
+import random
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.gpu.machine import emulated_driver, using_gpu
+from tvm_attn import mods
+from tvm_attn.compiler import build_cuda, nvcc
+from tvm_attn.compiler.link import NoCompiler
+from tvm_attn.compiler.measure import Bench
+from tvm_attn.runtime.recording import Shape
+from tvm_attn.schedules.spaces import space_of
+from tvm_attn.spec import CUDA_TARGETS, KernelSpec
+from tvm_attn.tracing.trace import trace
+from tvm_attn.trials import GpuMachine
+
+SM80, SM90 = CUDA_TARGETS
+FLEX = {
+    "score_mod": trace("score_mod", mods.alibi(4), "float32", False).program,
+    "mask_mod": trace("mask_mod", mods.documents([0]), "float32", False).program,
+}
+MMA, WGMMA = ("HMMA", "LDSM", "LDGSTS"), ("HGMMA", "UTMALDG", "USETMAXREG")
+
+
+def spec_of(op, dtype, size, target, **options):
+    return KernelSpec(op, dtype, size, size, target, **options)
+
+
+def kernels(target):
+    """Each with instructions that it has to have. The first of each list is always compiled."""
+    forward, tiles = (
+        WGMMA if target == SM90 else MMA,
+        list(itertools.product(("float16", "bfloat16"), (128, 64, 256))),
+    )
+    spec = functools.partial(spec_of, target=target)
+    options = {"mask": "bool"}, {"mask": "float32", "softcap": True}, {"dropout": True}
+    rows = (
+        "write_cache",
+        "rotary",
+        "activation",
+        "padding",
+        "convert",
+        "merge_states",
+        "copy",
+        "upload",
+    )
+    yield [(spec(op, *x), forward) for op in ("attention", "varlen_attention") for x in tiles]
+    yield [
+        (spec(op, *x), MMA)
+        for op in ("attention_backward", "varlen_attention_backward")
+        for x in tiles
+    ]
+    yield [(spec("decode", *x), (*MMA, "SHFL")) for x in tiles]
+    yield [
+        (spec("decode", x, n), ("LDG.E.128", "SHFL"))
+        for x in ("int8", "float32")
+        for n in (128, 64, 256)
+    ]
+    yield [
+        (spec(op, x, n), ("IDP.4A",))
+        for op, x in (("quantized_attention", "uint8"), ("dynamic_attention", "float16"))
+        for n in (128, 64)
+    ]
+    yield [
+        (spec("flex_attention", "float16", 128, **FLEX), forward),
+        (spec("attention_backward", "float16", 128, **FLEX), MMA),
+    ]
+    yield [
+        (spec(op, "bfloat16", 128, **x), y)
+        for op, y in (("attention", forward), ("attention_backward", MMA))
+        for x in options
+    ]
+    yield [
+        (spec(op, "float32", n), ("FFMA",))
+        for op in ("attention", "attention_backward", "probabilities", "linear")
+        for n in (64, 128)
+    ]
+    yield [(spec(op, "float32", 0), ()) for op in rows] + [
+        (spec("sort_blocks", "float32", 0, mask_mod=FLEX["mask_mod"]), ())
+    ]
+
+
+def pytest_generate_tests(metafunc):
+    if "expected" in metafunc.fixturenames:
+        generator, chosen = random.Random(metafunc.config.getoption("grid_seed")), []
+        for kind in (kind for target in CUDA_TARGETS for kind in kernels(target)):
+            chosen += (
+                kind
+                if metafunc.config.getoption("full_grid")
+                else [kind[0], generator.choice(kind[1:])]
+            )
+        metafunc.parametrize(("spec", "expected"), chosen, ids=[spec.name for spec, _ in chosen])
+
+
+def generate(spec):
+    return build_cuda.build_module(
+        spec, *(space_of(x.family, x.target).default(x) for x in spec.tuned_as())
+    )
+
+
+@pytest.fixture
+def disassembler(monkeypatch):
+    if "emulator" in (os.environ.get("NVCC") or ""):
+        monkeypatch.delenv("NVCC")
+    try:
+        nvcc.command()
+    except NoCompiler as error:
+        pytest.skip(str(error))
+    wheels = importlib.util.find_spec("nvidia")
+    folders = [
+        x
+        for root in (wheels.submodule_search_locations if wheels else ())
+        for x in Path(root).glob("*/bin")
+    ]
+    monkeypatch.setenv("PATH", ":".join([os.environ["PATH"], *map(str, folders)]))
+    return shutil.which("cuobjdump") or pytest.skip("reading SASS needs cuobjdump and nvdisasm")
+
+
+def test_the_machine_code(spec, expected, disassembler, tmp_path):
+    report = build_cuda.export(spec, generate(spec), tmp_path / "kernel.so")
+    spills = re.findall(r"(\d+) bytes spill", report)
+    assert spills and set(spills) == {"0"}, report
+    assert (
+        "Potential Performance Loss" not in report
+    )  # a serialised wgmma, or an ignored setmaxnreg
+    sass = subprocess.check_output([disassembler, "-sass", tmp_path / "kernel.fatbin"], text=True)
+    assert f"code for {CUDA_TARGETS[spec.target]}" in sass
+    assert [name for name in expected if name not in sass] == []
+    if spec.family != "dynamic":  # whose threads each hold a row
+        assert not re.search(r"\b(LDL|STL)\b", sass)
+    if "HGMMA" in expected and not spec.score_mod:
+        assert re.search(r"DEPBAR.LE gsb0, 0x1(?:(?!DEPBAR.LE gsb0).)*MUFU.EX2", sass, re.S), (
+            "p.v ends before the softmax"
+        )
+
+
+def test_every_default_fits():
+    for target, op, dtype in itertools.product(
+        CUDA_TARGETS, ("attention", "attention_backward", "decode"), ("float16", "float32")
+    ):
+        for sizes in itertools.product((1, 8, 64, 72, 128, 136, 192, 256, 1024), repeat=2):
+            spec = KernelSpec(op, dtype, *sizes, target)
+            assert space_of(spec.family, target).default(spec).fits(spec), spec
+
+
+def small_bench(spec):
+    return Bench(spec, GpuMachine(spec.target), [Shape(1, 1, 1, 1, 1)])
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        KernelSpec("attention", "float16", 40, 72, SM80),
+        KernelSpec("attention", "bfloat16", 72, 40, SM90),
+        KernelSpec("attention", "float32", 26, 44, SM80),
+        KernelSpec("attention_backward", "bfloat16", 40, 24, SM80),
+        KernelSpec("attention_backward", "float32", 26, 12, SM80),
+        KernelSpec("decode", "float16", 96, 48, SM90),
+        KernelSpec("decode", "int8", 96, 44, SM90),
+        KernelSpec("quantized_attention", "uint8", 26, 44, SM80),
+        KernelSpec("dynamic_attention", "float32", 26, 44, SM80),
+        KernelSpec("rotary", "float32", 0, 0, SM80),
+    ],
+    ids=lambda spec: spec.name,
+)
+def test_any_point_of_the_search_space_is_right(spec, request):
+    space = space_of(spec.family, spec.target)
+    points = [space(*x) for x in itertools.product(*space.candidates(spec.target).values())]
+    points = [x for x in points if x.fits(spec)]
+    generator = random.Random(f"{request.config.getoption('grid_seed')} {spec.name}")
+    with using_gpu(spec.target):
+        bench = small_bench(spec)
+        for point in generator.sample(points, 6 if request.config.getoption("full_grid") else 2):
+            bench.build(point)  # which holds it to the definition
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "target", "removed"),
+    [
+        ("attention", "float16", SM80, r"__syncthreads\(\);"),
+        ("attention", "float16", SM80, r"\w+_wait_group_0\(\);"),
+        (
+            "attention",
+            "float32",
+            SM80,
+            r"__syncthreads\(\);(?=\s+for[^{]*\{[^{]*for[^{]*\{[^{]*if)",
+        ),
+        ("attention", "float16", SM90, r"\w+_bar_sync_\w+\(\(uint\)1.*;"),
+        ("attention", "float16", SM90, r"\w+_wait_group_sync_aligned_1\(\);"),
+        ("attention", "float16", SM90, r"\w+_mbarrier_arrive_nocount_\w+\(\(.*;"),
+        ("attention_backward", "float32", SM80, r"while \(1\) \{\s+if \(!\(\(seen[^}]*\}[^}]*\}"),
+        ("decode", "float32", SM80, r"__syncthreads\(\);"),
+    ],
+    ids=["barrier", "copy", "inferred barrier", "queries", "product", "release", "turn", "merge"],
+)
+def test_the_emulator_catches_a_missing_wait(op, name, target, removed, tmp_path):
+    if not emulated_driver():
+        pytest.skip("a real GPU may hang on these")
+    spec = spec_of(op, name, 32, target)
+    generated = build_cuda.build_module(spec, space_of(spec.family, target).default(spec))
+    broken, count = re.subn(removed, "", generated.source)
+    assert count
+    with using_gpu(target):
+        bench = small_bench(spec)
+        for name, source in (("sound", generated.source), ("broken", broken)):
+            build_cuda.export(spec, generated._replace(source=source), tmp_path / f"{name}.so")
+        bench.admit(tmp_path / "sound.so", "all waits")
+        with pytest.raises(RuntimeError, match=r"is off by|the emulator found"):
+            bench.admit(tmp_path / "broken.so", "one wait less")
