@@ -1,7 +1,7 @@
 """The backward pass on `mma.sync`, in two walks, so that no block adds to another's gradients.
 
-In the first, a block owns some rows and their dq, and walks the keys. In the second it owns some keys
-and their dk and dv, and walks the rows, whose lse and delta the first has left for it.
+In the first, a block owns some rows and their dq, and walks the keys. In the second it owns some
+keys and their dk and dv, and walks the rows, whose lse and delta the first has left for it.
 """
 
 from __future__ import annotations

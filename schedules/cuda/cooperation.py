@@ -53,7 +53,8 @@ def _regions(stmt: Stmt) -> tuple[list[Stmt], list[st.Access], bool]:
         children, own = [stmt.body], st.accesses(head)
     else:
         own = st.accesses(stmt)
-    regions, loops = [], isinstance(stmt, tirx.For | tirx.While)
+    regions: list[Stmt] = []
+    loops = isinstance(stmt, tirx.For | tirx.While)
     for inner, outside, has_loop in map(_regions, children):
         regions, own, loops = regions + inner, own + outside, loops or has_loop
     return regions, own, loops

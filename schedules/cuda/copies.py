@@ -20,7 +20,7 @@ def copy(args: Arguments) -> None:
     count = let("count", sizes[0] * sizes[1] * sizes[2] * sizes[3])
     by_size = ("int8", "int16", "int32", "int64")
     with grid("copy", ir.ceil_div(count, _THREADS), _THREADS) as block:
-        rest, place = let("element", block * _THREADS + wide(THREAD)), []
+        rest, place = let("element", block * _THREADS + wide(THREAD)), list[ir.Expr]()
         with ir.when(rest < count):
             for size in reversed(sizes):
                 rest, index = ir.divide(rest, size)

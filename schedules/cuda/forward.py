@@ -1,4 +1,4 @@
-"""The forward kernel on `mma.sync`. Each warp owns some rows, and all share the tiles of K and V."""
+"""The forward kernel on `mma.sync`. Each warp owns some rows, and all share K and V."""
 
 from __future__ import annotations
 

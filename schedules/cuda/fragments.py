@@ -1,6 +1,6 @@
 """Sums in the registers of a warp, as `mma.sync` and `wgmma` both hold them, and `mma.sync` itself.
 
-Four neighbouring lanes share a row, each with two of every eight columns. A lane's rows are 8 apart.
+Four neighbouring lanes share a row, each with two of every eight columns. Its rows are 8 apart.
 """
 
 from __future__ import annotations

@@ -237,7 +237,7 @@ class _Worker:
             _pin(buffer)
 
     def _clear_strangers(self, stage: Expr, origin: Expr) -> None:
-        """The last tile of V may reach into the next sequence, whose NaN a weight of 0 would keep."""
+        """V's last tile may reach into the next sequence, whose NaN a weight of 0 would keep."""
         tile, keys = self.v.tile, self.rows.pairs.band.keys
         with ir.when(origin + tile.rows > keys):
             with (

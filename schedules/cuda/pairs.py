@@ -34,7 +34,7 @@ class Pair(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """What a fragment's entries stand for. Entry c lies in the tile's column `first + offset(c)`."""
+    """What a fragment stands for. Its entry c lies in the tile's column `first + offset(c)`."""
 
     pair: Callable[[Expr, Expr], Pair]
     seen: Callable[[Expr], Span]  # the columns that exist and lie in the band, for each row

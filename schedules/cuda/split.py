@@ -1,4 +1,4 @@
-"""Attention for few queries: a block takes a partition of the keys, and a second launch merges them.
+"""Attention for few queries: a block takes a partition of the keys, and a launch merges them.
 
 Lengths and tables are checked where they are read. Only the merge writes a result, and it does not
 run after a refusal.

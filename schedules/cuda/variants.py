@@ -96,9 +96,9 @@ def _tiled(spec: KernelSpec, decisions: TileDecisions) -> Variant:
     tiling = Tiling(
         MMA_ROWS * decisions.row_tiles, 1, keys, keys, keys, head_multiple=depth, depth=depth
     )
-    kernel = probabilities if spec.op == "probabilities" else _PLAIN[spec.family]
+    plain = probabilities if spec.op == "probabilities" else _PLAIN[spec.family]
     would_spill = spec.family in ("backward", "dynamic") or spec.score_mod or spec.mask_mod
-    return Variant(kernel(spec, tiling), threads, resident=1 if would_spill else 2)
+    return Variant(plain(spec, tiling), threads, resident=1 if would_spill else 2)
 
 
 def _split(spec: KernelSpec, decisions: SplitDecisions) -> list[Variant]:
@@ -134,4 +134,4 @@ def _has_rows(most: int, args: ir.Arguments) -> Expr:
 
 
 def _splits(args: ir.Arguments) -> Expr:
-    return tirx.any(_has_rows(MMA_ROWS, args), getattr(args, "partition_size", ir.index(0)) > 0)
+    return tirx.any(_has_rows(MMA_ROWS, args), vars(args).get("partition_size", ir.index(0)) > 0)

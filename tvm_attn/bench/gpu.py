@@ -94,7 +94,7 @@ class Race:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             call()
-        return lambda: (graph.replay(), call)  # `call` keeps the graph's tensors
+        return partial(lambda _: graph.replay(), call)  # which keeps the graph's tensors
 
     def _best(self, calls: dict[str, Call]) -> dict[str, float]:
         best = {name: self._time(call, 1) for name, call in calls.items()}

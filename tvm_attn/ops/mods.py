@@ -69,11 +69,10 @@ class Mods:
 
     def values(self) -> Ints:
         device, blocks = device_of(self.inputs), self.blocks
-        self._captures = [mod and Captures(mod, device) for mod in (self.score, self.mask)]
+        self._captures = [Captures(mod, device) if mod else None for mod in (self.score, self.mask)]
         pointers = (x.words.pointer if x else 0 for x in self._captures)
-        strides = blocks and tuple(
-            step * (size > 1) for size, step in zip(blocks.shape, blocks.strides, strict=True)
-        )
+        axes = zip(blocks.shape, blocks.strides, strict=True) if blocks else ()
+        strides = tuple(step * (size > 1) for size, step in axes)
         return (*pointers, *operand(blocks, 3, strides), *self.block_size)
 
     def fault(self) -> ModIndexError:

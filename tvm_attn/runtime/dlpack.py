@@ -47,7 +47,7 @@ class _Relabelled:
         )
         name = _capsule_name(capsule)
         tensor = _capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name]
-        (ctypes.c_int32 * 2).from_address(tensor + _DEVICE_OFFSET)[:] = self.device
+        (ctypes.c_int32 * 2).from_address(tensor + _DEVICE_OFFSET)[:] = [*self.device]
         code = ctypes.c_uint8.from_address(tensor + _DTYPE_CODE_OFFSET)
         if code.value == self.old:
             code.value, self.changed = self.new, True

@@ -272,8 +272,8 @@ def overlap(first: View, second: View) -> bool:
     ):
         return False
     try:
-        arrays = [x.addresses() if x.device else x.numpy() for x in (first, second)]
-        return bool(np.shares_memory(*arrays, max_work=_OVERLAP_EFFORT))
+        one, other = (x.addresses() if x.device else x.numpy() for x in (first, second))
+        return bool(np.shares_memory(one, other, max_work=_OVERLAP_EFFORT))
     except np.exceptions.TooHardError:
         return True
 
