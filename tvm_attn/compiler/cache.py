@@ -71,6 +71,13 @@ def _compile_apart(*arguments: object) -> None:
         raise RuntimeError(f"compiling a kernel failed:\n{done.stderr.decode(errors='replace')}")
 
 
+def built(name: str, identity: object, make: Callable[[Path], None]) -> bytes:
+    """The content of any other compiled file. `identity` holds all that shapes it."""
+    with _cached(f"{name}-{_key(identity, _compiler_identity())}.part", make) as path:
+        content = path.read_bytes()
+        return content[:-_DIGEST_BYTES] if is_whole(path) else content
+
+
 def stored_kernels() -> list[str]:
     names = {
         path.name.rpartition("-")[0] for path in kernel_folder().glob("*.so") if is_whole(path)
