@@ -10,9 +10,16 @@ from collections.abc import Sequence
 from rich.console import Console
 
 import tvm_attn
-from tvm_attn.cli import bench, build, demo, info, tune
+from tvm_attn.cli import bench, build, compile, demo, info, tune
 
-_COMMANDS = {"info": info, "demo": demo, "bench": bench, "build": build, "tune": tune}
+_COMMANDS = {
+    "info": info,
+    "demo": demo,
+    "bench": bench,
+    "build": build,
+    "tune": tune,
+    "compile": compile,
+}
 _INTERRUPTED = 130
 _PIPED_WIDTH = 160
 

@@ -1,0 +1,38 @@
+"""Compile an ONNX model, with its weights, to one file."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from rich.console import Console
+
+import tvm_attn.onnx
+from tvm_attn.cli import common
+from tvm_attn.cli.common import Report
+from tvm_attn.spec import TIERS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="an .onnx file, beside its external weights")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument("--target", default="host", choices=["host", *TIERS], help="default: host")
+
+
+def run(options: argparse.Namespace) -> Report:
+    try:
+        report = tvm_attn.onnx.compile(options.model, options.output, target=options.target)
+    except ImportError as error:
+        raise RuntimeError(str(error)) from None
+    findings = {name: [x._asdict() for x in found] for name, found in vars(report).items()}
+    return {"output": str(options.output), "bytes": options.output.stat().st_size, **findings}
+
+
+def show(report: Report, console: Console) -> None:
+    rows = [
+        (x["name"], outcome, x["detail"]) for outcome in ("fused", "left") for x in report[outcome]
+    ]
+    if rows:
+        console.print(common.table("Attention", ["where", "outcome", "details"], rows))
+    counts = f"{len(report['fused'])} attention layers fused, {len(report['left'])} left"
+    console.print(f"Wrote {report['output']} ({report['bytes'] / 1e6:.1f} MB): {counts}")

@@ -1,0 +1,120 @@
+"""A matrix product, and the elementwise steps after it while its sums are in the cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_attn.kernels import ir
+from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let, like
+from tvm_attn.kernels.model.steps import TERM_MULTIPLE, Group, arithmetic_of
+from tvm_attn.kernels.model.values import Index, Values, kernel
+from tvm_attn.kernels.products import Entry, multiply, whole
+
+_ROWS, _COLUMNS, _DEPTH = 96, 384, 384  # of a task's part of the result, and the terms in one pass
+_SPARE = 16  # spreads a tile's rows over the cache's sets
+_TASKS_PER_THREAD = 4
+_SINGLE_ROWS = 2  # so few rows beyond the last whole group go one by one
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    strip: int  # columns
+    group: int  # rows
+
+
+def product(group: Group, tile: RegisterTile) -> tirx.PrimFunc:
+    return kernel(group, lambda values: _Product(values, group, tile).emit())
+
+
+class _Product:
+    def __init__(self, values: Values, group: Group, tile: RegisterTile) -> None:
+        step = group.product
+        assert step
+        self.values, self.tile, self.real = values, tile, arithmetic_of(step.dtype)
+        self.place, (self.x, self.w), (self.is_packed,) = group.steps.index(step), *step[3:]
+        # All rows share packed weights, whatever their sequence.
+        split = 0 if self.is_packed else -2
+        self.batch_shape, self.row_shape = step.shape[:split], step.shape[split:-1]
+        self.columns, self.terms = (
+            ir.index(values.size(x.shape[-1])) for x in (step, group.steps[self.x])
+        )
+        self.most_rows, self.most_strips = whole(_ROWS, tile.group), _COLUMNS // tile.strip
+
+    def emit(self) -> None:
+        values, (strip, group) = self.values, vars(self.tile).values()
+        batch, rows = (let("count", values.count(x)) for x in (self.batch_shape, self.row_shape))
+        down = let("down", ir.ceil_div(rows, self.most_rows))
+        height = let("height", ir.round_up(ir.ceil_div(rows, down), group))
+        strips = let("strips", ir.ceil_div(self.columns, strip))
+        wanted = ir.ceil_div(values.args.threads * _TASKS_PER_THREAD, batch * down)
+        fewest = tirx.max(wanted, ir.ceil_div(strips, self.most_strips))
+        width = let("width", ir.ceil_div(strips, fewest))
+        across = let("across", ir.ceil_div(strips, width))
+        with ir.tasks(let("tasks", batch * down * across)) as task:
+            # Tasks that follow each other share their weights.
+            top = let("top", ir.remainder(task, down) * height)
+            panel = let("panel", ir.quotient(task, down))
+            first = let("first_strip", ir.remainder(panel, across) * width)
+            lead = values.unflatten(let("batch", ir.quotient(panel, across)), self.batch_shape)
+            count = let("rows", tirx.min(rows - top, height))
+            columns = let("columns", tirx.min(self.columns - first * strip, width * strip))
+            with ir.when(count > 0), ir.stage("work_on_part"):
+                self._part(lead, top, count, first, columns)
+
+    def _part(self, lead: Index, top: Expr, rows: Expr, first: Expr, columns: Expr) -> None:
+        values, (strip, group) = self.values, vars(self.tile).values()
+        sums = ir.allocate("sums", (self.most_rows, self.most_strips * strip + _SPARE), self.real)
+        x_tile = ir.allocate("x_tile", (self.most_rows, _DEPTH + _SPARE), self.real)
+        groups = let("groups", ir.quotient(rows + (group - 1 - _SINGLE_ROWS), group))
+        left = let("left", first * strip)
+
+        def row_index(m: Expr) -> Index:
+            row = let("row", top + tirx.min(m, rows - 1))
+            return [*lead, *values.unflatten(row, self.row_shape)]
+
+        passes = tirx.max(ir.ceil_div(self.terms, _DEPTH), ir.index(1))
+        with ir.loop("pass", passes) as p, ir.stage("pass"):
+            start = let("start", p * _DEPTH)
+            terms = let("terms", tirx.min(self.terms - start, ir.index(_DEPTH)))
+            padded = ir.round_up(terms, TERM_MULTIPLE)
+            with ir.loop("row", tirx.max(rows, groups * group)) as m:
+                with values.along(self.x, row_index(m), terms, start) as (k, index):
+                    assign(x_tile[m, k], values.at(self.x, index))
+                with ir.loop("padding", padded - terms) as k:
+                    assign(x_tile[m, terms + k], 0)
+            with ir.loop("strip", ir.ceil_div(columns, strip)) as s, ir.stage("strip"):
+                weight = self._weights(lead, first + s, start, terms, padded)
+
+                def add(name: str, row: Expr, height: int) -> None:
+                    part = ir.allocate("part", (strip, height), self.real, "local")
+                    multiply(name, part, padded, weight, lambda m, k: x_tile[row + m, k])
+                    with block(f"add_{name}", strip, height) as (n, m):
+                        total = sums[row + m, s * strip + n]
+                        assign(total, tirx.Select(p > 0, total, like(total, 0)) + part[n, m])
+
+                with ir.loop("group", groups) as g, ir.stage("group"):
+                    add("rows", g * group, group)
+                with ir.loop("single", rows - groups * group) as m, ir.stage("single"):
+                    add("one_row", groups * group + m, 1)
+        with ir.loop("row", rows) as m:
+            with values.along(values.last, row_index(m), columns, left) as (n, index):
+                values.remember(self.place, index, let("sum", sums[m, n]))
+                values.store(index, values.at(values.last, index))
+
+    def _weights(self, lead: Index, strip: Expr, start: Expr, terms: Expr, padded: Expr) -> Entry:
+        """One strip's, by column and term."""
+        values, width = self.values, self.tile.strip
+        if self.is_packed:
+            return lambda n, k: values.load(self.w, [strip, start + k, n])
+        tile: Buffer = ir.allocate("w_tile", (_DEPTH, width), self.real)
+        left = let("left", strip * width)
+        columns = let("columns", tirx.min(self.columns - left, ir.index(width)))
+        with ir.loop("term", padded) as k:
+            with ir.row(width) as n:
+                assign(tile[k, n], 0)
+            with ir.when(k < terms):
+                with values.along(self.w, [*lead, start + k], columns, left) as (n, index):
+                    assign(tile[k, n], values.at(self.w, index))
+        return lambda n, k: tile[k, n]

@@ -1,0 +1,232 @@
+"""An element of any step of a group, as an expression."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from tvm_attn.kernels import ir
+from tvm_attn.kernels.elements import ELEMENTS, Element
+from tvm_attn.kernels.ir import Expr, assign, let, like
+from tvm_attn.kernels.model.operations import OPERATIONS, maximum, minimum
+from tvm_attn.kernels.model.steps import REDUCTIONS, Extent, Group, Step, arithmetic_of
+from tvm_attn.kernels.operands import Status
+from tvm_attn.parameters import COMMON_PARAMETERS
+
+Index = Sequence[Any]  # of expressions and integers. None stands for a column that is still to come
+_PARTIAL_SUMS = 32
+_COMBINE = {"sum": operator.add, "prod": operator.mul, "max": maximum, "min": minimum}
+
+
+def kernel(group: Group, body: Callable[[Values], None]) -> tirx.PrimFunc:
+    pointers = [*(step.attrs[0] for step in group.steps if step.op == "input"), "out"]
+    own = [*((x, "pointer") for x in pointers), *((x, "int64") for x in group.sizes)]
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        T.func_attr({"global_symbol": "main", "tirx.noalias": True})
+        declared = {
+            name: T.arg(name, T.handle() if kind == "pointer" else tirx.Var(name, kind))
+            for name, kind in (*COMMON_PARAMETERS, *own)
+        }
+        with ir.stage(ir.CALL):
+            body(Values(group, ir.Arguments(**declared)))
+    return builder.get()
+
+
+def _element(dtype: str) -> Element:
+    return ELEMENTS[dtype] if "float" in dtype or dtype == "bool" else Element(dtype, dtype)
+
+
+class Values:
+    """Each element is computed once, in the outermost loop that knows its index."""
+
+    def __init__(self, group: Group, args: ir.Arguments) -> None:
+        self.steps, self.args, self.status = group.steps, args, Status(args)
+        self.last = len(group.steps) - 1
+        self._out = ir.memory(args.out, _element(group.steps[-1].dtype).storage)
+        self._memory = {
+            n: ir.memory(getattr(args, step.attrs[0]), _element(step.dtype).storage)
+            for n, step in enumerate(group.steps)
+            if step.op == "input"
+        }
+        self._after_product: set[int] = set()
+        for n, step in enumerate(group.steps):
+            if step.op == "product" or self._after_product.intersection(step.inputs):
+                self._after_product.add(n)
+        self._known: dict[tuple[Any, ...], Expr] = {}
+
+    def size(self, extent: Extent) -> Expr:
+        return getattr(self.args, extent) if isinstance(extent, str) else extent
+
+    def count(self, extents: Sequence[Extent]) -> Expr:
+        return ir.index(math.prod(map(self.size, extents)))
+
+    def unflatten(self, number: Expr, extents: Sequence[Extent]) -> list[Any]:
+        index: list[Any] = []
+        for n, extent in reversed([*enumerate(extents)]):
+            if extent == 1 or all(x == 1 for x in extents[:n]):
+                index.insert(0, 0 if extent == 1 else number)
+            else:
+                index.insert(0, let("place", ir.remainder(number, self.size(extent))))
+                number = let("outer", ir.quotient(number, self.size(extent)))
+        return index
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """For the body of a loop, whose values are gone after it."""
+        outer = dict(self._known)
+        yield
+        self._known = outer
+
+    @contextmanager
+    def along(
+        self, place: int, lead: Index, width: Expr, start: Expr = 0
+    ) -> Iterator[tuple[Expr, Index]]:
+        """A vectorised loop over part of a step's row. Gives the loop's counter and the index."""
+        with self.scope():
+            self._prepare(place, [*lead, None], set())
+            with ir.row(width) as n:
+                yield n, [*lead, start + n]
+
+    def remember(self, place: int, index: Index, value: Expr) -> Expr:
+        index = self._settled(place, index)
+        self._known[place, *map(_identity, index)] = (value, index)  # which keeps the ids in use
+        return value
+
+    def at(self, place: int, index: Index) -> Expr:
+        index = self._settled(place, index)
+        if known := self._known.get((place, *map(_identity, index))):
+            return known[0]
+        value = self._compute(place, self.steps[place], index)
+        is_plain = isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm)
+        return self.remember(place, index, value if is_plain else let("value", value))
+
+    def load(self, place: int, index: Index) -> Expr:
+        """An input's element, with no `let`."""
+        step = self.steps[place]
+        stored = self._memory[place][self._offset(step, index)]
+        if step.dtype == "bool":
+            return tirx.NE(stored, like(stored, 0))
+        return _element(step.dtype).widen(stored)
+
+    def store(self, index: Index, value: Expr) -> None:
+        step = self.steps[-1]
+        assign(self._out[self._offset(step, index)], _element(step.dtype).narrow(value))
+
+    def _offset(self, step: Step, index: Index) -> Expr:
+        offset = ir.index(0)
+        for extent, place in zip(step.shape, index, strict=True):
+            offset = offset * self.size(extent) + place
+        return offset
+
+    def _settled(self, place: int, index: Index) -> Index:
+        return [
+            0 if size == 1 else x for x, size in zip(index, self.steps[place].shape, strict=True)
+        ]
+
+    def _prepare(self, place: int, index: Index, seen: set[Any]) -> None:
+        """Compute whatever is the same for the whole row."""
+        step, index = self.steps[place], self._settled(place, index)
+        if (key := (place, *map(_identity, index))) in seen or step.op == "product":
+            return
+        seen.add(key)
+        if not any(x is None for x in index) and place not in self._after_product:
+            self.at(place, index)
+        elif step.op == "view":
+            self._prepare(step.inputs[0], self._viewed(step, index), seen)
+        else:
+            for source in step.inputs[step.op == "gather" :]:
+                self._prepare(source, index, seen)
+
+    def _viewed(self, step: Step, index: Index) -> Index:
+        def moved(axis: int | None, start: Extent, stride: Extent) -> Any:
+            if axis is None:
+                return self.size(start)
+            if index[axis] is None or (start, stride) == (0, 1):
+                return index[axis]
+            key = ("moved", _identity(index[axis]), start, stride)
+            value = self.size(start) + index[axis] * self.size(stride)
+            return self._known.setdefault(key, (value, index))[0]
+
+        return [moved(*axis) for axis in step.attrs]
+
+    def _compute(self, place: int, step: Step, index: Index) -> Expr:
+        real = arithmetic_of(step.dtype)
+        match step.op:
+            case "input":
+                return self.load(place, index)
+            case "number":
+                return tirx.const(step.attrs[0], real)
+            case "arange":
+                return ir.index(self.size(step.attrs[0]) + index[0] * self.size(step.attrs[1]))
+            case "sizes":
+                value = ir.index(0)
+                for n, extent in enumerate(step.attrs):
+                    chosen = ir.index(self.size(extent))
+                    value = tirx.Select(ir.index(index[0]).equal(n), chosen, value)
+                return value
+            case "view":
+                return self.at(step.inputs[0], self._viewed(step, index))
+            case "gather":
+                given = (self.at(x, index) for x in step.inputs[1:])
+                found = [next(given) if axis is None else index[axis] for axis in step.attrs]
+                return self.at(step.inputs[0], found)
+            case op if op in REDUCTIONS:
+                return self._reduced(step, index[:-1])
+        operands = [self.at(x, index) for x in step.inputs]
+        if step.op == "astype":
+            return _converted(operands[0], step.dtype)
+        if step.op == "divisor":
+            self.status.refuse(operands[0].equal(like(operands[0], 0)))
+            return operands[0]
+        if step.op == "index":
+            size, given = ir.index(self.size(step.attrs[0])), operands[0].astype("int64")
+            self.status.refuse_outside(given, -size, size - 1)
+            return tirx.Select(given < 0, given + size, given)
+        return OPERATIONS[step.op](*operands)
+
+    def _reduced(self, step: Step, lead: Index) -> Expr:
+        (source,), real, combine = step.inputs, arithmetic_of(step.dtype), _COMBINE[step.op]
+        width = ir.index(self.size(self.steps[source].shape[-1]))
+        self._prepare(source, [*lead, None], set())
+        parts = ir.allocate("parts", (_PARTIAL_SUMS,), real, "local")
+        with ir.row(_PARTIAL_SUMS) as n:
+            assign(parts[n], _neutral(step.op, real))
+        whole = let("whole", ir.quotient(width, _PARTIAL_SUMS))
+        with ir.loop("part", whole) as p, self.scope(), ir.row(_PARTIAL_SUMS) as n:
+            assign(parts[n], combine(parts[n], self.at(source, [*lead, p * _PARTIAL_SUMS + n])))
+        for half in (_PARTIAL_SUMS >> n for n in range(1, _PARTIAL_SUMS.bit_length())):
+            with ir.row(half) as n:
+                assign(parts[n], combine(parts[n], parts[n + half]))
+        total = ir.variable("total", real)
+        assign(total, parts[ir.index(0)])
+        with ir.loop("rest", width - whole * _PARTIAL_SUMS) as n, self.scope():
+            assign(total, combine(total, self.at(source, [*lead, whole * _PARTIAL_SUMS + n])))
+        return total
+
+
+def _identity(place: Any) -> Any:
+    return place if place is None or isinstance(place, int) else ("object", id(place))
+
+
+def _neutral(op: str, dtype: str) -> Expr:
+    if op in ("sum", "prod"):
+        return tirx.const(int(op == "prod"), dtype)
+    if "float" in dtype:
+        return tirx.const(math.inf if op == "min" else -math.inf, dtype)
+    return (tirx.max_value if op == "min" else tirx.min_value)(dtype)
+
+
+def _converted(value: Expr, dtype: str) -> Expr:
+    if dtype == "bool":
+        return tirx.Not(value.equal(like(value, 0)))
+    if dtype == arithmetic_of(dtype):
+        return value.astype(dtype)
+    element = _element(dtype)
+    return element.widen(let("narrow", element.narrow(let("wide", value.astype("float32")))))

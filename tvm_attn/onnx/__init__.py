@@ -1,0 +1,52 @@
+"""Whole ONNX models on these kernels: compiled through Relax, or inside ONNX Runtime."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING, Any
+
+from tvm_attn.onnx.model import Model, load
+
+if TYPE_CHECKING:
+    from tvm_attn.relax import Report
+
+__all__ = ["Model", "compile", "load", "session"]
+
+
+# These import TVM and ONNX when they are called, since `load` needs neither.
+def compile(model: Any, output: str | os.PathLike[str], *, target: str = "host") -> Report:
+    """Compile an ONNX model, with its weights, to a file that `load` opens.
+
+    Args:
+        model: a path or a `ModelProto`. The named sizes of its inputs stay dynamic.
+        target: a CPU tier. Compiling needs no such CPU.
+
+    Returns:
+        Which attention was fused, and which was left and why.
+    """
+    _require("onnx")
+    from tvm_attn.onnx.compilation import compile_model
+
+    return compile_model(model, output, target)
+
+
+def session(model: Any, options: Any = None) -> Any:
+    """An `onnxruntime.InferenceSession` whose attention runs on these kernels.
+
+    Args:
+        model: a path, a `ModelProto` or its bytes.
+        options: an `onnxruntime.SessionOptions`, in which the custom operator gets registered.
+
+    The session's `report` says which attention was fused, and which was left and why.
+    """
+    _require("onnx", "onnxruntime")
+    from tvm_attn.onnx.ort.session import make_session
+
+    return make_session(model, options)
+
+
+def _require(*packages: str) -> None:
+    for name in packages:
+        if not importlib.util.find_spec(name):
+            raise ImportError(f'this needs the package {name}: pip install "tvm-attn[onnx]"')

@@ -1,0 +1,1 @@
+"""From a Relax function to a compiled model: tensors, fused groups, kernels and a plan."""

@@ -1,0 +1,122 @@
+"""Chooses which tensors go to memory. Every other one is computed inside the kernel that reads it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tvm_attn.kernels.model.steps import REDUCTIONS, Group, Step
+from tvm_attn.onnx.backend.plan import Register, Word
+from tvm_attn.onnx.backend.tensors import Tensor
+
+FOREIGN = ("given", "constant", "alias", "attention", "legalized", "result")
+_FREE = ("number", "sizes", "arange", "view")  # cheaper to repeat than to store
+_APART = ("concat", "index", "divisor")  # the last two, so that their refusal names its node
+_MOST_STEPS = 64
+
+
+class Use(NamedTuple):
+    kernel: Tensor  # the tensor that it stores
+    reach: str  # "element": at the same index. "row": in the same row. "once", or "often"
+
+
+_REACHES = ("element", "row", "once", "often")
+
+
+def stored_tensors(tensors: Sequence[Tensor], wanted: Collection[Tensor]) -> list[Tensor]:
+    """In order: those of `tensors` that `wanted` need, and that no kernel can take in."""
+    uses: dict[Tensor, set[Use]] = defaultdict(set)
+    needed, stored = set(wanted), list[Tensor]()
+    members: dict[Tensor, list[str]] = {}
+    for tensor in reversed(tensors):
+        if tensor not in needed and tensor not in uses:
+            continue
+        own = uses.pop(tensor, set())
+        if tensor in needed or not _joins(tensor, own, members):
+            stored.append(tensor)
+            own, members[tensor] = {Use(tensor, "element")}, []
+        if tensor.op in FOREIGN:
+            needed.update(tensor.inputs)
+            continue
+        for use in own:
+            members[use.kernel].append(tensor.op)
+            for source, reach in _reads(tensor):
+                uses[source].add(Use(use.kernel, max(use.reach, reach, key=_REACHES.index)))
+    return stored[::-1]
+
+
+def _joins(tensor: Tensor, uses: set[Use], members: dict[Tensor, list[str]]) -> bool:
+    if tensor.op in _FREE:
+        return True
+    kernels, reaches = {x.kernel for x in uses}, {x.reach for x in uses}
+    if tensor.op in (*FOREIGN, *_APART) or len(kernels) > 1 or "often" in reaches:
+        return False
+    others = members[kernels.pop()]
+    if tensor.op == "product":
+        return reaches == {"element"} and not {"product", *REDUCTIONS}.intersection(others)
+    if tensor.op in REDUCTIONS and ("once" in reaches or "product" in others):
+        return False
+    return len(others) < _MOST_STEPS
+
+
+def _reads(tensor: Tensor) -> Iterator[tuple[Tensor, str]]:
+    for n, source in enumerate(tensor.inputs):
+        if tensor.op == "product" or (tensor.op, n) == ("gather", 0):
+            yield source, "often"
+        elif tensor.op == "view":
+            yield source, _view_reach(tensor, source)
+        else:
+            yield (
+                source,
+                {"concat": "once"}.get(tensor.op, "row" if tensor.op in REDUCTIONS else "element"),
+            )
+
+
+def _view_reach(view: Tensor, source: Tensor) -> str:
+    is_in_place = all(x in ((n, 0, 1), (None, 0, 0)) for n, x in enumerate(view.attrs))
+    if is_in_place and source.shape == (*view.shape[:-1], 1):
+        return "row"
+    walked = {axis for axis, _, step in view.attrs if isinstance(step, int)}
+    return "once" if all(n in walked for n, x in enumerate(view.shape) if x != 1) else "often"
+
+
+def describe(
+    root: Tensor, stored: Collection[Tensor], pack: Callable[[Tensor], Tensor]
+) -> tuple[Group, list[Tensor], list[Word]]:
+    """The kernel that stores `root`, the tensors that it reads, and the values of its sizes.
+
+    Only the last axis keeps a constant size, so that one kernel serves many shapes.
+    """
+    steps, places = list[Step](), dict[Tensor, int]()
+    inputs, names = list[Tensor](), dict[Word, str]()
+
+    def named(word: Word) -> str:
+        return names.setdefault(word, f"size{len(names)}")
+
+    def plain(attrs: Any) -> Any:
+        if isinstance(attrs, tuple):
+            return tuple(map(plain, attrs))
+        return named(attrs) if isinstance(attrs, Register) else attrs
+
+    def place(tensor: Tensor) -> int:
+        if tensor not in places:
+            *lead, width = tensor.shape or (1,)
+            shape = (*(x if x == 1 else named(x) for x in lead), plain(width))
+            if (tensor in stored and tensor is not root) or tensor.op == "constant":
+                steps.append(Step("input", tensor.dtype, shape, (), (f"input{len(inputs)}",)))
+                inputs.append(tensor)
+            else:
+                attrs = plain(tensor.attrs)
+                if tensor.op == "view" and not tensor.inputs[0].shape:
+                    attrs = ((None, 0, 0),)  # a kernel holds a scalar as a vector of one
+                sources = tensor.inputs
+                if (tensor.op, attrs) == ("product", (True,)):
+                    sources = sources[0], pack(sources[1])
+                earlier = tuple(map(place, sources))
+                steps.append(Step(tensor.op, tensor.dtype, shape, earlier, attrs))
+            places[tensor] = len(steps) - 1
+        return places[tensor]
+
+    place(root)
+    return Group(tuple(steps), tuple(names.values())), inputs, list(names)

@@ -1,0 +1,275 @@
+"""Turns each Relax operator into steps. Those that have none go to TVM's own definitions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, topi
+
+from tvm_attn.kernels.model.operations import OPERATIONS
+from tvm_attn.kernels.model.steps import REDUCTIONS, arithmetic_of
+from tvm_attn.onnx.backend.plan import Word
+from tvm_attn.onnx.backend.tensors import Axis, Dims, Tensor, Tensors
+from tvm_attn.relax import views
+from tvm_attn.relax.graph import Unfusable, Value, dtype_of, op_name, shape_of
+from tvm_attn.relax.site import Site
+
+_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
+_DIVISIONS = ("divide", "mod", "floor_mod")
+
+
+class Lowering:
+    """`read_sizes` gives the elements of an int64 vector, which has to be computed by then."""
+
+    def __init__(
+        self,
+        module: tvm.IRModule,
+        tensors: Tensors,
+        sites: Mapping[str, Site],
+        read_sizes: Callable[[Tensor], list[Word]],
+    ) -> None:
+        self.module, self.tensors, self.sites, self.read_sizes = module, tensors, sites, read_sizes
+        self.plan, self.values = tensors.plan, dict[Value, Any]()
+
+    def of(self, value: Value) -> Any:
+        if isinstance(value, relax.Tuple):
+            return [self.of(x) for x in value.fields]
+        if isinstance(value, relax.TupleGetItem):
+            return self.of(value.tuple_value)[value.index]
+        if isinstance(value, relax.ShapeExpr):
+            return [self.plan.size(x) for x in value.values]
+        if tvm.ir.is_prim_expr(value):
+            return self.plan.size(value)
+        if value not in self.values and isinstance(value, tvm.ir.GenericConst):
+            self.values[value] = self.tensors.constant(value.value.numpy())
+        return self.values[value]
+
+    def dims(self, value: Value) -> Dims:
+        try:
+            return tuple(map(self.plan.size, shape_of(value)))
+        except Unfusable:
+            raise ValueError("the shape of its result depends on the data") from None
+
+    def bind(self, binding: Any) -> None:
+        var, value = binding.var, binding.value
+        if isinstance(binding, relax.MatchCast) and isinstance(binding.ty, relax.ShapeType):
+            self.plan.symbols |= zip(binding.ty.values, self.of(value), strict=True)
+        self.values[var] = self._call(var, value) if op_name(value) else self.of(value)
+
+    def _call(self, var: Value, call: Value) -> Any:
+        name, tensors = op_name(call), self.tensors
+        if name in ("call_tir", "call_dps_packed"):
+            return self._foreign(var, call)
+        if name == "tensor_to_shape":
+            return self.read_sizes(self.of(call.args[0]))
+        rule = getattr(self, f"_{name.removeprefix('nn.')}", None)
+        is_known = rule or name in (*OPERATIONS, *REDUCTIONS, *_RESHAPES)
+        if not is_known or (name == "strided_slice" and not call.attrs.assume_inbound):
+            return self._legalized(call)
+        shape, dtype, args = self.dims(var), dtype_of(var), [self.of(x) for x in call.args]
+        if rule:
+            return rule(shape, dtype, call.attrs, *args)
+        if name in _RESHAPES:
+            return tensors.reshape(args[0], shape)
+        if name in REDUCTIONS:
+            wide = tensors.astype(args[0], "uint8" if dtype == "bool" else dtype)
+            reduced = tensors.reduce(name, wide, _axes(call.attrs, wide))
+            return tensors.reshape(tensors.astype(reduced, dtype), shape)
+        if (
+            name in _DIVISIONS
+            and "int" in dtype
+            and not (args[1].op == "number" and args[1].attrs[0])
+        ):
+            args[1] = tensors.elementwise("divisor", args[1:])
+        return tensors.elementwise(name, args, shape, dtype)
+
+    def _foreign(self, var: Value, call: Value) -> Any:
+        """Attention, or a function that TVM has defined."""
+        callee, args = call.args[0], self.of(call.args[1])
+        inputs = [x for x in args if isinstance(x, Tensor)]
+        if isinstance(callee, relax.ExternFunc):
+            site = self.sites[callee.global_symbol]
+            return self.tensors.make(
+                "attention", dtype_of(var), self.dims(var), inputs, content=site
+            )
+        is_tuple = isinstance(var.ty, relax.TupleType)
+        kinds = [relax.Var("result", x) for x in (var.ty.fields if is_tuple else [var.ty])]
+        results: list[Tensor] = []
+        content = self.module[callee], args, results
+        whole = self.tensors.make("legalized", "bool", (), inputs, content=content)
+        for n, kind in enumerate(kinds):
+            results.append(
+                self.tensors.make("result", dtype_of(kind), self.dims(kind), [whole], (n,))
+            )
+        return results if is_tuple else results[0]
+
+    def _legalized(self, call: Value) -> Any:
+        legalize = _cumsum if op_name(call) == "cumsum" else call.op.get_attr("FLegalize")
+        builder = relax.BlockBuilder()
+        with builder.function("legalized", []):
+            legal = legalize(builder, call) if legalize else call
+            builder.emit_func_output(legal)
+        if legal.same_as(call):
+            raise ValueError(f"there is no CPU code for Relax's {op_name(call)} in this form")
+        outer, self.module = self.module, builder.get()
+        body = self.module["legalized"].body
+        for binding in (x for block in body.blocks for x in block.bindings):
+            self.bind(binding)
+        self.module = outer
+        return self.of(body.body)
+
+    # The rules. Each takes the result's shape and dtype, the attributes and the arguments.
+
+    def _astype(self, _shape: Dims, dtype: str, _attrs: Any, x: Tensor) -> Tensor:
+        return self.tensors.astype(x, dtype)
+
+    def _add(self, shape: Dims, _dtype: str, _attrs: Any, *terms: Tensor) -> Tensor:
+        for x, other in (terms, terms[::-1]):
+            if x.op == "erf" and x.shape == shape and (other.op, other.attrs) == ("number", (1,)):
+                return self.tensors.elementwise("one_plus_erf", x.inputs)  # as in GELU
+        return self.tensors.elementwise("add", terms, shape)
+
+    def _power(self, shape: Dims, dtype: str, _attrs: Any, x: Tensor, exponent: Tensor) -> Tensor:
+        tensors = self.tensors
+        if exponent.op == "number" and exponent.attrs[0] in (2, 3):
+            square = tensors.elementwise("multiply", [x, x], shape)
+            return (
+                square if exponent.attrs[0] == 2 else tensors.elementwise("multiply", [square, x])
+            )
+        real = dtype if "float" in dtype else "float64"
+        operands = [tensors.astype(one, real) for one in (x, exponent)]
+        return tensors.astype(tensors.elementwise("power", operands, shape), dtype)
+
+    def _permute_dims(self, shape: Dims, _dtype: str, attrs: Any, x: Tensor) -> Tensor:
+        return self.tensors.permute(x, views.permutation(attrs, len(shape)))
+
+    def _broadcast_to(self, shape: Dims, _dtype: str, _attrs: Any, x: Tensor, _: Any) -> Tensor:
+        self.tensors.require_sizes(shape)
+        return self.tensors.broadcast(x, shape, may_stretch=True)
+
+    def _strided_slice(
+        self, shape: Dims, _dtype: str, _attrs: Any, x: Tensor, *cuts: Any
+    ) -> Tensor:
+        axes: list[Axis] = [(n, 0, 1) for n in range(len(shape))]
+        self.tensors.require_sizes(shape)
+        for axis, start, stop, step in zip(*cuts, strict=True):
+            axes[axis], size = (axis, start, step), x.shape[axis]
+            inside = self.plan.compute("less", stop, self.plan.compute("add", size, 1))
+            self.plan.require(inside, f"it needs {stop} entries of an axis that has {size}")
+        return self.tensors.view(x, shape, axes)
+
+    def _arange(
+        self, shape: Dims, dtype: str, _attrs: Any, start: Word, _: Word, step: Word
+    ) -> Tensor:
+        return self.tensors.astype(
+            self.tensors.make("arange", "int64", shape, (), (start, step)), dtype
+        )
+
+    def _shape_to_tensor(self, shape: Dims, dtype: str, _attrs: Any, words: list[Word]) -> Tensor:
+        return self.tensors.make("sizes", dtype, shape, (), tuple(words))
+
+    def _concat(self, shape: Dims, dtype: str, attrs: Any, pieces: list[Tensor]) -> Tensor:
+        axis = int(attrs.axis) % len(shape)
+        problem = f"cannot join {[list(x.shape) for x in pieces]} along axis {axis}"
+        for piece in pieces:
+            for n in set(range(len(shape))) - {axis}:
+                self.plan.require_equal(piece.shape[n], shape[n], problem)
+        return self.tensors.make("concat", dtype, shape, pieces, (axis,))
+
+    def _take(self, shape: Dims, _dtype: str, attrs: Any, x: Tensor, index: Tensor) -> Tensor:
+        axis, added = int(attrs.axis), len(index.shape) - 1
+        axes = [None if n == axis else n + added * (n > axis) for n in range(len(x.shape))]
+        index = self.tensors.reshape(index, index.shape + (1,) * (len(x.shape) - axis - 1))
+        return self.tensors.gather(x, shape, axes, [index])
+
+    def _gather_elements(
+        self, shape: Dims, _dtype: str, attrs: Any, x: Tensor, index: Tensor
+    ) -> Tensor:
+        axes = [None if n == int(attrs.axis) else n for n in range(len(shape))]
+        for n in (n for n in axes if n is not None):
+            is_inside = self.plan.compute("less", shape[n], self.plan.compute("add", x.shape[n], 1))
+            self.plan.require(
+                is_inside, f"the indices {list(shape)} outgrow the data {list(x.shape)}"
+            )
+        return self.tensors.gather(x, shape, axes, [index])
+
+    def _gather_nd(self, shape: Dims, _dtype: str, attrs: Any, x: Tensor, index: Tensor) -> Tensor:
+        batch, (*lead, depth) = int(attrs.batch_dims), index.shape
+        assert isinstance(depth, int)
+        for ours, theirs in zip(x.shape[:batch], lead, strict=False):
+            self.plan.require_equal(ours, theirs, "the data and the indices differ in their batch")
+        spread, walked = (
+            (*lead, *[1] * (len(shape) - len(lead))),
+            [(n, 0, 1) for n in range(len(lead))],
+        )
+        parts = [self.tensors.view(index, spread, [*walked, (None, n, 0)]) for n in range(depth)]
+        axes = [*range(batch), *[None] * depth, *range(len(lead), len(shape))]
+        return self.tensors.gather(x, shape, axes, parts)
+
+    def _mean(self, shape: Dims, dtype: str, attrs: Any, x: Tensor) -> Tensor:
+        tensors, axes, real = self.tensors, _axes(attrs, x), arithmetic_of(dtype)
+        count = self.plan.product([x.shape[n] for n in axes])
+        divisor = tensors.reshape(tensors.make("sizes", "int64", (1,), (), (count,)), ())
+        total = tensors.reduce("sum", tensors.astype(x, real), axes)
+        mean = tensors.elementwise("divide", [total, tensors.astype(divisor, real)])
+        return tensors.reshape(tensors.astype(mean, dtype), shape)
+
+    def _softmax(self, _shape: Dims, dtype: str, attrs: Any, x: Tensor) -> Tensor:
+        tensors, axes = self.tensors, [int(attrs.axis) % len(x.shape)]
+        x = tensors.astype(x, arithmetic_of(dtype))
+        shifted = tensors.elementwise("subtract", [x, tensors.reduce("max", x, axes)])
+        weights = tensors.elementwise("exp", [shifted])
+        shares = tensors.elementwise("divide", [weights, tensors.reduce("sum", weights, axes)])
+        return tensors.astype(shares, dtype)
+
+    def _quantize(self, shape: Dims, dtype: str, attrs: Any, x: Tensor, *pair: Tensor) -> Tensor:
+        tensors, (scale, zero), limits = (
+            self.tensors,
+            self._pair(shape, attrs, pair),
+            np.iinfo(dtype),
+        )
+        steps = tensors.elementwise("divide", [tensors.astype(x, "float32"), scale])
+        steps = tensors.elementwise("add", [tensors.elementwise("round", [steps]), zero])
+        for op, limit in (("maximum", limits.min), ("minimum", limits.max)):
+            steps = tensors.elementwise(op, [steps, tensors.number(limit, "float32", ())])
+        return tensors.astype(steps, dtype)
+
+    def _dequantize(self, shape: Dims, dtype: str, attrs: Any, x: Tensor, *pair: Tensor) -> Tensor:
+        tensors, (scale, zero) = self.tensors, self._pair(shape, attrs, pair)
+        steps = tensors.elementwise("subtract", [tensors.astype(x, "float32"), zero])
+        return tensors.astype(tensors.elementwise("multiply", [steps, scale]), dtype)
+
+    def _pair(self, shape: Dims, attrs: Any, pair: tuple[Tensor, ...]) -> list[Tensor]:
+        """A scale and a zero point, in float32, along their axis."""
+        after = (1,) * (len(shape) - 1 - int(attrs.axis) % len(shape)) if shape else ()
+        spread = (
+            self.tensors.reshape(x, () if x.shape in ((), (1,)) else x.shape + after) for x in pair
+        )
+        return [self.tensors.astype(x, "float32") for x in spread]
+
+    def _matmul(self, shape: Dims, dtype: str, _attrs: Any, x: Tensor, w: Tensor) -> Tensor:
+        tensors, full = self.tensors, list(shape)
+        if len(w.shape) == 1:
+            w, full = tensors.reshape(w, (*w.shape, 1)), [*full, 1]
+        if len(x.shape) == 1:
+            x, full = tensors.reshape(x, (1, *x.shape)), [*full[:-1], 1, full[-1]]
+        problem = f"cannot multiply {list(x.shape)} by {list(w.shape)}"
+        self.plan.require_equal(x.shape[-1], w.shape[-2], problem)
+        is_packed = w.op == "constant" and len(w.shape) == 2
+        x = tensors.broadcast(tensors.astype(x, dtype), (*full[:-1], x.shape[-1]))
+        if not is_packed:
+            w = tensors.broadcast(tensors.astype(w, dtype), (*full[:-2], *w.shape[-2:]))
+        return tensors.reshape(tensors.make("product", dtype, full, [x, w], (is_packed,)), shape)
+
+
+def _axes(attrs: Any, x: Tensor) -> list[int]:
+    rank = len(x.shape)
+    return [*range(rank)] if attrs.axis is None else [int(n) % rank for n in attrs.axis]
+
+
+def _cumsum(builder: relax.BlockBuilder, call: Value) -> Value:
+    attrs = call.attrs
+    return builder.call_te(topi.cumsum, call.args[0], attrs.axis, None, bool(attrs.exclusive))

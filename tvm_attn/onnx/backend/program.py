@@ -1,0 +1,193 @@
+"""Lays out a fused Relax function as kernels, memory and the calls between them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from tvm_attn.onnx.backend import grouping
+from tvm_attn.onnx.backend.kernels import Kernels
+from tvm_attn.onnx.backend.lowering import Lowering
+from tvm_attn.onnx.backend.plan import Plan, Register, Word
+from tvm_attn.onnx.backend.tensors import Tensor, Tensors
+from tvm_attn.onnx.container import ALIGNMENT
+from tvm_attn.relax import native
+from tvm_attn.relax.graph import Value, dtype_of, shape_of
+from tvm_attn.relax.site import Site
+from tvm_attn.runtime.cpu import Target
+from tvm_attn.runtime.tensors import numpy_dtype
+
+_REFUSALS = {
+    "index": "an index is outside an axis of size {}",
+    "divisor": "an integer is divided by 0",
+}
+_ELEMENT_WORK = 16  # in multiply-adds
+
+
+class Program:
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self.plan, self.target, self.tensors = plan, target, Tensors(plan)
+        self.kernels = Kernels(target)
+        self.libraries: list[tuple[int, int]] = []  # where each kernel's code is in the file
+        self.slots = 0
+        self._numbers: dict[Any, int] = {}
+        self._addresses: dict[Tensor, Word] = {}
+        self._kept: dict[Tensor, int] = {}  # the outputs, and where the plan pauses for each
+        self._slots: dict[Tensor, tuple[int, Word]] = {}
+        self._free: dict[Word, list[int]] = defaultdict(list)  # by size
+        self._packed: dict[Tensor, Tensor] = {}
+
+    def build(
+        self,
+        module: tvm.IRModule,
+        function: Value,
+        sites: Mapping[str, Site],
+        label: Callable[[Value], str | None],
+    ) -> dict[str, Any]:
+        """The part of the manifest that says how to run the plan. `label` names a variable's node."""
+        lowering = Lowering(module, self.tensors, sites, self._read_sizes)
+        inputs = [self._input(lowering, parameter) for parameter in function.params]
+        for binding in (x for block in function.body.blocks for x in block.bindings):
+            self.plan.label = label(binding.var) or self.plan.label
+            try:
+                lowering.bind(binding)
+            except ValueError as error:
+                raise ValueError(f"{self.plan.label}: {error}") from None
+        results = [*map(self._own_memory, lowering.of(function.body.body))]
+        self._compute(results)
+        outputs = [
+            {
+                "dtype": x.dtype,
+                "shape": [self.plan.held(size) for size in x.shape],
+                "address": self.plan.held(self._addresses[x.storage]),
+                "pause": self._kept[x.storage],
+            }
+            for x in results
+        ]
+        # TVM's own kernels count on aligned inputs. No element is wider than 8 bytes.
+        alignment = ALIGNMENT if any(x.op == "legalized" for x in self.tensors.all) else 8
+        memory = {"slots": self.slots, "alignment": alignment}
+        return {"inputs": inputs, "outputs": outputs, "kernels": self.libraries, **memory}
+
+    def _input(self, lowering: Lowering, parameter: Value) -> dict[str, Any]:
+        for size in shape_of(parameter):
+            if isinstance(size, tirx.Var) and size not in self.plan.symbols:
+                self.plan.symbols[size] = self.plan.register()
+        shape, address = lowering.dims(parameter), self.plan.register()
+        tensor = self.tensors.make("given", dtype_of(parameter), shape, attrs=(address,))
+        lowering.values[parameter], self._addresses[tensor] = tensor, address
+        sizes = [x.number if isinstance(x, Register) else None for x in shape]
+        return {"dtype": tensor.dtype, "sizes": sizes, "address": address.number}
+
+    def _own_memory(self, tensor: Tensor) -> Tensor:
+        """An output gets memory from the caller, and shares it with nothing."""
+        storage = tensor.storage
+        if storage.op in ("given", "constant") or storage in (*self._kept, *self._addresses):
+            axes = tuple((n, 0, 1) for n in range(len(tensor.shape)))
+            tensor = self.tensors.make("view", tensor.dtype, tensor.shape, [tensor], axes, object())
+        self._kept[tensor.storage] = 0
+        return tensor
+
+    def _read_sizes(self, tensor: Tensor) -> list[Word]:
+        """The plan's arithmetic comes in order, so all that this tensor needs runs now."""
+        label = self.plan.label
+        self._compute([tensor], frees=False)
+        self.plan.label = label
+        address, (count,) = self._addresses[tensor.storage], tensor.shape
+        assert isinstance(count, int)
+        return [self.plan.emit("load", (address, n)) for n in range(count)]
+
+    def _compute(self, wanted: Sequence[Tensor], frees: bool = True) -> None:
+        pending = [x for x in self.tensors.all if x not in self._addresses]
+        stored = grouping.stored_tensors(pending, wanted)
+        in_memory = {*stored, *self._addresses}
+        calls = [
+            self._prepare(x, in_memory)
+            for x in stored
+            if x.op not in ("alias", "constant", "result")
+        ]
+        last_reads = {x.storage: n for n, (_, reads, _) in enumerate(calls) for x in reads}
+        for n, (tensor, reads, emit) in enumerate(calls):
+            self.plan.label = tensor.label
+            emit()
+            for storage in dict.fromkeys(x.storage for x in reads):
+                if frees and last_reads[storage] == n and storage in self._slots:
+                    slot, size = self._slots.pop(storage)
+                    self._free[size].append(slot)
+        for tensor in wanted:
+            self._address(tensor)
+
+    def _prepare(
+        self, tensor: Tensor, in_memory: set[Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor], Callable[[], None]]:
+        """What its call reads, and a function that emits the call."""
+        if tensor.op == "attention":
+            return tensor, tensor.inputs, lambda: self._attend(tensor)
+        if tensor.op == "legalized":
+            return tensor, tensor.inputs, lambda: self._call_packed(*tensor.content)
+        group, reads, sizes = grouping.describe(tensor, in_memory, self._pack)
+
+        def emit() -> None:
+            plan, number = self.plan, self._kernel(repr(group), lambda: self.kernels.fused(group))
+            pointers = [self._address(x) for x in (*reads, tensor)]
+            elements = plan.product(tensor.shape)
+            work = plan.compute("mul", elements, _ELEMENT_WORK)
+            for x in reads if group.product or tensor.shape[-1:] == (1,) else ():
+                work = plan.compute("max", work, plan.product((*x.shape, _ELEMENT_WORK)))
+            problem = _REFUSALS.get(tensor.op, "").format(*tensor.attrs)
+            plan.emit("call", (number, elements, work, len(pointers), *pointers, *sizes), problem)
+
+        return tensor, reads, emit
+
+    def _pack(self, weights: Tensor) -> Tensor:
+        if weights not in self._packed:
+            packed = self.kernels.pack(weights.content)
+            self._packed[weights] = replace(weights, shape=packed.shape, content=packed)
+        return self._packed[weights]
+
+    def _attend(self, tensor: Tensor) -> None:
+        site, spec = tensor.content, tensor.content.spec(self.target)
+        operands: list[Word] = [self._kernel(spec, lambda: native.kernel_code(spec)), *site.words()]
+        for x in (*tensor.inputs, tensor):
+            operands += [self._address(x), len(x.shape), *x.shape]
+        self.plan.emit("attend", operands)
+
+    def _call_packed(self, function: tirx.PrimFunc, args: list[Any], results: list[Tensor]) -> None:
+        code = self.kernels.legalized(function)
+        operands: list[Word] = [self._kernel(code, lambda: code)]
+        for x in (*args, *results):
+            is_tensor = isinstance(x, Tensor)
+            operands += [self._address(x), len(x.shape), *x.shape] if is_tensor else [x, -1]
+        self.plan.emit("call_packed", operands)
+
+    def _kernel(self, identity: Any, code: Callable[[], bytes]) -> int:
+        if identity not in self._numbers:
+            library, self._numbers[identity] = code(), len(self.libraries)
+            self.libraries.append((self.plan.blobs.add(np.frombuffer(library, "u1")), len(library)))
+        return self._numbers[identity]
+
+    def _address(self, tensor: Tensor) -> Word:
+        """Memory is found when its address is first needed."""
+        plan, storage = self.plan, tensor.storage
+        if storage in self._addresses:
+            return self._addresses[storage]
+        if storage.op == "constant":
+            return self._addresses.setdefault(storage, plan.address(storage.content))
+        self.tensors.require_sizes(storage.shape)
+        size = plan.product((*storage.shape, numpy_dtype(storage.dtype).itemsize))
+        if storage in self._kept:
+            self._kept[storage] = len(plan.words)
+            address = plan.emit("pause", (size,))
+        else:
+            if not self._free[size]:
+                self._free[size].append(self.slots)
+                self.slots += 1
+            self._slots[storage] = self._free[size].pop(), size
+            address = plan.emit("allocate", self._slots[storage])
+        return self._addresses.setdefault(storage, address)

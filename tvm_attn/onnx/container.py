@@ -1,0 +1,81 @@
+"""A compiled model's file: the driver's shared library, blobs, a manifest and a trailer."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import struct
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FORMAT = 1
+ALIGNMENT = 64
+_MAGIC, _ELF = b"tvm-attn model\0\0", b"\x7fELF"
+_TRAILER = struct.Struct(
+    "<Q32sQ16s"
+)  # the manifest's offset, a digest of all before, format, magic
+
+
+def aligned_empty(size: int) -> np.ndarray:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size]
+
+
+class Blobs:
+    """Arrays, each at an aligned offset."""
+
+    def __init__(self) -> None:
+        self.arrays, self.size = list[np.ndarray](), 0
+
+    def add(self, array: np.ndarray) -> int:
+        offset = self.size
+        self.arrays.append(array)
+        self.size += array.nbytes + -array.nbytes % ALIGNMENT
+        return offset
+
+
+def write(path: Path, blobs: Blobs, manifest: dict[str, Any]) -> None:
+    """By a rename, so that the path never holds a part of a model."""
+    partial, digest = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial"), hashlib.sha256()
+    try:
+        with partial.open("wb") as file:
+
+            def put(content: Any) -> None:
+                digest.update(content)
+                file.write(content)
+
+            for array in blobs.arrays:
+                put(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+                put(bytes(-array.nbytes % ALIGNMENT))
+            put(json.dumps(manifest).encode())
+            file.write(_TRAILER.pack(blobs.size, digest.digest(), FORMAT, _MAGIC))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
+    """The file's bytes, checked, and its manifest."""
+    with path.open("rb") as file:
+        start, size = file.read(len(_ELF)), os.fstat(file.fileno()).st_size - _TRAILER.size
+        file.seek(max(size, 0))
+        offset, digest, version, magic = _TRAILER.unpack(file.read().rjust(_TRAILER.size))
+        if magic != _MAGIC:
+            cut = "it is cut off, or is some other library" if start == _ELF else "it is no library"
+            raise ValueError(f"{path} is not a model from `tvm-attn compile`: {cut}")
+        if version != FORMAT:
+            raise ValueError(f"{path} has format {version}, and this release reads up to {FORMAT}")
+        content = aligned_empty(max(size, 0))
+        file.seek(0)
+        file.readinto(content.data)
+    try:
+        if hashlib.sha256(content.data).digest() == digest:
+            return content, json.loads(content[offset:].tobytes())
+    except ValueError:
+        pass
+    raise ValueError(f"{path} is damaged: it does not match its checksum")

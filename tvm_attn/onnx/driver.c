@@ -1,0 +1,138 @@
+// Runs a compiled model's plan. It is the start of every model file, so a model keeps the driver
+// that it was made for. `model.py` calls the functions that are not static; they never change.
+
+#include "attend.c"
+
+enum { ADD, SUB, MUL, FLOORDIV, FLOORMOD, MIN, MAX, EQUAL, LESS, LOAD, REQUIRE, ALLOCATE, PAUSE };
+enum { CALL = PAUSE + 1, CALL_PACKED, ATTEND };
+enum { INTEGER_TYPE = 1, POINTER_TYPE = 4, TENSOR_TYPE = 7 };  // of tvm-ffi
+enum { HEAD_WORDS = 3 };                                       // opcode, result, count
+
+typedef struct { void *memory; int64_t bytes; } Slot;
+typedef struct {  // DLPack's
+  void *data;
+  int32_t device_type, device, rank, dtype;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+} DLTensor;
+
+static const char NO_MEMORY[] = "out of memory", TOO_LARGE[] = "a size is too large";
+
+const char *tvm_attn_model_load(Kernel *kernel, const void *code, int64_t bytes) {
+  return load_kernel(kernel, code, bytes);
+}
+
+void tvm_attn_model_free(Kernel *kernels, int64_t kernel_count, Slot *slots, int64_t slot_count) {
+  for (int64_t n = 0; n < kernel_count; n++)
+    if (kernels[n].library) dlclose(kernels[n].library);
+  for (int64_t n = 0; n < slot_count; n++) free(slots[n].memory);
+}
+
+// A slot keeps its memory between runs, with room for a cache to grow.
+static const char *allocate(Slot *slot, int64_t bytes, int64_t *address) {
+  if (bytes > INT64_MAX / 2) return NO_MEMORY;
+  if (bytes >= slot->bytes) {
+    free(slot->memory);
+    bytes = (bytes + bytes / 8) / 64 * 64 + 64;
+    slot->memory = aligned_alloc(64, bytes);
+    slot->bytes = slot->memory ? bytes : 0;
+  }
+  *address = (intptr_t)slot->memory;
+  return slot->memory ? NULL : NO_MEMORY;
+}
+
+// The operands: the result's elements, the work, how many pointers, and then the arguments.
+static const char *call(const Kernel *kernel, const Runner *runner, const int64_t *x, int count) {
+  if (!x[0]) return NULL;
+  const int own = count - 3, all = COMMON_PARAMETERS + own;
+  int32_t types[all];
+  int64_t memory[sizeof(Call) / sizeof(int64_t) + own];
+  memcpy(types, PARAMETER_TYPES, COMMON_PARAMETERS * sizeof *types);
+  for (int n = 0; n < own; n++) types[COMMON_PARAMETERS + n] = n < x[2] ? POINTER_TYPE : INTEGER_TYPE;
+  Call *call = (Call *)memory;
+  *call = (Call){kernel->entry, types, all, kernel->scratch_bytes, runner->team,
+                 x[1] > SERIAL_WORK ? runner->threads : 1};
+  memcpy(call->values, x + 3, own * sizeof *x);
+  const int64_t status = tvm_attn_call(call);
+  return status < 0 ? NO_MEMORY : status ? "" : NULL;
+}
+
+// Each is an address, a rank and a shape. A rank of -1 marks an integer.
+static int read_tensors(const int64_t *x, int count, Tensor *tensors) {
+  int found = 0;
+  for (const int64_t *end = x + count; x < end; x += 2 + (x[1] > 0 ? x[1] : 0))
+    tensors[found++] = (Tensor){(char *)x[0], x[1], x + 2};
+  return found;
+}
+
+static const char *call_packed(const Kernel *kernel, const Runner *runner, const int64_t *x,
+                               int words) {
+  Tensor tensors[words];
+  const int count = read_tensors(x, words, tensors);
+  DLTensor described[count];
+  Value arguments[count], result = {0, 0, 0};
+  for (int n = 0; n < count; n++) {
+    described[n] = (DLTensor){tensors[n].data, 1, 0, tensors[n].rank, 0, tensors[n].shape, NULL, 0};
+    arguments[n] = tensors[n].rank < 0 ? (Value){INTEGER_TYPE, 0, (intptr_t)tensors[n].data}
+                                       : (Value){TENSOR_TYPE, 0, (intptr_t)&described[n]};
+  }
+  const Call threads = {.openmp = runner->team, .threads = runner->threads};
+  current_call = &threads;
+  const int failed = kernel->entry(NULL, arguments, count, &result);
+  current_call = NULL;
+  return failed ? NO_MEMORY : NULL;
+}
+
+static const char *call_attention(const Kernel *kernel, const Runner *runner, const int64_t *x,
+                                  int words) {
+  const int site_words = sizeof(Site) / sizeof *x;
+  Tensor tensors[MOST_INPUTS + 1];
+  const int count = read_tensors(x + site_words, words - site_words, tensors);
+  return attend((const Site *)x, kernel, runner, tensors, &tensors[count - 1]);
+}
+
+static const char *divide(int64_t a, int64_t b, int wants_remainder, int64_t *result) {
+  if (!b) return "a size is divided by 0";
+  if (a == INT64_MIN) return TOO_LARGE;
+  const int64_t quotient = a / b - (a % b && (a < 0) != (b < 0));
+  *result = wants_remainder ? a - quotient * b : quotient;
+  return NULL;
+}
+
+static const char *execute(int64_t opcode, const int64_t *x, int count, int64_t *result,
+                           const Kernel *kernels, Slot *slots, const Runner *runner) {
+  switch (opcode) {
+    case ADD: return __builtin_add_overflow(x[0], x[1], result) ? TOO_LARGE : NULL;
+    case SUB: return __builtin_sub_overflow(x[0], x[1], result) ? TOO_LARGE : NULL;
+    case MUL: return __builtin_mul_overflow(x[0], x[1], result) ? TOO_LARGE : NULL;
+    case FLOORDIV: case FLOORMOD: return divide(x[0], x[1], opcode == FLOORMOD, result);
+    case MIN: *result = x[0] < x[1] ? x[0] : x[1]; return NULL;
+    case MAX: *result = x[0] > x[1] ? x[0] : x[1]; return NULL;
+    case EQUAL: *result = x[0] == x[1]; return NULL;
+    case LESS: *result = x[0] < x[1]; return NULL;
+    case LOAD: *result = ((const int64_t *)x[0])[x[1]]; return NULL;
+    case REQUIRE: return x[0] ? NULL : "";
+    case ALLOCATE: return allocate(&slots[x[0]], x[1], result);
+    case CALL: return call(&kernels[x[0]], runner, x + 1, count - 1);
+    case CALL_PACKED: return call_packed(&kernels[x[0]], runner, x + 1, count - 1);
+    case ATTEND: return call_attention(&kernels[x[0]], runner, x + 1, count - 1);
+    default: return NULL;  // at a PAUSE, the caller has put an output's address into the result
+  }
+}
+
+// Runs from `*position` up to `stop`. After a failure, `*position` is its instruction.
+const char *tvm_attn_model_run(const int64_t *plan, int64_t *position, int64_t stop,
+                               int64_t *registers, const Kernel *kernels, Slot *slots,
+                               OpenMP team, int64_t threads) {
+  const Runner runner = {run_on_cpu, team, threads};
+  while (*position < stop) {
+    const int64_t *words = plan + *position;
+    const int count = words[2];
+    int64_t x[count];
+    for (int n = 0; n < count; n++) x[n] = registers[words[HEAD_WORDS + n]];
+    const char *failure = execute(words[0], x, count, &registers[words[1]], kernels, slots, &runner);
+    if (failure) return failure;
+    *position += HEAD_WORDS + count;
+  }
+  return NULL;
+}

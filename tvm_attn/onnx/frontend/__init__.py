@@ -1,0 +1,1 @@
+"""From ONNX to Relax, with every size symbolic or known."""

@@ -1,0 +1,260 @@
+"""The operators that compute: elementwise ones, products, reductions and normalisation."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from tvm import relax
+
+from tvm_attn.kernels.model.steps import arithmetic_of
+from tvm_attn.onnx.frontend.builder import Builder
+from tvm_attn.onnx.frontend.files import dtype_named
+from tvm_attn.onnx.frontend.node import Node, axis_in, converts
+from tvm_attn.relax import sizes
+from tvm_attn.relax.graph import Value, constant, dtype_of, shape_of
+
+_UNARY = {
+    x: x.lower() for x in "Abs Ceil Cos Erf Exp Floor IsNaN Log Round Sigmoid Sin Sqrt Tanh".split()
+}
+_UNARY |= {"Neg": "negative", "Not": "logical_not", "Where": "where"}
+_CHAINED = {
+    **{"Add": "add", "Sum": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"},
+    **{"Max": "maximum", "Min": "minimum", "Equal": "equal", "Less": "less", "Greater": "greater"},
+    **{"LessOrEqual": "less_equal", "GreaterOrEqual": "greater_equal"},
+    **{"And": "logical_and", "Or": "logical_or", "Xor": "logical_xor"},
+}
+_REDUCTIONS = {f"Reduce{x}": x.lower() for x in ("Sum", "Mean", "Max", "Min", "Prod", "L2")}
+MICROSOFT = "com.microsoft."
+
+
+@converts(*_UNARY)
+def _direct(node: Node, b: Builder) -> Value:
+    return b.apply(_UNARY[node.proto.op_type], *node.tensors())
+
+
+@converts(*_CHAINED)
+def _chained(node: Node, b: Builder) -> Value:
+    return functools.reduce(
+        functools.partial(b.apply, _CHAINED[node.proto.op_type]), node.tensors()
+    )
+
+
+@converts("Pow")
+def _pow(node: Node, b: Builder) -> Value:
+    x, exponent = node.tensors()
+    real = dtype_of(x if "float" in dtype_of(x) or "float" not in dtype_of(exponent) else exponent)
+    return b.astype(b.apply("power", b.astype(x, real), b.astype(exponent, real)), dtype_of(x))
+
+
+@converts("Mod")
+def _mod(node: Node, b: Builder) -> Value:
+    is_float = "float" in dtype_of(node.tensor(0))
+    truncates = node.choice("fmod", 1) if is_float else node.attribute("fmod", 0)
+    return b.apply("mod" if truncates else "floor_mod", *node.tensors())
+
+
+@converts("Reciprocal")
+def _reciprocal(node: Node, b: Builder) -> Value:
+    return b.apply("divide", 1, node.tensor(0))
+
+
+@converts("IsInf")
+def _is_inf(node: Node, b: Builder) -> Value:
+    ends = {"detect_negative": -math.inf, "detect_positive": math.inf}
+    wanted = (end if node.attribute(name, 1) else math.nan for name, end in ends.items())
+    return b.apply("logical_or", *(b.apply("equal", node.tensor(0), end) for end in wanted))
+
+
+@converts("Clip")
+def _clip(node: Node, b: Builder) -> Value:
+    x = node.tensor(0)
+    for place, name, op in ((1, "min", "maximum"), (2, "max", "minimum")):
+        bound = node.tensor(place) if node.has(place) else node.attribute(name, None)
+        x = x if bound is None else b.apply(op, x, bound)
+    return x
+
+
+@converts("Cast", "CastLike")
+def _cast(node: Node, b: Builder) -> Value:
+    node.ignore("saturate", "round_mode")  # both are about float8
+    dtype = dtype_of(node.tensor(1)) if node.has(1) else dtype_named(node.attribute("to"))
+    return b.astype(node.tensor(0), dtype)
+
+
+@converts("Relu")
+def _relu(node: Node, b: Builder) -> Value:
+    return b.emit(relax.op.nn.relu(node.tensor(0)))
+
+
+@converts("Gelu", *(MICROSOFT + x for x in ("Gelu", "BiasGelu", "FastGelu")))
+def _gelu(node: Node, b: Builder) -> Value:
+    x = functools.reduce(
+        functools.partial(b.apply, "add"),
+        filter(lambda x: x is not None, map(node.optional, (0, 1))),
+    )
+    is_tanh = (
+        node.choice("approximate", "none", "tanh") == "tanh" or node.proto.op_type == "FastGelu"
+    )
+    return b.emit((relax.op.nn.gelu_tanh if is_tanh else relax.op.nn.gelu)(x))
+
+
+@converts("Swish", MICROSOFT + "QuickGelu")
+def _swish(node: Node, b: Builder) -> Value:
+    x, alpha = (
+        node.tensor(0),
+        node.attribute("alpha", 1.0 if node.proto.op_type == "Swish" else 1.702),
+    )
+    return b.apply("multiply", x, b.apply("sigmoid", b.apply("multiply", x, alpha)))
+
+
+@converts("MatMul")
+def _matmul(node: Node, b: Builder) -> Value:
+    return b.matmul(*node.tensors())
+
+
+@converts("Gemm")
+def _gemm(node: Node, b: Builder) -> Value:
+    def scaled(x: Value, name: str) -> Value:
+        return x if (factor := node.attribute(name, 1.0)) == 1 else b.apply("multiply", x, factor)
+
+    node.ignore("beta")
+    left, right = (
+        b.permute(node.tensor(n), 1, 0) if node.attribute(name, 0) else node.tensor(n)
+        for n, name in enumerate(("transA", "transB"))
+    )
+    product = scaled(b.matmul(left, right), "alpha")
+    return b.apply("add", product, scaled(node.tensor(2), "beta")) if node.has(2) else product
+
+
+@converts("Einsum")
+def _einsum(node: Node, b: Builder) -> Value:
+    """As one product, which attention may be part of."""
+    equation = node.attribute("equation").replace(" ", "")
+    *terms, result = words = equation.replace("->", ",").split(",")
+    if "->" not in equation or len(terms) > 2 or any(len(set(x)) < len(x) for x in words):
+        raise ValueError(
+            f"{equation!r} is not supported: expected up to two operands, '->', and no '...' or diagonal"
+        )
+    operands, extents = node.tensors(), {}
+    for n, term in enumerate(terms):
+        extents |= {
+            x: size
+            for x, size in zip(term, shape_of(operands[n]), strict=True)
+            if x not in extents or sizes.equals(extents[x], 1)
+        }
+        if lone := [i for i, x in enumerate(term) if "".join(words).count(x) == 1]:
+            operands[n] = b.emit(relax.op.sum(operands[n], lone))
+            terms[n] = "".join(x for i, x in enumerate(term) if i not in lone)
+    if len(terms) == 1:
+        return b.permute(operands[0], *map(terms[0].index, result))
+    batch = [x for x in result if x in terms[0] and x in terms[1]]
+    rows, columns = ([x for x in result if x in term and x not in batch] for term in terms)
+    summed = [x for x in terms[0] if x not in result]
+
+    def matrices(n: int, *groups: list[str]) -> Value:
+        order = [*batch, *groups[0], *groups[1]]
+        x = b.broadcast(
+            b.permute(operands[n], *map(terms[n].index, order)), [extents[x] for x in order]
+        )
+        merged = (sizes.product(extents[x] for x in group) for group in groups)
+        return b.reshape(x, [*(extents[x] for x in batch), *merged])
+
+    product, order = (
+        b.matmul(matrices(0, rows, summed), matrices(1, summed, columns)),
+        batch + rows + columns,
+    )
+    return b.permute(b.reshape(product, [extents[x] for x in order]), *map(order.index, result))
+
+
+@converts("Softmax", "LogSoftmax")
+def _softmax(node: Node, b: Builder) -> Value:
+    x, is_old = node.tensor(0), node.opset < 13  # which takes all axes from `axis` on together
+    dims = shape_of(x)
+    axis = axis_in(node.attribute("axis", 1 if is_old else -1), len(dims))
+    x = b.reshape(x, [*dims[:axis], sizes.product(dims[axis:])]) if is_old else x
+    if node.proto.op_type == "Softmax":
+        return b.reshape(b.emit(relax.op.nn.softmax(x, axis)), dims)
+    x = b.apply("subtract", x, b.emit(relax.op.max(x, axis, keepdims=True)))
+    total = b.emit(relax.op.sum(b.apply("exp", x), axis, keepdims=True))
+    return b.reshape(b.apply("subtract", x, b.apply("log", total)), dims)
+
+
+@converts(*_REDUCTIONS)
+def _reduce(node: Node, b: Builder) -> Value:
+    x, name, keeps = (
+        node.tensor(0),
+        _REDUCTIONS[node.proto.op_type],
+        bool(node.attribute("keepdims", 1)),
+    )
+    rank, spares = len(shape_of(x)), node.attribute("noop_with_empty_axes", 0)
+    axes = [axis_in(n, rank) for n in node.constants(1, "axes") or ([] if spares else range(rank))]
+    if name != "l2":
+        return b.emit(getattr(relax.op, name)(x, axes, keeps))
+    wide = b.astype(x, "float64" if "int" in dtype_of(x) else arithmetic_of(dtype_of(x)))
+    total = b.emit(relax.op.sum(b.apply("multiply", wide, wide), axes, keeps))
+    return b.astype(b.apply("sqrt", total), dtype_of(x))
+
+
+def normalized(
+    b: Builder,
+    x: Value,
+    axes: Sequence[int],
+    epsilon: float,
+    centers: bool,
+    weights: Sequence[Value | None],
+) -> list[Value]:
+    """The result, the mean and the inverse deviation. `weights` are a scale and a bias."""
+    wide = b.astype(x, arithmetic_of(dtype_of(x)))
+    mean = b.mean(wide, axes) if centers else None
+    wide = wide if mean is None else b.apply("subtract", wide, mean)
+    inverse = b.apply(
+        "rsqrt", b.apply("add", b.mean(b.apply("multiply", wide, wide), axes), epsilon)
+    )
+    result = b.astype(b.apply("multiply", wide, inverse), dtype_of(weights[0]))
+    for op, weight in zip(("multiply", "add"), weights, strict=True):
+        result = result if weight is None else b.apply(op, result, weight)
+    return [result, *[mean] * centers, inverse]
+
+
+@converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+def _layer_norm(node: Node, b: Builder) -> list[Value]:
+    node.ignore("stash_type")  # sums are never narrower than float32
+    x, centers = node.tensor(0), node.proto.op_type == "LayerNormalization"
+    axes = range(axis_in(node.attribute("axis", -1), rank := len(shape_of(x))), rank)
+    weights = node.tensor(1), node.optional(2)
+    return normalized(b, x, axes, node.attribute("epsilon", 1e-5), centers, weights)
+
+
+@converts(MICROSOFT + "SkipLayerNormalization", MICROSOFT + "SkipSimplifiedLayerNormalization")
+def _skip_layer_norm(node: Node, b: Builder) -> list[Value | None]:
+    centers = "Simplified" not in node.proto.op_type
+    x = b.apply("add", node.tensor(0), node.tensor(1))
+    x = b.apply("add", x, node.tensor(3 + centers)) if node.has(3 + centers) else x
+    weights = node.tensor(2), node.optional(3) if centers else None
+    result = normalized(b, x, [-1], node.attribute("epsilon", 1e-12), centers, weights)
+    return [result[0], result[1] if centers else None, result[-1], x]
+
+
+@converts("QuantizeLinear", "DequantizeLinear")
+def _quantize(node: Node, b: Builder) -> Value:
+    node.ignore("saturate")
+    node.choice("block_size", 0)
+    node.choice("precision", 0, 1)
+    x, scale, axis = node.tensor(0), node.tensor(1), node.attribute("axis", 1)
+    named = dtype_named(code) if (code := node.attribute("output_dtype", 0)) else None
+    is_forward = node.proto.op_type == "QuantizeLinear"
+    stored = (
+        dtype_of(node.tensor(2))
+        if node.has(2)
+        else (named or "uint8")
+        if is_forward
+        else dtype_of(x)
+    )
+    zero = node.tensor(2) if node.has(2) else constant(0, stored)
+    if sizes.equals(sizes.product(shape_of(scale)), 1):
+        scale, zero, axis = b.reshape(scale, ()), b.reshape(zero, ()), -1
+    if is_forward:
+        return b.emit(relax.op.quantize(b.astype(x, "float32"), scale, zero, axis, stored))
+    return b.emit(relax.op.dequantize(x, scale, zero, axis, named or dtype_of(scale)))

@@ -1,0 +1,126 @@
+"""Reads and checks an ONNX model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, numpy_helper
+
+DTYPES = ("float32", "float64", "float16", "bfloat16", "bool")
+DTYPES += tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))  # type: ignore[assignment]
+
+
+@dataclass
+class Source:
+    model: Any  # its external weights are not loaded
+    path: Path | None
+
+    @property
+    def opsets(self) -> dict[str, int]:
+        return {domain_of(x): x.version for x in self.model.opset_import}
+
+    @property
+    def inputs(self) -> list[Any]:
+        weights = {x.name for x in self.model.graph.initializer}
+        return [x for x in self.model.graph.input if x.name not in weights]
+
+    def array(self, tensor: Any) -> np.ndarray:
+        is_external = external_data_helper.uses_external_data(tensor)
+        try:
+            if is_external and not self.path:
+                raise ValueError("it is external, so pass the model's path or load it first")
+            if is_external:  # into a copy, so that the model does not keep the bytes
+                tensor = onnx.TensorProto.FromString(tensor.SerializeToString())
+            return numpy_helper.to_array(tensor, str(self.path.parent) if self.path else "")
+        except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
+            raise ValueError(f"cannot read the weight {tensor.name!r}: {error}") from None
+
+
+def read(model: Any) -> Source:
+    path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+    name = str(path or "model")
+    if path or isinstance(model, bytes):
+        content = path.read_bytes() if path else model
+        try:
+            model = onnx.ModelProto.FromString(content)
+        except DecodeError:
+            is_pointer = content.startswith(b"version https://git-lfs")
+            cause = (
+                "it is a Git LFS pointer"
+                if is_pointer
+                else "it is cut off, or another kind of file"
+            )
+            raise ValueError(f"{name} is not an ONNX model: {cause}") from None
+    elif not isinstance(model, onnx.ModelProto):
+        raise TypeError(f"model: got {type(model).__name__}, expected a path or a ModelProto")
+    if not model.graph.output or not model.opset_import:
+        missing = "opset" if model.graph.output else "graph with outputs"
+        raise ValueError(f"{name} is not an ONNX model, or is cut off: it has no {missing}")
+    return Source(onnx.inliner.inline_local_functions(model) if model.functions else model, path)
+
+
+def domain_of(proto: Any) -> str:
+    return "" if proto.domain == "ai.onnx" else str(proto.domain)
+
+
+def dtype_named(element_type: int) -> str:
+    if element_type in onnx.helper.get_all_tensor_dtypes():
+        if (name := onnx.helper.tensor_dtype_to_np_dtype(element_type).name) in DTYPES:
+            return str(name)
+    names = {number: name for name, number in onnx.TensorProto.DataType.items()}
+    raise ValueError(f"the type {names.get(element_type, element_type)} is not supported")
+
+
+def declared_shape(info: Any) -> list[int | str | None] | None:
+    kind = info.type.tensor_type
+    dims = (
+        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param or None
+        for x in kind.shape.dim
+    )
+    return list(dims) if kind.HasField("shape") else None
+
+
+def subgraphs(node: Any) -> Iterator[Any]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def names_read(node: Any) -> Iterator[str]:
+    """Its inputs, and whatever its subgraphs name."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        yield from (name for inner in graph.node for name in names_read(inner))
+        yield from (x.name for x in graph.output)
+
+
+def needed_nodes(nodes: Any, outputs: Any) -> list[Any]:
+    """Those that the outputs need, each after its inputs' nodes and otherwise in their order."""
+    places = {name: n for n, node in enumerate(nodes) for name in node.output if name}
+    sources = [[places[x] for x in names_read(node) if x in places] for node in nodes]
+    needed, pending = set[int](), [places[x.name] for x in outputs if x.name in places]
+    while pending:
+        if (n := pending.pop()) not in needed:
+            needed.add(n)
+            pending += sources[n]
+    ordered: dict[int, None] = {}
+    while len(ordered) < len(needed):
+        before = len(ordered)
+        for n in sorted(needed - ordered.keys()):
+            if all(x in ordered for x in sources[n]):
+                ordered[n] = None
+        if len(ordered) == before:
+            raise ValueError(f"{label(nodes[min(needed - ordered.keys())])}: it is part of a cycle")
+    return [nodes[n] for n in ordered]
+
+
+def label(node: Any) -> str:
+    kind = ".".join(filter(None, (domain_of(node), node.op_type)))
+    return f"node {node.name or next(filter(None, node.output), '')!r} ({kind})"

@@ -1,0 +1,160 @@
+"""Walks an ONNX graph, and builds the Relax function."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import tvm
+from tvm import relax
+
+from tvm_attn.onnx.frontend import arithmetic, attention, borrowed, files, microsoft, movement  # noqa: F401
+from tvm_attn.onnx.frontend.builder import Builder, Operand
+from tvm_attn.onnx.frontend.folding import fold
+from tvm_attn.onnx.frontend.node import CONVERTERS, Node
+from tvm_attn.relax import sizes
+from tvm_attn.relax.graph import Unfusable, Value, as_shape, shape_of
+
+ATTENTION_TYPES = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
+_NEVER_FOLDED = (*ATTENTION_TYPES, "If", "Identity", "Dropout", "SimplifiedLayerNormalization")
+Scope = MutableMapping[str, Operand]
+
+
+class Importer:
+    def __init__(self, source: files.Source) -> None:
+        self.source, self.builder, self.opsets = source, Builder(), source.opsets
+        self.values: Scope = {}
+        self.nodes: dict[Value, Any] = {}  # the top-level node that each variable comes from
+        self.symbols: dict[str, sizes.Size] = {}
+        self.read_from: dict[sizes.Size, tuple[str, int]] = {}  # the tensor and axis of a symbol
+        self._context = onnx.checker.C.CheckerContext()
+        self._context.ir_version = onnx.IR_VERSION
+        self._context.opset_imports = self.opsets
+
+    def build(self) -> tvm.IRModule:
+        graph, blocks = self.source.model.graph, self.builder.blocks
+        parameters = [self.parameter(x) for x in self.source.inputs]
+        with blocks.function("main", [x for x in parameters if x is not None]):
+            self._add_weights(graph, self.values)
+            for proto in files.needed_nodes(graph.node, graph.output):
+                self.add_node(proto)
+                for name in proto.output:
+                    if isinstance(value := self.values.get(name), relax.Var):
+                        self.nodes.setdefault(value, proto)
+            blocks.emit_func_output(relax.Tuple(self.results()))
+        module, owner = blocks.get(), None
+        for binding in reversed([x for one in module["main"].body.blocks for x in one.bindings]):
+            owner = self.nodes.setdefault(binding.var, owner)
+        return module
+
+    def label(self, value: Value) -> str | None:
+        return files.label(node) if (node := self.nodes.get(value)) else None
+
+    def parameter(self, info: Any) -> Value | None:
+        try:
+            self.values[info.name] = self.variable(info)
+        except ValueError as error:
+            raise ValueError(f"the input {info.name!r}: {error}") from None
+        return self.values[info.name]
+
+    def variable(self, info: Any) -> Value:
+        """Sizes of one name are one symbol."""
+        if (declared := files.declared_shape(info)) is None:
+            raise ValueError("it is no tensor, or its number of axes is not declared")
+        dims = []
+        for axis, size in enumerate(declared):
+            if not isinstance(size, int):
+                name = size if size and size != "?" else f"{info.name}[{axis}]"
+                size = self.symbols.setdefault(name, sizes.symbol(name))
+                self.read_from.setdefault(size, (info.name, axis))
+            dims.append(size)
+        dtype = files.dtype_named(info.type.tensor_type.elem_type)
+        return relax.Var(info.name, relax.TensorType(as_shape(dims), dtype))
+
+    def weight(self, tensor: Any) -> Operand:
+        return self.source.array(tensor)
+
+    def results(self) -> list[Value]:
+        names = [x.name for x in self.source.model.graph.output]
+        return [self.builder.tensor(x) for x in self._look_up(names, self.values)]
+
+    def add_node(self, proto: Any) -> None:
+        self._convert(proto, self.values)
+
+    def _add_weights(self, graph: Any, scope: Scope) -> None:
+        scope.update((x.name, self.weight(x)) for x in graph.initializer)
+
+    def _look_up(self, names: Sequence[str], scope: Scope) -> list[Operand | None]:
+        for name in (x for x in names if x and x not in scope):
+            raise ValueError(f"nothing in the graph gives {name!r}")
+        return [scope[x] if x else None for x in names]
+
+    def _convert(self, proto: Any, scope: Scope) -> None:
+        try:
+            outputs = self._outputs(proto, scope)
+            for n, name in enumerate(proto.output):
+                if name and (n >= len(outputs) or outputs[n] is None):
+                    raise ValueError(f"its output {n}, {name!r}, is not supported")
+                if name:
+                    scope[name] = outputs[n]
+                    if not isinstance(outputs[n], np.ndarray):
+                        shape_of(outputs[n])
+        except Unfusable:
+            raise ValueError(
+                f"{files.label(proto)}: its result's shape depends on the data"
+            ) from None
+        except Exception as error:  # TVM and ONNX raise all kinds for a malformed node
+            cause = str(error).strip().split("\n\n")[0] or type(error).__name__
+            raise ValueError(f"{files.label(proto)}: {cause}") from error
+
+    def _outputs(self, proto: Any, scope: Scope) -> list[Operand | None]:
+        domain, kind = files.domain_of(proto), proto.op_type
+        if domain not in self.opsets:
+            raise ValueError("the model imports no opset of its domain")
+        if not domain and kind != "SimplifiedLayerNormalization":  # which is ONNX Runtime's
+            if not onnx.defs.has(kind, self.opsets[""]):
+                raise ValueError(f"opset {self.opsets['']} has no such operator")
+            if not any(files.subgraphs(proto)) and kind != "Constant" and not proto.domain:
+                onnx.checker.C.check_node(
+                    proto.SerializeToString(), self._context, onnx.checker.C.LexicalScopeContext()
+                )
+
+        def inline(graph: Any, arguments: list[Operand]) -> list[Operand]:
+            inner = ChainMap(
+                dict(zip((x.name for x in graph.input), arguments, strict=True)), scope
+            )
+            self._add_weights(graph, inner)
+            for one in graph.node:
+                self._convert(one, inner)
+            return self._look_up([x.name for x in graph.output], inner)
+
+        attributes = {x.name: self._attribute(x) for x in proto.attribute}
+        if (domain, kind) == ("", "Constant") and "value" in attributes:
+            return [attributes["value"]]
+        node = Node(
+            proto,
+            self.opsets[domain],
+            self._look_up(proto.input, scope),
+            attributes,
+            self.builder,
+            inline,
+        )
+        converter = CONVERTERS.get(f"{domain}.{kind}" if domain else kind)
+        may_fold = not domain and kind not in _NEVER_FOLDED and (converter or kind == "Constant")
+        if may_fold and (folded := fold(node, self.opsets)) is not None:
+            return list(folded)
+        if not converter:
+            raise ValueError("this operator is not supported")
+        outputs = converter(node, self.builder)
+        if node.unread:
+            raise ValueError(f"the attribute {min(node.unread)} is not supported")
+        return outputs if isinstance(outputs, list) else [outputs]
+
+    def _attribute(self, attribute: Any) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return self.source.array(value)
+        return value.decode() if isinstance(value, bytes) else value

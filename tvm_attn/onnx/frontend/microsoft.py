@@ -1,0 +1,191 @@
+"""The attention operators of `com.microsoft`, with the meanings of ONNX Runtime's CPU kernels."""
+
+from __future__ import annotations
+
+from tvm import relax
+
+from tvm_attn.kernels.model.steps import arithmetic_of
+from tvm_attn.onnx.frontend import attention
+from tvm_attn.onnx.frontend.arithmetic import MICROSOFT
+from tvm_attn.onnx.frontend.attention import attend, merge_heads, rotated, split_heads
+from tvm_attn.onnx.frontend.builder import Builder
+from tvm_attn.onnx.frontend.node import Node, converts
+from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.relax import sizes
+from tvm_attn.relax.graph import Value, constant, dtype_of, shape_of
+from tvm_attn.relax.site import Options
+from tvm_attn.relax.sizes import Size
+
+
+def _scale(node: Node, q: Value) -> float:
+    return attention.scale_for(q, node.attribute("scale", 0.0) or None)
+
+
+def _padding(node: Node, b: Builder, mask: Value, q: Value, keys: Size) -> Value:
+    """What a mask of ones and zeros, or of ends and perhaps starts, adds to the scores."""
+    batch, dims, mask = shape_of(q)[0], shape_of(mask), b.astype(mask, "int64")
+    if len(dims) in (2, 3):
+        is_seen = b.apply("less", 0, b.unsqueeze(mask, *range(1, 5 - len(dims))))
+    elif len(dims) != 1 or sizes.same(dims[0], 3 * batch + 2):
+        raise ValueError(f"a mask of shape {list(dims)} is not supported")
+    else:
+        halves = b.split(mask, 0, [batch] * 2) if sizes.same(dims[0], 2 * batch) else [mask]
+        before = [b.apply("less", b.arange(keys), b.unsqueeze(x, 1, 2, 3)) for x in halves]
+        is_seen = before[0]
+        if len(before) == 2:
+            is_seen = b.apply("logical_and", is_seen, b.apply("logical_not", before[1]))
+    filled = constant(node.attribute("mask_filter_value", -10000.0), arithmetic_of(dtype_of(q)))
+    return b.apply("where", is_seen, 0, filled)
+
+
+def _multi_head(
+    node: Node,
+    b: Builder,
+    operands: list[Value],
+    past: list[Value],
+    mask: Value | None,
+    bias: Value | None,
+) -> list[Value | None]:
+    """The result, the present K and V, and the scores."""
+    node.ignore("mask_filter_value")
+    q, k, v = operands
+    first, queries = shape_of(past[0])[2] if past else 0, shape_of(q)[2]
+    if not sizes.same(queries, new_keys := shape_of(k)[2]):  # a single query sees every key
+        first = sizes.simplify(first + sizes.larger(2 - queries, 0) * new_keys)
+    if past:
+        k, v = b.concat([past[0], k], 2), b.concat([past[1], v], 2)
+    if mask is not None:
+        padding = _padding(node, b, mask, q, shape_of(k)[2])
+        bias = (
+            padding if bias is None else b.apply("add", b.astype(bias, dtype_of(padding)), padding)
+        )
+    options = Options(
+        _scale(node, q), right=0 if node.choice("unidirectional", 0, 1) else UNBOUNDED
+    )
+    options, positions = attention.placed(b, options, first, q, k)
+    extras = {"mask": bias, "positions": positions}
+    shown = (
+        attention.scores(b, q, k, options, attention.MASKED, **extras) if node.wants(3) else None
+    )
+    return [merge_heads(b, attend(b, q, k, v, options, **extras)), k, v, shown]
+
+
+def _unstacked(b: Builder, x: Value, axis: int) -> list[Value]:
+    dims = list(shape_of(x))
+    count = dims.pop(axis)
+    return [b.reshape(part, dims) for part in b.split(x, axis, [1] * count)]
+
+
+@converts(MICROSOFT + "Attention")
+def _attention(node: Node, b: Builder) -> list[Value | None]:
+    node.refuse_inputs_from(6)
+    node.choice("past_present_share_buffer", 0)
+    node.choice("do_rotary", 0)
+    node.ignore("rotary_embedding_dim")
+    widths = node.attribute("qkv_hidden_sizes", [shape_of(node.tensor(1))[1] // 3] * 3)
+    operands = [b.matmul(node.tensor(0), w) for w in b.split(node.tensor(1), 1, widths)]
+    if node.has(2):
+        biases = b.split(node.tensor(2), 0, widths)
+        operands = [b.apply("add", *pair) for pair in zip(operands, biases, strict=True)]
+    operands = [split_heads(b, x, node.attribute("num_heads")) for x in operands]
+    past = _unstacked(b, node.tensor(4), 0) if node.has(4) else []
+    out, k, v, _ = _multi_head(node, b, operands, past, node.optional(3), node.optional(5))
+    return [out, b.concat([b.unsqueeze(x, 0) for x in (k, v)], 0) if node.wants(1) else None]
+
+
+@converts(MICROSOFT + "MultiHeadAttention")
+def _multi_head_attention(node: Node, b: Builder) -> list[Value | None]:
+    node.refuse_inputs_from(8)
+    operands, heads = [], node.attribute("num_heads")
+    for x in (node.tensor(n) for n in range(3) if node.has(n)):
+        rank = len(shape_of(x))
+        if rank == 5:  # [B,L,H,3,D] or [B,S,H,2,D]
+            operands += [(b.permute(part, 0, 2, 1, 3), True) for part in _unstacked(b, x, 3)]
+        else:  # with four axes, it comes from a cache and has its bias already
+            operands.append((x, False) if rank == 4 else (split_heads(b, x, heads), True))
+    if len(operands) != 3:
+        raise ValueError("its first inputs do not amount to a query, a key and a value")
+    widths = [shape_of(x)[3] for x, _ in operands]
+    biases = b.split(node.tensor(3), 0, [heads * x for x in widths]) if node.has(3) else []
+    biased = [
+        b.apply("add", x, b.reshape(biases[n], [heads, 1, widths[n]])) if biases and is_new else x
+        for n, (x, is_new) in enumerate(operands)
+    ]
+    past = [node.tensor(6), node.tensor(7)] if node.has(6) or node.has(7) else []
+    return _multi_head(node, b, biased, past, node.optional(4), node.optional(5))
+
+
+@converts(MICROSOFT + "GroupQueryAttention")
+def _group_query_attention(node: Node, b: Builder) -> list[Value | None]:
+    node.refuse_inputs_from(12)
+    for name, only in (
+        ("k_quant_type", "NONE"),
+        ("v_quant_type", "NONE"),
+        ("sliding_window_cache", 0),
+    ):
+        node.choice(name, only)
+    node.ignore("kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+    counts = [node.attribute("num_heads"), *[node.attribute("kv_num_heads")] * 2]
+    if node.has(1):
+        q, k, v = (split_heads(b, node.tensor(n), count) for n, count in enumerate(counts))
+    else:
+        q, k, v = b.split(split_heads(b, node.tensor(0), sum(counts)), 1, counts)
+    batch, heads, queries, _ = shape_of(q)
+    lengths = b.apply("add", b.reshape(b.astype(node.tensor(5), "int64"), [batch]), 1)
+    # A first prompt may be padded on the right. Every later call's tokens are all real.
+    first = b.apply("subtract", lengths, b.size_tensor(queries))
+    first = b.apply("where", b.apply("less", first, 0), 0, first)
+    is_interleaved = node.choice("rotary_interleaved", 0, 1)
+    if node.choice("do_rotary", 0, 1):
+        places = (
+            node.tensor(9)
+            if node.has(9)
+            else b.apply("add", b.unsqueeze(first, 1), b.arange(queries))
+        )
+        cos, sin = (b.take(node.tensor(n), places) for n in (7, 8))
+        q, k = (rotated(b, x, cos, sin, is_interleaved) for x in (q, k))
+    (total,) = node.sizes(6) or [queries]
+    k, v = (_appended(b, node.optional(n), x, first, total) for n, x in ((3, k), (4, v)))
+    window, is_causal = node.attribute("local_window_size", -1), node.choice("causal", 1, 0)
+    band = window - 1 if window > 0 else UNBOUNDED, 0 if is_causal else UNBOUNDED
+    options = Options(_scale(node, q), max(node.attribute("softcap", 0.0), 0.0), *band)
+    mask = attention.lengthened(b, node.tensor(10), shape_of(k)[2]) if node.has(10) else None
+    extras = {"mask": mask, "lengths": lengths, "positions": first}
+    sinks = (
+        constant([0] * heads, "float64") if node.choice("smooth_softmax", -1, 0, 1) == 1 else None
+    )
+    sinks = b.astype(node.tensor(11), "float64") if node.has(11) else sinks
+    node.choice("qk_output", 0)
+    return [merge_heads(b, attend(b, q, k, v, options, **extras, sinks=sinks)), k, v]
+
+
+def _appended(b: Builder, past: Value | None, new: Value, first: Value, total: Size) -> Value:
+    """Each sequence's `first` old rows, then the new ones, then zeros."""
+    batch, heads, count, width = shape_of(new)
+    capacity = total if past is None else sizes.larger(shape_of(past)[2], total)
+    slot, first, fresh = b.arange(capacity), b.unsqueeze(first, 1, 2), b.size_tensor(count)
+    place = b.apply("subtract", slot, first)
+    place = b.apply("where", b.apply("less", place, fresh), place, fresh)
+    # The old rows come last, so that a length beyond them is an index out of range.
+    old = b.apply("add", slot, b.size_tensor(count + 1))
+    place = b.apply("where", b.apply("less", slot, first), old, place)
+    rows = [new, b.full([batch, heads, 1, width], 0, dtype_of(new)), *[past] * (past is not None)]
+    indices = b.unsqueeze(b.broadcast(place, [batch, heads, capacity]), 3)
+    return b.emit(relax.op.gather_nd(b.concat(rows, 2), indices, 2))
+
+
+@converts(MICROSOFT + "RotaryEmbedding")
+def _rotary_embedding(node: Node, b: Builder) -> Value:
+    node.choice("is_packed_batching", 0)
+    node.choice("scale", 1.0)
+    x, places, cos, sin = node.tensors()
+    dims, heads = shape_of(x), node.attribute("num_heads", 0)
+    if len(dims) == 3:
+        x = split_heads(b, x, heads or sizes.quotient(dims[2:], [2, shape_of(cos)[1]]))
+    if len(shape_of(places)) < 2:  # that of the first token
+        places = b.unsqueeze(b.apply("add", b.arange(shape_of(x)[2]), places), 0)
+    width = node.attribute("rotary_embedding_dim", 0)
+    x = rotated(
+        b, x, b.take(cos, places), b.take(sin, places), node.choice("interleaved", 0, 1), width
+    )
+    return merge_heads(b, x) if len(dims) == 3 else x

@@ -1,0 +1,191 @@
+"""Loads and runs a compiled model. It needs neither TVM, ONNX nor a compiler."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import os
+import platform
+import re
+import weakref
+from collections.abc import Mapping, Sequence
+from ctypes import c_char_p, c_int64, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tvm_attn.onnx import container
+from tvm_attn.runtime.cpu import supported_tiers
+from tvm_attn.runtime.tensors import numpy_dtype
+from tvm_attn.runtime.threads import get_num_threads, shared_team
+
+_KERNEL_WORDS, _SLOT_WORDS = 3, 2
+_ONNX_TYPES = {"float32": "float", "float64": "double"}
+
+
+class Argument(NamedTuple):
+    """As ONNX Runtime describes an input or an output."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Open a file from `compile`. It is native code: trust it as such."""
+    return Model(Path(path))
+
+
+@functools.cache
+def _driver(code: bytes) -> ctypes.CDLL:
+    """Models of one release share it, and so share its threads. Its descriptor stays open."""
+    descriptor = os.memfd_create("tvm_attn")
+    os.write(descriptor, code)
+    driver = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+    driver.tvm_attn_model_load.argtypes = c_void_p, c_void_p, c_int64
+    driver.tvm_attn_model_free.argtypes = (c_void_p, c_int64) * 2
+    driver.tvm_attn_model_run.argtypes = c_void_p, c_void_p, c_int64, *[c_void_p] * 4, c_int64
+    driver.tvm_attn_model_load.restype = driver.tvm_attn_model_run.restype = c_char_p
+    return driver
+
+
+class Model:
+    """Any number of threads may call `run` at once."""
+
+    def __init__(self, path: Path) -> None:
+        self._content, self._manifest = content, manifest = container.read(path)
+        if manifest["machine"] != platform.machine() or manifest["tier"] not in supported_tiers():
+            here = f"{platform.machine()}, {supported_tiers()[-1]}"
+            problem = f"it is for {manifest['machine']}, {manifest['tier']}, and this CPU is {here}"
+            raise ValueError(f"{path}: {problem}; compile it with another --target")
+        try:
+            self._driver = _driver(content[: manifest["driver"]].tobytes())
+        except OSError as error:
+            raise ValueError(
+                f"{path}: {error}; compile it on a system no newer than this"
+            ) from None
+        self._kernels = (c_int64 * _KERNEL_WORDS * len(manifest["kernels"]))()
+        self._base, self._idle = content.ctypes.data, list[Any]()
+        weakref.finalize(self, _free, self._driver, self._kernels, self._idle).atexit = False
+        for kernel, (offset, size) in zip(self._kernels, manifest["kernels"], strict=True):
+            if failure := self._driver.tvm_attn_model_load(kernel, self._base + offset, size):
+                raise ValueError(f"{path}: {failure.decode()}")
+        offset, count = manifest["registers"]
+        self._registers = content[offset:][: count * 8].view(np.int64)
+
+    @property
+    def report(self) -> dict[str, list[list[str]]]:
+        """The attention that was "fused" and "left", each as a name and its details."""
+        return dict(self._manifest["report"])
+
+    def get_inputs(self) -> list[Argument]:
+        return [_argument(x) for x in self._manifest["inputs"]]
+
+    def get_outputs(self) -> list[Argument]:
+        return [_argument(x) for x in self._manifest["outputs"]]
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[np.ndarray]:
+        """The named outputs, or all of them for None, as in `onnxruntime.InferenceSession`."""
+        outputs = {x["name"]: x for x in self._manifest["outputs"]}
+        if isinstance(output_names, str) or not outputs.keys() >= set(output_names or ()):
+            raise ValueError(
+                f"output_names: got {output_names!r}, expected a list from {[*outputs]}"
+            )
+        registers = self._registers.copy()
+        registers[0] = self._base
+        held = self._feed(input_feed, registers)
+        try:
+            slots = self._idle.pop()
+        except IndexError:
+            slots = (c_int64 * _SLOT_WORDS * self._manifest["slots"])()
+        try:
+            results = self._follow_plan(registers, slots)
+        finally:
+            self._idle.append(slots)
+            del held
+        return [
+            results[name] for name in output_names or [x["name"] for x in self._manifest["outputs"]]
+        ]
+
+    def _feed(self, feeds: Mapping[str, Any], registers: np.ndarray) -> list[np.ndarray]:
+        """Puts the inputs' sizes and addresses into their registers."""
+        names = [x["name"] for x in self._manifest["inputs"]]
+        if not isinstance(feeds, Mapping):
+            raise TypeError(f"input_feed: got {type(feeds).__name__}, expected a dict of arrays")
+        if feeds.keys() != set(names):
+            missing, unknown = (
+                [x for x in names if x not in feeds],
+                [x for x in feeds if x not in names],
+            )
+            problem = (
+                f"{missing} are missing" if missing else f"{unknown} are no inputs of the model"
+            )
+            raise ValueError(f"input_feed: {problem}")
+        held, seen = [], dict[int, tuple[int, str]]()
+        for one in self._manifest["inputs"]:
+            name, dtype, declared = one["name"], numpy_dtype(one["dtype"]), one["declared"]
+            given = feeds[name]
+            array = np.asarray(given, dtype if isinstance(given, list) else None)
+            if array.dtype != dtype:
+                raise TypeError(f"{name}: got {array.dtype}, expected {dtype}")
+            pairs = [*zip(array.shape, declared, one["sizes"], strict=False)]
+            if array.ndim != len(declared) or any(r is None and a != b for a, b, r in pairs):
+                raise ValueError(f"{name}: got shape {list(array.shape)}, expected {declared}")
+            for size, symbol, register in (x for x in pairs if x[2] is not None):
+                registers[register], source = seen.setdefault(register, (size, name))
+                if registers[register] != size:
+                    other = f"{source} has {registers[register]}"
+                    raise ValueError(f"{name}: got {size} for {symbol!r}, but {other}")
+            if not array.flags.c_contiguous or array.ctypes.data % self._manifest["alignment"]:
+                array, source_array = _empty(array.shape, dtype), array
+                array[...] = source_array
+            registers[one["address"]] = array.ctypes.data
+            held.append(array)
+        return held
+
+    def _follow_plan(self, registers: np.ndarray, slots: Any) -> dict[str, np.ndarray]:
+        (offset, length), threads = self._manifest["plan"], get_num_threads()
+        position, team = c_int64(), shared_team() if threads > 1 else 0
+        state = registers.ctypes.data, self._kernels, slots, team, threads
+
+        def run_to(stop: int) -> None:
+            failure = self._driver.tvm_attn_model_run(
+                self._base + offset, ctypes.byref(position), stop, *state
+            )
+            if failure is not None:
+                label = self._manifest["labels"][str(position.value)]
+                label = re.sub(r"<<(\d+)>>", lambda x: str(registers[int(x[1])]), label)
+                kind = MemoryError if failure == b"out of memory" else ValueError
+                raise kind(": ".join(filter(None, (label, failure.decode()))))
+
+        results = {}
+        for one in sorted(self._manifest["outputs"], key=lambda x: x["pause"]):
+            run_to(one["pause"])
+            results[one["name"]] = array = _empty(
+                registers[one["shape"]].tolist(), numpy_dtype(one["dtype"])
+            )
+            registers[one["address"]] = array.ctypes.data
+        run_to(length)
+        return results
+
+
+def _empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    return container.aligned_empty(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
+def _argument(one: Mapping[str, Any]) -> Argument:
+    kind = _ONNX_TYPES.get(one["dtype"], one["dtype"])
+    return Argument(one["name"], f"tensor({kind})", list(one["declared"]))
+
+
+def _free(driver: ctypes.CDLL, kernels: Any, idle: list[Any]) -> None:
+    driver.tvm_attn_model_free(kernels, len(kernels), None, 0)
+    for slots in idle:
+        driver.tvm_attn_model_free(None, 0, slots, len(slots))

@@ -1,0 +1,1 @@
+"""Attention as a custom operator of ONNX Runtime."""

@@ -1,0 +1,175 @@
+"""Writes the Relax bindings around a fused attention back as ONNX nodes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import tvm
+from onnx import helper
+from tvm import relax, tirx
+
+from tvm_attn.onnx.frontend.importer import Importer
+from tvm_attn.relax import sizes, views
+from tvm_attn.relax.graph import Unfusable, Value, dtype_of, op_name, operands, shape_of
+from tvm_attn.runtime.tensors import numpy_dtype
+
+DOMAIN = "tvm_attn"
+_DIRECT = {
+    **{"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max"},
+    **{"less": "Less", "equal": "Equal", "logical_and": "And", "logical_not": "Not"},
+    **{"where": "Where", "tanh": "Tanh", "matmul": "MatMul", "dequantize": "DequantizeLinear"},
+    **{"greater": "Greater", "greater_equal": "GreaterOrEqual", "less_equal": "LessOrEqual"},
+    **{"logical_or": "Or", "negative": "Neg", "abs": "Abs", "minimum": "Min"},
+}
+_SIZE_NODES = {tirx.Add: "Add", tirx.Sub: "Sub", tirx.Mul: "Mul", tirx.FloorDiv: "Div"}
+_SINCE = {"Slice": 10, "Equal": 11, "Max": 8, "GatherND": 12}  # in the form that is written here
+
+
+def element_type(dtype: str) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype)))
+
+
+class Exporter:
+    """`values` defines the variables, and `names` has those that the graph still computes."""
+
+    def __init__(
+        self,
+        importer: Importer,
+        values: Mapping[Value, Any],
+        names: Mapping[Value, str],
+        fresh: Iterator[str],
+    ) -> None:
+        self.importer, self.values, self.names, self.fresh = importer, values, names, fresh
+        self.opset = importer.opsets.get("", 0)
+        self.nodes, self.weights, self.infos = list[Any](), list[Any](), list[Any]()
+        self.calls: list[Any] = []  # the custom nodes, which still lack their attribute
+        self._written: dict[Value, str] = {}
+        self._nearby: list[Value] = []
+
+    def give(self, value: Value, name: str) -> None:
+        self._collect_nearby(value, set())
+        self.nodes.append(helper.make_node("Identity", [self._tensor(value)], [name]))
+
+    def _collect_nearby(self, value: Value, seen: set[Value]) -> None:
+        """A size is best read from a tensor that the attention takes anyway."""
+        if value not in seen:
+            seen.add(value)
+            if value in self.names:
+                self._nearby.append(value)
+            for operand in () if value in self.names else operands(self.values.get(value)):
+                self._collect_nearby(operand, seen)
+
+    def _node(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        if not onnx.defs.has(kind, self.opset) or self.opset < _SINCE.get(kind, 0):
+            raise Unfusable(f"it needs {kind}, for which opset {self.opset} is too old")
+        self.nodes.append(helper.make_node(kind, inputs, [name := next(self.fresh)], **attributes))
+        return name
+
+    def _constant(self, array: Any, dtype: str | None = None) -> str:
+        self.weights.append(
+            onnx.numpy_helper.from_array(np.asarray(array, dtype), next(self.fresh))
+        )
+        return str(self.weights[-1].name)
+
+    def _tensor(self, value: Value) -> str:
+        if value in self.names:
+            return self.names[value]
+        if value not in self._written:
+            is_constant = isinstance(value, tvm.ir.GenericConst)
+            name = self._constant(value.value.numpy()) if is_constant else self._call(value)
+            self._written[value] = name
+        return self._written[value]
+
+    def _call(self, var: Value) -> str:
+        call = self.values.get(var)
+        name, args, attrs = op_name(call), getattr(call, "args", ()), getattr(call, "attrs", None)
+        if name in _DIRECT:
+            return self._node(_DIRECT[name], *map(self._tensor, args))
+        if name == "call_dps_packed":
+            return self._custom(var, [*map(self._tensor, args[1].fields)])
+        if name == "concat":
+            return self._node("Concat", *map(self._tensor, args[0].fields), axis=int(attrs.axis))
+        if name == "shape_to_tensor":
+            return self._sizes(args[0].values)
+        if name == "arange":
+            scalars = (
+                self._node("Reshape", self._size(x), self._constant([], "int64")) for x in args
+            )
+            return self._node("Range", *scalars)
+        if not name or not isinstance(args[0].ty, relax.TensorType):
+            raise Unfusable(f"{name or 'one of its operands'} cannot be written as ONNX")
+        x, rank = self._tensor(args[0]), len(shape_of(args[0]))
+        match name:
+            case "astype":
+                return self._node("Cast", x, to=element_type(dtype_of(var)))
+            case "permute_dims":
+                return self._node("Transpose", x, perm=views.permutation(attrs, rank))
+            case "reshape":
+                exact = {"allowzero": 1} if self.opset >= 14 else {}
+                return self._node("Reshape", x, self._sizes(shape_of(var)), **exact)
+            case "broadcast_to":
+                return self._node("Expand", x, self._sizes(shape_of(var)))
+            case "strided_slice":
+                return self._node("Slice", x, *(self._sizes(args[n].fields) for n in (2, 3, 1, 4)))
+            case "take":
+                return self._node("Gather", x, self._tensor(args[1]), axis=int(attrs.axis))
+            case "gather_nd":
+                return self._node(
+                    "GatherND", x, self._tensor(args[1]), batch_dims=int(attrs.batch_dims)
+                )
+            case "nn.softmax" if int(attrs.axis) % rank == rank - 1:
+                return self._node("Softmax", x, axis=rank - 1)
+            case "max" if self.opset >= 18:
+                return self._node(
+                    "ReduceMax", x, self._sizes(attrs.axis), keepdims=int(attrs.keepdims)
+                )
+        raise Unfusable(f"{name} cannot be written as ONNX")
+
+    def _custom(self, var: Value, inputs: list[str]) -> str:
+        name = next(self.fresh)
+        self.calls.append(helper.make_node("Attention", inputs, [name], domain=DOMAIN))
+        self.nodes.append(self.calls[-1])
+        # With its shape, ONNX Runtime goes on fusing what follows.
+        declared = {symbol: name for name, symbol in self.importer.symbols.items()}
+        shape = [x if isinstance(x, int) else declared.get(x) for x in shape_of(var)]
+        self.infos.append(helper.make_tensor_value_info(name, element_type(dtype_of(var)), shape))
+        return name
+
+    def _sizes(self, dims: Sequence[sizes.Size]) -> str:
+        dims = [sizes.simplify(x) for x in dims]
+        if all(isinstance(x, int) for x in dims):
+            return self._constant(dims, "int64")
+        return self._node("Concat", *map(self._size, dims), axis=0)
+
+    def _size(self, size: sizes.Size) -> str:
+        """As a vector of one."""
+        if isinstance(size := sizes.simplify(size), int):
+            return self._constant([size], "int64")
+        near = (
+            (self.names[x], n)
+            for x in self._nearby
+            for n, own in enumerate(shape_of(x))
+            if sizes.same(own, size)
+        )
+        far = [self.importer.read_from[size]] if size in self.importer.read_from else []
+        for name, axis in itertools.chain(near, far):
+            return self._node("Gather", self._node("Shape", name), self._constant([axis], "int64"))
+        if size in self.importer.builder.read_from:
+            vector, place = self.importer.builder.read_from[size]
+            return self._node("Gather", self._tensor(vector), self._constant([place], "int64"))
+        if type(size) in _SIZE_NODES and (
+            not isinstance(size, tirx.FloorDiv) or sizes.at_most(0, size.a)
+        ):
+            return self._node(_SIZE_NODES[type(size)], self._size(size.a), self._size(size.b))
+        if isinstance(size, tirx.Min | tirx.Max):
+            a, b = self._size(size.a), self._size(size.b)
+            return self._node(
+                "Where",
+                self._node("Less", a, b),
+                *((a, b) if isinstance(size, tirx.Min) else (b, a)),
+            )
+        raise Unfusable(f"the size {size} cannot be written as ONNX")

@@ -1,0 +1,87 @@
+"""Imports a model only to find its attention. ONNX Runtime runs whatever Relax cannot."""
+
+from __future__ import annotations
+
+import functools
+import math
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm import relax
+
+from tvm_attn.onnx.frontend import files
+from tvm_attn.onnx.frontend.builder import Operand
+from tvm_attn.onnx.frontend.importer import ATTENTION_TYPES, Importer
+from tvm_attn.relax.fusion import Finding
+from tvm_attn.relax.graph import Value
+
+_LARGEST_READ = 4096  # elements. A larger weight is no scale, shape or axis
+_CANDIDATES = (*ATTENTION_TYPES, "FlexAttention", "Softmax")
+
+
+class Survey(Importer):
+    """A result that it cannot work out is a free variable, of the type that ONNX infers."""
+
+    def __init__(self, source: files.Source) -> None:
+        super().__init__(source)
+        self.left: list[Finding] = []
+        self._read_elsewhere = [x.name for x in source.model.graph.output]
+
+    def parameter(self, info: Any) -> Value | None:
+        with suppress(ValueError):
+            return super().parameter(info)
+        return None
+
+    def weight(self, tensor: Any) -> Operand:
+        is_top_level = tensor.name in self._weights
+        if not is_top_level or (
+            math.prod(tensor.dims) <= _LARGEST_READ and tensor.name not in self._inputs
+        ):
+            return super().weight(tensor)
+        # A weight that is also an input may be fed another value.
+        info = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        with suppress(ValueError):
+            return self.variable(self._inputs.get(tensor.name, info))
+        return np.empty(0, "S1")  # of a type that no converter takes
+
+    def add_node(self, proto: Any) -> None:
+        try:
+            super().add_node(proto)
+        except ValueError as error:
+            label = files.label(proto)
+            if proto.op_type in _CANDIDATES:
+                unknown = [x for x in proto.input if x and x not in self.values]
+                reason = f"the type of {unknown[0]!r} is unknown" if unknown else str(error)
+                self.left.append(Finding(label, reason.removeprefix(f"{label}: ")))
+            elif any(x.op_type in _CANDIDATES for one in files.subgraphs(proto) for x in one.node):
+                self.left.append(Finding(label, "the attention is inside a subgraph"))
+            self._read_elsewhere += files.names_read(proto)
+            for name in proto.output:
+                self.values.pop(name, None)
+                with suppress(ValueError, KeyError):
+                    self.values[name] = self.variable(self._inferred[name])
+
+    def results(self) -> list[Value]:
+        values = map(self.values.get, self._read_elsewhere)
+        return [x for x in values if isinstance(x, relax.Var)]
+
+    @functools.cached_property
+    def _weights(self) -> set[str]:
+        return {x.name for x in self.source.model.graph.initializer}
+
+    @functools.cached_property
+    def _inputs(self) -> dict[str, Any]:
+        may_be_fed = self.source.model.ir_version >= 4
+        return {x.name: x for x in self.source.model.graph.input if may_be_fed}
+
+    @functools.cached_property
+    def _inferred(self) -> dict[str, Any]:
+        graph = self.source.model.graph
+        with suppress(ValueError, onnx.shape_inference.InferenceError):
+            graph = onnx.shape_inference.infer_shapes(self.source.model, data_prop=True).graph
+        return {
+            x.name: onnx.ValueInfoProto.FromString(x.SerializeToString())
+            for x in (*graph.value_info, *graph.output)
+        }

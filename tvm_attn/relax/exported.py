@@ -1,0 +1,68 @@
+"""Imports a `torch.export` program with its attention whole."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from tvm_attn.relax import sizes
+from tvm_attn.relax.graph import Value, as_shape, constant, dtype_of, reshape, shape_of
+
+_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+_SWAP = [0, 2, 1, 3]
+
+
+def from_exported_program(program: Any, **options: Any) -> tvm.IRModule:
+    """TVM's function of this name, but SDPA keeps its `scale`, `enable_gqa` and bool mask."""
+    import torch
+    from tvm.relax.frontend import torch as frontend
+
+    if options.pop("run_ep_decomposition", True):
+        table = torch.export.default_decompositions()
+        table.pop(torch.ops.aten.scaled_dot_product_attention.default)
+        program = program.run_decompositions(table)
+    converters = {"scaled_dot_product_attention.default": convert_sdpa}
+    converters |= options.pop("custom_convert_map", None) or {}
+    return frontend.from_exported_program(
+        program, run_ep_decomposition=False, custom_convert_map=converters, **options
+    )
+
+
+def convert_sdpa(node: Any, importer: Any) -> Value:
+    """For a `custom_convert_map` of one's own."""
+    given = dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
+    if given.get("dropout_p"):
+        raise ValueError(f"{node.name}: got dropout_p={given['dropout_p']}, expected 0")
+    emit = importer.block_builder.emit
+    operands = [importer.env[given[name]] for name in _ARGUMENTS[:3]]
+    shapes = [shape_of(x) for x in operands]
+    rank = max(map(len, shapes))
+    leads = [(1,) * (max(rank, 4) - len(x)) + x[:-2] for x in shapes]
+    lead = [
+        next((x for x in dims if not sizes.equals(x, 1)), 1) for dims in zip(*leads, strict=True)
+    ]
+
+    def with_four_axes(value: Value, full: list[sizes.Size]) -> Value:
+        if not sizes.same_shape(shape_of(value), full):
+            value = emit(relax.op.broadcast_to(value, as_shape(full)))
+        return emit(reshape(value, (sizes.product(full[:-3]), *full[-3:]))) if rank > 4 else value
+
+    for n, (value, shape) in enumerate(zip(operands, shapes, strict=True)):
+        heads = leads[n][-1]
+        if given.get("enable_gqa") and not sizes.same(heads, lead[-1]):
+            repeats = sizes.quotient([lead[-1]], [heads])
+            value = emit(relax.op.repeat(value, int(repeats), axis=len(shape) - 3))
+        operands[n] = relax.op.permute_dims(with_four_axes(value, [*lead, *shape[-2:]]), _SWAP)
+    bias = None
+    if given.get("attn_mask") is not None:
+        bias, dtype = importer.env[given["attn_mask"]], dtype_of(operands[0].args[0])
+        if dtype_of(bias) == "bool":
+            bias = emit(relax.op.where(bias, constant(0, dtype), constant(-math.inf, dtype)))
+        bias = with_four_axes(bias, [*lead, shapes[0][-2], shapes[1][-2]])
+    scale = None if given.get("scale") is None else tirx.FloatImm("float32", given["scale"])
+    causal = "TopLeft" if given.get("is_causal") else None
+    out = emit(relax.op.permute_dims(relax.op.nn.attention(*operands, bias, scale, causal), _SWAP))
+    return out if rank == 4 else emit(reshape(out, (*lead, shapes[0][-2], shapes[2][-1])[-rank:]))

@@ -1,0 +1,206 @@
+"""Replaces each attention of a function by a call that names a `Site`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from tvm import relax
+
+from tvm_attn.relax import sizes, views
+from tvm_attn.relax.graph import (
+    Emitter,
+    Graph,
+    Unfusable,
+    Value,
+    as_shape,
+    constant,
+    dtype_of,
+    live,
+    operands,
+    reshape,
+    shape_of,
+)
+from tvm_attn.relax.recogniser import Attention, is_anchor, recognise
+from tvm_attn.relax.site import Site
+from tvm_attn.relax.views import Quant, View
+from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM, real_of
+
+
+class Finding(NamedTuple):
+    name: str  # of the softmax or the attention operator
+    detail: str  # what was fused, or why not
+
+
+@dataclass
+class Report:
+    fused: list[Finding] = field(default_factory=list)
+    left: list[Finding] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"{len(self.fused)} fused, {len(self.left)} left"]
+        for outcome, findings in (("fused", self.fused), ("left", self.left)):
+            lines += [f"{outcome} {name}: {detail}" for name, detail in findings]
+        return "\n".join(lines)
+
+
+class Fusion:
+    """Variables keep their identity.
+
+    Args:
+        label: what the report calls a variable, if not by its name.
+        accept: takes the softmax or operator, and the new bindings, of which the last replaces an
+            old one. It may raise `Unfusable`.
+    """
+
+    def __init__(
+        self,
+        label: Callable[[Value], str | None] = lambda _: None,
+        accept: Callable[[Value, Site, list[Any]], None] = lambda *_: None,
+    ) -> None:
+        self.label, self.accept = lambda x: label(x) or str(x.name), accept
+        self.sites: dict[str, Site] = {}
+        self.report = Report()
+
+    def rewrite(self, expr: Value) -> Value:
+        if isinstance(expr, relax.Function):
+            body = self.rewrite(expr.body)
+            return relax.Function(expr.params, body, expr.ret_ty, expr.is_pure, expr.attrs)
+        if isinstance(expr, relax.If):
+            return relax.If(expr.cond, *map(self.rewrite, (expr.true_branch, expr.false_branch)))
+        reads = [
+            {x for one in block.bindings for x in operands(one.value)} for block in expr.blocks
+        ]
+        blocks = [
+            self._block(block, set(operands(expr.body)).union(*reads[n + 1 :]))
+            for n, block in enumerate(expr.blocks)
+        ]
+        return relax.SeqExpr(blocks, expr.body)
+
+    def _block(self, block: Any, escaping: set[Value]) -> Any:
+        graph, replaced = Graph(block.bindings, escaping), {}
+        for var, value in list(graph.values.items()):
+            if isinstance(value, relax.If | relax.Function):
+                replaced[var] = [relax.VarBinding(var, self.rewrite(value))]
+            emit = Emitter(isinstance(block, relax.DataflowBlock))
+            try:
+                if not is_anchor(graph, var):
+                    continue
+                site, result = _call(graph, recognise(graph, var), emit)
+                self.accept(var, site, emit.bindings)
+            except Unfusable as reason:
+                self.report.left.append(Finding(self.label(var), str(reason)))
+                continue
+            replaced[result], self.sites[site.name] = emit.bindings, site
+            del graph.values[result]  # so that a later attention looks no further back
+            self.report.fused.append(Finding(self.label(var), _describe(site)))
+        if not replaced:
+            return block
+        bindings = [new for old in graph.bindings for new in replaced.get(old.var, [old])]
+        return type(block)(live(bindings, escaping))
+
+
+def _call(graph: Graph, found: Attention, emit: Emitter) -> tuple[Site, Value]:
+    """Emits the call, and a new binding of the variable that it returns."""
+    q, k, v = chosen = _choose_operands(found)
+    dims = q.size("d"), v.size("d")
+    if not all(isinstance(x, int) and 1 <= x <= MAX_HEAD_DIM for x in dims):
+        raise Unfusable(f"the head sizes are {dims}, not constants from 1 to {MAX_HEAD_DIM}")
+    q, k, v = chosen = [x.made_strided(emit) for x in chosen]
+    results = [x for x in found.results if x.is_strided]
+    out = results[-1] if results else found.results[0]
+    target, inputs, dtype = out.value, [x.value for x in chosen], dtype_of(q.value)
+    quants: tuple[Quant, ...] = ()
+    if found.p_quant:
+        out_quant, is_direct = _result_quant(graph, found, out)
+        inputs, dtype = [_unsigned(x) for x in inputs], "uint8"
+        quants = (*(_as_unsigned(x.quant, x.value) for x in chosen), found.p_quant, out_quant)
+    elif dtype not in FLOAT_DTYPES:
+        raise Unfusable(f"there is no kernel for {dtype}")
+    else:
+        inputs = [x if dtype_of(x) == dtype else relax.op.astype(x, dtype) for x in inputs]
+    extras = {name: emit(x) for name, x in found.extras.items()}
+    if "mask" in extras and dtype_of(extras["mask"]) not in ("bool", *FLOAT_DTYPES):
+        raise Unfusable(f"the mask is {dtype_of(extras['mask'])}")
+    written = out if results else replace(out, roles=tuple("".join(out.roles)))
+    shape = [written.sizes[x] if x else 1 for x in written.roles]
+    options = replace(found.options, scale=found.options.scale * q.scale * k.scale)
+    if not abs(options.scale) <= float(np.finfo(real_of(dtype)).max):
+        raise Unfusable(f"the scale is {options.scale}")
+    axes = tuple(x.axes for x in (*chosen, written))
+    site = Site(
+        dtype,
+        dims,
+        axes,
+        len(shape),
+        options,
+        tuple((n, dtype_of(x)) for n, x in extras.items()),
+        quants,
+    )
+    kind = relax.TensorType(
+        target.ty.shape if results else as_shape(shape), dtype, target.ty.vdevice
+    )
+    value = emit(relax.call_dps_packed(site.name, [*inputs, *extras.values()], kind))
+    if not results:
+        value = emit(reshape(value, shape_of(target)))
+    if quants and is_direct:
+        target = graph.only_user(target)
+    elif quants:  # quantizing this again gives the same steps
+        pair = constant(out_quant[0], "float32"), constant(out_quant[1], "uint8")
+        value = emit(relax.op.dequantize(value, *pair))
+    if dtype_of(value) != dtype_of(target):
+        value = emit(relax.op.astype(value, dtype_of(target)))
+    if found.gain != 1:
+        emit(relax.op.multiply(value, constant(found.gain, dtype_of(target))))
+    emit.bindings[-1] = relax.VarBinding(target, emit.bindings[-1].value)
+    return site, target
+
+
+def _choose_operands(found: Attention) -> list[View]:
+    """The earliest form of each that needs no copy, with as many heads in K as in V."""
+    choices = []
+    for forms in found.operands:
+        forms = [x for x in forms if bool(x.quant) == bool(found.p_quant)]
+        if not forms:
+            raise Unfusable("the probabilities are quantized, but q, k and v are not all 8-bit")
+        choices.append([x for x in reversed(forms) if x.is_strided] + forms[:1])
+    for k, v in itertools.product(*choices[1:]):
+        if sizes.same(k.size("h"), v.size("h")) and "g" not in "".join(k.roles + v.roles):
+            return [choices[0][0], k, v]
+    raise Unfusable("K and V may differ in their numbers of heads")
+
+
+def _result_quant(graph: Graph, found: Attention, out: View) -> tuple[Quant, bool]:
+    """As for uint8, and whether the kernel's result can stand for that of the `quantize`."""
+    value = out.value
+    while (user := graph.only_user(value)) is not None and found.gain == 1:
+        name, call = graph.producer(user)
+        if name == "quantize" and (quant := views.quant_of(graph, call.args)):
+            if dtype_of(user) in ("uint8", "int8"):
+                is_direct = value.same_as(out.value) and dtype_of(user) == "uint8"
+                return _as_unsigned(quant, user), is_direct
+        if name not in ("copy", "reshape", "permute_dims"):
+            break
+        value = user
+    raise Unfusable("the probabilities are quantized, but the result is not")
+
+
+def _as_unsigned(quant: Quant | None, value: Value) -> Quant:
+    assert quant
+    return quant[0], quant[1] + 128 * (dtype_of(value) == "int8")
+
+
+def _unsigned(value: Value) -> Value:
+    if dtype_of(value) == "uint8":
+        return value
+    shifted = relax.op.add(relax.op.astype(value, "int32"), constant(128, "int32"))
+    return relax.op.astype(shifted, "uint8")
+
+
+def _describe(site: Site) -> str:
+    parts = [site.op, site.dtype, f"head size {site.dims[0]}", f"scale {site.options.scale:.4g}"]
+    parts += ["causal"] * (site.options.right == 0) + ["softcap"] * bool(site.options.softcap)
+    return ", ".join(parts + [f"{dtype} {name}" for name, dtype in site.extras])

@@ -1,0 +1,89 @@
+"""One attention in a graph: as it is found, and as the C code that calls its kernel takes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from tvm_attn.parameters import TYPE_CODES, UNBOUNDED
+from tvm_attn.relax.graph import Value, as_shape, dtype_of, shape_of
+from tvm_attn.relax.views import Quant
+from tvm_attn.runtime.cpu import Target
+from tvm_attn.runtime.tensors import numpy_dtype
+from tvm_attn.spec import KernelSpec
+
+# In the order of `attend.c`. A sequence has `lengths` keys, and its first query is at `positions`.
+EXTRAS = ("mask", "lengths", "positions", "sinks", "q_offsets", "k_offsets")
+# "distance" puts the first query at |S - L|, which is how Relax reads "BottomRight".
+ALIGNMENTS = ("top_left", "bottom_right", "distance")
+PLACEHOLDER = "tvm_attn.attention"
+_OPS = ("attention", "varlen_attention", "quantized_attention")
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float
+    softcap: float = 0.0
+    left: int = UNBOUNDED
+    right: int = UNBOUNDED
+    align: str = "top_left"
+
+
+@dataclass(frozen=True)
+class Site:
+    """All that a call needs beside its tensors, which are q, k, v and the extras."""
+
+    dtype: str
+    dims: tuple[int, int]
+    axes: tuple[tuple[int, ...], ...]  # in q, k, v and the result: of sequence, head, token and D
+    result_rank: int
+    options: Options
+    extras: tuple[tuple[str, str], ...] = ()  # names and dtypes
+    quants: tuple[Quant, ...] = ()  # of q, k, v, the probabilities and the result
+
+    @property
+    def op(self) -> str:
+        return _OPS[2 if self.quants else "q_offsets" in dict(self.extras)]
+
+    @property
+    def name(self) -> str:
+        return f"tvm_attn_{self.op}_{hashlib.sha256(repr(self).encode()).hexdigest()[:12]}"
+
+    def spec(self, target: Target) -> KernelSpec:
+        mask, is_capped = dict(self.extras).get("mask"), self.options.softcap > 0
+        spec = KernelSpec(self.op, self.dtype, *self.dims, target.tier, mask, is_capped)
+        return dataclasses.replace(spec, modelled=target.modelled).on_lowest_tier()
+
+    def words(self) -> list[int]:
+        """The `Site` of `attend.c`."""
+        options, extras = self.options, dict(self.extras)
+        steps, zeros = zip(*self.quants or [(1.0, 0)] * 5, strict=True)
+        words = [_OPS.index(self.op), *self.dims, self.result_rank]
+        words += [numpy_dtype(x).itemsize for x in (self.dtype, extras.get("mask", "bool"))]
+        words += [TYPE_CODES[extras.get(x, "int64")] for x in ("q_offsets", "k_offsets")]
+        words += [axis for axes in self.axes for axis in axes]
+        words += [3 + list(extras).index(x) if x in extras else 0 for x in EXTRAS]
+        words += [options.left, options.right, ALIGNMENTS.index(options.align), *zeros]
+        reals = options.scale * steps[0] * steps[1], options.softcap
+        reals += steps[3], steps[3] * steps[2] / steps[4]  # type: ignore[assignment]
+        return [*words, *struct.unpack("4q", struct.pack("4d", *reals))]
+
+
+def placeholder(q: Value, k: Value, v: Value, options: Options, **extras: Value | None) -> Value:
+    """Attention on `[B,H,L,D]` tensors with more options than Relax's own. Only fusing runs it."""
+    given = {name: x for name, x in extras.items() if x is not None}
+    settings = tvm.ir.StringImm(json.dumps([dataclasses.asdict(options), list(given)]))
+    result = relax.TensorType(as_shape(shape_of(q)[:3] + shape_of(v)[3:]), dtype_of(q))
+    return relax.call_pure_packed(PLACEHOLDER, q, k, v, *given.values(), settings, ty_args=result)
+
+
+def read_placeholder(args: list[Any]) -> tuple[list[Value], Options, dict[str, Value]]:
+    options, names = json.loads(args[-1].value)
+    return args[1:4], Options(**options), dict(zip(names, args[4:-1], strict=True))

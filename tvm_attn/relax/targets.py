@@ -1,0 +1,54 @@
+"""Which kernels suit a TVM target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+
+from tvm_attn.runtime.cpu import Target, current_target
+from tvm_attn.spec import TIERS, KernelSpec, on_x86
+
+_CUDA = {"cuda-sm90": range(90, 91), "cuda-sm80": range(80, 1000)}
+
+
+def resolve(target: Any) -> Target:
+    if isinstance(target, str) and (target in TIERS or target in _CUDA):
+        return Target(target)
+    if target == "host":
+        return current_target()
+    expected = f"expected an llvm or cuda target, or one of {', '.join([*TIERS, *_CUDA])}"
+    try:
+        target = tvm.target.Target(target)
+    except (ValueError, TypeError, RuntimeError):
+        raise ValueError(f"target: got {target!r}, {expected}") from None
+    if target.kind.name == "cuda":
+        arch = str(target.attrs.get("arch", ""))
+        number = int("".join(filter(str.isdigit, arch)) or 0)
+        if found := next((name for name, numbers in _CUDA.items() if number in numbers), None):
+            return Target(found)
+        raise ValueError(f"target: got the arch {arch!r}, expected sm_80 or later")
+    if target.kind.name != "llvm":
+        raise ValueError(f"target: got {target.kind.name!r}, {expected}")
+    if not on_x86() or target.attrs.get("mcpu", "generic") in ("", "generic"):
+        return current_target()
+    has = tvm.target.codegen.target_has_features
+    return Target([x for x in TIERS if all(has(one, target) for one in _features(x))][-1])
+
+
+def implied_by(module: tvm.IRModule) -> Target:
+    devices = dict(module.global_infos).get("vdevice", ())
+    target = tvm.target.Target.current() or next((x.target for x in devices), None)
+    return resolve(target or "host")
+
+
+def cpu_features(spec: KernelSpec) -> list[str]:
+    """As C compilers and LLVM name them."""
+    return _features(spec.target) if spec.target in TIERS and not spec.modelled else []
+
+
+def _features(name: str) -> list[str]:
+    tier = TIERS[name]
+    needs = {"avx2": tier.vector_bytes >= 32, "avx512bw": tier.vector_bytes >= 64}
+    needs |= {"avx512vnni": tier.byte_dot, "avx512bf16": tier.bf16_dot}
+    return [feature for feature, is_needed in needs.items() if is_needed]

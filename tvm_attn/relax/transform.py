@@ -1,0 +1,74 @@
+"""The pass that sends attention to the kernels, for any Relax pipeline."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi.libinfo
+from tvm import relax
+
+from tvm_attn.relax import native, targets
+from tvm_attn.relax.fusion import Fusion, Report
+from tvm_attn.relax.site import Site
+from tvm_attn.runtime.cpu import Target
+
+_LINKED = "tvm_attn.linked"  # the module's attribute that names the functions it has been given
+
+
+@tvm.transform.module_pass(opt_level=0, name="FuseAttention")
+class FuseAttention:
+    """Replace attention by calls of compiled kernels, which become part of the module.
+
+    Run it before `LegalizeOps`. Afterwards, `report` says what it fused, what it left and why.
+
+    Args:
+        target: a TVM target, a CPU tier, "cuda-sm80" or "cuda-sm90". By default the current TVM
+            target, else that of the module's virtual device, else this CPU.
+    """
+
+    def __init__(self, target: Any = None) -> None:
+        self.target = None if target is None else targets.resolve(target)
+        self.report = Report()
+
+    def transform_module(self, module: tvm.IRModule, _context: Any) -> tvm.IRModule:
+        target, fusion = self.target or targets.implied_by(module), Fusion()
+        module = module.clone()
+        for name, function in list(module.functions.items()):
+            if isinstance(function, relax.Function) and "Codegen" not in (function.attrs or {}):
+                before = len(fusion.report.fused)
+                rewritten = fusion.rewrite(function)
+                if len(fusion.report.fused) > before:
+                    module[name] = relax.BlockBuilder(module).normalize(rewritten)
+        self.report, attrs = fusion.report, dict(module.attrs or {})
+        linked = list(attrs.get(_LINKED, ()))
+        new = {name: site for name, site in fusion.sites.items() if name not in linked}
+        if not new:
+            return module
+        libraries = [*attrs.get("external_mods", ()), *(_library(x, target) for x in new.values())]
+        return module.with_attr("external_mods", libraries).with_attr(_LINKED, [*linked, *new])
+
+
+def _library(site: Site, target: Target) -> tvm.runtime.Module:
+    spec = site.spec(target)
+    definitions = {
+        "FUNCTION": f"__tvm_ffi_{site.name}",
+        "SITE_WORDS": ", ".join(f"{word % 2**64}u" for word in site.words()),
+        "INPUTS": 3 + len(site.extras),
+        "KERNEL_FILE": '"kernel.so"',
+        "CPU_FITS": " && ".join(
+            ["1", *(f'__builtin_cpu_supports("{x}")' for x in targets.cpu_features(spec))]
+        ),
+        # Each object has its own launcher, and several are linked together.
+        **{f"tvm_attn_{x}": f"{site.name}_{x}" for x in ("call", "parallel_launch")},
+    }
+    header = "".join(f"#define {name} {value}\n" for name, value in definitions.items())
+    files = {"site.h": header.encode(), "kernel.so": native.kernel_code(spec)}
+    folders = tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()
+    options = "-c", *(f"-I{folder}" for folder in folders)
+    with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
+        path = Path(folder, f"{site.name}.o")
+        path.write_bytes(native.build(Path(__file__).with_name("vm.c"), *options, files=files))
+        return tvm.runtime.load_static_library(str(path), [site.name])
