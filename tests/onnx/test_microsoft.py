@@ -49,8 +49,9 @@ ATTENTION = {
     "ends": ([("B", ints(5, 2))], {}),
     "raw mask": ([("B", "L", padding(B, L))], {"mask_filter_value": -2.0}),
     "mask of pairs": ([("B", "L", "L", padding(B, L, L))], {}),
-    "past and bias": (
-        [("B", "all", padding(B, PAST + L)), (2, "B", H, "past", D), (1, H, "L", "all")],
+    "bias": ([None, None, (1, H, "L", "L")], {}),
+    "past": (
+        [("B", "all", padding(B, PAST + L)), (2, "B", H, "past", D)],
         {"unidirectional": 1, "outputs": 2},
     ),
 }

@@ -218,7 +218,8 @@ def test_int8_attention(stored, rounds_scores, route, tmp_path):
     )
     feeds = feeds_for(model, B=2, L=33, S=50)
     feeds |= {x: random.integers(limits.min, limits.max, feeds[x].shape, stored) for x in "qkv"}
-    (got,), (wanted,) = runner.run(None, feeds), stock(model).run(None, feeds)
+    peer = stock(model, optimized=route == "session" and rounds_scores)
+    (got,), (wanted,) = runner.run(None, feeds), peer.run(None, feeds)
     steps = np.abs(got.astype(int) - wanted)
     # A probability next to a tie may round the other way, which moves a result by about a step.
     assert got.dtype == stored and steps.max() <= 2 and steps.mean() < 0.01

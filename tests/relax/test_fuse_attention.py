@@ -57,6 +57,11 @@ def operands(batch, queries, keys, dtype="float32"):
     return [normal(shape, dtype, n) for n, shape in enumerate(shapes)]
 
 
+def check(out, inputs, **options):
+    out, *inputs = (x.swapaxes(1, 2) for x in (out, *inputs))
+    assert_right(out, None, reference.attention, *inputs, **options)
+
+
 KINDS = (B, L, H, D), (B, S, KV, D), (B, S, KV, D)
 
 
@@ -76,9 +81,7 @@ def test_the_operator_with_symbolic_shapes(causal, window):
         ahead = np.arange(keys) - np.arange(queries)[:, None]
         ahead -= abs(keys - queries) * (causal == "BottomRight")
         mask = (ahead <= 0) & (ahead > -(window or 1000)) if causal else None
-        assert_right(
-            run(*inputs), None, reference.attention, *inputs, mask=mask, scale=0.25, layout="blhd"
-        )
+        check(run(*inputs), inputs, mask=mask, scale=0.25)
 
     agrees()
 
@@ -87,7 +90,7 @@ def test_the_bias_form_on_every_tier(dtype):
     kinds = [(x, dtype.name) for x in (*KINDS, (B, 1, 1, S))]
     run = runner(fused(module_of(relax.op.nn.attention, *kinds, is_dataflow=False)))
     inputs, bias = operands(2, 33, 70, dtype), normal((2, 1, 1, 70), dtype)
-    assert_right(run(*inputs, bias), None, reference.attention, *inputs, mask=bias, layout="blhd")
+    check(run(*inputs, bias), inputs, mask=bias)
 
 
 def test_the_packed_form():
@@ -134,9 +137,7 @@ def test_repeats_and_transposes_become_strides_and_the_export_stands_alone(tmp_p
         assert "tvm_attn" not in sys.modules
     """
     run_python(code)
-    assert_right(
-        np.load(tmp_path / "out.npy"), None, reference.attention, *inputs, scale=0.25, layout="blhd"
-    )
+    check(np.load(tmp_path / "out.npy"), inputs, scale=0.25)
 
 
 def test_what_has_no_kernel_is_left_alone():

@@ -1,8 +1,7 @@
-"""Whole Hugging Face models, with these kernels and with `sdpa`."""
+"""Whole Hugging Face models, with these kernels and with `sdpa` or stock ONNX Runtime."""
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tvm_attn.bench import onnx_models
 from tvm_attn.bench.cases import Forms
 from tvm_attn.bench.contenders import OURS, Contender
+from tvm_attn.bench.onnx_models import OnnxModel
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,12 +48,12 @@ class Model:
         return {name: float(np.linalg.norm(x - peer)) / allowed for name, x in samples.items()}
 
 
-def models(dtype: str) -> list[Model]:
+def models(dtype: str) -> list[Model | OnnxModel]:
     if dtype not in _ALLOWED_DIFFERENCE:
         return []
     encoding = [Model(dtype, ENCODER, "encode", tokens) for tokens in (128, 512)]
     tasks = [(task, tokens) for task in ("prefill", "decode") for tokens in (2048, 8191)]
-    return encoding + [Model(dtype, GENERATOR, *task) for task in tasks]
+    return [*encoding, *(Model(dtype, GENERATOR, *x) for x in tasks), *onnx_models.cases(dtype)]
 
 
 def _forms(implementation: str, case: Model, threads: int) -> Forms:
@@ -97,7 +98,22 @@ def _forms(implementation: str, case: Model, threads: int) -> Forms:
     return {case.task: step}
 
 
+def _ours(case: Model | OnnxModel, threads: int) -> Forms:
+    if isinstance(case, OnnxModel):
+        return onnx_models.forms(case.route, case, threads)
+    return _forms("tvm_attn", case, threads)
+
+
+def _sdpa(case: Model | OnnxModel, threads: int) -> Forms:
+    return _forms("sdpa", case, threads) if isinstance(case, Model) else {}
+
+
+def _onnxruntime(case: Model | OnnxModel, threads: int) -> Forms:
+    return onnx_models.forms("stock", case, threads) if isinstance(case, OnnxModel) else {}
+
+
 CONTENDERS = (
-    Contender(OURS, ("tvm_attn", "transformers", "torch"), functools.partial(_forms, "tvm_attn")),
-    Contender(_PEER, ("transformers", "torch"), functools.partial(_forms, "sdpa")),
+    Contender(OURS, ("tvm_attn", "transformers", "torch"), _ours),
+    Contender(_PEER, ("transformers", "torch"), _sdpa),
+    Contender(onnx_models.PEER, onnx_models.NEEDS, _onnxruntime),
 )

@@ -58,6 +58,10 @@ def _gelu_tanh(x: Expr) -> Expr:
     return x * functions.sigmoid(let("inner", inner))
 
 
+def _fmod(a: Expr, b: Expr) -> Expr:
+    return tirx.call_pure_extern(dtype_of(a), "fmod" + "f" * (dtype_of(a) == "float32"), a, b)
+
+
 def _round(x: Expr) -> Expr:
     """Ties go to even. From `whole` on, every float is an integer."""
     whole = like(x, 2.0 ** (23 if dtype_of(x) == "float32" else 52))
@@ -67,12 +71,21 @@ def _round(x: Expr) -> Expr:
 
 maximum, minimum = _extreme(operator.gt), _extreme(operator.lt)
 
+
+def vectorizes(op: str, dtype: str) -> bool:
+    """TVM cannot put a branch or most C library calls into a vector loop that has a `let`."""
+    is_library_call = (op == "mod" and "float" in dtype) or (
+        op in ("erf", "one_plus_erf", "nn.gelu") and dtype == "float64"
+    )
+    return not is_library_call and op not in ("index", "divisor")
+
+
 OPERATIONS: dict[str, Callable[..., Expr]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": lambda a, b: a / b if _is_float(a) else _guarded(tirx.truncdiv, -1)(a, b),
-    "mod": lambda a, b: tirx.fmod(a, b) if _is_float(a) else _guarded(tirx.truncmod, 0)(a, b),
+    "mod": lambda a, b: _fmod(a, b) if _is_float(a) else _guarded(tirx.truncmod, 0)(a, b),
     "floor_mod": _guarded(tirx.floormod, 0),
     "power": tirx.power,
     "maximum": maximum,

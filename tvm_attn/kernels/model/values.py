@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ from tvm.tirx.script import builder as T
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.elements import ELEMENTS, Element
 from tvm_attn.kernels.ir import Expr, assign, let, like
-from tvm_attn.kernels.model.operations import OPERATIONS, maximum, minimum
+from tvm_attn.kernels.model.operations import OPERATIONS, maximum, minimum, vectorizes
 from tvm_attn.kernels.model.steps import REDUCTIONS, Extent, Group, Step, arithmetic_of
 from tvm_attn.kernels.operands import Status
 from tvm_attn.parameters import COMMON_PARAMETERS
@@ -59,6 +60,8 @@ class Values:
         for n, step in enumerate(group.steps):
             if step.op == "product" or self._after_product.intersection(step.inputs):
                 self._after_product.add(n)
+        is_vectorized = all(vectorizes(step.op, step.dtype) for step in group.steps)
+        self._columns = ir.row if is_vectorized else functools.partial(ir.loop, "column")
         self._known: dict[tuple[Any, ...], Expr] = {}
 
     def size(self, extent: Extent) -> Expr:
@@ -91,7 +94,7 @@ class Values:
         """A vectorised loop over part of a step's row. Gives the loop's counter and the index."""
         with self.scope():
             self._prepare(place, [*lead, None], set())
-            with ir.row(width) as n:
+            with self._columns(width) as n:
                 yield n, [*lead, start + n]
 
     def remember(self, place: int, index: Index, value: Expr) -> Expr:
@@ -105,7 +108,7 @@ class Values:
             return known[0]
         value = self._compute(place, self.steps[place], index)
         is_plain = isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm)
-        return self.remember(place, index, value if is_plain else let("value", value))
+        return self.remember(place, index, value if is_plain else ir.opaque("value", value))
 
     def load(self, place: int, index: Index) -> Expr:
         """An input's element, with no `let`."""
@@ -199,7 +202,7 @@ class Values:
         with ir.row(_PARTIAL_SUMS) as n:
             assign(parts[n], _neutral(step.op, real))
         whole = let("whole", ir.quotient(width, _PARTIAL_SUMS))
-        with ir.loop("part", whole) as p, self.scope(), ir.row(_PARTIAL_SUMS) as n:
+        with ir.loop("part", whole) as p, self.scope(), self._columns(_PARTIAL_SUMS) as n:
             assign(parts[n], combine(parts[n], self.at(source, [*lead, p * _PARTIAL_SUMS + n])))
         for half in (_PARTIAL_SUMS >> n for n in range(1, _PARTIAL_SUMS.bit_length())):
             with ir.row(half) as n:

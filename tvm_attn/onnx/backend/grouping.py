@@ -102,7 +102,7 @@ def describe(
     def place(tensor: Tensor) -> int:
         if tensor not in places:
             *lead, width = tensor.shape or (1,)
-            shape = (*(x if x == 1 else named(x) for x in lead), plain(width))
+            shape = (*(x if x == 1 else named(x) for x in lead), plain(width) or named(0))
             if (tensor in stored and tensor is not root) or tensor.op == "constant":
                 steps.append(Step("input", tensor.dtype, shape, (), (f"input{len(inputs)}",)))
                 inputs.append(tensor)

@@ -55,9 +55,9 @@ class Lowering:
 
     def bind(self, binding: Any) -> None:
         var, value = binding.var, binding.value
-        if isinstance(binding, relax.MatchCast) and isinstance(binding.ty, relax.ShapeType):
-            self.plan.symbols |= zip(binding.ty.values, self.of(value), strict=True)
         self.values[var] = self._call(var, value) if op_name(value) else self.of(value)
+        if isinstance(binding, relax.MatchCast) and isinstance(binding.ty, relax.ShapeType):
+            self.plan.symbols |= zip(binding.ty.values, self.values[var], strict=True)
 
     def _call(self, var: Value, call: Value) -> Any:
         name, tensors = op_name(call), self.tensors

@@ -176,9 +176,10 @@ def _softmax(node: Node, b: Builder) -> Value:
     x = b.reshape(x, [*dims[:axis], sizes.product(dims[axis:])]) if is_old else x
     if node.proto.op_type == "Softmax":
         return b.reshape(b.emit(relax.op.nn.softmax(x, axis)), dims)
+    dtype, x = dtype_of(x), b.astype(x, "float64")  # whose sum keeps the smallest weights
     x = b.apply("subtract", x, b.emit(relax.op.max(x, axis, keepdims=True)))
     total = b.emit(relax.op.sum(b.apply("exp", x), axis, keepdims=True))
-    return b.reshape(b.apply("subtract", x, b.apply("log", total)), dims)
+    return b.reshape(b.astype(b.apply("subtract", x, b.apply("log", total)), dtype), dims)
 
 
 @converts(*_REDUCTIONS)
@@ -258,3 +259,21 @@ def _quantize(node: Node, b: Builder) -> Value:
     if is_forward:
         return b.emit(relax.op.quantize(b.astype(x, "float32"), scale, zero, axis, stored))
     return b.emit(relax.op.dequantize(x, scale, zero, axis, named or dtype_of(scale)))
+
+
+@converts("DynamicQuantizeLinear")
+def _dynamic_quantize(node: Node, b: Builder) -> list[Value]:
+    x = node.tensor(0)
+    low = b.apply("minimum", b.emit(relax.op.min(x)), 0)
+    span = b.apply("subtract", b.apply("maximum", b.emit(relax.op.max(x)), 0), low)
+    scale = b.apply("where", b.apply("equal", span, 0), 1, b.apply("divide", span, 255))
+    zero = b.astype(b.apply("round", b.apply("divide", b.apply("negative", low), scale)), "uint8")
+    return [b.emit(relax.op.quantize(x, scale, zero, -1, "uint8")), scale, zero]
+
+
+@converts("InstanceNormalization")
+def _instance_norm(node: Node, b: Builder) -> Value:
+    x, *weights = node.tensors()
+    axes = range(2, len(shape_of(x)))
+    weights = [b.unsqueeze(one, *range(1, len(axes) + 1)) for one in weights]
+    return normalized(b, x, axes, node.attribute("epsilon", 1e-5), True, weights)[0]

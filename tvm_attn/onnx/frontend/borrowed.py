@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-import numpy as np
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
@@ -17,28 +16,26 @@ from tvm_attn.relax.graph import Value
 _BORROWED = """
     Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Sign Elu Selu LeakyRelu PRelu ThresholdedRelu
     HardSigmoid HardSwish Mish Softplus Softsign BitwiseAnd BitwiseOr BitwiseXor BitwiseNot ArgMax
-    ArgMin CumSum Pad Resize Conv ConvTranspose AveragePool MaxPool GlobalAveragePool GlobalMaxPool
-    BatchNormalization InstanceNormalization GroupNormalization DepthToSpace SpaceToDepth
-    DynamicQuantizeLinear MatMulInteger
+    ArgMin CumSum Conv AveragePool MaxPool GlobalAveragePool GlobalMaxPool BatchNormalization
+    MatMulInteger
 """
 
 
 @converts(*_BORROWED.split())
-def _borrowed(node: Node, b: Builder) -> list[Value]:
+def _borrowed(node: Node, b: Builder) -> Value:
     node.choice("training_mode", 0)
+    if "Pool" in node.proto.op_type:  # where TVM's windows differ from ONNX's
+        node.choice("ceil_mode", 0)
+        node.choice("dilations", [1] * len(node.attribute("kernel_shape", [])))
     node.ignore(*node.attributes)  # ONNX's checker has seen their names
     attributes: dict[str, Any] = {
         name: x.encode() if isinstance(x, str) else tuple(x) if isinstance(x, list) else x
         for name, x in node.attributes.items()
     }
     attributes["tvm_custom"] = {"name": node.proto.name, "num_outputs": len(node.proto.output)}
-    inputs = onnx_frontend.onnx_input(
-        None if isinstance(x, np.ndarray) and not x.size and n else node.optional(n)
-        for n, x in enumerate(node.inputs)
-    )
+    inputs = onnx_frontend.onnx_input(map(node.optional, range(len(node.inputs))))
     converter = onnx_frontend._get_convert_map()[node.proto.op_type].get_converter(node.opset)
     with warnings.catch_warnings(action="ignore"):
         result = b.emit(converter(b.blocks, inputs, attributes, [{}, {}]))
-    if not isinstance(result.ty, relax.TupleType):
-        return [result]
-    return [b.emit(relax.TupleGetItem(result, n)) for n in range(len(result.ty.fields))]
+    is_tuple = isinstance(result.ty, relax.TupleType)
+    return b.emit(relax.TupleGetItem(result, 0)) if is_tuple else result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -37,14 +38,17 @@ class Importer:
     def build(self) -> tvm.IRModule:
         graph, blocks = self.source.model.graph, self.builder.blocks
         parameters = [self.parameter(x) for x in self.source.inputs]
-        with blocks.function("main", [x for x in parameters if x is not None]):
+        with blocks.function("main", [x for x in parameters if x is not None]), ExitStack() as end:
+            results: list[Value] = []
+            # Also after an error, or TVM would print a warning about the open block.
+            end.callback(lambda: blocks.emit_func_output(relax.Tuple(results)))
             self._add_weights(graph, self.values)
             for proto in files.needed_nodes(graph.node, graph.output):
                 self.add_node(proto)
                 for name in proto.output:
                     if isinstance(value := self.values.get(name), relax.Var):
                         self.nodes.setdefault(value, proto)
-            blocks.emit_func_output(relax.Tuple(self.results()))
+            results += self.results()
         module, owner = blocks.get(), None
         for binding in reversed([x for one in module["main"].body.blocks for x in one.bindings]):
             owner = self.nodes.setdefault(binding.var, owner)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from dataclasses import replace
+
 from tvm import relax
 
 from tvm_attn.kernels.model.steps import arithmetic_of
@@ -49,21 +53,24 @@ def _multi_head(
     """The result, the present K and V, and the scores."""
     node.ignore("mask_filter_value")
     q, k, v = operands
-    first, queries = shape_of(past[0])[2] if past else 0, shape_of(q)[2]
-    if not sizes.same(queries, new_keys := shape_of(k)[2]):  # a single query sees every key
-        first = sizes.simplify(first + sizes.larger(2 - queries, 0) * new_keys)
+    is_causal, queries = node.choice("unidirectional", 0, 1), shape_of(q)[2]
+    first, is_self = shape_of(past[0])[2] if past else 0, sizes.same(queries, shape_of(k)[2])
     if past:
         k, v = b.concat([past[0], k], 2), b.concat([past[1], v], 2)
-    if mask is not None:
-        padding = _padding(node, b, mask, q, shape_of(k)[2])
-        bias = (
-            padding if bias is None else b.apply("add", b.astype(bias, dtype_of(padding)), padding)
-        )
-    options = Options(
-        _scale(node, q), right=0 if node.choice("unidirectional", 0, 1) else UNBOUNDED
-    )
-    options, positions = attention.placed(b, options, first, q, k)
-    extras = {"mask": bias, "positions": positions}
+    keys, real = shape_of(k)[2], arithmetic_of(dtype_of(q))
+    biases = [bias, None if mask is None else _padding(node, b, mask, q, keys)]
+    if is_causal and not is_self:  # the last query sees every key, however many are new
+        query, last = b.unsqueeze(b.arange(queries), 1), b.size_tensor(queries - 1)
+        is_ahead = b.apply("less", b.apply("add", query, b.size_tensor(first)), b.arange(keys))
+        is_hidden = b.apply("logical_and", is_ahead, b.apply("less", query, last))
+        biases.append(b.apply("where", is_hidden, -math.inf, constant(0, real)))
+    biases = [b.astype(x, real) for x in biases if x is not None]
+    extras = {
+        "mask": functools.reduce(functools.partial(b.apply, "add"), biases) if biases else None
+    }
+    options = Options(_scale(node, q))
+    if is_causal and is_self:
+        options = replace(options, right=0, align="bottom_right")
     shown = (
         attention.scores(b, q, k, options, attention.MASKED, **extras) if node.wants(3) else None
     )
@@ -136,15 +143,15 @@ def _group_query_attention(node: Node, b: Builder) -> list[Value | None]:
     first = b.apply("subtract", lengths, b.size_tensor(queries))
     first = b.apply("where", b.apply("less", first, 0), 0, first)
     is_interleaved = node.choice("rotary_interleaved", 0, 1)
+    (total,) = b.sizes(node.tensor(6))
     if node.choice("do_rotary", 0, 1):
-        places = (
-            node.tensor(9)
-            if node.has(9)
-            else b.apply("add", b.unsqueeze(first, 1), b.arange(queries))
-        )
+        places = b.apply("add", b.unsqueeze(first, 1), b.arange(queries))
+        if node.has(9):  # of which a first prompt uses only the first
+            is_first = b.apply("equal", b.size_tensor(total), b.size_tensor(queries))
+            start = b.cut(b.cut(node.tensor(9), 0, 0, 1), 1, 0, 1)
+            places = b.apply("where", is_first, b.apply("add", places, start), node.tensor(9))
         cos, sin = (b.take(node.tensor(n), places) for n in (7, 8))
         q, k = (rotated(b, x, cos, sin, is_interleaved) for x in (q, k))
-    (total,) = node.sizes(6) or [queries]
     k, v = (_appended(b, node.optional(n), x, first, total) for n, x in ((3, k), (4, v)))
     window, is_causal = node.attribute("local_window_size", -1), node.choice("causal", 1, 0)
     band = window - 1 if window > 0 else UNBOUNDED, 0 if is_causal else UNBOUNDED

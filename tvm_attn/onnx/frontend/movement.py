@@ -10,7 +10,7 @@ from tvm import relax, tirx
 from tvm_attn.onnx.frontend.builder import Builder, Operand, shape, sizes_array
 from tvm_attn.onnx.frontend.node import Node, axis_in, converts
 from tvm_attn.relax import sizes
-from tvm_attn.relax.graph import Value, dtype_of, shape_of
+from tvm_attn.relax.graph import Value, constant, dtype_of, shape_of
 from tvm_attn.relax.sizes import Size
 
 _NO_BOUND = 2**31 - 1  # exporters write this, or the largest int64, for "to the end"
@@ -198,7 +198,8 @@ def _gather_elements(node: Node, b: Builder) -> Value:
 
 @converts("GatherND")
 def _gather_nd(node: Node, b: Builder) -> Value:
-    return b.emit(relax.op.gather_nd(*node.tensors(), node.attribute("batch_dims", 0)))
+    data, indices = node.tensor(0), b.astype(node.tensor(1), "int64")
+    return b.emit(relax.op.gather_nd(data, indices, node.attribute("batch_dims", 0)))
 
 
 @converts("ScatterND")
@@ -220,3 +221,23 @@ def _trilu(node: Node, b: Builder) -> Value:
     comparison = "greater_equal" if node.attribute("upper", 1) else "less_equal"
     kept = b.apply(comparison, distance, node.tensor(1) if node.has(1) else 0)
     return b.apply("where", kept, node.tensor(0), 0)
+
+
+@converts("Pad")
+def _pad(node: Node, b: Builder) -> Value:
+    node.choice("mode", "constant")
+    x, pads = node.tensor(0), node.constants(1, "pads") or []
+    fill = node.tensor(2) if node.has(2) else constant(node.attribute("value", 0), dtype_of(x))
+    axes = node.constants(3) or range(len(shape_of(x)))
+    for axis, *ends in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        dims = shape_of(x)
+        axis = axis_in(axis, len(dims))
+        x = b.cut(x, axis, max(-ends[0], 0), sizes.simplify(dims[axis] + min(ends[1], 0)))
+        before, after = (
+            [b.broadcast(b.reshape(fill, ()), [*dims[:axis], n, *dims[axis + 1 :]])]
+            if n > 0
+            else []
+            for n in ends
+        )
+        x = b.concat([*before, x, *after], axis)
+    return x
