@@ -134,4 +134,5 @@ def _has_rows(most: int, args: ir.Arguments) -> Expr:
 
 
 def _splits(args: ir.Arguments) -> Expr:
-    return tirx.any(_has_rows(MMA_ROWS, args), vars(args).get("partition_size", ir.index(0)) > 0)
+    is_asked = hasattr(args, "partition_size") and args.partition_size > 0
+    return tirx.any(_has_rows(MMA_ROWS, args), is_asked)

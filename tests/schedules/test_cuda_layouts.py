@@ -82,7 +82,7 @@ def swizzle(address):
 
 
 def fields(bits):
-    """cute/arch/mma_sm90_desc.hpp: the start, the leading and the stride offset, all in 16 bytes."""
+    """cute/arch/mma_sm90_desc.hpp: the start, the leading and the stride offset, in 16 bytes."""
     assert bits >> 46 == 1 << 16  # the 128-byte swizzle, and no base offset
     return [bits >> first & 0x3FFF for first in (0, 16, 32)]
 

@@ -1,6 +1,6 @@
 """Stands in for nvcc: compiles generated CUDA for the host, as an image for `driver.cc`.
 
-Each instruction of inline PTX becomes a call of its model, with the operands that the text gives it.
+Each PTX instruction becomes a call of its model, with the operands that its text gives.
 An instruction that has no model here is an error.
 """
 
@@ -32,13 +32,15 @@ _MODELS = {
     r"(?:cp\.async|(wgmma))\.commit_group(?:\.sync\.aligned)?": "emu_commit({flag})",
     r"(?:cp\.async|(wgmma))\.wait_group(?:\.sync\.aligned)?": "emu_wait({flag}, {0})",
     r"ldmatrix\.sync\.aligned\.m8n8\.x4(\.trans)?\.shared\.b16": "emu_ldmatrix({0}, {1}, {flag})",
-    rf"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.{_TYPE}\.b?f16\.f32": "emu_mma({0}, {1}, {2}, {3}, {flag})",
+    rf"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.{_TYPE}\.b?f16\.f32": "emu_mma({all}, {flag})",
     rf"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\.{_TYPE}\.b?f16": "wgmma({flag}, {all})",
     r"mbarrier\.init\.shared\.b64": "emu_barrier_init({0}, {1})",
     r"mbarrier\.arrive\.shared\.b64": "emu_arrive({1}, 0)",
     r"mbarrier\.arrive\.expect_tx\.shared\.b64": "emu_arrive({1}, {2})",
     r"mbarrier\.try_wait\.parity\.shared\.b64": "{0} = emu_try_wait({1}, {2})",
-    r"cp\.async\.bulk\.tensor\.4d\.shared::cluster\.global\.mbarrier::complete_tx::bytes": "emu_tma({all})",
+    r"cp\.async\.bulk\.tensor\.4d\.shared::cluster\.global\.mbarrier::complete_tx::bytes": (
+        "emu_tma({all})"
+    ),
     r"wgmma\.fence\.sync\.aligned|setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32": "__syncwarp()",
     r"fence\.proxy\.async\.shared::cta": "",
 }
