@@ -70,7 +70,7 @@ def guarded(array, side):
 
 def far_apart(array, axis):
     """A copy whose last index on `axis` lies past 2^32 elements. Untouched pages cost nothing."""
-    step = 2**32 // (array.shape[axis] - 1) + 1
+    step = (2**28 // (array.shape[axis] - 1) + 1) * 16  # aligned, so that a GPU does not copy it
     size = (step * (array.shape[axis] - 1) + array.size) * array.itemsize
     no_reserve = 0x4000
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)

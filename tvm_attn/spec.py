@@ -72,7 +72,7 @@ def code_tier(tier: str, family: str, dtype: str) -> str:
     """A kernel with no use for a tier's dot instructions shares a lower one's code and records."""
     if tier not in ("avx512_vnni", "avx512_bf16"):
         return tier
-    if tier == "avx512_bf16" and (family, dtype) == ("forward", "bfloat16"):
+    if tier == "avx512_bf16" and family in ("forward", "backward") and dtype == "bfloat16":
         return tier
     return "avx512_vnni" if family in INTEGER_FAMILIES else "avx512"
 

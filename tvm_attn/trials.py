@@ -22,7 +22,7 @@ from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import KernelSpec
 
 Candidate = Callable[[Problem], float]  # runs it, and gives the seconds
-_LAUNCHES = 4  # in a row, so that the GPU does not wait for the host
+_LAUNCHES = 8  # in a row, so that the GPU does not wait for the host
 
 
 class WrongResult(RuntimeError):

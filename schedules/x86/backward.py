@@ -6,6 +6,8 @@ rows, so there the head lies along it.
 
 from __future__ import annotations
 
+import math
+
 from tvm import s_tir
 
 from tvm_attn.kernels.backward import backward
@@ -13,6 +15,7 @@ from tvm_attn.kernels.call import Tiling
 from tvm_attn.kernels.linear import linear
 from tvm_attn.kernels.recompute import probabilities
 from tvm_attn.schedules.x86 import microkernels
+from tvm_attn.schedules.x86.dots import dot_for
 from tvm_attn.schedules.x86.primitives import (
     largest_divisor,
     lay_out,
@@ -31,40 +34,63 @@ def schedule_backward(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.S
     if spec.op == "linear":
         return _schedule_linear(spec, decisions)
     lanes, group = vector_lanes(spec), decisions.key_rows
-    strip = decisions.vectors * lanes
+    dot = dot_for(spec) if spec.op != "probabilities" else None
+    strip, depth = decisions.vectors * lanes, dot.depth if dot else 1
     tiling = Tiling(
         strip=strip,
         strips=max(decisions.query_tile // strip, 1),
         key_tile=decisions.key_tile,
         key_group=group,
-        key_multiple=group,  # every key of a group adds to dk and dv, so each needs a weight
+        # Every key of a group adds to dk and dv, so each needs a weight.
+        key_multiple=math.lcm(group, depth),
+        value_multiple=decisions.value_rows if dot else 1,  # `tensorize` takes whole tiles
+        depth=depth,
         prefetch=bool(decisions.prefetch),
     )
     sch = s_tir.Schedule((probabilities if spec.op == "probabilities" else backward)(spec, tiling))
     spread_tasks_and_rows(sch, lanes)
-    schedule_logits(sch, spec, decisions, None)
+    schedule_logits(sch, spec, decisions, dot)
     vectorize(sch, loops(sch, "load_k")[-1], lanes)
     if spec.op == "probabilities":
         return sch
 
     vectorize(sch, loops(sch, "load_v")[-1], lanes)
-    for name in ("load_dout", "add_dq"):
-        lay_out(sch, name, lambda s, i, d: (s, d, i))
+    lay_out(sch, "load_dout", lambda s, i, d: (s, d // depth, i, d % depth))
+    lay_out(sch, "add_dq", lambda s, i, d: (s, d, i))
     for name in ("ds", *["drop"] * spec.dropout):
         lay_out(sch, name, lambda i, j: (j, i))
     if spec.dropout:
         microkernels.vectorize(sch, loops(sch, "drop")[-1], lanes)
-    microkernels.transpose(sch, loops(sch, "load_dout")[-2], lanes)
+    microkernels.transpose(sch, loops(sch, "load_dout")[-2], lanes, depth)
     microkernels.transpose(sch, rows_innermost(sch, "store")[0], lanes)
     vectorize(sch, rows_innermost(sch, "clear_dq")[-1], lanes)
+    if dot:
+        _pair_terms(sch, lanes, depth)
 
-    unroll = decisions.qk_unroll
-    schedule_product(sch, "dp", "ds", group, lanes, largest_divisor(spec.value_dim, unroll))
-    for name in ("dv", "dk"):
-        schedule_product(sch, name, f"add_{name}", group, lanes, largest_divisor(strip, unroll))
-    unroll = largest_divisor(group, decisions.pv_unroll)
-    schedule_product(sch, "dq", "add_dq", decisions.value_rows, lanes, unroll)
+    for name, epilogue, terms in (
+        ("dp", "ds", spec.value_dim),
+        ("dv", "add_dv", strip),
+        ("dk", "add_dk", strip),
+    ):
+        unroll = largest_divisor(terms // depth, decisions.qk_unroll)
+        schedule_product(sch, name, epilogue, group, lanes, unroll, dot)
+    unroll = largest_divisor(tiling.key_multiple // depth, decisions.pv_unroll)
+    schedule_product(sch, "dq", "add_dq", decisions.value_rows, lanes, unroll, dot)
     return sch
+
+
+def _pair_terms(sch: s_tir.Schedule, lanes: int, depth: int) -> None:
+    """The terms that a dot sums lie side by side: keys for dq, and rows for dk and dv."""
+    lay_out(sch, "round", lambda i, j: (j // depth, i, j % depth))
+    lay_out(sch, "load_across", lambda j, d: (j // depth, d, j % depth))
+    summed = [rows_innermost(sch, "round")[0], loops(sch, "load_across")[0]]
+    for name in ("dk", "dv"):
+        lay_out(sch, f"narrow_{name}", lambda s, i, d: (s, i // depth, d, i % depth))
+        summed.append(loops(sch, f"narrow_{name}")[-2])
+        lay_out(sch, f"round_{name}", lambda i, j: (j, i))
+        vectorize(sch, rows_innermost(sch, f"round_{name}")[-1], lanes * depth)
+    for loop in summed:
+        microkernels.pack(sch, sch.split(loop, [None, depth])[1], lanes)
 
 
 def _schedule_linear(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.Schedule:

@@ -75,12 +75,9 @@ def dot_for(spec: KernelSpec) -> Dot | None:
         # `vpmaddubsw` would take bytes on any tier, but it saturates.
         entries = ("uint8", "int8", 4) if tier.byte_dot else ("int16", "int16", 2)
         return Dot(*entries, lanes, is_modelled)
-    # An odd head size multiplies in float32 instead.
-    if (
-        tier.bf16_dot
-        and (spec.family, spec.dtype) == ("forward", "bfloat16")
-        and spec.head_dim % 2 == 0
-    ):
+    # A sum over an odd size is made in float32 instead.
+    sizes = spec.head_dim, spec.value_dim * (spec.family == "backward")
+    if tier.bf16_dot and spec.dtype == "bfloat16" and not any(size % 2 for size in sizes):
         return Dot("uint16", "uint16", 2, lanes, is_modelled)
     return None
 

@@ -3,16 +3,22 @@
 import ctypes
 import functools
 import inspect
+import os
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
+from numpy.lib.array_utils import byte_bounds
 
 import tvm_attn
 from tests.gpu import arrays, emulator
 from tvm_attn.runtime import driver
 from tvm_attn.runtime.cpu import Target
 
+_HUGE_BYTES = 2**31
 _ON_THE_HOST = ("capture", "create_block_mask")
 
 
@@ -57,11 +63,28 @@ def moving_arrays(target):
 def _call_on_gpu(function, *arguments, **options):
     given = {}
     _change((arguments, options), np.ndarray, lambda x: given.setdefault(id(x), x))
+    if not all(x.dtype.isnative for x in given.values()):  # which no GPU has
+        return function(*arguments, **options)
+    if all(np.ptp(byte_bounds(x)) < _HUGE_BYTES for x in given.values()):
+        return _call_with_copies(function, given, arguments, options)
+    # A real GPU has to hold the gaps too, so processes take turns at these.
+    with FileLock(Path(tempfile.gettempdir(), f"tvm-attn-gpu-{os.getuid()}.lock")):
+        try:
+            return _call_with_copies(function, given, arguments, options)
+        except MemoryError:
+            pytest.skip("this GPU has too little memory")
+        finally:
+            arrays.device().wait()
+
+
+def _call_with_copies(function, given, arguments, options):
     # No library puts an element of a CUDA tensor at an odd address.
     hosts = {key: x if x.flags.aligned else x.copy() for key, x in given.items()}
     copies = dict(zip(hosts, arrays.mirrored([*hosts.values()]), strict=True))
     originals = {id(copy): given[key] for key, copy in copies.items()}
+    before = options
     arguments, options = _change((arguments, options), np.ndarray, lambda x: copies[id(x)])
+    originals |= {id(x): before[name] for name, x in options.items() if isinstance(x, tuple)}
     try:
         results = function(*arguments, **options)
     finally:
@@ -70,16 +93,18 @@ def _call_on_gpu(function, *arguments, **options):
                 arrays.read_back(host, copies[key])
                 if host is not given[key] and given[key].flags.writeable:
                     given[key][...] = host
-    return _change(
-        results, arrays.Array, lambda x: originals[id(x)] if id(x) in originals else x.get()
-    )
+    return _change(results, arrays.Array, arrays.Array.get, originals)
 
 
-def _change(value, kind, change):
+def _change(value, kind, change, known=()):
+    if id(value) in known:
+        return known[id(value)]
     if isinstance(value, dict):
-        return {name: _change(x, kind, change) for name, x in value.items()}
+        return {name: _change(x, kind, change, known) for name, x in value.items()}
     if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([_change(x, kind, change) for x in value])
+        return getattr(value, "_make", type(value))(
+            [_change(x, kind, change, known) for x in value]
+        )
     return change(value) if isinstance(value, kind) else value
 
 

@@ -106,17 +106,23 @@ def test_a_graph_of_flex_attention_follows_a_table(gpu, stream):
     host = operands("float16", L=90, S=90)
     inputs, ids = [asarray(x) for x in host], asarray(np.zeros(90, np.int32))
     blocks = tvm_attn.create_block_mask(mods.documents(ids), None, None, 90, 90, block_size=16)
-    pointer = asarray(np.zeros_like(host[0]))
-
-    def work():
-        out = tvm_attn.flex_attention(*inputs, block_mask=blocks)
-        tvm_attn.bias_activation(out, activation="silu", out=pointer)
-
-    replay = captured(gpu, stream, work)
+    out = asarray(np.zeros_like(host[0]))
+    replay = captured(
+        gpu, stream, lambda: tvm_attn.flex_attention(*inputs, block_mask=blocks, out=out)
+    )
     ids.set(documents := np.arange(90) // 37)
     replay()
-    exact, _ = reference.attention(*host, mask=documents[:, None] == documents)
-    np.testing.assert_allclose(pointer.get(), exact / (1 + np.exp(-exact)), atol=2e-3)
+    assert_right(out.get(), None, reference.attention, *host, mask=documents[:, None] == documents)
+
+
+def test_what_a_graph_cannot_hold_is_an_error(gpu, stream):
+    q, k, v, out = map(asarray, [*operands("float16"), operands("float16")[0]])
+    older = [tvm_attn.attention(q, k, v) for _ in range(2)]
+    captured(gpu, stream, lambda: (older.pop(), tvm_attn.attention(q, k, v, out=out)))
+    with pytest.raises(ValueError, match="out: got None while a graph is captured"):
+        captured(gpu, stream, lambda: tvm_attn.attention(q, k, v))
+    with pytest.raises(ValueError, match="seed: got None with dropout while a graph"):
+        captured(gpu, stream, lambda: tvm_attn.attention(q, k, v, dropout_p=0.5, out=out))
 
 
 @pytest.mark.parametrize("dtype_name", ["float16", "float32"])

@@ -10,7 +10,7 @@ import tvm_attn
 from tests.support import D
 from tvm_attn.torch import scaled_dot_product_attention
 
-pytestmark = pytest.mark.xdist_group("autograd")
+pytestmark = [pytest.mark.xdist_group("autograd"), pytest.mark.cpu_only]
 check = functools.partial(gradcheck, fast_mode=True, atol=1e-7, rtol=1e-6)
 OFFSETS = torch.tensor([0, 4, 4, 9]), torch.tensor([0, 6, 8, 13])
 

@@ -147,7 +147,7 @@ def test_views_and_offsets_past_32_bits(dtype):
     q, k, v, lengths = ragged(dtype, [50, 37])
     expected, _ = check(q, k, v, lengths)
     *pools, table = paged((k, v), lengths, 8)
-    far = [far_apart(x, 0) for x in (q, *pools, lengths)]
+    far = [*(far_apart(x, 0) for x in (q, *pools)), far_apart(lengths.astype(np.int32), 0)]
     assert_same_bits(tvm_attn.decode(*far, page_table=np.asfortranarray(table)), expected)
     backwards = (np.asfortranarray(x)[::-1] for x in (q, k, v, lengths))
     assert_same_bits(tvm_attn.decode(*backwards)[::-1], expected)
@@ -207,6 +207,7 @@ def test_a_shared_prefix_gives_the_same_bits_in_any_batch(dtype):
     assert_same_bits(alone, together[:1])
 
 
+@pytest.mark.cpu_only
 def test_torch_tensors():
     inputs = ragged("float32")
     out = tvm_attn.decode(*map(torch.from_numpy, inputs))

@@ -95,6 +95,7 @@ def test_keys_and_values_are_projected_once():
     assert_same_bits(out, tvm_attn.projected_attention(x, w, HEADS, context=context))
 
 
+@pytest.mark.cpu_only
 def test_flat_heads_are_not_copied(monkeypatch):
     fused, seen, run = normal((40, 3 * HEADS * D)), [], call.Call.run
     monkeypatch.setattr(call.Call, "run", lambda self, *x: seen.append(self) or run(self, *x))

@@ -118,7 +118,7 @@ def test_merging_nothing_gives_zero(parts):
 
 
 def test_merge_keeps_a_nan_and_refuses_other_shapes():
-    out, lse = tvm_attn.merge_states(np.ones((2, 2, 4)), np.array([[0, 0], [0, np.nan]]))
+    out, lse = tvm_attn.merge_states(np.ones((2, 2, 4), "f4"), np.array([[0, 0], [0, np.nan]]))
     assert (out[0] == 1).all() and np.isnan(out[1]).all() and np.isnan(lse[1])
     with pytest.raises(ValueError, match=r"lses: got shape \(2, 4\)"):
         tvm_attn.merge_states(np.ones((2, 2, 4)), np.ones((2, 4)))

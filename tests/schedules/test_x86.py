@@ -97,6 +97,14 @@ def test_the_products_of_training_run_in_registers(tier, register, op, products)
     assert not [line for loop in loops for line in loop if re.search(r"mm\d+, \d*\(%rsp\)", line)]
 
 
+def test_all_five_products_of_bfloat16_take_the_dot():
+    spec = KernelSpec("attention_backward", "bfloat16", 64, 64, "avx512_bf16")
+    assembly = build.build_module(spec, SPACES["backward"].default(spec)).inspect_source("asm")
+    loops = product_loops(assembly, r"vdpbf16ps.*%zmm")
+    assert len(loops) >= 5
+    assert not [line for loop in loops for line in loop if re.search(r"mm\d+, \d*\(%rsp\)", line)]
+
+
 def test_generic_needs_no_avx():
     spec = KernelSpec("attention", "float16", 32, 32, "generic")
     assembly = build.build_module(

@@ -15,7 +15,7 @@ from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let
 from tvm_attn.kernels.key_gradients import KeyGradient, TileSums
 from tvm_attn.kernels.mod_derivatives import backpropagate
 from tvm_attn.kernels.operands import Operand, Status
-from tvm_attn.kernels.products import RealProducts, multiply
+from tvm_attn.kernels.products import RealProducts, multiply, whole
 from tvm_attn.kernels.recompute import Normalizers
 from tvm_attn.kernels.step import Step
 from tvm_attn.kernels.tiles import Rows, Tile, each_tile
@@ -47,9 +47,15 @@ class _Task:
         call, real = rows.call, rows.call.real
         self.products, self.normalizers = RealProducts(rows), Normalizers(rows)
         self.scale = let("scale", call.args.scale.astype(real))
-        self.dk = TileSums(dk, rows, turn, self.scale)
-        self.dv = TileSums(dv, rows, turn, ir.like(self.scale, 1))
-        self.dout = ir.allocate("dout_tile", (*rows.shape, call.v.width), real)
+        self.dk = TileSums(dk, self.products, turn, self.scale)
+        self.dv = TileSums(dv, self.products, turn, ir.like(self.scale, 1))
+        self.dout = ir.allocate(
+            "dout_tile", (*rows.shape, call.v.width), self.products.element.storage
+        )
+        self.keys = self.products.k
+        if self.products.is_narrow:  # q.k sums along a key, and dq across the keys
+            shape = call.tiling.key_tile, whole(call.k.width, call.tiling.value_multiple)
+            self.keys = ir.allocate("across_keys", shape, self.products.element.storage)
         self.dq = ir.allocate("dq_sums", (*rows.shape, call.q.width), real)
         self.delta = ir.allocate("delta", rows.shape, real)
 
@@ -87,12 +93,19 @@ class _Task:
                 with tile.loading():
                     self.products.load_keys(tile)
                     self.products.load_values(tile)
+                    self._load_across(tile)
                     self.dk.clear(tile)
                     self.dv.clear(tile)
                 with ir.stage("visible"):
                     self._step(step)
         with ir.when(tile.is_last), ir.stage("finish"):
             self._finish(s)
+
+    def _load_across(self, tile: Tile) -> None:
+        if self.products.is_narrow:
+            k, count = self.call.k, ir.round_up(tile.count, self.call.tiling.key_multiple)
+            with ir.stage("across"), block("load_across", count, k.width) as (j, d):
+                assign(self.keys[j, d], k.data[tile.offset(k, j) + d])
 
     def _finish(self, s: Expr) -> None:
         call, strip, real = self.call, self.rows.strip, let("real", self.rows.real_rows(s))
@@ -123,7 +136,9 @@ class _Task:
             with ir.when(tirx.all(counts, delta.given)):
                 assign(delta.data[offset], self.delta[s, i])
         with block("load_dout", rows.strip, width) as (i, d):
-            assign(self.dout[s, i, d], self.dv.rows[s, i, d])
+            assign(self.dout[s, i, d], self.products.element.narrow_weight(self.dv.rows[s, i, d]))
+        self.dk.narrow_rows(s)
+        self.dv.narrow_rows(s)
         with block("clear_dq", rows.strip, call.q.width) as (i, d):
             assign(self.dq[s, i, d], 0)
 
@@ -147,8 +162,19 @@ class _Task:
                 assign(ds[i, j], call.score.chain(ds[i, j], step.scores[j, i]))
         self.dk.add(step, ds)
         with ir.stage("queries"):
-            dq, k = ir.allocate("dq", (strip, call.q.width), call.real, "local"), self.products.k
-            multiply("dq", dq, step.padded, lambda i, j: ds[i, j], lambda d, j: k[step.slot + j, d])
+            widen, k, ds = (
+                self.products.widen,
+                self.keys,
+                self.products.as_entries("round", ds, step.padded),
+            )
+            dq = ir.allocate("dq", (strip, int(k.shape[1])), call.real, "local")
+            multiply(
+                "dq",
+                dq,
+                step.padded,
+                lambda i, j: widen(ds[i, j]),
+                lambda d, j: widen(k[step.slot + j, d]),
+            )
             with block("add_dq", strip, call.q.width) as (i, d):
                 assign(self.dq[s, i, d], self.dq[s, i, d] + dq[i, d])
 
@@ -161,8 +187,8 @@ class _Task:
                 "dp",
                 dp,
                 call.v.width,
-                lambda i, d: self.dout[s, i, d],
-                lambda j, d: self.products.v[step.slot + g * group + j, d],
+                lambda i, d: self.products.widen(self.dout[s, i, d]),
+                lambda j, d: self.products.widen(self.products.v[step.slot + g * group + j, d]),
             )
             with block("ds", strip, group) as (i, n):
                 j, delta = g * group + n, self.delta[s, i]

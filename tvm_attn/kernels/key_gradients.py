@@ -8,9 +8,9 @@ from tvm_attn.kernels import ir
 from tvm_attn.kernels.call import Call
 from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let
 from tvm_attn.kernels.operands import Operand
-from tvm_attn.kernels.products import multiply, whole
+from tvm_attn.kernels.products import RealProducts, multiply, whole
 from tvm_attn.kernels.step import Step
-from tvm_attn.kernels.tiles import Rows, Tile
+from tvm_attn.kernels.tiles import Tile
 from tvm_attn.kernels.turns import Turn
 
 
@@ -37,10 +37,17 @@ class KeyGradient:
 class TileSums:
     """A task's sums for one gradient: weights, by row and key, times the `rows` of an operand."""
 
-    def __init__(self, gradient: KeyGradient, rows: Rows, turn: Turn, scale: Expr) -> None:
+    def __init__(
+        self, gradient: KeyGradient, products: RealProducts, turn: Turn, scale: Expr
+    ) -> None:
+        self.products, rows = products, products.rows
         call, self.gradient, self.scale = rows.call, gradient, scale
         self.width, self.columns = gradient.result.width, whole(gradient.result.width, rows.strip)
-        self.rows = ir.allocate("plain_rows", (*rows.shape, self.columns), call.real)
+        self.rows = self._entries = ir.allocate(
+            "plain_rows", (*rows.shape, self.columns), call.real
+        )
+        if products.is_narrow:
+            self._entries = ir.allocate("narrow_rows", self.rows.shape, products.element.storage)
         self.sums = ir.allocate("key_sums", (call.tiling.key_tile, self.columns), call.real)
         self.is_first, self.is_last = turn.ends(gradient.result)
 
@@ -51,6 +58,13 @@ class TileSums:
         with ir.when(counts):
             source.each_in_row(start, self.width, lambda d, x: assign(self.rows[s, i, d], x))
 
+    def narrow_rows(self, s: Expr) -> None:
+        if self.products.is_narrow:
+            with block(f"narrow_{self.gradient.name}", *self.rows.shape[1:]) as (i, d):
+                assign(
+                    self._entries[s, i, d], self.products.element.narrow_weight(self.rows[s, i, d])
+                )
+
     def clear(self, tile: Tile) -> None:
         keys = ir.round_up(tile.count, self.gradient.call.tiling.key_multiple)
         with ir.each("key", keys) as j, ir.row(self.columns) as d:
@@ -58,6 +72,10 @@ class TileSums:
 
     def add(self, step: Step, weights: Buffer) -> None:
         name, strip, group = self.gradient.name, step.strip, step.tiling.key_group
+        widen, weights = (
+            self.products.widen,
+            self.products.as_entries(f"round_{name}", weights, step.padded),
+        )
         with ir.loop("key_group", ir.quotient(step.padded, group)) as g:
             with ir.loop("part", self.columns // strip) as c, ir.stage(f"{name}_part"):
                 part = ir.allocate(name, (strip, group), step.call.real, "local")
@@ -65,8 +83,8 @@ class TileSums:
                     name,
                     part,
                     strip,
-                    lambda d, i: self.rows[step.s, i, c * strip + d],
-                    lambda j, i: weights[i, g * group + j],
+                    lambda d, i: widen(self._entries[step.s, i, c * strip + d]),
+                    lambda j, i: widen(weights[i, g * group + j]),
                 )
                 with block(f"add_{name}", strip, group) as (d, j):
                     total = self.sums[step.slot + g * group + j, c * strip + d]

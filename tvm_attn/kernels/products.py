@@ -104,12 +104,19 @@ class RealProducts(Products):
         return self.element.widen(entry)
 
     def real_pv(self, weights: Buffer, slot: Expr, keys: Expr) -> Entry:
-        if self.is_narrow:
-            exact, weights = weights, ir.allocate("rounded", weights.shape, self.element.storage)
-            with ir.stage("rounding"), block("round", self.rows.strip, keys) as (i, j):
-                assign(weights[i, j], self.element.narrow_weight(exact[i, j]))
-        pv = self.pv(weights, slot, keys)
+        pv = self.pv(self.as_entries("round", weights, keys), slot, keys)
         return lambda i, d: pv[i, d]
+
+    def as_entries(self, name: str, weights: Buffer, keys: Expr) -> Buffer:
+        """A step's weights as a product takes them. Any rounding is a block of this name."""
+        if not self.is_narrow:
+            return weights
+        rounded = ir.allocate(
+            "rounded", (self.rows.strip, self.tiling.key_tile), self.element.storage
+        )
+        with ir.stage("rounding"), block(name, self.rows.strip, keys) as (i, j):
+            assign(rounded[i, j], self.element.narrow_weight(weights[i, j]))
+        return rounded
 
     def _read(self, operand: Operand, offset: Expr) -> Expr:
         stored = operand.data[offset]

@@ -47,6 +47,8 @@ class Call:
 
     def set_dropout(self, probability: Any, seed: Any) -> None:
         if p := checks.dropout(probability, seed):
+            if seed is None and self.query.device and self.query.device.is_capturing:
+                raise ValueError(checks.SEED_IN_GRAPH)
             seed = self.query.draw_seed() if seed is None else checks.seed(seed)
             self.dropout = (
                 seed,

@@ -18,6 +18,10 @@ Ints = tuple[int, ...]
 
 INDICES = ("int32", "int64")
 LAYOUTS = ("bhld", "blhd")
+SEED_IN_GRAPH = (
+    "seed: got None with dropout while a graph is captured, expected a seed: every replay would "
+    "drop the same pairs"
+)
 _FLOATS = "float32, bfloat16, float16 or float64"
 _LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": float(np.finfo(np.float64).max)}
 

@@ -25,6 +25,7 @@ def flex_attention(
     partition_size: int | None = None,
     return_lse: bool = False,
     enable_gqa: bool = True,
+    out: Tensor | None = None,
 ) -> Any:
     """`attention`, with functions of your own compiled into the kernel.
 
@@ -33,6 +34,7 @@ def flex_attention(
         block_mask: from `create_block_mask`, here or in PyTorch.
         partition_size: split the keys into tasks of so many. Few queries do so by themselves.
         enable_gqa: for callers of PyTorch's function. Grouped heads always work.
+        out: a tensor to write the result into.
     """
     if autograd := autograd_for(q):
         q, k, v = autograd.in_one_dtype(q, k, v)
@@ -47,8 +49,6 @@ def flex_attention(
             *open_block_mask(block_mask, scores, call.real, mods.is_torch, call.query.device)
         )
     partition_size = checks.partition_size(partition_size)
-    if autograd := autograd_for(*(view.tensor for view in call.inputs.values())):
+    if out is None and (autograd := autograd_for(*(view.tensor for view in call.inputs.values()))):
         return autograd.flex_attention(call, partition_size, checks.flag("return_lse", return_lse))
-    return run_for_caller(
-        call, "flex_attention", return_lse, None, (*mods.values(), partition_size)
-    )
+    return run_for_caller(call, "flex_attention", return_lse, out, (*mods.values(), partition_size))

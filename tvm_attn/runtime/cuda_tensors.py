@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from contextlib import suppress
 from typing import Any
 
 from tvm_attn.runtime import dlpack, driver
@@ -11,15 +12,25 @@ from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import NumpyView, View, dense_strides, numpy_dtype
 
 _LEGACY_STREAM = 1  # DLPack's name for stream 0
+_unfreed: list[tuple[Device, int]] = []
 
 
 class _Memory:
     def __init__(self, device: Device, size: int) -> None:
-        self.pointer = device.gpu.ask("cuMemAllocAsync", max(size, 1), device.stream)
-        free = weakref.finalize(
-            self, device.gpu.call, "cuMemFreeAsync", self.pointer, device.stream
-        )
-        free.atexit = False
+        gpu = device.gpu
+        self.pointer = gpu.ask("cuMemAllocFromPoolAsync", max(size, 1), gpu.pool, device.stream)
+        weakref.finalize(self, _free, device, self.pointer, device.is_capturing).atexit = False
+
+
+def _free(device: Device, pointer: int, is_in_graph: bool) -> None:
+    """A graph cannot free what came before it, so that waits for the end of the capture."""
+    if not is_in_graph and device.is_capturing:
+        _unfreed.append((device, pointer))
+        return
+    device.gpu.call("cuMemFreeAsync", pointer, device.stream)
+    for _ in range(0 if is_in_graph else len(_unfreed)):
+        with suppress(IndexError):  # another thread has taken it
+            _free(*_unfreed.pop(0), is_in_graph=False)
 
 
 def allocate(device: Device, shape: tuple[int, ...], dtype: str) -> View:
@@ -36,8 +47,9 @@ class ForeignView(View):
         current = next(
             filter(None, (getattr(x, "get_current_stream", None) for x in modules)), None
         )
-        stream = current().ptr if current else 0
-        self.device = Device(driver.gpu(index), stream, allocate, is_callers=bool(current))
+        owner = current() if current else None
+        stream = owner.ptr if owner is not None else 0
+        self.device = Device(driver.gpu(index), stream, allocate, bool(current), owner)
         self._held = held = dlpack.addresses_of(name, tensor, stream or _LEGACY_STREAM)
         if any(step % held.itemsize for step in (held.ctypes.data, *held.strides)):
             raise ValueError(
@@ -52,6 +64,8 @@ class ForeignView(View):
 
     def export(self, result: View) -> Any:
         assert self.device
+        if self.device.is_capturing:  # its memory would be the graph's
+            raise ValueError("out: got None while a graph is captured, expected a tensor of yours")
         return dlpack.export_like(
             self.tensor, result.addresses(), (dlpack.CUDA, self.device.gpu.index)
         )

@@ -37,6 +37,7 @@ class Device:
     stream: int
     allocate: Callable[[Device, tuple[int, ...], str], View] = field(compare=False)
     is_callers: bool = True
+    owner: object = field(default=None, compare=False)  # of the stream, which it keeps alive
     status: View | None = field(default=None, compare=False)
 
     def __str__(self) -> str:

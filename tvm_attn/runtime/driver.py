@@ -11,7 +11,8 @@ from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime.cpu import Target
 
 _OUT_OF_MEMORY = 2
-_MAJOR_VERSION = 75
+_MAJOR_VERSION, _RELEASE_THRESHOLD = 75, 4
+_KEPT_BYTES = 256 << 20
 _PORTABLE_AND_MAPPED = 3
 _lock = threading.Lock()
 opened: dict[int, Gpu] = {}
@@ -64,6 +65,19 @@ class Gpu:
         self.reports = (ctypes.c_int64 * len(PARAMETERS)).from_address(start)
         self.reports[:] = [0] * len(PARAMETERS)
         self.reports_on_device = self.ask("cuMemHostGetDevicePointer_v2", start, 0)
+
+    @functools.cached_property
+    def pool(self) -> int:
+        """The default one gives all its memory back whenever something waits."""
+        pinned_on_this_gpu = (ctypes.c_int32 * 22)(1, 0, 1, self.index)
+        pool = self.ask("cuMemPoolCreate", pinned_on_this_gpu)
+        self.call(
+            "cuMemPoolSetAttribute",
+            pool,
+            _RELEASE_THRESHOLD,
+            ctypes.byref(ctypes.c_uint64(_KEPT_BYTES)),
+        )
+        return pool
 
     def call(self, name: str, *arguments: Any) -> None:
         _call("cuCtxPushCurrent_v2", self._context)

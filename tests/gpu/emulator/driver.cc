@@ -17,7 +17,7 @@ enum { LAUNCH_FAILED = 719, NOT_WHILE_CAPTURING = 900, PAGE = 4096 };
 using Work = std::vector<std::function<void()>>;
 struct Stream { Work work, graph; bool is_capturing = false; };
 struct Function { const Kernel *kernel; int most_shared_bytes = 48 * 1024; };
-struct Allocation { char *start; size_t size; };
+struct Allocation { char *start; size_t size; bool is_in_graph; };
 
 static std::recursive_mutex lock;
 static std::map<void *, Stream> streams;
@@ -95,8 +95,15 @@ int cuGraphLaunch(Work *graph, void *stream) {
 int cuMemHostAlloc(void **memory, size_t size, unsigned) { ENTER; return *memory = memset(malloc(size), 0xFF, size), 0; }
 int cuMemHostGetDevicePointer_v2(void **pointer, void *memory, unsigned) { return *pointer = memory, 0; }
 
-int cuMemAllocAsync(char **pointer, size_t size, void *) {
+int cuMemPoolCreate(void **pool, const int *properties) {
   ENTER;
+  return *pool = &allocations, properties[0] == 1 && properties[2] == 1 ? 0 : INVALID_VALUE;
+}
+int cuMemPoolSetAttribute(void *, int attribute, void *) { return attribute == 4 ? 0 : INVALID_VALUE; }
+
+int cuMemAllocFromPoolAsync(char **pointer, size_t size, void *pool, void *stream) {
+  ENTER;
+  if (pool != &allocations) return INVALID_VALUE;
   const size_t room = (size + PAGE - 1) / PAGE * PAGE;
   void *mapped = mmap(nullptr, room + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (!size || mapped == MAP_FAILED) return size ? OUT_OF_MEMORY : INVALID_VALUE;
@@ -106,13 +113,13 @@ int cuMemAllocAsync(char **pointer, size_t size, void *) {
     memset(start, 0xFF, room);
     mprotect(start, room, PROT_NONE);
   }
-  allocations[*pointer = start + (room - size) / 16 * 16] = {start, room};
+  allocations[*pointer = start + (room - size) / 16 * 16] = {start, room, streams[stream].is_capturing};
   return 0;
 }
 
 int cuMemFreeAsync(char *pointer, void *stream) {
   ENTER;
-  if (streams[stream].is_capturing) return 0;  // it belongs to the graph
+  if (streams[stream].is_capturing) return allocations.at(pointer).is_in_graph ? 0 : INVALID_VALUE;
   return enqueue(stream, [=] {
     munmap(allocations.at(pointer).start - PAGE, allocations.at(pointer).size + 2 * PAGE);
     allocations.erase(pointer);

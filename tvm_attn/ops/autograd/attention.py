@@ -62,6 +62,9 @@ def _apply(
     left, right = (None if x is None else min(int(x), 2**62) for x in window or (None, None))
     key = None
     if dropout_p := checks.dropout(dropout_p, seed):
+        is_eager_on_gpu = tensors[0].is_cuda and not torch.compiler.is_compiling()
+        if seed is None and is_eager_on_gpu and torch.cuda.is_current_stream_capturing():
+            raise ValueError(checks.SEED_IN_GRAPH)
         key = (
             torch.randint(2**62, (), device="cpu")
             if seed is None
