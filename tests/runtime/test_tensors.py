@@ -45,8 +45,8 @@ def test_tensors_on_other_devices_are_refused():
     q, k, v = map(to_torch, operands())
     with pytest.raises(ValueError, match="k: got a tensor on meta"):
         tvm_attn.attention(q, k.to("meta"), v)
-    with pytest.raises(ValueError, match="v: got a tensor on DLPack device type 2"):
-        tvm_attn.attention(q, k, Foreign(v, device=(2, 0)))
+    with pytest.raises(ValueError, match="v: got a tensor on DLPack device type 10"):
+        tvm_attn.attention(q, k, Foreign(v, device=(10, 0)))
     with pytest.raises(TypeError, match="q: expected a plain strided tensor"):
         tvm_attn.attention(q.to_sparse(), k, v)
 
