@@ -40,6 +40,7 @@ from tvm_attn.schedules.cuda.tiles import ROW_BYTES, Tile
 from tvm_attn.spec import KernelSpec
 
 _GROUP, _GROUP_ROWS = 128, 64
+_WRITES_BARRIER, _TURN_BARRIERS = 1, 2
 _REGISTERS = 3 * 168  # for a thread of each of three warpgroups
 _TMA = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 # The compiler must not move a register's uses across the instructions that order a `wgmma`.
@@ -79,7 +80,7 @@ def forward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
                 with working, ir.stage("work"):
                     if workers > _GROUP:
                         ptx("setmaxnreg.inc.sync.aligned.u32", (_REGISTERS - spared) // 2)
-                    _Worker(call, rows, workers, group, (q, k, v)).run()
+                    _Worker(call, rows, decisions, group, (q, k, v)).run()
 
     return ir.kernel(spec.op, body)
 
@@ -151,11 +152,17 @@ def _feed(rows: Rows, k: _Stream, v: _Stream) -> None:
 
 class _Worker:
     def __init__(
-        self, call: Call, rows: Rows, workers: int, group: Expr, held: tuple[Tile, _Stream, _Stream]
+        self,
+        call: Call,
+        rows: Rows,
+        decisions: TileDecisions,
+        group: Expr,
+        held: tuple[Tile, _Stream, _Stream],
     ) -> None:
-        self.call, self.rows, self.workers, self.group = call, rows, workers, group
+        self.call, self.rows, self.group = call, rows, group
+        self.workers, self.alternates = decisions.warps * WARP, decisions.alternates
         self.q, self.k, self.v = held
-        tiles.load([(self.q, call.q)], 0, workers, rows.place)
+        tiles.load([(self.q, call.q)], 0, self.workers, rows.place)
         self.own = OwnRows(rows, 1)
         self.sums = Softmax(Fragment.of("weighted", 1, self.v.tile.panels * PANEL))
         self.logits = Fragment.of("logits", 1, self.k.tile.rows)
@@ -179,6 +186,7 @@ class _Worker:
             step(is_first=True)
             with ir.repeat_while(origin < walk.stop):
                 step(is_first=False)
+            self._signal("bar.sync", self.group, self.group.equal(0))  # the other's last one
             stage = self.v.acquire(turn - 1)
             if self.call.spec.is_packed:
                 self._clear_strangers(stage, let("last", last))
@@ -188,9 +196,12 @@ class _Worker:
         finish(self.call, self.own, self.sums)
 
     def _step(self, turn: Expr, origin: Expr, is_first: bool) -> None:
-        self._start_qk(self.k.acquire(turn))
+        stage = self.k.acquire(turn)
+        self._signal("bar.sync", self.group, self.group > 0 if is_first else True)
+        self._start_qk(stage)
         if not is_first:
             self._start_pv(self.v.acquire(turn - 1))
+        self._signal("bar.arrive", 1 - self.group)
         self._wait(0 if is_first else 1, self.logits.values)
         self.k.release(turn)
         weigh(self.own, self.sums, self.logits, origin)
@@ -201,6 +212,12 @@ class _Worker:
             self.v.release(turn - 1)
             self.sums.rescale()
         self.logits.round_into(self.weights, self.q.dtype)
+
+    def _signal(self, instruction: str, group: Expr, condition: Expr = True) -> None:
+        """A warpgroup starts its products after the other has, and so during that one's softmax."""
+        if self.alternates:
+            with ir.when(condition):
+                ptx(instruction, u32(_TURN_BARRIERS + group), u32(self.workers))
 
     def _start_qk(self, stage: Expr) -> None:
         def factors(step: Expr) -> list[Expr]:
@@ -251,7 +268,7 @@ class _Worker:
     def _share_writes(self) -> None:
         """With all workers, and with their tensor cores."""
         ptx("fence.proxy.async.shared::cta")
-        ptx("bar.sync", u32(1), u32(self.workers))
+        ptx("bar.sync", u32(_WRITES_BARRIER), u32(self.workers))
 
 
 def _describe(tile: Tile, stage: Expr, row: Expr, chunk: Expr, is_transposed: bool = False) -> Expr:

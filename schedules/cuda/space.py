@@ -45,6 +45,7 @@ class TileDecisions(Decisions):
     row_tiles: int  # of 16 rows, for each warp
     key_tile: int
     stages: int  # tiles that are in shared memory or on their way
+    alternates: int = 0  # 1 for two warpgroups to take turns at the tensor cores
 
     @staticmethod
     def candidates(tier: str) -> Candidates:
@@ -53,6 +54,7 @@ class TileDecisions(Decisions):
             "row_tiles": (1, 2),
             "key_tile": (16, 32, 64, 128),
             "stages": (2, 3, 4),
+            "alternates": (0, 1) if tier == "cuda-sm90" else (0,),
         }
 
     @classmethod
@@ -62,23 +64,20 @@ class TileDecisions(Decisions):
             is_small = width <= (64 if spec.family == "backward" else 128)
             return cls(8, 2, 32, 2) if is_small else cls(8, 1, 16, 2)
         if uses_warpgroups(spec):
-            return cls(8, 1, 128 if width <= 128 else 64, 2)
+            return cls(8, 1, 128 if width <= 128 else 64, 2, alternates=1)
         if spec.family == "backward":
             return cls(4, 1, 64 if width <= 64 else 32 if width <= 128 else 16, 2)
-        return (
-            cls(4, 2, 64, 2)
-            if width <= 64
-            else cls(8, 1, 64, 2)
-            if width <= 128
-            else cls(4, 1, 32, 2)
-        )
+        if width <= 64:
+            return cls(4, 2, 64, 2)
+        return cls(8, 1, 64, 2) if width <= 128 else cls(4, 1, 32, 2)
 
     @property
     def rows(self) -> int:
         return self.warps * self.row_tiles * MMA_ROWS
 
     def fits(self, spec: KernelSpec) -> bool:
-        if not super().fits(spec):
+        has_two_groups = uses_warpgroups(spec) and self.warps == 8
+        if not super().fits(spec) or (self.alternates and not has_two_groups):
             return False
         if not uses_tensor_cores(spec):
             return self.stages == 2 and self.key_tile <= 64

@@ -25,6 +25,7 @@ from tvm_attn.schedules.cuda.space import TileDecisions
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     WARP,
+    across_lanes,
     from_lane,
     grid,
     pipelined,
@@ -160,25 +161,30 @@ def _merge(results: Results, b: Expr, kv_head: Expr, row: Expr) -> None:
     call, data, width = results.call, results.data, results.call.v.width
     band, first = call.keys.band(b), results.start(b, kv_head, row, 0)
     parts = let("parts", call.count_partitions(band))
-    peak = ir.variable("peak", call.real)
-    assign(peak, tirx.min_value(call.real))
-    with pipelined(parts, _LOADS_IN_FLIGHT) as p:
-        assign(peak, tirx.max(peak, data[first + p * results.row_size + width]))
 
-    def summed(column: Expr) -> Expr:
-        total = ir.variable("total", call.real)
+    def read(p: Expr, column: Expr) -> Expr:
+        return let("part", data[first + p * results.row_size + column])
+
+    def share(p: Expr, column: Expr) -> Expr:
+        """A part that saw no key may hold a hidden NaN."""
+        maximum, mass, value = (read(p, n) for n in (width, width + 1, column))
+        return tirx.Select(mass.equal(like(mass, 0)), mass, value * exp(maximum - peak))
+
+    def over_lanes(start: Expr, term: Callable[[Expr], Expr], combine: Callable[..., Expr]) -> Expr:
+        found = ir.variable("found", call.real)
+        assign(found, start)
+        with ir.loop("parts", ir.ceil_div(parts, WARP)) as n:
+            p = let("p", n * WARP + wide(LANE))
+            own = let("own", term(tirx.min(p, parts - 1)))
+            assign(found, tirx.Select(p < parts, combine(found, own), found))
+        return across_lanes(found, WARP, combine)
+
+    peak = over_lanes(tirx.min_value(call.real), lambda p: read(p, width), tirx.max)
+    mass = over_lanes(0, lambda p: share(p, width + 1), tirx.Add)
+    merged, total = Merged(call.real, width, width), ir.variable("total", call.real)
+    with merged.adding(peak, mass) as add, ir.row(width) as d:
         assign(total, 0)
         with pipelined(parts, _LOADS_IN_FLIGHT) as p:
-            maximum, mass, value = (
-                let("part", data[first + p * results.row_size + n])
-                for n in (width, width + 1, column)
-            )
-            # A part that saw no key may hold a hidden NaN.
-            term = tirx.Select(mass.equal(like(mass, 0)), mass, value * exp(maximum - peak))
-            assign(total, total + term)
-        return let("total", total)
-
-    merged = Merged(call.real, width, width)
-    with merged.adding(peak, summed(width + 1)) as add, ir.row(width) as d:
-        add(d, summed(d))
+            assign(total, total + share(p, d))
+        add(d, total)
     finish_row(call, merged, band, b, *call.head_and_query(kv_head, row))

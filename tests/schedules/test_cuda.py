@@ -39,7 +39,7 @@ def kernels(target):
     """Each with instructions that it has to have. The first of each list is always compiled."""
     forward, tiles = (
         WGMMA if target == SM90 else MMA,
-        list(itertools.product(("float16", "bfloat16"), (128, 64, 256))),
+        list(itertools.product(("float16", "bfloat16"), (128, 64, 256, 32))),
     )
     spec = functools.partial(spec_of, target=target)
     options = {"mask": "bool"}, {"mask": "float32", "softcap": True}, {"dropout": True}
@@ -137,6 +137,8 @@ def test_the_machine_code(spec, expected, disassembler, tmp_path):
     assert [name for name in expected if name not in sass] == []
     if spec.family != "dynamic":  # whose threads each hold a row
         assert not re.search(r"\b(LDL|STL)\b", sass)
+    if "HGMMA" in expected:  # or `setmaxnreg` would wait for registers that the block never got
+        assert re.search(r"for tvm_attn_warpgroups\w+\s.*\s.*Used 168 registers", report)
     if "HGMMA" in expected and not spec.score_mod:
         assert re.search(r"DEPBAR.LE gsb0, 0x1(?:(?!DEPBAR.LE gsb0).)*MUFU.EX2", sass, re.S), (
             "p.v ends before the softmax"

@@ -162,6 +162,7 @@ static bool step(Block &one) {
     return true;
   }
   if (!one.running) {
+    for (Meeting &barrier : one.barriers) require(!barrier.arrived, "a barrier that was left half passed");
     require(one.transfers.empty(), "a block ended before its copies");
     const unsigned char *canary = emu_shared + one.shared_bytes;
     require(*canary == 0xFF && !memcmp(canary, canary + 1, CANARY_BYTES - 1), "a write past shared memory");

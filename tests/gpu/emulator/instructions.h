@@ -87,6 +87,11 @@ int emu_barrier(int number, int threads, int vote) {
   return meeting.result;
 }
 
+void emu_pass_barrier(int number, int threads) {
+  Meeting &meeting = block->barriers[number];
+  if (++meeting.arrived == threads) meeting = {0, 0, 0, meeting.count + 1};
+}
+
 void emu_sync_warp() { together<int>(0, [](int *const *) {}); }
 
 uint64_t emu_shuffle(uint64_t value, int lane) {

@@ -11,6 +11,7 @@ extern Index threadIdx, blockIdx;
 extern unsigned char *emu_shared;
 
 int emu_barrier(int number, int threads, int vote);
+void emu_pass_barrier(int number, int threads);
 void emu_sync_warp();
 uint64_t emu_shuffle(uint64_t value, int lane);
 uint32_t emu_shared_address(const void *pointer);

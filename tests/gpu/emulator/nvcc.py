@@ -28,6 +28,7 @@ _MODELS = {
     r"ld\.acquire\.gpu\.global\.s64": "{0} = emu_acquire({1})",
     r"st\.release\.gpu\.global\.s64": "emu_release({0}, {1})",
     r"bar\.sync": "emu_barrier({0}, {1}, 0)",
+    r"bar\.arrive": "emu_pass_barrier({0}, {1})",
     r"cp\.async\.cg\.shared\.global": "emu_copy({0}, {1}, {2}, {3})",
     r"(?:cp\.async|(wgmma))\.commit_group(?:\.sync\.aligned)?": "emu_commit({flag})",
     r"(?:cp\.async|(wgmma))\.wait_group(?:\.sync\.aligned)?": "emu_wait({flag}, {0})",
