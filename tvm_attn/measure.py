@@ -39,7 +39,7 @@ def read_json(path: Path) -> tuple[Any, str]:
     except DAMAGE as error:
         raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
     if version != FORMAT:
-        raise ValueError(f"{path} has format {version}, but this release reads {FORMAT}")
+        raise ValueError(f"{path} has format {version!r}, but this release reads {FORMAT}")
     return found, hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest()
 
 
@@ -49,7 +49,7 @@ def read_fields(folder: Path) -> tuple[list[Field], str]:
         fields = [
             Field(
                 KernelSpec.from_json(one["spec"]),
-                [Shape(*shape) for shape in one["shapes"]],
+                [*map(_shape, one["shapes"])],
                 [dict(x["decisions"]) for x in one["candidates"]],
                 [Entry(**x["library"]) for x in one["candidates"]],
             )
@@ -62,6 +62,16 @@ def read_fields(folder: Path) -> tuple[list[Field], str]:
             f"{folder / CANDIDATES} is damaged ({type(error).__name__}: {error})"
         ) from None
     return fields, digest
+
+
+def _shape(values: Any) -> Shape:
+    shape = Shape(*values)
+    if (
+        not all(type(size) is int and size > 0 for size in shape[:5])
+        or shape.heads % shape.kv_heads
+    ):
+        raise ValueError(f"no call has the shape {values}")
+    return shape
 
 
 def measure(folder: Path, rounds: int, output: Path) -> None:

@@ -8,7 +8,7 @@ from tests.gpu.machine import emulated_driver, using_gpu
 from tests.support import run_python
 from tvm_attn import measure
 from tvm_attn.cli.main import main
-from tvm_attn.compiler import records
+from tvm_attn.compiler import catalog, records
 from tvm_attn.spec import KernelSpec
 
 ONE_KERNEL = "--target", "cuda-sm80", "--op", "decode", "--dtype", "float16", "--head-dim", "32"
@@ -42,6 +42,12 @@ tvm_attn.attention(*map(asarray, inputs[:3]))
     _, errors = run_python(NO_TVM + code, succeeds=False, TVM_ATTN_KERNELS=tmp_path)
     assert "no bundle has the kernel attention-float16-d32-cuda" in errors
     assert "tvm-attn build --target cuda-sm" in errors
+
+
+def test_a_block_mask_is_bundled_for_the_cpu_too():
+    sorting = KernelSpec("sort_blocks", "float32", 0, 0, "avx2")
+    targets = {x.target for x in catalog.for_target([sorting], "cuda-sm90") if x.op == sorting.op}
+    assert targets == {"cuda-sm90", "generic"}
 
 
 def test_without_nvcc_nothing_is_written(tmp_path, capsys, monkeypatch):
@@ -84,6 +90,12 @@ def test_candidates_are_measured_elsewhere(tmp_path, capsys):
     masked = KernelSpec("decode", "float16", 32, 32, "cuda-sm80", mask="bool")
     assert vars(records.decisions_for(masked, logs)) == field.decisions[2]
 
+    listing = folder / measure.CANDIDATES
+    sound, damaged = listing.read_text(), json.loads(listing.read_text())
+    damaged["kernels"][0]["shapes"][0][2] = 0
+    listing.write_text(json.dumps(damaged))
+    assert measure.main([str(folder)]) == 1 and "no call has the shape" in capsys.readouterr().err
+    listing.write_text(sound)
     (folder / field.files[1].file).write_bytes(b"cut off")
     assert measure.main([str(folder)]) == 1 and "checksum" in capsys.readouterr().err
 

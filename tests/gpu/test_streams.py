@@ -140,7 +140,7 @@ def test_what_a_graph_cannot_hold_is_an_error(gpu, stream):
 def test_a_bad_value_writes_nothing_and_is_reported_later(stream, dtype_name, bad):
     q, k, v = map(asarray, operands(dtype_name, L=1, S=8))
     tables = {name: asarray(np.array(x)) for name, x in ({"lengths": [8, 3]} | bad).items()}
-    out = asarray(np.full((2, 4, 1, 32), 7, dtype_name))
+    out = asarray(np.full((2, 4, 1, 33), 7, dtype_name)[..., 1:])  # unaligned, and so copied
     tvm_attn.decode(q, k, v, **tables, out=out)
     assert (out.get() == 7).all()
     with pytest.raises(
@@ -159,6 +159,15 @@ def test_a_step_stops_at_its_first_refusal(stream):
         tvm_attn.decode_step(qkv, k, v, asarray(np.array([1, 4])), cos=cos, sin=sin, out=out)
         tvm_attn.synchronize()
     assert (out.get() == 7).all() and (k.get() == host[0]).all() and (v.get() == host[1]).all()
+
+
+def test_tokens_that_cannot_fit_their_padding(gpu):
+    x, starts = asarray(normal((5, 4))), asarray(offsets([4, 1]))
+    with pytest.raises(ValueError, match="x: got 5 tokens, expected no more than 2 sequences of 0"):
+        tvm_attn.restore_padding(x, starts, 0)
+    tvm_attn.restore_padding(x, starts, 3)
+    with pytest.raises(ValueError, match="too short a length"):
+        tvm_attn.synchronize()
 
 
 def test_a_library_that_names_no_stream_gets_its_errors_at_once(gpu, monkeypatch):

@@ -68,6 +68,12 @@ def test_flex_with_a_learned_table(place, maker, kind):
     else:
         blocks = torch_flex.create_block_mask(mods.sliding_window(40), None, None, 150, 150, place)
 
+    with torch.inference_mode():  # which must not spoil the mask for training
+        x = torch.ones(1, 2, 150, 32, dtype=kind, device=place)
+        tvm_attn.flex_attention(
+            x, x, x, score_mod=mods.relative_bias(x[0, :, 0, :17].float()), block_mask=blocks
+        )
+
     def definition(q, k, v, table):
         bias = table[:, distance.clamp(-8, 8) + 8].masked_fill(
             (distance > 0) | (distance < -40), -torch.inf

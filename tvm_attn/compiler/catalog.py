@@ -77,6 +77,8 @@ def for_target(specs: Iterable[KernelSpec], target: str) -> list[KernelSpec]:
     if target not in CUDA_TARGETS:
         return moved
     moved = [spec for spec in moved if spec.dtype != "float64"]
+    # A block mask that captures nothing on the GPU is sorted on the CPU.
+    moved += [replace(spec, target="generic") for spec in moved if spec.op == "sort_blocks"]
     return moved + [KernelSpec(op, "float32", 0, 0, target) for op in _COPIES]
 
 

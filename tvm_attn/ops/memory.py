@@ -11,7 +11,7 @@ import numpy as np
 
 from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.parameters import ALIGNMENT, COPY_AXES, TYPE_CODES, UPLOAD_WORDS
-from tvm_attn.runtime.device import Device
+from tvm_attn.runtime.device import Device, raise_reported
 from tvm_attn.runtime.tensors import NumpyView, View, numpy_dtype
 from tvm_attn.tracing.trace import CAPTURED
 
@@ -19,7 +19,10 @@ _WORDS = struct.Struct(f"{UPLOAD_WORDS}q")
 
 
 def device_of(inputs: Mapping[str, View]) -> Device | None:
-    """The one of all these, or None for the CPU. A mod may capture tensors of the CPU anywhere."""
+    """The one of all these, or None for the CPU. A mod may capture tensors of the CPU anywhere.
+
+    Every call asks before it writes, and so this is where an earlier one's refusal is raised.
+    """
     views = iter(inputs.values())
     first = next(views)
     device = first.device
@@ -32,6 +35,8 @@ def device_of(inputs: Mapping[str, View]) -> Device | None:
         raise TypeError(
             f"{next(iter(inputs))}: got float64 on {device}, expected it on the CPU only"
         )
+    if device:
+        raise_reported(device.gpu)
     return device
 
 

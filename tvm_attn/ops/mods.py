@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.checks import Ints
-from tvm_attn.ops.memory import device_of, placed
+from tvm_attn.ops.memory import placed
 from tvm_attn.parameters import MOST_POSITIONS
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View
@@ -68,7 +68,7 @@ class Mods:
         return {mod.name: mod.program for mod in (self.score, self.mask) if mod}
 
     def values(self) -> Ints:
-        device, blocks = device_of(self.inputs), self.blocks
+        device, blocks = next(iter(self.inputs.values())).device, self.blocks
         self._captures = [Captures(mod, device) if mod else None for mod in (self.score, self.mask)]
         pointers = (x.words.pointer if x else 0 for x in self._captures)
         axes = zip(blocks.shape, blocks.strides, strict=True) if blocks else ()

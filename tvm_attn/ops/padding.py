@@ -56,6 +56,9 @@ def restore_padding(
         checks.offset_values("cu_seqlens", offsets, packed.shape[0])
         longest = int(np.diff(offsets.numpy()).max(initial=0))
     length = longest if length is None else checks.integer("length", length, longest)
+    if packed.shape[0] > (offsets.shape[0] - 1) * length:
+        room = f"{offsets.shape[0] - 1} sequences of {length}"
+        raise ValueError(f"x: got {packed.shape[0]} tokens, expected no more than {room}")
     padded = packed.empty((offsets.shape[0] - 1, length, *packed.shape[1:]), packed.dtype)
     _copy(padded, packed, offsets, pads_left, restores=True)
     return hand_over(padded, packed, {"x": packed})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tvm_attn.ops import checks
-from tvm_attn.ops.memory import copy_into, has_dense_rows
+from tvm_attn.ops.memory import copied, copy_into, has_dense_rows
 from tvm_attn.runtime.cuda_tensors import ForeignView
 from tvm_attn.runtime.tensors import DLPackView, NumpyView, View
 
@@ -29,7 +29,10 @@ def make_output(
     is_direct = has_dense_rows(result) and result.is_original()
     if as_one_block:
         is_direct = is_direct and result.is_dense()
-    return result, result if is_direct else model.empty(shape, dtype)
+    if is_direct:
+        return result, result
+    # On a GPU it is copied back even after a refusal, which has to leave `out` as it was.
+    return result, copied(result) if result.device else model.empty(shape, dtype)
 
 
 def finish(out: Any, result: View, written: View, model: View, inputs: Inputs) -> Any:

@@ -23,6 +23,7 @@ _CAUSES = {
     "quantized_attention": "NaN or +inf in its mask",
     "decode": "a length, page, beam or scale outside its range",
     "write_cache": "a length, offset, page, beam or scale outside its range, or NaN for int8",
+    "padding": "offsets that do not rise from 0 to the token count, or too short a length",
     "rotary": "a position outside the rotary table, or bad offsets",
 }
 
@@ -78,7 +79,6 @@ class DeviceKernel:
     def __call__(self, device: Device, values: Sequence[float]) -> int:
         """The status word if the device `waits`, and otherwise 0."""
         gpu = device.gpu
-        raise_reported(gpu)
         result = self._launch(device, 0, 0, values)
         if result > 0:
             memory = device.empty((result,), "uint8")

@@ -15,6 +15,7 @@ from tvm_attn.ops.autograd import common
 from tvm_attn.ops.autograd.common import Results
 from tvm_attn.ops.backward import Backward
 from tvm_attn.ops.call import Call, strided_call
+from tvm_attn.ops.memory import copy_into
 from tvm_attn.ops.mods import Mods
 from tvm_attn.runtime.tensors import View, describe
 from tvm_attn.spec import program_from_json
@@ -30,10 +31,17 @@ def flex_attention(call: Call, partition_size: int, return_lse: bool) -> Any:
         (mod.name, mod.program, [None if isinstance(x, View) else x for x in mod.captures])
         for mod in mods
     ]
-    blocks = call.mods.blocks and common.as_tensor("block_mask", call.mods.blocks.tensor)
+    blocks = call.mods.blocks and _own_copy(call.mods.blocks, call.query)
     q, k, v = (common.as_tensor(name, call.inputs[name].tensor) for name in "qkv")
     text = json.dumps([described, call.mods.block_size, partition_size])
     return common.joined(_flex(q, k, v, tables, blocks, text, call.scale), return_lse)
+
+
+def _own_copy(states: View, query: View) -> Tensor:
+    """A mask keeps its states, which may be another library's or from inference mode."""
+    copy = query.empty(states.shape, states.dtype)
+    copy_into(copy, states)
+    return common.as_tensor("block_mask", copy.tensor)
 
 
 def _open(
