@@ -50,7 +50,7 @@ static const char *call(const Kernel *kernel, const Runner *runner, const int64_
   memcpy(types, PARAMETER_TYPES, COMMON_PARAMETERS * sizeof *types);
   for (int n = 0; n < own; n++) types[COMMON_PARAMETERS + n] = n < x[2] ? POINTER_TYPE : INTEGER_TYPE;
   Call *call = (Call *)memory;
-  *call = (Call){kernel->entry, types, all, kernel->scratch_bytes, runner->team,
+  *call = (Call){kernel->entry, types, all, kernel->scratch_bytes, NULL,
                  x[1] > SERIAL_WORK ? runner->threads : 1};
   memcpy(call->values, x + 3, own * sizeof *x);
   const int64_t status = tvm_attn_call(call);
@@ -76,7 +76,7 @@ static const char *call_packed(const Kernel *kernel, const Runner *runner, const
     arguments[n] = tensors[n].rank < 0 ? (Value){INTEGER_TYPE, 0, (intptr_t)tensors[n].data}
                                        : (Value){TENSOR_TYPE, 0, (intptr_t)&described[n]};
   }
-  const Call threads = {.openmp = runner->team, .threads = runner->threads};
+  const Call threads = {.threads = runner->threads};
   current_call = &threads;
   const int failed = kernel->entry(NULL, arguments, count, &result);
   current_call = NULL;
@@ -123,8 +123,9 @@ static const char *execute(int64_t opcode, const int64_t *x, int count, int64_t 
 // Runs from `*position` up to `stop`. After a failure, `*position` is its instruction.
 const char *tvm_attn_model_run(const int64_t *plan, int64_t *position, int64_t stop,
                                int64_t *registers, const Kernel *kernels, Slot *slots,
-                               OpenMP team, int64_t threads) {
-  const Runner runner = {run_on_cpu, team, threads};
+                               int64_t threads) {
+  // Not PyTorch's threads: a model has hundreds of calls, and OpenMP waits for a busy core in each.
+  const Runner runner = {run_on_cpu, NULL, threads};
   while (*position < stop) {
     const int64_t *words = plan + *position;
     const int count = words[2];

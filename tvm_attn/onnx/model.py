@@ -19,7 +19,7 @@ import numpy as np
 from tvm_attn.onnx import container
 from tvm_attn.runtime.cpu import supported_tiers
 from tvm_attn.runtime.tensors import numpy_dtype
-from tvm_attn.runtime.threads import get_num_threads, shared_team
+from tvm_attn.runtime.threads import get_num_threads
 
 _KERNEL_WORDS, _SLOT_WORDS = 3, 2
 _ONNX_TYPES = {"float32": "float", "float64": "double"}
@@ -46,7 +46,7 @@ def _driver(code: bytes) -> ctypes.CDLL:
     driver = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
     driver.tvm_attn_model_load.argtypes = c_void_p, c_void_p, c_int64
     driver.tvm_attn_model_free.argtypes = (c_void_p, c_int64) * 2
-    driver.tvm_attn_model_run.argtypes = c_void_p, c_void_p, c_int64, *[c_void_p] * 4, c_int64
+    driver.tvm_attn_model_run.argtypes = c_void_p, c_void_p, c_int64, *[c_void_p] * 3, c_int64
     driver.tvm_attn_model_load.restype = driver.tvm_attn_model_run.restype = c_char_p
     return driver
 
@@ -152,8 +152,8 @@ class Model:
 
     def _follow_plan(self, registers: np.ndarray, slots: Any) -> dict[str, np.ndarray]:
         (offset, length), threads = self._manifest["plan"], get_num_threads()
-        position, team = c_int64(), shared_team() if threads > 1 else 0
-        state = registers.ctypes.data, self._kernels, slots, team, threads
+        position = c_int64()
+        state = registers.ctypes.data, self._kernels, slots, threads
 
         def run_to(stop: int) -> None:
             failure = self._driver.tvm_attn_model_run(
