@@ -74,7 +74,7 @@ def _compile_apart(*arguments: object) -> None:
 
 def built(name: str, identity: object, make: Callable[[Path], None]) -> bytes:
     """The content of any other compiled file. `identity` holds all that shapes it."""
-    with _cached(f"{name}-{_key(identity, _compiler_identity())}.part", make) as path:
+    with _cached(f"{name}-{_key(identity, _compiler_identity('x86'))}.part", make) as path:
         content = path.read_bytes()
         return content[:-_DIGEST_BYTES] if is_whole(path) else content
 
