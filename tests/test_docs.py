@@ -15,3 +15,20 @@ def test_the_first_example_runs(page):
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1], names)
     assert names["out"].shape[:2] == (1, 8) and np.isfinite(names["out"]).all()
+
+
+@pytest.mark.hub
+@pytest.mark.xdist_group("onnx models")
+def test_the_onnx_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/onnx.md").read_text(), re.S)[1], names)
+    np.testing.assert_allclose(names["out"], names["expected"], atol=1e-4)
+
+
+def test_the_onnx_page_names_only_operators_that_are_imported():
+    from tvm_attn.onnx.frontend.node import CONVERTERS
+
+    table = (ROOT / "docs/onnx.md").read_text().split("| Kind | Operators |")[1].split("\n\n")[0]
+    known = {name.rpartition(".")[2] for name in CONVERTERS} | {"Constant"}
+    assert known > set(re.findall(r"`([A-Z]\w+)`", table)) > {"MatMul"}

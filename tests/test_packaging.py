@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -64,3 +65,9 @@ def test_an_installed_copy_runs_with_the_shipped_records(source, tmp_path, packa
     shipped = {one["kernel"] for one in report["records"] if one["source"] == "shipped"}
     assert shipped == set(records.in_use(tier))
     assert (site / "bin/tvm-attn").exists()
+
+
+def test_an_installed_copy_has_the_c_files_for_whole_models(source):
+    packed = set(zipfile.ZipFile(wheel(source)).namelist())
+    needed = {str(x.relative_to(ROOT)) for x in ROOT.glob("tvm_attn/**/*.c")}
+    assert {"tvm_attn/onnx/driver.c", "tvm_attn/relax/attend.c"} <= needed <= packed

@@ -62,6 +62,9 @@ def prepared(route, model, folder):
     """What has `run`, and its report."""
     if route == "session":
         session = tvm_attn.onnx.session(model)
+        kinds = [x.op_type for x in onnx.ModelProto.FromString(session._model_bytes).graph.node]
+        if session.report.fused and not session.report.left:
+            assert "Softmax" not in kinds and kinds.count("Attention") == len(session.report.fused)
         return session, session.report
     report = tvm_attn.onnx.compile(model, folder / "model.so")
     return tvm_attn.onnx.load(folder / "model.so"), report

@@ -122,6 +122,15 @@ def test_external_weights(route, tmp_path):
     assert_close(
         prepared(route, path, tmp_path)[0].run(None, FEEDS), stock(layer()).run(None, FEEDS)
     )
+    (tmp_path / "links").mkdir()
+    for name in ("model.onnx", "weights"):
+        (tmp_path / "links" / name).symlink_to(tmp_path / name)
+    linked, _ = prepared(route, tmp_path / "links/model.onnx", tmp_path)
+    assert_close(linked.run(None, FEEDS), stock(layer()).run(None, FEEDS))
+    (tmp_path / "links/model.onnx").unlink()
+    (tmp_path / "links/model.onnx").write_bytes(path.read_bytes())
+    with pytest.raises(ValueError, match="outside the model's folder"):
+        prepared(route, tmp_path / "links/model.onnx", tmp_path)
     (tmp_path / "weights").write_bytes((tmp_path / "weights").read_bytes()[:100])
     with pytest.raises(ValueError, match="cannot read the weight 't1'"):
         prepared(route, path, tmp_path)

@@ -33,7 +33,7 @@ def test_minilm(route, tmp_path):
 
 
 def generate(runner, ids, mask, steps):
-    """Greedy, from prompts that are padded on the left. Gives the tokens and each step's outputs."""
+    """Greedy, from prompts padded on the left. Gives the tokens and each step's outputs."""
     cache = {
         x.name: np.zeros((len(ids), x.shape[1], 0, x.shape[3]), "float32")
         for x in runner.get_inputs()[3:]
@@ -43,10 +43,7 @@ def generate(runner, ids, mask, steps):
         places = np.maximum(mask.cumsum(1) - 1, 0)[:, -ids.shape[1] :]
         feeds = {"input_ids": ids, "attention_mask": mask, "position_ids": places, **cache}
         logits, *present = runner.run(None, feeds)
-        is_real = mask.astype(bool)
-        outputs.append(
-            [logits[is_real[:, -ids.shape[1] :]], *(x.swapaxes(1, 2)[is_real] for x in present)]
-        )
+        outputs.append([logits, *present])
         cache, ids = dict(zip(cache, present, strict=True)), logits[:, -1:].argmax(-1)
         mask = np.pad(mask, ((0, 0), (0, 1)), constant_values=1)
         tokens.append(ids)

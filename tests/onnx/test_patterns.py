@@ -80,6 +80,11 @@ def einsum():
     return g, g.Einsum(shares, v, equation="bhqk,bkhd->bqhd")
 
 
+def shape_of_scores():
+    g, out, shares = build()
+    return g, g.Mul(out, g.Cast(g.Shape(shares, start=3), to=onnx.TensorProto.FLOAT))
+
+
 def old_opset():
     g = Graph(11)
     q, k, v = (heads(g, x, n) for x, n in zip("qkv", "LSS", strict=True))
@@ -102,6 +107,7 @@ FUSED = {
     "merged heads": merged_heads,
     "single head": single_head,
     "einsum": einsum,
+    "shape of scores": shape_of_scores,
     "opset 11": old_opset,
 }
 LEFT = {

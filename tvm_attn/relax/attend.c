@@ -32,11 +32,13 @@ typedef struct {  // `Site.words`
   double scale, softcap, p_scale, out_factor;
 } Site;
 
-// Runs a kernel whose arguments are all set. It returns what `tvm_attn_call` does.
+// Runs a kernel whose arguments are all set. It returns what `tvm_attn_call` does, or EXPLAINED
+// once it has written the `message`.
+enum { EXPLAINED = KERNEL_FAILED - 1 };
 typedef struct Runner {
   int64_t (*run)(const struct Runner *, Call *);
   OpenMP team;
-  int64_t threads;
+  int64_t threads, device;
 } Runner;
 
 static int64_t run_on_cpu(const Runner *runner, Call *call) {
@@ -171,6 +173,7 @@ static const char *launch(const Site *site, const Kernel *kernel, const Runner *
                  kernel->scratch_bytes, NULL, work > SERIAL_WORK ? runner->threads : 1};
   memcpy(call->values, p, bytes);
   const int64_t status = runner->run(runner, call);
+  if (status == EXPLAINED) return message;
   if (status < 0) return status == OUT_OF_MEMORY ? "out of memory" : "the kernel failed";
   if (status && site->form == QUANTIZED) return "the mask gives NaN or +inf, which uint8 lacks";
   return status ? "offsets have to start at 0, never fall, and end at the number of tokens" : NULL;

@@ -176,12 +176,12 @@ def _choose_operands(found: Attention) -> list[View]:
 def _result_quant(graph: Graph, found: Attention, out: View) -> tuple[Quant, bool]:
     """As for uint8, and whether the kernel's result can stand for that of the `quantize`."""
     value = out.value
-    while (user := graph.only_user(value)) is not None and found.gain == 1:
+    while (user := graph.only_user(value)) is not None:
         name, call = graph.producer(user)
-        if name == "quantize" and (quant := views.quant_of(graph, call.args)):
-            if dtype_of(user) in ("uint8", "int8"):
-                is_direct = value.same_as(out.value) and dtype_of(user) == "uint8"
-                return _as_unsigned(quant, user), is_direct
+        is_8_bit = name == "quantize" and dtype_of(user) in ("uint8", "int8")
+        if is_8_bit and (quant := views.quant_of(graph, call.args)):
+            is_direct = value.same_as(out.value) and dtype_of(user) == "uint8"
+            return _as_unsigned(quant, user), is_direct
         if name not in ("copy", "reshape", "permute_dims"):
             break
         value = user

@@ -97,9 +97,9 @@ class Graph:
 
     def producer(self, value: Value) -> tuple[str, Operation]:
         """Whatever changes nothing is a "copy"."""
-        expr = self.values.get(value)
+        expr: Any = self.values.get(value)
         if isinstance(expr, relax.TupleGetItem) and expr.index == 0:
-            whole = self.values.get(expr.tuple_value)
+            whole: Any = self.values.get(expr.tuple_value)
             if op_name(whole) == "nn.dropout":  # which Relax only has in its inference form
                 return "copy", Operation([whole.args[0]])
         if isinstance(expr, relax.Var | tvm.ir.GenericConst):

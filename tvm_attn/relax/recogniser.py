@@ -87,7 +87,7 @@ def _reaches_matmul(graph: Graph, value: Value, depth: int = _LONGEST_CHAIN) -> 
 def _pattern(graph: Graph, softmax: Value) -> Attention:
     _, ((logits,), attrs) = graph.producer(softmax)
     shape = shape_of(softmax)
-    if len(shape) < 2 or int(attrs.axis) % len(shape) != len(shape) - 1:
+    if int(attrs.axis) % len(shape) != len(shape) - 1:
         raise Unfusable("the softmax is not over the last axis")
     first, changes = scores.trace(graph, logits)
     path = next(_paths(graph, [softmax], logits), None)
@@ -100,13 +100,16 @@ def _pattern(graph: Graph, softmax: Value) -> Attention:
     )
     if not graph.only_leads_to(first, second):
         raise Unfusable("the scores or the probabilities are also used elsewhere")
-    chain = [first, *(change.result for change in changes), *path[:-1]]
-    batch, heads = _batch_and_heads(graph, q, chain)
-    for value in chain:
-        if not sizes.same_shape(shape_of(value)[-2:], shape[-2:]) or (
-            views.leading_roles(shape_of(value), batch, heads) is None
-        ):
+    batch, heads = _batch_and_heads(graph, q, [first, *(x.result for x in changes), *path[:-1]])
+    # Reshapes keep the elements' order, so the shape matters only where an axis has a meaning.
+    matrix = shape_of(first)[-2:]
+    for value in (first, *(x.result for x in changes if x.tensor is not None), path[-2]):
+        is_matrix = sizes.same_shape(shape_of(value)[-2:], matrix) and sizes.same(
+            shape[-1], matrix[-1]
+        )
+        if not is_matrix or views.leading_roles(shape_of(value), batch, heads) is None:
             raise Unfusable("the scores are not [batch, heads, queries, keys] throughout")
+    for value in (*(x.result for x in changes), *path[:-1]):
         if dtype_of(value) not in FLOAT_DTYPES and graph.producer(value)[0] != "quantize":
             raise Unfusable(f"the scores are {dtype_of(value)} in one place")
 
@@ -145,8 +148,8 @@ def _pattern(graph: Graph, softmax: Value) -> Attention:
 def _batch_and_heads(graph: Graph, q: Value, chain: list[Value]) -> tuple[Size, Size]:
     """Exporters often merge the two for the products."""
     shapes = [shape_of(x) for x in chain]
-    if max(map(len, shapes)) > 4:
-        raise Unfusable("the scores have more than four axes")
+    if not 2 <= len(shapes[0]) <= 4:
+        raise Unfusable(f"the scores have {len(shapes[0])} axes, not 2 to 4")
     unmerged = shape_of(graph.original(q, "reshape"))
     if sizes.same_shape(unmerged[-2:], shape_of(q)[-2:]):
         shapes.append(unmerged)
@@ -201,6 +204,9 @@ def _probability_quant(graph: Graph, path: list[Value]) -> Quant | None:
     rounding = [(x, call) for x, name, call in steps if name in ("quantize", "dequantize")]
     if not rounding:
         return None
+    order = [name for _, name, _ in steps if name in ("quantize", "dequantize")]
+    if order != ["quantize", "dequantize"] * (len(order) // 2) or any(map(graph.factor, path)):
+        raise Unfusable("the probabilities change while they are quantized")
     pairs = {views.quant_of(graph, call.args) for _, call in rounding}
     dtypes = {dtype_of(x) for x, _ in rounding} - set(FLOAT_DTYPES)
     if len(pairs) > 1 or (pair := pairs.pop()) is None or dtypes not in ({"uint8"}, {"int8"}):

@@ -65,7 +65,7 @@ def combine(
     changes: list[Change], scale: float, dtype: str, as_mask: Callable[[Change], Value]
 ) -> tuple[float, float, Value | None]:
     """The kernel's scale, softcap and mask."""
-    cap, masking = 0.0, []
+    cap, masking = 0.0, list[Change]()
     for change in changes:
         if change.kind == "tanh":
             if cap or masking:

@@ -7,17 +7,17 @@ from typing import Any
 import tvm
 
 from tvm_attn.runtime.cpu import Target, current_target
-from tvm_attn.spec import TIERS, KernelSpec, on_x86
+from tvm_attn.spec import TARGETS, TIERS, KernelSpec, on_x86
 
 _CUDA = {"cuda-sm90": range(90, 91), "cuda-sm80": range(80, 1000)}
 
 
 def resolve(target: Any) -> Target:
-    if isinstance(target, str) and (target in TIERS or target in _CUDA):
+    if isinstance(target, str) and target in TARGETS:
         return Target(target)
     if target == "host":
         return current_target()
-    expected = f"expected an llvm or cuda target, or one of {', '.join([*TIERS, *_CUDA])}"
+    expected = f"expected an llvm or cuda target, or one of {', '.join(TARGETS)}"
     try:
         target = tvm.target.Target(target)
     except (ValueError, TypeError, RuntimeError):

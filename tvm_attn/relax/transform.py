@@ -12,6 +12,7 @@ from tvm import relax
 
 from tvm_attn.relax import native, targets
 from tvm_attn.relax.fusion import Fusion, Report
+from tvm_attn.relax.graph import Unfusable
 from tvm_attn.relax.site import Site
 from tvm_attn.runtime.cpu import Target
 
@@ -34,8 +35,13 @@ class FuseAttention:
         self.report = Report()
 
     def transform_module(self, module: tvm.IRModule, _context: Any) -> tvm.IRModule:
-        target, fusion = self.target or targets.implied_by(module), Fusion()
-        module = module.clone()
+        target = self.target or targets.implied_by(module)
+
+        def accept(_anchor: Any, site: Site, _bindings: Any) -> None:
+            if site.dtype == "float64" and site.spec(target).is_cuda:
+                raise Unfusable("there is no float64 kernel for CUDA")
+
+        module, fusion = module.clone(), Fusion(accept=accept)
         for name, function in list(module.functions.items()):
             if isinstance(function, relax.Function) and "Codegen" not in (function.attrs or {}):
                 before = len(fusion.report.fused)
@@ -57,7 +63,8 @@ def _library(site: Site, target: Target) -> tvm.runtime.Module:
         "FUNCTION": f"__tvm_ffi_{site.name}",
         "SITE_WORDS": ", ".join(f"{word % 2**64}u" for word in site.words()),
         "INPUTS": 3 + len(site.extras),
-        "KERNEL_FILE": '"kernel.so"',
+        "DEVICE_TYPE": "kDLCUDA" if spec.is_cuda else "kDLCPU",
+        "MAY_REFUSE": int(spec.is_packed or bool(site.quants and spec.mask)),
         "CPU_FITS": " && ".join(
             ["1", *(f'__builtin_cpu_supports("{x}")' for x in targets.cpu_features(spec))]
         ),
@@ -66,6 +73,9 @@ def _library(site: Site, target: Target) -> tvm.runtime.Module:
     }
     header = "".join(f"#define {name} {value}\n" for name, value in definitions.items())
     files = {"site.h": header.encode(), "kernel.so": native.kernel_code(spec)}
+    files["device.c"] = (
+        Path(__file__).with_name(f"on_{'gpu' if spec.is_cuda else 'cpu'}.c").read_bytes()
+    )
     folders = tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()
     options = "-c", *(f"-I{folder}" for folder in folders)
     with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:

@@ -72,10 +72,10 @@ class View:
                 if not pending:
                     return None
                 role, heads = pending.pop(0), extents.get("h")
-                if may_group and (role, axis) == ("h", "") and "g" not in pending:
-                    if isinstance(dim, int) and isinstance(heads, int) and 0 < dim < heads:
-                        extents |= {"h": dim, "g": heads // dim}
-                        pending.insert(0, "g")
+                is_whole = may_group and (role, axis) == ("h", "") and "g" not in pending
+                if is_whole and isinstance(dim, int) and isinstance(heads, int) and 0 < dim < heads:
+                    extents |= {"h": dim, "g": heads // dim}
+                    pending.insert(0, "g")
                 axis += role
             roles.append(axis)
         return None if pending else replace(self, value=value, roles=tuple(roles), sizes=extents)
@@ -97,9 +97,9 @@ def _earlier(graph: Graph, view: View, operand: str) -> View | None:
         order = permutation(call.attrs, len(view.roles))
         roles = tuple(view.roles[order.index(n)] for n in range(len(order)))
         return replace(view, value=call.args[0], roles=roles)
-    if name == "dequantize" and (quant := quant_of(graph, call.args)):
-        if dtype_of(call.args[0]) in ("uint8", "int8"):
-            return replace(view, value=call.args[0], quant=quant)
+    is_8_bit = name == "dequantize" and dtype_of(call.args[0]) in ("uint8", "int8")
+    if is_8_bit and (quant := quant_of(graph, call.args)):
+        return replace(view, value=call.args[0], quant=quant)
     if operand != "v" and not view.quant and (found := graph.factor(view.value)):
         return replace(view, value=found[0], scale=view.scale * found[1])
     if operand != "q" and name == "broadcast_to":
@@ -115,12 +115,12 @@ def _earlier(graph: Graph, view: View, operand: str) -> View | None:
 def _unbroadcast(view: View, source: Value) -> View | None:
     before, after = shape_of(source), shape_of(view.value)
     added, roles, extents = len(after) - len(before), [], dict(view.sizes)
+    # With the copies still there, repeating the heads would tile them, and not group them.
+    repeatable = ("b", "g") if "g" in "".join(view.roles) else ("b", "h")
     for axis, old, new in zip(view.roles, (1,) * added + before, after, strict=True):
         if sizes.same(old, new):
             roles.append(axis)
-        elif sizes.equals(old, 1) and axis in ("b", "g"):
-            roles.append("")
-        elif sizes.equals(old, 1) and axis == "h" and "g" not in "".join(view.roles):
+        elif sizes.equals(old, 1) and axis in repeatable:
             roles.append("")
         elif axis == "b":  # it is 1 or the queries' batch, and the call checks that
             roles.append(axis)

@@ -1,4 +1,4 @@
-"""Chooses which tensors go to memory. Every other one is computed inside the kernel that reads it."""
+"""Chooses which tensors go to memory. The others are computed in the kernel that reads them."""
 
 from __future__ import annotations
 

@@ -154,6 +154,11 @@ class Lowering:
         self, shape: Dims, _dtype: str, _attrs: Any, x: Tensor, *cuts: Any
     ) -> Tensor:
         axes: list[Axis] = [(n, 0, 1) for n in range(len(shape))]
+        if x.op == "constant" and all(isinstance(n, int) for cut in cuts for n in cut):
+            spans = {axis: slice(*span) for axis, *span in zip(*cuts, strict=True)}
+            part = x.content[tuple(spans.get(n, slice(None)) for n in range(len(shape)))]
+            if part.shape == shape:  # so that a part of a weight is packed too
+                return self.tensors.constant(part)
         self.tensors.require_sizes(shape)
         for axis, start, stop, step in zip(*cuts, strict=True):
             axes[axis], size = (axis, start, step), x.shape[axis]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,7 +53,7 @@ Word = int | Register
 
 
 class Plan:
-    """Every register is written once. An instruction is an opcode, a result, a count and operands."""
+    """Every register is written once. An instruction: opcode, result, count, and operands."""
 
     def __init__(self) -> None:
         self.blobs, self.words, self.registers = Blobs(), list[int](), list[int]()
@@ -99,7 +98,10 @@ class Plan:
 
     def product(self, words: Sequence[Word]) -> Word:
         ordered = sorted(words, key=repr, reverse=True)
-        return functools.reduce(functools.partial(self.compute, "mul"), ordered, 1)
+        result: Word = 1
+        for word in ordered:
+            result = self.compute("mul", result, word)
+        return result
 
     def size(self, size: sizes.Size) -> Word:
         if isinstance(size, int | tirx.IntImm):

@@ -50,7 +50,7 @@ class Program:
         sites: Mapping[str, Site],
         label: Callable[[Value], str | None],
     ) -> dict[str, Any]:
-        """The part of the manifest that says how to run the plan. `label` names a variable's node."""
+        """The manifest's part about running the plan. `label` names a variable's node."""
         lowering = Lowering(module, self.tensors, sites, self._read_sizes)
         inputs = [self._input(lowering, parameter) for parameter in function.params]
         for binding in (x for block in function.body.blocks for x in block.bindings):
@@ -162,8 +162,9 @@ class Program:
         code = self.kernels.legalized(function)
         operands: list[Word] = [self._kernel(code, lambda: code)]
         for x in (*args, *results):
-            is_tensor = isinstance(x, Tensor)
-            operands += [self._address(x), len(x.shape), *x.shape] if is_tensor else [x, -1]
+            operands += (
+                [self._address(x), len(x.shape), *x.shape] if isinstance(x, Tensor) else [x, -1]
+            )
         self.plan.emit("call_packed", operands)
 
     def _kernel(self, identity: Any, code: Callable[[], bytes]) -> int:

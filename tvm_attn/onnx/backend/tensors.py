@@ -1,4 +1,4 @@
-"""A model as a graph of the few steps that fused kernels know. Shapes are checked as it is built."""
+"""A model as a graph of the few steps that fused kernels know. Building it checks shapes."""
 
 from __future__ import annotations
 
@@ -96,9 +96,9 @@ class Tensors:
 
     def reshape(self, source: Tensor, shape: Sequence[Word]) -> Tensor:
         plan, problem = self.plan, f"cannot reshape {list(source.shape)} to {list(shape)}"
+        if source.op == "constant" and plan.product(shape) == source.content.size:
+            return self.constant(source.content.reshape(shape))
         if [x for x in shape if x != 1] == [x for x in source.shape if x != 1]:
-            if source.op == "constant":
-                return self.constant(source.content.reshape(shape))
             places = (n for n, x in enumerate(shape) if x != 1)
             axes = [(None if x == 1 else next(places), 0, 1) for x in source.shape]
             return self.view(source, shape, axes)

@@ -1,32 +1,56 @@
-"""The operators that compute: elementwise ones, products, reductions and normalisation."""
+"""Elementwise operators, reductions and quantization."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 
 from tvm import relax
 
 from tvm_attn.kernels.model.steps import arithmetic_of
 from tvm_attn.onnx.frontend.builder import Builder
 from tvm_attn.onnx.frontend.files import dtype_named
-from tvm_attn.onnx.frontend.node import Node, axis_in, converts
+from tvm_attn.onnx.frontend.node import MICROSOFT, Node, axis_in, converts
 from tvm_attn.relax import sizes
 from tvm_attn.relax.graph import Value, constant, dtype_of, shape_of
 
 _UNARY = {
-    x: x.lower() for x in "Abs Ceil Cos Erf Exp Floor IsNaN Log Round Sigmoid Sin Sqrt Tanh".split()
+    x: x.lower()
+    for x in [
+        "Abs",
+        "Ceil",
+        "Cos",
+        "Erf",
+        "Exp",
+        "Floor",
+        "IsNaN",
+        "Log",
+        "Round",
+        "Sigmoid",
+        "Sin",
+        "Sqrt",
+        "Tanh",
+    ]
 }
 _UNARY |= {"Neg": "negative", "Not": "logical_not", "Where": "where"}
 _CHAINED = {
-    **{"Add": "add", "Sum": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"},
-    **{"Max": "maximum", "Min": "minimum", "Equal": "equal", "Less": "less", "Greater": "greater"},
-    **{"LessOrEqual": "less_equal", "GreaterOrEqual": "greater_equal"},
-    **{"And": "logical_and", "Or": "logical_or", "Xor": "logical_xor"},
+    "Add": "add",
+    "Sum": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+    "Max": "maximum",
+    "Min": "minimum",
+    "Equal": "equal",
+    "Less": "less",
+    "Greater": "greater",
+    "LessOrEqual": "less_equal",
+    "GreaterOrEqual": "greater_equal",
+    "And": "logical_and",
+    "Or": "logical_or",
+    "Xor": "logical_xor",
 }
 _REDUCTIONS = {f"Reduce{x}": x.lower() for x in ("Sum", "Mean", "Max", "Min", "Prod", "L2")}
-MICROSOFT = "com.microsoft."
 
 
 @converts(*_UNARY)
@@ -109,65 +133,6 @@ def _swish(node: Node, b: Builder) -> Value:
     return b.apply("multiply", x, b.apply("sigmoid", b.apply("multiply", x, alpha)))
 
 
-@converts("MatMul")
-def _matmul(node: Node, b: Builder) -> Value:
-    return b.matmul(*node.tensors())
-
-
-@converts("Gemm")
-def _gemm(node: Node, b: Builder) -> Value:
-    def scaled(x: Value, name: str) -> Value:
-        return x if (factor := node.attribute(name, 1.0)) == 1 else b.apply("multiply", x, factor)
-
-    node.ignore("beta")
-    left, right = (
-        b.permute(node.tensor(n), 1, 0) if node.attribute(name, 0) else node.tensor(n)
-        for n, name in enumerate(("transA", "transB"))
-    )
-    product = scaled(b.matmul(left, right), "alpha")
-    return b.apply("add", product, scaled(node.tensor(2), "beta")) if node.has(2) else product
-
-
-@converts("Einsum")
-def _einsum(node: Node, b: Builder) -> Value:
-    """As one product, which attention may be part of."""
-    equation = node.attribute("equation").replace(" ", "")
-    *terms, result = words = equation.replace("->", ",").split(",")
-    if "->" not in equation or len(terms) > 2 or any(len(set(x)) < len(x) for x in words):
-        raise ValueError(
-            f"{equation!r} is not supported: expected up to two operands, '->', and no '...' or diagonal"
-        )
-    operands, extents = node.tensors(), {}
-    for n, term in enumerate(terms):
-        extents |= {
-            x: size
-            for x, size in zip(term, shape_of(operands[n]), strict=True)
-            if x not in extents or sizes.equals(extents[x], 1)
-        }
-        if lone := [i for i, x in enumerate(term) if "".join(words).count(x) == 1]:
-            operands[n] = b.emit(relax.op.sum(operands[n], lone))
-            terms[n] = "".join(x for i, x in enumerate(term) if i not in lone)
-    if len(terms) == 1:
-        return b.permute(operands[0], *map(terms[0].index, result))
-    batch = [x for x in result if x in terms[0] and x in terms[1]]
-    rows, columns = ([x for x in result if x in term and x not in batch] for term in terms)
-    summed = [x for x in terms[0] if x not in result]
-
-    def matrices(n: int, *groups: list[str]) -> Value:
-        order = [*batch, *groups[0], *groups[1]]
-        x = b.broadcast(
-            b.permute(operands[n], *map(terms[n].index, order)), [extents[x] for x in order]
-        )
-        merged = (sizes.product(extents[x] for x in group) for group in groups)
-        return b.reshape(x, [*(extents[x] for x in batch), *merged])
-
-    product, order = (
-        b.matmul(matrices(0, rows, summed), matrices(1, summed, columns)),
-        batch + rows + columns,
-    )
-    return b.permute(b.reshape(product, [extents[x] for x in order]), *map(order.index, result))
-
-
 @converts("Softmax", "LogSoftmax")
 def _softmax(node: Node, b: Builder) -> Value:
     x, is_old = node.tensor(0), node.opset < 13  # which takes all axes from `axis` on together
@@ -196,46 +161,6 @@ def _reduce(node: Node, b: Builder) -> Value:
     wide = b.astype(x, "float64" if "int" in dtype_of(x) else arithmetic_of(dtype_of(x)))
     total = b.emit(relax.op.sum(b.apply("multiply", wide, wide), axes, keeps))
     return b.astype(b.apply("sqrt", total), dtype_of(x))
-
-
-def normalized(
-    b: Builder,
-    x: Value,
-    axes: Sequence[int],
-    epsilon: float,
-    centers: bool,
-    weights: Sequence[Value | None],
-) -> list[Value]:
-    """The result, the mean and the inverse deviation. `weights` are a scale and a bias."""
-    wide = b.astype(x, arithmetic_of(dtype_of(x)))
-    mean = b.mean(wide, axes) if centers else None
-    wide = wide if mean is None else b.apply("subtract", wide, mean)
-    inverse = b.apply(
-        "rsqrt", b.apply("add", b.mean(b.apply("multiply", wide, wide), axes), epsilon)
-    )
-    result = b.astype(b.apply("multiply", wide, inverse), dtype_of(weights[0]))
-    for op, weight in zip(("multiply", "add"), weights, strict=True):
-        result = result if weight is None else b.apply(op, result, weight)
-    return [result, *[mean] * centers, inverse]
-
-
-@converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-def _layer_norm(node: Node, b: Builder) -> list[Value]:
-    node.ignore("stash_type")  # sums are never narrower than float32
-    x, centers = node.tensor(0), node.proto.op_type == "LayerNormalization"
-    axes = range(axis_in(node.attribute("axis", -1), rank := len(shape_of(x))), rank)
-    weights = node.tensor(1), node.optional(2)
-    return normalized(b, x, axes, node.attribute("epsilon", 1e-5), centers, weights)
-
-
-@converts(MICROSOFT + "SkipLayerNormalization", MICROSOFT + "SkipSimplifiedLayerNormalization")
-def _skip_layer_norm(node: Node, b: Builder) -> list[Value | None]:
-    centers = "Simplified" not in node.proto.op_type
-    x = b.apply("add", node.tensor(0), node.tensor(1))
-    x = b.apply("add", x, node.tensor(3 + centers)) if node.has(3 + centers) else x
-    weights = node.tensor(2), node.optional(3) if centers else None
-    result = normalized(b, x, [-1], node.attribute("epsilon", 1e-12), centers, weights)
-    return [result[0], result[1] if centers else None, result[-1], x]
 
 
 @converts("QuantizeLinear", "DequantizeLinear")
@@ -269,11 +194,3 @@ def _dynamic_quantize(node: Node, b: Builder) -> list[Value]:
     scale = b.apply("where", b.apply("equal", span, 0), 1, b.apply("divide", span, 255))
     zero = b.astype(b.apply("round", b.apply("divide", b.apply("negative", low), scale)), "uint8")
     return [b.emit(relax.op.quantize(x, scale, zero, -1, "uint8")), scale, zero]
-
-
-@converts("InstanceNormalization")
-def _instance_norm(node: Node, b: Builder) -> Value:
-    x, *weights = node.tensors()
-    axes = range(2, len(shape_of(x)))
-    weights = [b.unsqueeze(one, *range(1, len(axes) + 1)) for one in weights]
-    return normalized(b, x, axes, node.attribute("epsilon", 1e-5), True, weights)[0]

@@ -164,8 +164,8 @@ def _attention(node: Node, b: Builder) -> list[Value | None]:
         mask = mask if may_broadcast or not shape_of(mask) else lengthened(b, mask, shape_of(k)[2])
     extras = {"mask": mask, "lengths": lengths, "positions": positions}
     is_double = node.attribute("softmax_precision", None) == onnx.TensorProto.DOUBLE
-    wide = [b.astype(x, "float64") if is_double else x for x in (q, k, v)]
-    out = b.astype(attend(b, *wide, options, **extras), dtype)  # type: ignore[call-arg]
+    wide_q, wide_k, wide_v = (b.astype(x, "float64") if is_double else x for x in (q, k, v))
+    out = b.astype(attend(b, wide_q, wide_k, wide_v, options, **extras), dtype)
     stage = node.choice("qk_matmul_output_mode", PRODUCT, CAPPED, MASKED, WEIGHTS)
     shown = scores(b, q, k, options, stage, **extras) if node.wants(3) else None
     return [merge_heads(b, out) if is_flat else out, k, v, shown]

@@ -16,7 +16,7 @@ from tvm_attn.relax.graph import Value
 _BORROWED = """
     Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Sign Elu Selu LeakyRelu PRelu ThresholdedRelu
     HardSigmoid HardSwish Mish Softplus Softsign BitwiseAnd BitwiseOr BitwiseXor BitwiseNot ArgMax
-    ArgMin CumSum Conv AveragePool MaxPool GlobalAveragePool GlobalMaxPool BatchNormalization
+    ArgMin CumSum AveragePool MaxPool GlobalAveragePool GlobalMaxPool BatchNormalization
     MatMulInteger
 """
 

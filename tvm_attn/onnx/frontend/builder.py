@@ -135,8 +135,32 @@ class Builder:
         return [self.cut(x, axis, *edges[n : n + 2]) for n in range(len(widths))]
 
     def concat(self, pieces: Sequence[Value], axis: int) -> Value:
-        axis %= len(shape_of(pieces[0]))
-        return pieces[0] if len(pieces) == 1 else self.emit(relax.op.concat(list(pieces), axis))
+        """A reshape makes the run check the sizes that only it can compare."""
+        shapes = [shape_of(x) for x in pieces]
+        axis %= len(shapes[0])
+        # A cache's new part comes last, and has the sizes that the rest of the layer uses.
+        common = [
+            min(x[::-1], key=lambda size: not isinstance(size, int))
+            for x in zip(*shapes, strict=True)
+        ]
+        fitted = [
+            self.reshape(
+                piece,
+                [x if n == axis or isinstance(x, int) else common[n] for n, x in enumerate(dims)],
+            )
+            for piece, dims in zip(pieces, shapes, strict=True)
+        ]
+        return fitted[0] if len(fitted) == 1 else self.emit(relax.op.concat(fitted, axis))
+
+    def pad(self, x: Value, axis: int, ends: Sequence[Size], fill: Value) -> Value:
+        dims = shape_of(x)
+        before, after = (
+            []
+            if sizes.at_most(n, 0)
+            else [self.broadcast(fill, [*dims[:axis], n, *dims[axis + 1 :]])]
+            for n in ends
+        )
+        return self.concat([*before, x, *after], axis)
 
     def take(self, x: Value, indices: Value, axis: int = 0) -> Value:
         """Here, a negative index counts from the end, and one out of range is an error."""

@@ -33,15 +33,29 @@ class Source:
         return [x for x in self.model.graph.input if x.name not in weights]
 
     def array(self, tensor: Any) -> np.ndarray:
-        is_external = external_data_helper.uses_external_data(tensor)
         try:
-            if is_external and not self.path:
-                raise ValueError("it is external, so pass the model's path or load it first")
-            if is_external:  # into a copy, so that the model does not keep the bytes
-                tensor = onnx.TensorProto.FromString(tensor.SerializeToString())
-            return numpy_helper.to_array(tensor, str(self.path.parent) if self.path else "")
+            if not external_data_helper.uses_external_data(tensor):
+                return numpy_helper.to_array(tensor)
+            # Into a copy, so that the model does not keep the bytes.
+            copy = onnx.TensorProto.FromString(tensor.SerializeToString())
+            return numpy_helper.to_array(copy, str(self.follow_links(copy)))
         except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
             raise ValueError(f"cannot read the weight {tensor.name!r}: {error}") from None
+
+    def follow_links(self, tensor: Any) -> Path:
+        """Points an external weight at its real file, and gives the folder that it starts from.
+
+        In Hugging Face's cache, both the model and its weights are links into another folder.
+        """
+        if not self.path:
+            raise ValueError("it is external, so pass the model's path or load it first")
+        for entry in (x for x in tensor.external_data if x.key == "location"):
+            real = (self.path.parent / entry.value).resolve()
+            for folder in (self.path.parent.resolve(), self.path.resolve().parent):
+                if real.is_relative_to(folder):
+                    entry.value = str(real.relative_to(folder))
+                    return folder
+        raise ValueError(f"the file of {tensor.name!r} is outside the model's folder")
 
 
 def read(model: Any) -> Source:
@@ -72,9 +86,9 @@ def domain_of(proto: Any) -> str:
 
 
 def dtype_named(element_type: int) -> str:
-    if element_type in onnx.helper.get_all_tensor_dtypes():
-        if (name := onnx.helper.tensor_dtype_to_np_dtype(element_type).name) in DTYPES:
-            return str(name)
+    is_known = element_type in onnx.helper.get_all_tensor_dtypes()
+    if is_known and (name := onnx.helper.tensor_dtype_to_np_dtype(element_type).name) in DTYPES:
+        return str(name)
     names = {number: name for name, number in onnx.TensorProto.DataType.items()}
     raise ValueError(f"the type {names.get(element_type, element_type)} is not supported")
 
@@ -124,3 +138,11 @@ def needed_nodes(nodes: Any, outputs: Any) -> list[Any]:
 def label(node: Any) -> str:
     kind = ".".join(filter(None, (domain_of(node), node.op_type)))
     return f"node {node.name or next(filter(None, node.output), '')!r} ({kind})"
+
+
+def tensors_of(graph: Any) -> Iterator[Any]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (x.t for x in node.attribute if x.HasField("t"))
+        for inner in subgraphs(node):
+            yield from tensors_of(inner)

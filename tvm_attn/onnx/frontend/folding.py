@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -50,25 +51,29 @@ _COMPARISONS: dict[str, Callable[[Size, Size], Any]] = {
 
 def fold(node: Node, opsets: Mapping[str, int]) -> list[np.ndarray] | None:
     """The outputs, or None if they need a run."""
-    inputs, kind = node.inputs, node.proto.op_type
+    inputs: list[Any] = node.inputs
+    kind = node.proto.op_type
     if not all(x is None or isinstance(x, np.ndarray) for x in inputs):
         return None
     symbolic = [n for n, x in enumerate(inputs) if x is not None and x.dtype == object]
     if not symbolic:
         if kind in ("Expand", "ConstantOfShape") and np.prod(inputs[-1]) > _MOST_GROWTH:
             return None
-        return _evaluate(node.proto, opsets, inputs)
-    arrays: list[Any] = inputs
+        if kind.endswith("antizeLinear"):  # the evaluator lacks the older, narrower versions
+            opsets = {"": max(opsets[""], 19)}
+        with suppress(NotImplementedError, RuntimeError):
+            return _evaluate(node.proto, opsets, inputs)
+        return None
     if kind == "Concat" or (kind in _MOVES and symbolic == [0]):
         return _moved(node, opsets, len(inputs) if kind == "Concat" else 1)
     if kind == "Cast" and node.attributes["to"] == onnx.TensorProto.INT64:
-        return arrays
-    if kind == "ReduceProd" and arrays[0].ndim == 1:
+        return inputs
+    if kind == "ReduceProd" and inputs[0].ndim == 1:
         shape = (1,) * node.attributes.get("keepdims", 1)
-        return [sizes_array([sizes.product(arrays[0].tolist())], shape)]
+        return [sizes_array([sizes.product(inputs[0].tolist())], shape)]
     if kind not in (*_ARITHMETIC, *_COMPARISONS) or len(inputs) > 2 + (kind == "Where"):
         return None
-    spread = np.broadcast_arrays(*arrays)
+    spread = np.broadcast_arrays(*inputs)
     rows = [*zip(*(x.reshape(-1).tolist() for x in spread), strict=True)]
     if kind in _ARITHMETIC:
         values = [_ARITHMETIC[kind](*row) for row in rows]

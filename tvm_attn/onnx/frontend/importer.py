@@ -12,7 +12,7 @@ import onnx
 import tvm
 from tvm import relax
 
-from tvm_attn.onnx.frontend import arithmetic, attention, borrowed, files, microsoft, movement  # noqa: F401
+from tvm_attn.onnx.frontend import files
 from tvm_attn.onnx.frontend.builder import Builder, Operand
 from tvm_attn.onnx.frontend.folding import fold
 from tvm_attn.onnx.frontend.node import CONVERTERS, Node
@@ -27,7 +27,7 @@ Scope = MutableMapping[str, Operand]
 class Importer:
     def __init__(self, source: files.Source) -> None:
         self.source, self.builder, self.opsets = source, Builder(), source.opsets
-        self.values: Scope = {}
+        self.values: dict[str, Operand] = {}
         self.nodes: dict[Value, Any] = {}  # the top-level node that each variable comes from
         self.symbols: dict[str, sizes.Size] = {}
         self.read_from: dict[sizes.Size, tuple[str, int]] = {}  # the tensor and axis of a symbol
@@ -122,9 +122,7 @@ class Importer:
             if not onnx.defs.has(kind, self.opsets[""]):
                 raise ValueError(f"opset {self.opsets['']} has no such operator")
             if not any(files.subgraphs(proto)) and kind != "Constant" and not proto.domain:
-                onnx.checker.C.check_node(
-                    proto.SerializeToString(), self._context, onnx.checker.C.LexicalScopeContext()
-                )
+                onnx.checker.check_node(proto, self._context)
 
         def inline(graph: Any, arguments: list[Operand]) -> list[Operand]:
             inner = ChainMap(

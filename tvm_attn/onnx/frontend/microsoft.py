@@ -10,10 +10,9 @@ from tvm import relax
 
 from tvm_attn.kernels.model.steps import arithmetic_of
 from tvm_attn.onnx.frontend import attention
-from tvm_attn.onnx.frontend.arithmetic import MICROSOFT
 from tvm_attn.onnx.frontend.attention import attend, merge_heads, rotated, split_heads
 from tvm_attn.onnx.frontend.builder import Builder
-from tvm_attn.onnx.frontend.node import Node, converts
+from tvm_attn.onnx.frontend.node import MICROSOFT, Node, converts
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.relax import sizes
 from tvm_attn.relax.graph import Value, constant, dtype_of, shape_of

@@ -233,11 +233,5 @@ def _pad(node: Node, b: Builder) -> Value:
         dims = shape_of(x)
         axis = axis_in(axis, len(dims))
         x = b.cut(x, axis, max(-ends[0], 0), sizes.simplify(dims[axis] + min(ends[1], 0)))
-        before, after = (
-            [b.broadcast(b.reshape(fill, ()), [*dims[:axis], n, *dims[axis + 1 :]])]
-            if n > 0
-            else []
-            for n in ends
-        )
-        x = b.concat([*before, x, *after], axis)
+        x = b.pad(x, axis, ends, b.reshape(fill, ()))
     return x

@@ -14,6 +14,7 @@ from tvm_attn.relax.sizes import Size
 
 Converter = Callable[["Node", Builder], Any]  # gives an operand, or a list with one for each output
 CONVERTERS: dict[str, Converter] = {}  # by type, after the domain and a dot if it has one
+MICROSOFT = "com.microsoft."
 _REQUIRED: Any = object()
 
 

@@ -19,11 +19,26 @@ from tvm_attn.runtime.tensors import numpy_dtype
 
 DOMAIN = "tvm_attn"
 _DIRECT = {
-    **{"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max"},
-    **{"less": "Less", "equal": "Equal", "logical_and": "And", "logical_not": "Not"},
-    **{"where": "Where", "tanh": "Tanh", "matmul": "MatMul", "dequantize": "DequantizeLinear"},
-    **{"greater": "Greater", "greater_equal": "GreaterOrEqual", "less_equal": "LessOrEqual"},
-    **{"logical_or": "Or", "negative": "Neg", "abs": "Abs", "minimum": "Min"},
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "maximum": "Max",
+    "less": "Less",
+    "equal": "Equal",
+    "logical_and": "And",
+    "logical_not": "Not",
+    "where": "Where",
+    "tanh": "Tanh",
+    "matmul": "MatMul",
+    "dequantize": "DequantizeLinear",
+    "greater": "Greater",
+    "greater_equal": "GreaterOrEqual",
+    "less_equal": "LessOrEqual",
+    "logical_or": "Or",
+    "negative": "Neg",
+    "abs": "Abs",
+    "minimum": "Min",
 }
 _SIZE_NODES = {tirx.Add: "Add", tirx.Sub: "Sub", tirx.Mul: "Mul", tirx.FloorDiv: "Div"}
 _SINCE = {"Slice": 10, "Equal": 11, "Max": 8, "GatherND": 12}  # in the form that is written here
@@ -53,6 +68,9 @@ class Exporter:
     def give(self, value: Value, name: str) -> None:
         self._collect_nearby(value, set())
         self.nodes.append(helper.make_node("Identity", [self._tensor(value)], [name]))
+
+    def give_sizes(self, dims: Sequence[sizes.Size], name: str) -> None:
+        self.nodes.append(helper.make_node("Identity", [self._sizes(dims)], [name]))
 
     def _collect_nearby(self, value: Value, seen: set[Value]) -> None:
         """A size is best read from a tensor that the attention takes anyway."""
@@ -85,8 +103,10 @@ class Exporter:
         return self._written[value]
 
     def _call(self, var: Value) -> str:
-        call = self.values.get(var)
-        name, args, attrs = op_name(call), getattr(call, "args", ()), getattr(call, "attrs", None)
+        call: Any = self.values.get(var)
+        if not (name := op_name(call)):
+            raise Unfusable("one of its operands cannot be written as ONNX")
+        args, attrs = call.args, call.attrs
         if name in _DIRECT:
             return self._node(_DIRECT[name], *map(self._tensor, args))
         if name == "call_dps_packed":
@@ -100,8 +120,8 @@ class Exporter:
                 self._node("Reshape", self._size(x), self._constant([], "int64")) for x in args
             )
             return self._node("Range", *scalars)
-        if not name or not isinstance(args[0].ty, relax.TensorType):
-            raise Unfusable(f"{name or 'one of its operands'} cannot be written as ONNX")
+        if not isinstance(args[0].ty, relax.TensorType):
+            raise Unfusable(f"{name} cannot be written as ONNX")
         x, rank = self._tensor(args[0]), len(shape_of(args[0]))
         match name:
             case "astype":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import onnx
@@ -14,59 +15,87 @@ from tvm_attn.onnx.frontend import files
 from tvm_attn.onnx.ort.export import DOMAIN, Exporter
 from tvm_attn.onnx.ort.survey import Survey
 from tvm_attn.relax.fusion import Fusion, Report
-from tvm_attn.relax.graph import Unfusable, Value
+from tvm_attn.relax.graph import Unfusable, Value, live, operands
 from tvm_attn.relax.site import Site
 
 
 def rewrite(source: files.Source, register: Callable[[Site], int]) -> tuple[Any, Report]:
     """A changed copy. `register` gives the number by which the operator knows a site."""
-    survey, graph = Survey(source), source.model.graph
+    survey = Survey(source)
     function = survey.build()["main"]
-    values = {x.var: x.value for block in function.body.blocks for x in block.bindings}
-    names: dict[Value, str] = {}
-    for name, value in survey.values.items():
-        if isinstance(value, relax.Var):
-            names.setdefault(value, name)
-    taken = {x for node in graph.node for x in (*files.names_read(node), *node.output)}
-    fresh = (x for x in map(f"{DOMAIN}_{{}}".format, itertools.count()) if x not in taken)
-    replaced: set[str] = set()
-    exporters: list[Exporter] = []
+    changes = _Changes(survey, _definitions(function), register)
+    fusion = Fusion(survey.label, changes.replace_attention)
+    changes.replace_shapes(_definitions(fusion.rewrite(function)))
+    fusion.report.left += survey.left
+    return changes.applied_to(source.model), fusion.report
 
-    def accept(anchor: Value, site: Site, bindings: list[Any]) -> None:
-        # The node of the result is written anew, and so are an operator's further outputs.
+
+def _definitions(function: Value) -> dict[Value, Any]:
+    bindings = [x for block in function.body.blocks for x in block.bindings]
+    return {x.var: x.value for x in live(bindings, operands(function.body.body))}
+
+
+class _Changes:
+    def __init__(
+        self, survey: Survey, values: dict[Value, Any], register: Callable[[Site], int]
+    ) -> None:
+        self.survey, self.values, self.register = survey, values, register
+        self.nodes = survey.source.model.graph.node
+        named = reversed(survey.values.items())  # a variable's first name is its node's
+        self.names = {value: name for name, value in named if isinstance(value, relax.Var)}
+        taken = {x for node in self.nodes for x in (*files.names_read(node), *node.output)}
+        self.fresh = (x for n in itertools.count() if (x := f"{DOMAIN}_{n}") not in taken)
+        self.replaced: set[str] = set()
+        self.exporters: list[Exporter] = []
+
+    def replace_attention(self, anchor: Value, site: Site, bindings: list[Any]) -> None:
+        """The node of the result is written anew, and so are an operator's further outputs."""
+        survey = self.survey
         owner, operator = survey.nodes[bindings[-1].var], survey.nodes[anchor]
-        if any(files.subgraphs(owner)) and owner.op_type != "FlexAttention":
+        if "If" in (owner.op_type, operator.op_type):
             raise Unfusable("the attention is inside a subgraph")
         outputs = [*filter(None, dict.fromkeys([*owner.output, *operator.output[1:]]))]
         gone = {*outputs, *operator.output}
-        kept = {value: name for value, name in names.items() if name not in gone}
-        defined = ChainMap({x.var: x.value for x in bindings}, values)
-        exporter = Exporter(survey, defined, kept, fresh)
+        kept = {value: name for value, name in self.names.items() if name not in gone}
+        defined = ChainMap({x.var: x.value for x in bindings}, self.values)
+        exporter = Exporter(survey, defined, kept, self.fresh)
         for name in outputs:
             exporter.give(survey.builder.tensor(survey.values[name]), name)
         for node in exporter.calls:
-            node.attribute.append(onnx.helper.make_attribute("site", register(site)))
+            node.attribute.append(onnx.helper.make_attribute("site", self.register(site)))
             node.name = f"{operator.name or operator.output[0]} on tvm-attn"
-        replaced.update(outputs)
-        exporters.append(exporter)
+        self.replaced.update(outputs)
+        self.exporters.append(exporter)
 
-    fusion = Fusion(survey.label, accept)
-    fusion.rewrite(function)
-    fusion.report.left += survey.left
-    if not exporters:
-        return source.model, fusion.report
-    nodes = [x for x in graph.node if replaced.isdisjoint(x.output)]
-    nodes = files.needed_nodes(nodes + [x for one in exporters for x in one.nodes], graph.output)
-    read = {x for node in nodes for x in files.names_read(node)}
-    read.update(x.name for x in (*graph.input, *graph.output))
-    model = onnx.ModelProto()
-    model.CopyFrom(source.model)
-    model.graph.ClearField("node")
-    model.graph.node.extend(nodes)
-    model.graph.initializer.extend(x for one in exporters for x in one.weights)
-    for n in reversed(range(len(model.graph.initializer))):
-        if model.graph.initializer[n].name not in read:
-            del model.graph.initializer[n]
-    model.graph.value_info.extend(x for one in exporters for x in one.infos)
-    model.opset_import.append(onnx.helper.make_opsetid(DOMAIN, 1))
-    return model, fusion.report
+    def replace_shapes(self, remaining: dict[Value, Any]) -> None:
+        """Or asking for the scores' shape would keep all the old nodes running."""
+        fused_away = self.values.keys() - remaining.keys()
+        kept = {value: name for value, name in self.names.items() if value not in fused_away}
+        for node in (x for x in self.nodes if x.op_type == "Shape"):
+            value, dims = map(self.survey.values.get, (node.input[0], node.output[0]))
+            if isinstance(value, relax.Var) and value in fused_away and dims is not None:
+                with suppress(Unfusable):
+                    exporter = Exporter(self.survey, self.values, kept, self.fresh)
+                    exporter.give_sizes(dims.tolist(), node.output[0])
+                    self.replaced.update(node.output)
+                    self.exporters.append(exporter)
+
+    def applied_to(self, original: Any) -> Any:
+        if not self.exporters:
+            return original
+        model = onnx.ModelProto()
+        model.CopyFrom(original)
+        graph, nodes = model.graph, [x for x in self.nodes if self.replaced.isdisjoint(x.output)]
+        for exporter in self.exporters:
+            nodes += exporter.nodes
+            graph.initializer.extend(exporter.weights)
+            graph.value_info.extend(exporter.infos)
+        graph.ClearField("node")
+        graph.node.extend(files.needed_nodes(nodes, graph.output))
+        read = {x for node in graph.node for x in files.names_read(node)}
+        read.update(x.name for x in (*graph.input, *graph.output))
+        for n in reversed(range(len(graph.initializer))):
+            if graph.initializer[n].name not in read:
+                del graph.initializer[n]
+        model.opset_import.append(onnx.helper.make_opsetid(DOMAIN, 1))
+        return model

@@ -37,8 +37,12 @@ def make_session(model: Any, options: Any) -> Any:
         if report.fused and options not in _registered:
             options.register_custom_ops_library(_library()._name)
             _registered.add(options)
-    if source.path and any(x.external_data for x in rewritten.graph.initializer):
-        options.add_session_config_entry(_WEIGHTS_FOLDER, str(source.path.parent))
+    external = (x for x in files.tensors_of(rewritten.graph) if x.external_data)
+    folders = {source.follow_links(x) for x in external} if source.path else set()
+    if len(folders) > 1:
+        raise ValueError(f"{source.path}: its weights are links into several folders")
+    if folders:
+        options.add_session_config_entry(_WEIGHTS_FOLDER, str(*folders))
     content = rewritten.SerializeToString()
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     session.report = report
