@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tvm_attn.onnx
@@ -79,11 +79,13 @@ STEPS = {
     "merge": lambda g, x: g.Reshape(x, [0, 1, -1]),
     "pick": lambda g, x: g.Gather(x, [0, -1, 0], axis=1),
     "gram": lambda g, x: g.Tanh(g.MatMul(x, g.Transpose(x, perm=[0, 2, 1]))),
+    "overwrite": lambda g, x: g.ScatterND(x, [[-1]], g.Neg(g.Slice(x, [0], [1], [0]))),
     "running sum": lambda g, x: g.CumSum(x, np.array(1)),
 }
 
 
-@settings(max_examples=12)
+@settings(max_examples=16)
+@example(["tail", "overwrite", "running sum"])
 @given(st.lists(st.sampled_from(sorted(STEPS)), min_size=3, max_size=6))
 def test_any_chain_of_steps_fuses_to_the_same_values(tmp_path_factory, names):
     g = Graph()

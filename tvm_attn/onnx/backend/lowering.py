@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from tvm_attn.kernels.model.operations import OPERATIONS
 from tvm_attn.kernels.model.steps import REDUCTIONS, arithmetic_of
 from tvm_attn.onnx.backend.plan import Word
 from tvm_attn.onnx.backend.tensors import Axis, Dims, Tensor, Tensors
-from tvm_attn.relax import views
-from tvm_attn.relax.graph import Unfusable, Value, dtype_of, op_name, shape_of
+from tvm_attn.relax import sizes, views
+from tvm_attn.relax.graph import Unfusable, Value, as_shape, dtype_of, op_name, shape_of
 from tvm_attn.relax.site import Site
 
 _RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
@@ -108,18 +109,37 @@ class Lowering:
 
     def _legalized(self, call: Value) -> Any:
         legalize = _cumsum if op_name(call) == "cumsum" else call.op.get_attr("FLegalize")
-        builder = relax.BlockBuilder()
-        with builder.function("legalized", []):
-            legal = legalize(builder, call) if legalize else call
-            builder.emit_func_output(legal)
-        if legal.same_as(call):
+        if not legalize:
+            raise ValueError(f"there is no CPU code for Relax's {op_name(call)}")
+        builder, symbols = relax.BlockBuilder(), dict[Word, Any]()
+        args = [self._with_plain_sizes(x, symbols) for x in call.args]
+        with builder.function("legalized", []), ExitStack() as end:
+            results: list[Value] = []
+            end.callback(lambda: builder.emit_func_output(results))
+            plain = builder.normalize(relax.Call(call.op, args, call.attrs, call.ty_args))
+            results.append(legalize(builder, plain))
+        if results[0].same_as(plain):
             raise ValueError(f"there is no CPU code for Relax's {op_name(call)} in this form")
         outer, self.module = self.module, builder.get()
         body = self.module["legalized"].body
         for binding in (x for block in body.blocks for x in block.bindings):
             self.bind(binding)
         self.module = outer
-        return self.of(body.body)
+        return self.of(body.body)[0]
+
+    def _with_plain_sizes(self, value: Value, symbols: dict[Word, Any]) -> Value:
+        """TVM's definitions compare sizes by identity, which two formulas never share."""
+        if not isinstance(value, relax.Var) or not isinstance(value.ty, relax.TensorType):
+            return value
+        tensor = self.of(value)
+        dims = [
+            x if isinstance(x, int) else symbols.setdefault(x, sizes.symbol(f"n{len(symbols)}"))
+            for x in tensor.shape
+        ]
+        self.plan.symbols |= {symbol: word for word, symbol in symbols.items()}
+        plain = relax.Var("operand", relax.TensorType(as_shape(dims), tensor.dtype))
+        self.values[plain] = tensor
+        return plain
 
     # The rules. Each takes the result's shape and dtype, the attributes and the arguments.
 

@@ -57,7 +57,7 @@ class Program:
             self.plan.label = label(binding.var) or self.plan.label
             try:
                 lowering.bind(binding)
-            except ValueError as error:
+            except (ValueError, AssertionError, RuntimeError) as error:  # the last two are TVM's
                 raise ValueError(f"{self.plan.label}: {error}") from None
         results = [*map(self._own_memory, lowering.of(function.body.body))]
         self._compute(results)

@@ -107,6 +107,12 @@ def _cast(node: Node, b: Builder) -> Value:
     return b.astype(node.tensor(0), dtype)
 
 
+@converts("PRelu")
+def _prelu(node: Node, b: Builder) -> Value:
+    x, slope = node.tensors()
+    return b.apply("where", b.apply("less", x, 0), b.apply("multiply", x, slope), x)
+
+
 @converts("Relu")
 def _relu(node: Node, b: Builder) -> Value:
     return b.emit(relax.op.nn.relu(node.tensor(0)))
@@ -141,10 +147,21 @@ def _softmax(node: Node, b: Builder) -> Value:
     x = b.reshape(x, [*dims[:axis], sizes.product(dims[axis:])]) if is_old else x
     if node.proto.op_type == "Softmax":
         return b.reshape(b.emit(relax.op.nn.softmax(x, axis)), dims)
-    dtype, x = dtype_of(x), b.astype(x, "float64")  # whose sum keeps the smallest weights
+    return b.reshape(b.astype(_log_softmax(b, x, axis), dtype_of(x)), dims)
+
+
+def _log_softmax(b: Builder, x: Value, axis: int) -> Value:
+    """The largest weight stays out of the sum, which would lose the small ones beside it."""
+    x = b.astype(x, arithmetic_of(dtype_of(x)))
     x = b.apply("subtract", x, b.emit(relax.op.max(x, axis, keepdims=True)))
-    total = b.emit(relax.op.sum(b.apply("exp", x), axis, keepdims=True))
-    return b.reshape(b.astype(b.apply("subtract", x, b.apply("log", total)), dtype), dims)
+    is_peak = b.apply("equal", x, 0)
+    terms = b.apply("where", is_peak, 0, b.apply("exp", x)), b.astype(is_peak, dtype_of(x))
+    small, peaks = (b.emit(relax.op.sum(one, axis, keepdims=True)) for one in terms)
+    rest = b.apply("add", small, b.apply("subtract", peaks, 1))
+    total = b.apply("add", rest, 1)
+    rounded = b.apply("subtract", total, 1)
+    logarithm = b.apply("multiply", b.apply("log", total), b.apply("divide", rest, rounded))
+    return b.apply("subtract", x, b.apply("where", b.apply("equal", rounded, 0), rest, logarithm))
 
 
 @converts(*_REDUCTIONS)

@@ -14,16 +14,15 @@ from tvm_attn.relax.graph import Value
 
 # None of them takes an index from the data, which TVM's kernels would not check.
 _BORROWED = """
-    Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Sign Elu Selu LeakyRelu PRelu ThresholdedRelu
+    Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Sign Elu Selu LeakyRelu ThresholdedRelu
     HardSigmoid HardSwish Mish Softplus Softsign BitwiseAnd BitwiseOr BitwiseXor BitwiseNot ArgMax
-    ArgMin CumSum AveragePool MaxPool GlobalAveragePool GlobalMaxPool BatchNormalization
+    ArgMin CumSum AveragePool MaxPool GlobalAveragePool GlobalMaxPool
     MatMulInteger
 """
 
 
 @converts(*_BORROWED.split())
 def _borrowed(node: Node, b: Builder) -> Value:
-    node.choice("training_mode", 0)
     if "Pool" in node.proto.op_type:  # where TVM's windows differ from ONNX's
         node.choice("ceil_mode", 0)
         node.choice("dilations", [1] * len(node.attribute("kernel_shape", [])))

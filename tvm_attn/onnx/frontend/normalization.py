@@ -71,3 +71,16 @@ def _embed_layer_norm(node: Node, b: Builder) -> list[Value]:
     result = normalized(b, x, [-1], node.attribute("epsilon", 1e-12), True, weights)[0]
     mask = node.tensor(7) if node.has(7) else b.full([batch, 1], 0, "int32")
     return [result, b.emit(relax.op.sum(b.astype(b.apply("equal", mask, 1), "int32"), [1])), x]
+
+
+@converts("BatchNormalization")
+def _batch_norm(node: Node, b: Builder) -> Value:
+    node.choice("training_mode", 0)
+    node.ignore("momentum")
+    x, *vectors = node.tensors()
+    real, after = arithmetic_of(dtype_of(x)), range(1, len(shape_of(x)) - 1)
+    gain, bias, mean, variance = (b.unsqueeze(b.astype(one, real), *after) for one in vectors)
+    inverse = b.apply("rsqrt", b.apply("add", variance, node.attribute("epsilon", 1e-5)))
+    centered = b.apply("subtract", b.astype(x, real), mean)
+    scaled = b.apply("multiply", centered, b.apply("multiply", gain, inverse))
+    return b.astype(b.apply("add", scaled, bias), dtype_of(x))
