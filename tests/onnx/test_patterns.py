@@ -85,6 +85,15 @@ def shape_of_scores():
     return g, g.Mul(out, g.Cast(g.Shape(shares, start=3), to=onnx.TensorProto.FLOAT))
 
 
+def narrow_keys():
+    """Values too large for the dtype of q and k."""
+    g, half = Graph(), onnx.TensorProto.FLOAT16
+    q, k, v = (heads(g, x, n) for x, n in zip("qkv", "LSS", strict=True))
+    q, k = (g.Cast(g.Round(x), to=half) for x in (q, k))  # whose products are exact
+    logits = g.Cast(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), to=onnx.TensorProto.FLOAT)
+    return g, g.MatMul(g.Softmax(logits), g.Mul(v, 1e6))
+
+
 def old_opset():
     g = Graph(11)
     q, k, v = (heads(g, x, n) for x, n in zip("qkv", "LSS", strict=True))
@@ -107,6 +116,7 @@ FUSED = {
     "merged heads": merged_heads,
     "single head": single_head,
     "einsum": einsum,
+    "narrow keys": narrow_keys,
     "shape of scores": shape_of_scores,
     "opset 11": old_opset,
 }

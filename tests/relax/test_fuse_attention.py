@@ -42,8 +42,8 @@ def fused(module, count=1):
     return module
 
 
-def runner(module):
-    machine = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
+def runner(module, **options):
+    machine = relax.VirtualMachine(tvm.compile(module, "llvm", **options), tvm.cpu())
 
     def run(*arrays):
         result = machine["main"](*map(tvm.runtime.tensor, arrays))
@@ -138,6 +138,20 @@ def test_repeats_and_transposes_become_strides_and_the_export_stands_alone(tmp_p
     """
     run_python(code)
     check(np.load(tmp_path / "out.npy"), inputs, scale=0.25)
+
+
+def test_inside_a_branch_and_a_pipeline_that_fuses_the_rest():
+    parameters = [relax.Var(f"x{n}", relax.TensorType(x, "float32")) for n, x in enumerate(KINDS)]
+    flag, builder = relax.Var("flag", relax.TensorType((), "bool")), relax.BlockBuilder()
+    with builder.function("main", [flag, *parameters]):
+        chosen = builder.emit(relax.If(flag, pattern(*parameters), parameters[0]))
+        with builder.dataflow():
+            out = builder.emit_output(-relax.op.negative(chosen))
+        builder.emit_func_output(out)
+    pipeline = relax.get_default_pipeline(tvm.target.Target("llvm"))
+    run, inputs = runner(fused(builder.get()), relax_pipeline=pipeline), operands(2, 9, 30)
+    check(run(np.array(True), *inputs), inputs, scale=0.25)
+    np.testing.assert_array_equal(run(np.array(False), *inputs), inputs[0])
 
 
 def test_what_has_no_kernel_is_left_alone():

@@ -105,58 +105,56 @@ class Fusion:
 
 def _call(graph: Graph, found: Attention, emit: Emitter) -> tuple[Site, Value]:
     """Emits the call, and a new binding of the variable that it returns."""
-    q, k, v = chosen = _choose_operands(found)
-    dims = q.size("d"), v.size("d")
-    if not all(isinstance(x, int) and 1 <= x <= MAX_HEAD_DIM for x in dims):
-        raise Unfusable(f"the head sizes are {dims}, not constants from 1 to {MAX_HEAD_DIM}")
-    q, k, v = chosen = [x.made_strided(emit) for x in chosen]
-    results = [x for x in found.results if x.is_strided]
-    out = results[-1] if results else found.results[0]
-    target, inputs, dtype = out.value, [x.value for x in chosen], dtype_of(q.value)
-    quants: tuple[Quant, ...] = ()
-    if found.p_quant:
-        out_quant, is_direct = _result_quant(graph, found, out)
-        inputs, dtype = [_unsigned(x) for x in inputs], "uint8"
-        quants = (*(_as_unsigned(x.quant, x.value) for x in chosen), found.p_quant, out_quant)
-    elif dtype not in FLOAT_DTYPES:
-        raise Unfusable(f"there is no kernel for {dtype}")
-    else:
-        inputs = [x if dtype_of(x) == dtype else relax.op.astype(x, dtype) for x in inputs]
+    chosen = [x.made_strided(emit) for x in _choose_operands(found)]
+    out = next((x for x in reversed(found.results) if x.is_strided), found.results[0])
+    written = out if out.is_strided else replace(out, roles=tuple("".join(out.roles)))
     extras = {name: emit(x) for name, x in found.extras.items()}
-    if "mask" in extras and dtype_of(extras["mask"]) not in ("bool", *FLOAT_DTYPES):
-        raise Unfusable(f"the mask is {dtype_of(extras['mask'])}")
-    written = out if results else replace(out, roles=tuple("".join(out.roles)))
-    shape = [written.sizes[x] if x else 1 for x in written.roles]
-    options = replace(found.options, scale=found.options.scale * q.scale * k.scale)
-    if not abs(options.scale) <= float(np.finfo(real_of(dtype)).max):
-        raise Unfusable(f"the scale is {options.scale}")
-    axes = tuple(x.axes for x in (*chosen, written))
-    site = Site(
-        dtype,
-        dims,
-        axes,
-        len(shape),
-        options,
-        tuple((n, dtype_of(x)) for n, x in extras.items()),
-        quants,
-    )
-    kind = relax.TensorType(
-        target.ty.shape if results else as_shape(shape), dtype, target.ty.vdevice
-    )
+    out_quant, rounded = _result_quant(graph, out.value) if found.p_quant else (None, None)
+    site = _site(found, chosen, written, extras, out_quant)
+
+    inputs, target = [_converted(x.value, site.dtype) for x in chosen], out.value
+    shape = target.ty.shape if out.is_strided else as_shape(map(out.size, written.roles))
+    kind = relax.TensorType(shape, site.dtype, target.ty.vdevice)
     value = emit(relax.call_dps_packed(site.name, [*inputs, *extras.values()], kind))
-    if not results:
+    if not out.is_strided:
         value = emit(reshape(value, shape_of(target)))
-    if quants and is_direct:
-        target = graph.only_user(target)
-    elif quants:  # quantizing this again gives the same steps
+    if rounded is not None:
+        target = rounded
+    elif out_quant:  # quantizing this again gives the same steps
         pair = constant(out_quant[0], "float32"), constant(out_quant[1], "uint8")
         value = emit(relax.op.dequantize(value, *pair))
-    if dtype_of(value) != dtype_of(target):
-        value = emit(relax.op.astype(value, dtype_of(target)))
+    value = emit(_converted(value, dtype_of(target)))
     if found.gain != 1:
         emit(relax.op.multiply(value, constant(found.gain, dtype_of(target))))
     emit.bindings[-1] = relax.VarBinding(target, emit.bindings[-1].value)
     return site, target
+
+
+def _site(
+    found: Attention, chosen: list[View], out: View, extras: dict[str, Value], quant: Quant | None
+) -> Site:
+    q, k, v = chosen
+    dims, dtypes = (q.size("d"), v.size("d")), {dtype_of(x.value) for x in chosen}
+    if not all(isinstance(x, int) and 1 <= x <= MAX_HEAD_DIM for x in dims):
+        raise Unfusable(f"the head sizes are {dims}, not constants from 1 to {MAX_HEAD_DIM}")
+    quants: tuple[Quant, ...] = ()
+    if found.p_quant and quant:
+        dtype = "uint8"
+        quants = (*(_as_unsigned(x.quant, x.value) for x in chosen), found.p_quant, quant)
+    elif dtypes <= set(FLOAT_DTYPES):
+        dtype = dtypes.pop() if len(dtypes) == 1 else max(map(real_of, dtypes))
+    else:
+        raise Unfusable(f"there is no kernel for {' and '.join(sorted(dtypes))}")
+    kinds = {name: dtype_of(x) for name, x in extras.items()}
+    if kinds.get("mask", "bool") not in ("bool", *FLOAT_DTYPES):
+        raise Unfusable(f"the mask is {kinds['mask']}")
+    if not {kinds.get(x, "int64") for x in ("q_offsets", "k_offsets")} <= {"int32", "int64"}:
+        raise Unfusable("the offsets are neither int32 nor int64")
+    options = replace(found.options, scale=found.options.scale * q.scale * k.scale)
+    if not abs(options.scale) <= float(np.finfo(real_of(dtype)).max):
+        raise Unfusable(f"the scale is {options.scale}")
+    axes = tuple(x.axes for x in (*chosen, out))
+    return Site(dtype, dims, axes, len(out.roles), options, tuple(kinds.items()), quants)
 
 
 def _choose_operands(found: Attention) -> list[View]:
@@ -173,15 +171,15 @@ def _choose_operands(found: Attention) -> list[View]:
     raise Unfusable("K and V may differ in their numbers of heads")
 
 
-def _result_quant(graph: Graph, found: Attention, out: View) -> tuple[Quant, bool]:
-    """As for uint8, and whether the kernel's result can stand for that of the `quantize`."""
-    value = out.value
+def _result_quant(graph: Graph, out: Value) -> tuple[Quant, Value | None]:
+    """As for uint8, and the result of the `quantize` if the kernel's can stand for it."""
+    value = out
     while (user := graph.only_user(value)) is not None:
         name, call = graph.producer(user)
         is_8_bit = name == "quantize" and dtype_of(user) in ("uint8", "int8")
         if is_8_bit and (quant := views.quant_of(graph, call.args)):
-            is_direct = value.same_as(out.value) and dtype_of(user) == "uint8"
-            return _as_unsigned(quant, user), is_direct
+            is_direct = value.same_as(out) and dtype_of(user) == "uint8"
+            return _as_unsigned(quant, user), user if is_direct else None
         if name not in ("copy", "reshape", "permute_dims"):
             break
         value = user
@@ -193,11 +191,12 @@ def _as_unsigned(quant: Quant | None, value: Value) -> Quant:
     return quant[0], quant[1] + 128 * (dtype_of(value) == "int8")
 
 
-def _unsigned(value: Value) -> Value:
-    if dtype_of(value) == "uint8":
+def _converted(value: Value, dtype: str) -> Value:
+    if dtype_of(value) == "int8":  # to uint8, whose zero point is 128 higher
+        value = relax.op.add(relax.op.astype(value, "int32"), constant(128, "int32"))
+    elif dtype_of(value) == dtype:
         return value
-    shifted = relax.op.add(relax.op.astype(value, "int32"), constant(128, "int32"))
-    return relax.op.astype(shifted, "uint8")
+    return relax.op.astype(value, dtype)
 
 
 def _describe(site: Site) -> str:

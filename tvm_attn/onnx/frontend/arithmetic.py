@@ -14,25 +14,8 @@ from tvm_attn.onnx.frontend.node import MICROSOFT, Node, axis_in, converts
 from tvm_attn.relax import sizes
 from tvm_attn.relax.graph import Value, constant, dtype_of, shape_of
 
-_UNARY = {
-    x: x.lower()
-    for x in [
-        "Abs",
-        "Ceil",
-        "Cos",
-        "Erf",
-        "Exp",
-        "Floor",
-        "IsNaN",
-        "Log",
-        "Round",
-        "Sigmoid",
-        "Sin",
-        "Sqrt",
-        "Tanh",
-    ]
-}
-_UNARY |= {"Neg": "negative", "Not": "logical_not", "Where": "where"}
+_SAME_NAME = "Abs Ceil Cos Erf Exp Floor IsNaN Log Round Sigmoid Sin Sqrt Tanh Where"
+_DIRECT = {x: x.lower() for x in _SAME_NAME.split()} | {"Neg": "negative", "Not": "logical_not"}
 _CHAINED = {
     "Add": "add",
     "Sum": "add",
@@ -53,9 +36,9 @@ _CHAINED = {
 _REDUCTIONS = {f"Reduce{x}": x.lower() for x in ("Sum", "Mean", "Max", "Min", "Prod", "L2")}
 
 
-@converts(*_UNARY)
+@converts(*_DIRECT)
 def _direct(node: Node, b: Builder) -> Value:
-    return b.apply(_UNARY[node.proto.op_type], *node.tensors())
+    return b.apply(_DIRECT[node.proto.op_type], *node.tensors())
 
 
 @converts(*_CHAINED)

@@ -156,6 +156,7 @@ def _attention(node: Node, b: Builder) -> list[Value | None]:
     options, positions = placed(b, options, past, q, k)
     mask, lengths = node.optional(3), node.optional(6)
     if lengths is not None:
+        lengths = b.astype(lengths, "int64")
         options = replace(options, align="bottom_right")
     if mask is not None:
         mask = b.astype(mask, dtype) if "int" in dtype_of(mask) else mask
