@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
-from unittest import mock
 
 import tvm
 from tvm import tirx
@@ -21,6 +21,7 @@ from tvm_attn.schedules.cuda.placement import HEADER_BYTES
 from tvm_attn.schedules.cuda.statements import Stmt
 from tvm_attn.schedules.cuda.threads import ON_HOST
 from tvm_attn.schedules.cuda.variants import Variant
+from tvm_attn.spec import CUDA_TARGETS
 
 _MOST_BLOCKS = 2**20  # of a launch whose blocks go on to further tasks
 
@@ -31,9 +32,11 @@ class Generated(NamedTuple):
     plan: tvm.runtime.Module  # `tvm_attn_plan`, which `entry.c` calls
 
 
-def generate(
-    variants: Sequence[Variant], target: tvm.target.Target, host: tvm.target.Target
-) -> Generated:
+def cuda_target(name: str) -> tvm.target.Target:
+    return tvm.target.Target({"kind": "cuda", "arch": CUDA_TARGETS[name]})
+
+
+def generate(variants: Sequence[Variant], target: str, host: tvm.target.Target) -> Generated:
     pointer = tirx.Var("values", T.handle().ty)
     values, declaration = st.view(pointer, "int64")
     functions: list[DeviceFunction] = []
@@ -43,11 +46,22 @@ def generate(
         body = tirx.IfThenElse(condition, plan, body)
     plan = tirx.PrimFunc([pointer], st.sequence([declaration, body]))
     plan = plan.with_attr("global_symbol", "tvm_attn_plan")
-    # Where TVM finds a GPU, it would compile the source itself.
-    with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
-        device = _build({x.name: x.function for x in functions}, target)
+    with _source_only():
+        device = _build({x.name: x.function for x in functions}, cuda_target(target))
     names = [x.name for x in functions]
     return Generated(device.inspect_source("cuda"), names, _build({"tvm_attn_plan": plan}, host))
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where TVM finds a GPU, it would compile the source itself."""
+    name = "TVM_COMPILE_FORCE_FALLBACK"
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})
 
 
 def _plan(

@@ -11,13 +11,13 @@ from tvm_attn.runtime.cpu import supported_tiers
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.x86.lowering import generate, llvm_target
 from tvm_attn.schedules.x86.variants import variants
-from tvm_attn.spec import CUDA_TARGETS, KernelSpec
+from tvm_attn.spec import KernelSpec
 
 
 def build(spec: KernelSpec, path: Path, *decisions: Decisions) -> None:
     """It may leave other files beside `path`."""
     if spec.is_cuda:
-        from tvm_attn.compiler import build_cuda
+        from tvm_attn.compiler import build_cuda  # which a first call on the CPU need not wait for
 
         build_cuda.export(spec, build_cuda.build_module(spec, *decisions), path)
     else:
@@ -25,9 +25,9 @@ def build(spec: KernelSpec, path: Path, *decisions: Decisions) -> None:
 
 
 def tvm_target(spec: KernelSpec) -> tvm.target.Target:
-    if spec.is_cuda:
-        return tvm.target.Target({"kind": "cuda", "arch": CUDA_TARGETS[spec.target]})
-    return llvm_target(spec.target)
+    from tvm_attn.schedules.cuda.lowering import cuda_target
+
+    return (cuda_target if spec.is_cuda else llvm_target)(spec.target)
 
 
 def build_module(spec: KernelSpec, *decisions: Decisions) -> tvm.runtime.Module:

@@ -6,7 +6,6 @@ import json
 from pathlib import Path
 
 from tvm_attn.compiler import nvcc
-from tvm_attn.compiler.build import tvm_target
 from tvm_attn.compiler.folders import PACKAGE
 from tvm_attn.compiler.link import link
 from tvm_attn.parameters import CUDA_PARAMETERS, PARAMETERS
@@ -18,7 +17,7 @@ from tvm_attn.spec import KernelSpec
 
 
 def build_module(spec: KernelSpec, *decisions: Decisions) -> Generated:
-    return generate(variants(spec, *decisions), tvm_target(spec), llvm_target("generic"))
+    return generate(variants(spec, *decisions), spec.target, llvm_target("generic"))
 
 
 def export(spec: KernelSpec, generated: Generated, path: Path) -> str:
