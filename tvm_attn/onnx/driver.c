@@ -48,7 +48,8 @@ static const char *call(const Kernel *kernel, const Runner *runner, const int64_
   int32_t types[all];
   int64_t memory[sizeof(Call) / sizeof(int64_t) + own];
   memcpy(types, PARAMETER_TYPES, COMMON_PARAMETERS * sizeof *types);
-  for (int n = 0; n < own; n++) types[COMMON_PARAMETERS + n] = n < x[2] ? POINTER_TYPE : INTEGER_TYPE;
+  for (int n = 0; n < own; n++)
+    types[COMMON_PARAMETERS + n] = n < x[2] ? POINTER_TYPE : INTEGER_TYPE;
   Call *call = (Call *)memory;
   *call = (Call){kernel->entry, types, all, kernel->scratch_bytes, NULL,
                  x[1] > SERIAL_WORK ? runner->threads : 1};
@@ -131,7 +132,8 @@ const char *tvm_attn_model_run(const int64_t *plan, int64_t *position, int64_t s
     const int count = words[2];
     int64_t x[count];
     for (int n = 0; n < count; n++) x[n] = registers[words[HEAD_WORDS + n]];
-    const char *failure = execute(words[0], x, count, &registers[words[1]], kernels, slots, &runner);
+    int64_t *result = &registers[words[1]];
+    const char *failure = execute(words[0], x, count, result, kernels, slots, &runner);
     if (failure) return failure;
     *position += HEAD_WORDS + count;
   }

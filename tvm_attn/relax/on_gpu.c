@@ -1,7 +1,8 @@
 // The part of `vm.c` that runs a CUDA kernel: on TVM's current stream, with memory from its order.
 
 enum { DEVICE, MEMORY_BYTES, STREAM, MEMORY, STATUS, REPORT, CUDA_COMMON };  // `CUDA_PARAMETERS`
-enum { DRIVER_OUT_OF_MEMORY = 2, MOST_DEVICES = 64, REPORT_BYTES = 256 };
+enum { DRIVER_OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, RELEASE_THRESHOLD = 4 };  // the driver's
+enum { MOST_DEVICES = 64, REPORT_BYTES = 256, KEPT_DEVICE_BYTES = 256 << 20 };
 
 void *TVMFFIEnvGetStream(int32_t device_type, int32_t device);
 
@@ -11,7 +12,7 @@ static void *driver;
 
 static const char *check_machine(void) {
   driver = dlopen("libcuda.so.1", RTLD_NOW);
-  const int is_usable = driver && dlsym(driver, "cuMemAllocAsync") && !CUDA(cuInit, unsigned)(0);
+  const int is_usable = driver && dlsym(driver, "cuMemPoolCreate") && !CUDA(cuInit, unsigned)(0);
   return is_usable ? NULL : "the kernel is for CUDA, and there is no driver or no GPU";
 }
 
@@ -29,7 +30,7 @@ static int64_t enter(const Call *call, const int64_t *common) {
 
 // Only offsets and an 8-bit kernel's mask can be refused. Such a call waits to learn of that,
 // unless a graph is being captured.
-static int launch_in_context(const Call *call, int device, int64_t *status) {
+static int launch_in_context(const Call *call, int device, void *pool, int64_t *status) {
   void *stream = TVMFFIEnvGetStream(kDLCUDA, device);
   int64_t common[CUDA_COMMON] = {[DEVICE] = device, [STREAM] = (intptr_t)stream}, memory;
   const int64_t needed = enter(call, common);
@@ -37,10 +38,12 @@ static int launch_in_context(const Call *call, int device, int64_t *status) {
   int is_capturing = 0;
   if (MAY_REFUSE) TRY(CUDA(cuStreamIsCapturing, void *, int *)(stream, &is_capturing));
   const int waits = MAY_REFUSE && !is_capturing;
-  TRY(CUDA(cuMemAllocAsync, int64_t *, size_t, void *)(&memory, REPORT_BYTES + needed, stream));
+  TRY(CUDA(cuMemAllocFromPoolAsync, int64_t *, size_t, void *, void *)(
+      &memory, REPORT_BYTES + needed, pool, stream));
   common[MEMORY] = memory + REPORT_BYTES, common[MEMORY_BYTES] = needed;
   common[REPORT] = waits ? memory : 0;
-  int error = waits ? CUDA(cuMemsetD8Async, int64_t, uint8_t, size_t, void *)(memory, 0, 8, stream) : 0;
+  int error = 0;
+  if (waits) error = CUDA(cuMemsetD8Async, int64_t, uint8_t, size_t, void *)(memory, 0, 8, stream);
   if (!error) error = -enter(call, common);
   if (!error && waits)
     error = CUDA(cuMemcpyDtoHAsync_v2, void *, int64_t, size_t, void *)(status, memory, 8, stream);
@@ -48,18 +51,37 @@ static int launch_in_context(const Call *call, int device, int64_t *status) {
   return error || !waits ? error : CUDA(cuStreamSynchronize, void *)(stream);
 }
 
-static int launch_on(int device, const Call *call, int64_t *status) {
-  static void *_Atomic contexts[MOST_DEVICES];
-  void *context = device < MOST_DEVICES ? contexts[device] : NULL;
+typedef struct { void *context, *pool; } Gpu;
+
+// A pool of its own, since the default one gives its memory back whenever something waits.
+static int open_gpu(Gpu *gpu, int device) {
+  const int32_t pinned_on_this_gpu[22] = {1, 0, 1, device};
+  void *pool, *popped;
   int handle;
-  if (!context) {
-    TRY(CUDA(cuDeviceGet, int *, int)(&handle, device));
-    TRY(CUDA(cuDevicePrimaryCtxRetain, void **, int)(&context, handle));
-    if (device < MOST_DEVICES) contexts[device] = context;
-  }
-  TRY(CUDA(cuCtxPushCurrent_v2, void *)(context));
-  const int error = launch_in_context(call, device, status);
-  CUDA(cuCtxPopCurrent_v2, void **)(&context);
+  TRY(CUDA(cuDeviceGet, int *, int)(&handle, device));
+  TRY(CUDA(cuDevicePrimaryCtxRetain, void **, int)(&gpu->context, handle));
+  TRY(CUDA(cuCtxPushCurrent_v2, void *)(gpu->context));
+  int error = CUDA(cuMemPoolCreate, void **, const void *)(&pool, pinned_on_this_gpu);
+  if (!error)
+    error = CUDA(cuMemPoolSetAttribute, void *, int, void *)(
+        pool, RELEASE_THRESHOLD, &(uint64_t){KEPT_DEVICE_BYTES});
+  CUDA(cuCtxPopCurrent_v2, void **)(&popped);
+  if (!error) gpu->pool = pool;
+  return error;
+}
+
+static int launch_on(uint64_t device, const Call *call, int64_t *status) {
+  static Gpu gpus[MOST_DEVICES];
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  if (device >= MOST_DEVICES) return INVALID_DEVICE;
+  pthread_mutex_lock(&lock);
+  int error = gpus[device].pool ? 0 : open_gpu(&gpus[device], device);
+  pthread_mutex_unlock(&lock);
+  TRY(error);
+  TRY(CUDA(cuCtxPushCurrent_v2, void *)(gpus[device].context));
+  error = launch_in_context(call, device, gpus[device].pool, status);
+  void *popped;
+  CUDA(cuCtxPopCurrent_v2, void **)(&popped);
   return error;
 }
 

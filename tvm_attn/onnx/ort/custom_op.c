@@ -18,7 +18,9 @@ static void *const *api;
 #define API(place, ...) ((Status (*)(__VA_ARGS__))api[place])
 #define TRY(call) do { Status failed = (call); if (failed) return failed; } while (0)
 
-static Status fail(const char *why) { return API(CREATE_STATUS, int, const char *)(INVALID_ARGUMENT, why); }
+static Status fail(const char *why) {
+  return API(CREATE_STATUS, int, const char *)(INVALID_ARGUMENT, why);
+}
 
 typedef struct Registered {
   Site site;
@@ -87,7 +89,8 @@ static Status compute(const Registered *one, void *context) {
   Tensor result = {NULL, one->site.result_rank, shapes[count]};
   result_shape(&one->site, inputs, shapes[count]);
   void *value;
-  TRY(API(OUTPUT, void *, size_t, const int64_t *, size_t, void **)(context, 0, result.shape, result.rank, &value));
+  TRY(API(OUTPUT, void *, size_t, const int64_t *, size_t, void **)(
+      context, 0, result.shape, result.rank, &value));
   TRY(API(TENSOR_DATA, void *, char **)(value, &result.data));
   current_context = context;
   const Runner runner = {run_on_cpu, session_team, one->threads};
