@@ -29,8 +29,8 @@ def compile_model(model: Any, output: str | os.PathLike[str], target: str) -> Re
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"output: got {str(path)!r}, expected a file in a folder that exists")
     source = files.read(model)
-    if source.path and path.exists() and path.samefile(source.path):
-        raise ValueError(f"output: got {str(path)!r}, which is the model itself")
+    if path.exists() and any(x.exists() and path.samefile(x) for x in source.files()):
+        raise ValueError(f"output: got {str(path)!r}, which is the model itself or its weights")
     importer = Importer(source)
     module, nodes = importer.build(), importer.nodes
 

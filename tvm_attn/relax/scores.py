@@ -101,7 +101,17 @@ def _mask(changes: list[Change], dtype: str, as_mask: Callable[[Change], Value])
             fill = constant(_fill(change, len(changes) == 1, real), real)
             sides = (bias, fill) if change.kind == "show" else (fill, bias)
             bias = relax.op.where(as_mask(change), *sides)
-    return bias
+    fills = [x for x in changes if x.kind in ("show", "hide") and x.number > -math.inf]
+    return _hiding(bias, real) if any(shape_of(x.tensor) for x in fills) else bias
+
+
+def _hiding(bias: Value, real: str) -> Value:
+    """A NaN or a huge score outlasts a finite bias, though the graph had replaced it. So a key that
+    has no weight beside the best of its row gets -inf."""
+    is_low = relax.op.less_equal(bias, constant(_ABSORBING, real))
+    best = relax.op.max(bias, [-1], keepdims=True)
+    has_better = relax.op.less(constant(_ABSORBING / 2, real), best)
+    return relax.op.where(relax.op.logical_and(is_low, has_better), constant(-math.inf, real), bias)
 
 
 def _fill(change: Change, is_alone: bool, real: str) -> float:

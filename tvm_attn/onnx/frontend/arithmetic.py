@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
+import numpy as np
 from tvm import relax
 
 from tvm_attn.kernels.model.steps import arithmetic_of
@@ -161,6 +162,20 @@ def _reduce(node: Node, b: Builder) -> Value:
     wide = b.astype(x, "float64" if "int" in dtype_of(x) else arithmetic_of(dtype_of(x)))
     total = b.emit(relax.op.sum(b.apply("multiply", wide, wide), axes, keeps))
     return b.astype(b.apply("sqrt", total), dtype_of(x))
+
+
+@converts("ArgMax", "ArgMin")
+def _place_of_best(node: Node, b: Builder) -> Value:
+    x, keeps = node.tensor(0), bool(node.attribute("keepdims", 1))
+    axis = axis_in(node.attribute("axis", 0), len(dims := shape_of(x)))
+    best = b.emit(
+        (relax.op.max if node.proto.op_type == "ArgMax" else relax.op.min)(x, [axis], True)
+    )
+    places = b.unsqueeze(b.arange(dims[axis]), *range(1, len(dims) - axis))
+    none = np.iinfo("int64").max * (-1 if node.choice("select_last_index", 0, 1) else 1)
+    places = b.apply("where", b.apply("equal", x, best), places, none)
+    found = b.emit((relax.op.max if none < 0 else relax.op.min)(places, [axis], keeps))
+    return b.apply("where", b.apply("equal", found, none), 0, found)  # NaN equals nothing
 
 
 @converts("QuantizeLinear", "DequantizeLinear")

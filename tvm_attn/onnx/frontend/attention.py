@@ -64,15 +64,10 @@ def _four_axes(*operands: Value) -> list[sizes.Shape]:
     return shapes
 
 
-def placed(
-    b: Builder, options: Options, first: Size, q: Value, k: Value
-) -> tuple[Options, Value | None]:
-    """The options and the `positions` that put the first query at the key `first`."""
-    if sizes.equals(first, 0) or min(options.left, options.right) == UNBOUNDED:
-        return options, None
-    if sizes.same(first + shape_of(q)[2], shape_of(k)[2]):
-        return replace(options, align="bottom_right"), None
-    return options, b.size_tensor(first)
+def positions_from(b: Builder, options: Options, first: Size) -> Value | None:
+    """Puts the first query at the key `first`, even if q and k only seem to have one length."""
+    is_needed = not sizes.equals(first, 0) and min(options.left, options.right) < UNBOUNDED
+    return b.size_tensor(first) if is_needed else None
 
 
 def lengthened(b: Builder, mask: Value, keys: Size) -> Value:
@@ -153,7 +148,7 @@ def _attention(node: Node, b: Builder) -> list[Value | None]:
         max(node.attribute("softcap", 0.0), 0.0),
     )
     options = Options(scale, cap, left, 0 if node.choice("is_causal", 0, 1) else right)
-    options, positions = placed(b, options, past, q, k)
+    positions = positions_from(b, options, past)
     mask, lengths = node.optional(3), node.optional(6)
     if lengths is not None:
         lengths = b.astype(lengths, "int64")

@@ -15,8 +15,8 @@ from tvm_attn.relax.graph import Value
 # None of them takes an index from the data, which TVM's kernels would not check.
 _BORROWED = """
     Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Sign Elu Selu LeakyRelu ThresholdedRelu
-    HardSigmoid HardSwish Mish Softplus Softsign BitwiseAnd BitwiseOr BitwiseXor BitwiseNot ArgMax
-    ArgMin CumSum AveragePool MaxPool GlobalAveragePool GlobalMaxPool
+    HardSigmoid HardSwish Mish Softplus Softsign BitwiseAnd BitwiseOr BitwiseXor BitwiseNot
+    CumSum AveragePool MaxPool GlobalAveragePool GlobalMaxPool
     MatMulInteger
 """
 
@@ -25,6 +25,7 @@ _BORROWED = """
 def _borrowed(node: Node, b: Builder) -> Value:
     if "Pool" in node.proto.op_type:  # where TVM's windows differ from ONNX's
         node.choice("ceil_mode", 0)
+        node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER")
         node.choice("dilations", [1] * len(node.attribute("kernel_shape", [])))
     node.ignore(*node.attributes)  # ONNX's checker has seen their names
     attributes: dict[str, Any] = {

@@ -32,6 +32,12 @@ class Source:
         weights = {x.name for x in self.model.graph.initializer}
         return [x for x in self.model.graph.input if x.name not in weights]
 
+    def files(self) -> set[Path]:
+        """The model's own, and those of its external weights."""
+        entries = (x for tensor in tensors_of(self.model.graph) for x in tensor.external_data)
+        names = {x.value for x in entries if x.key == "location"}
+        return {self.path, *(self.path.parent / x for x in names)} if self.path else set()
+
     def array(self, tensor: Any) -> np.ndarray:
         try:
             if not external_data_helper.uses_external_data(tensor):

@@ -146,7 +146,8 @@ class Importer:
         )
         converter = CONVERTERS.get(f"{domain}.{kind}" if domain else kind)
         may_fold = not domain and kind not in _NEVER_FOLDED and (converter or kind == "Constant")
-        if may_fold and (folded := fold(node, self.opsets)) is not None:
+        is_misread = kind.endswith("Softmax") and node.opset < 13  # by ONNX's own evaluator
+        if may_fold and not is_misread and (folded := fold(node, self.opsets)) is not None:
             return list(folded)
         if not converter:
             raise ValueError("this operator is not supported")

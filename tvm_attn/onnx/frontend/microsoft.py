@@ -32,7 +32,11 @@ def _padding(node: Node, b: Builder, mask: Value, q: Value, keys: Size) -> Value
     elif len(dims) != 1 or sizes.same(dims[0], 3 * batch + 2):
         raise ValueError(f"a mask of shape {list(dims)} is not supported")
     else:
-        halves = b.split(mask, 0, [batch] * 2) if sizes.same(dims[0], 2 * batch) else [mask]
+        if not sizes.same(dims[0], batch) and not sizes.same(dims[0], 2 * batch):
+            # Only a run can tell whether it has starts. If not, they are 0.
+            missing = b.full([sizes.simplify(2 * batch - dims[0])], 0, "int64")
+            mask = b.reshape(b.concat([mask, missing], 0), [2 * batch])
+        halves = [mask] if sizes.same(dims[0], batch) else b.split(mask, 0, [batch] * 2)
         before = [b.apply("less", b.arange(keys), b.unsqueeze(x, 1, 2, 3)) for x in halves]
         is_seen = before[0]
         if len(before) == 2:

@@ -147,6 +147,9 @@ class Exporter:
                 return self._node(
                     "ReduceMax", x, self._sizes(attrs.axis), keepdims=int(attrs.keepdims)
                 )
+            case "max":
+                axes = [int(axis) % rank for axis in attrs.axis]
+                return self._node("ReduceMax", x, axes=axes, keepdims=int(attrs.keepdims))
         raise Unfusable(f"{name} cannot be written as ONNX")
 
     def _custom(self, var: Value, inputs: list[str]) -> str:

@@ -78,10 +78,25 @@ class Survey(Importer):
 
     @functools.cached_property
     def _inferred(self) -> dict[str, Any]:
-        graph = self.source.model.graph
-        with suppress(ValueError, onnx.shape_inference.InferenceError):
-            graph = onnx.shape_inference.infer_shapes(self.source.model, data_prop=True).graph
-        return {
-            x.name: onnx.ValueInfoProto.FromString(x.SerializeToString())
-            for x in (*graph.value_info, *graph.output)
-        }
+        """What the file records, unless the inputs as they are now say otherwise."""
+        bare = onnx.ModelProto()
+        bare.CopyFrom(self.source.model)
+        bare.graph.ClearField("value_info")
+        recorded, fresh = _infer(self.source.model), _infer(bare)
+        stale = (x for x in recorded.keys() & fresh.keys() if self._differ(recorded[x], fresh[x]))
+        return recorded | {name: fresh[name] for name in stale}
+
+    def _differ(self, recorded: Any, fresh: Any) -> bool:
+        shapes = (files.declared_shape(x) or [] for x in (recorded, fresh))
+        return any(
+            isinstance(old, int) and old != new and (isinstance(new, int) or new in self.symbols)
+            for old, new in zip(*shapes, strict=False)
+        )
+
+
+def _infer(model: Any) -> dict[str, Any]:
+    graph = model.graph
+    with suppress(ValueError, onnx.shape_inference.InferenceError):
+        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    infos = (*graph.value_info, *graph.output)
+    return {x.name: onnx.ValueInfoProto.FromString(x.SerializeToString()) for x in infos}
