@@ -9,11 +9,12 @@ import importlib.util
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
-from tvm_attn.bench import race
+from tvm_attn.bench import plot, race
 from tvm_attn.bench.limits import Limits
 from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
@@ -33,11 +34,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=common.integer(1, MAX_THREADS), help="default: all")
     about = "prefill, decode and backward on the first GPU, in float16 unless --dtype says bfloat16"
     parser.add_argument("--cuda", action="store_true", help=about)
+    about = "draw the ratios to the fastest peer into a .svg or .png file"
+    parser.add_argument("--plot", type=Path, metavar="FILE", help=about)
 
 
 def run(options: argparse.Namespace) -> Report:
-    if options.cuda:
-        return _on_gpu(options)
+    if options.plot:
+        plot.check(options.plot)
+    report = _on_gpu(options) if options.cuda else _on_cpu(options)
+    if options.plot:
+        plot.draw(options.plot, report)
+    return report
+
+
+def _on_cpu(options: argparse.Namespace) -> Report:
     if options.threads:
         set_num_threads(options.threads)
     report = common.machine()
