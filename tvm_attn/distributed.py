@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.decode import Decoding, open_cache
 from tvm_attn.ops.forward import Window
 from tvm_attn.ops.merge import merge_states
@@ -62,7 +62,7 @@ def decode(
         call = Decoding(cache, rows, mask, window, scale, softcap, None, partition_size)
         if sinks is not None:
             cache.inputs["sinks"], sink_logits = checks.sinks(sinks, rows[1])
-        checks.flag("return_lse", return_lse)
+        scalars.flag("return_lse", return_lse)
         # One message holds the unrounded outputs, the lses, and how many queries have a key here.
         sizes = [math.prod(rows) * width, math.prod(rows), rows[0]]
         message = torch.zeros(sum(sizes), dtype=getattr(torch, call.real), device=place)

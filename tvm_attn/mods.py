@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import scalars
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.tracing.values import capture
 
@@ -35,7 +35,7 @@ def _combined(combine: Callable[[Any, Any], Any], of_none: bool, mods: tuple[Mod
 
 def alibi(heads: int) -> Mod:
     """Lowers a score by its distance, times a slope that halves 8 times over the heads."""
-    whole = 2 ** (checks.integer("heads", heads, 1).bit_length() - 1)
+    whole = 2 ** (scalars.integer("heads", heads, 1).bit_length() - 1)
     # Heads beyond a power of two take every other slope of the next one.
     steps = np.concatenate([np.arange(1, whole + 1), np.arange(heads - whole) + 0.5])
     slopes = capture(np.exp2(-8 * steps / whole))
@@ -43,7 +43,7 @@ def alibi(heads: int) -> Mod:
 
 
 def softcap(cap: float) -> Mod:
-    if checks.number("cap", cap, "float32") <= 0:
+    if scalars.number("cap", cap, "float32") <= 0:
         raise ValueError(f"cap: got {cap!r}, expected a positive number")
     return lambda score, b, h, i, j: cap * np.tanh(score * (1 / cap))
 
@@ -83,7 +83,7 @@ def documents(ids: Any) -> Mod:
 
 def neighborhood_2d(height: int, width: int, size: int) -> Mod:
     """A pixel sees a square of an odd `size` around it, which moves inward at the image's edges."""
-    if checks.integer("size", size, 1, min(height, width)) % 2 == 0:
+    if scalars.integer("size", size, 1, min(height, width)) % 2 == 0:
         raise ValueError(f"size: got {size}, expected an odd number")
     reach = size // 2
 

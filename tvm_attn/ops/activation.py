@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import as_rows, operand, run_rows
 from tvm_attn.ops.forward import Tensor
 from tvm_attn.ops.memory import device_of
@@ -35,15 +35,18 @@ def bias_activation(
         out_scale: makes the result int8, with steps of this size.
     """
     source = checks.tensor("x", x, PROJECTED)
-    code, gated = checks.choice("activation", activation, ACTIVATIONS), checks.flag("gated", gated)
+    code, gated = (
+        scalars.choice("activation", activation, ACTIVATIONS),
+        scalars.flag("gated", gated),
+    )
     if not source.shape or (gated and source.shape[-1] % 2):
         expected = "an even number of channels, to gate" if source.shape else "an axis of channels"
         raise ValueError(f"x: got shape {source.shape}, expected {expected}")
     inputs, shape = {"x": source}, (*source.shape[:-1], source.shape[-1] // (1 + gated))
     projection = Projection(inputs, "x", source.shape[-1:], x_scale, bias, "bias")
-    result_dtype, step = checks.result_dtype(dtype, source.dtype), 1.0
+    result_dtype, step = scalars.result_dtype(dtype, source.dtype), 1.0
     if out_scale is not None:
-        result_dtype, step = "int8", checks.output_step(out_scale, result_dtype)
+        result_dtype, step = "int8", scalars.output_step(out_scale, result_dtype)
     result, written = make_output(out, source, shape, result_dtype, inputs, as_one_block=True)
     if 0 not in shape:
         rows, target = as_rows(source), as_rows(written)

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tvm_attn.ops import checks
-from tvm_attn.ops.checks import Ints
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import copied, reshaped
 from tvm_attn.parameters import TYPE_CODES
 from tvm_attn.runtime.device import Device
-from tvm_attn.runtime.tensors import View
+from tvm_attn.runtime.tensors import Ints, View
 
 _SERIAL_ELEMENTS = 2**15  # fewer take less time than waking another thread
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import Call, packed_call, strided_call
 from tvm_attn.ops.forward import Tensor, Window
@@ -74,7 +74,7 @@ def varlen_attention_backward(
 
 
 def _for_caller(call: Call, dout: Any, out: Any, lse: Any, dlse: Any, p: Any, seed: Any) -> Any:
-    if checks.dropout(p, seed) and seed is None:
+    if scalars.dropout(p, seed) and seed is None:
         raise ValueError("seed: got None with dropout, expected the seed of the forward call")
     call.set_dropout(p, seed)
     backward = Backward(call, dout, out, lse, None, dlse)

@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import SERIAL_WORK
-from tvm_attn.ops.checks import Ints
 from tvm_attn.ops.dispatch import uncompiled
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import clear, copy_into, placed, require_device
 from tvm_attn.ops.mods import Captures
 from tvm_attn.parameters import HIDES, MOST_POSITIONS, SHOWS
 from tvm_attn.runtime.device import Device
-from tvm_attn.runtime.tensors import NumpyView, View, describe
+from tvm_attn.runtime.tensors import Ints, NumpyView, View, describe
 from tvm_attn.tracing.trace import Mod, fault, trace
 
 _PICTURE = {SHOWS: "██", SHOWS | HIDES: "░░", HIDES: "  "}
@@ -158,10 +157,10 @@ def create_block_mask(
     A `B` or `H` of None shares one mask among all. `block_size` may be a pair (queries, keys).
     """
     sizes = {"B": 1 if B is None else B, "H": 1 if H is None else H, "L": L, "S": S}
-    shape = tuple(checks.integer(x, size, 0, MOST_POSITIONS) for x, size in sizes.items())
+    shape = tuple(scalars.integer(x, size, 0, MOST_POSITIONS) for x, size in sizes.items())
     is_pair = isinstance(block_size, tuple | list) and len(block_size) == 2
     sides: Any = block_size if is_pair else (block_size,) * 2
-    sides = tuple(checks.integer("block_size", side, 1, MOST_POSITIONS) for side in sides)
+    sides = tuple(scalars.integer("block_size", side, 1, MOST_POSITIONS) for side in sides)
     mask = BlockMask(mask_mod, shape, sides)
     mask._sort_now()
     return mask

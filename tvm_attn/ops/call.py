@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tvm_attn.ops import checks
-from tvm_attn.ops.checks import Ints
+from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import copied, dense_rows, device_of
 from tvm_attn.ops.mods import Mods
 from tvm_attn.parameters import FAULTED, TYPE_CODES
-from tvm_attn.runtime.tensors import View
+from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 SERIAL_WORK = 2**18  # multiply-adds that take less time than waking another thread
@@ -41,15 +40,17 @@ class Call:
         return (heads, queries) if self.is_packed else (batch, heads, queries)
 
     def set_scores(self, scale: Any, softcap: Any = None, sinks: Any = None) -> None:
-        self.scale, self.softcap = checks.scale_and_softcap(scale, softcap, self.dims[0], self.real)
+        self.scale, self.softcap = scalars.scale_and_softcap(
+            scale, softcap, self.dims[0], self.real
+        )
         if sinks is not None:
             self.inputs["sinks"], self.sinks = checks.sinks(sinks, self.sizes[1])
 
     def set_dropout(self, probability: Any, seed: Any) -> None:
-        if p := checks.dropout(probability, seed):
+        if p := scalars.dropout(probability, seed):
             if seed is None and self.query.device and self.query.device.is_capturing:
-                raise ValueError(checks.SEED_IN_GRAPH)
-            seed = self.query.draw_seed() if seed is None else checks.seed(seed)
+                raise ValueError(scalars.SEED_IN_GRAPH)
+            seed = self.query.draw_seed() if seed is None else scalars.seed(seed)
             self.dropout = (
                 seed,
                 min(round(p * 2**32), 2**32 - 1) - 2**31,
@@ -129,7 +130,7 @@ def strided_call(
     layout: Any = "bhld",
     dtypes: Sequence[str] = FLOAT_DTYPES,
 ) -> Call:
-    checks.choice("layout", layout, checks.LAYOUTS)
+    scalars.choice("layout", layout, scalars.LAYOUTS)
     h, t = (1, 2) if layout == "bhld" else (2, 1)
     query, key, value = checks.operands(q, k, v, layout, dtypes)
     batch, heads, queries, keys = query.shape[0], query.shape[h], query.shape[t], key.shape[t]
@@ -137,7 +138,7 @@ def strided_call(
     checks.batch("k", key, batch)
     checks.batch("v", value, batch)
     lengths = None if queries == keys else f"there are {queries} queries and {keys} keys"
-    band = checks.band(causal, window, align, lengths)
+    band = scalars.band(causal, window, align, lengths)
     inputs = {"q": query, "k": key, "v": value}
     mask_strides: Ints = _NO_MASK
     if mask is not None:
@@ -169,7 +170,7 @@ def packed_call(
     if not same and checks.can_read(q_offsets):
         same = (q_offsets.numpy() == k_offsets.numpy()).all()
     differ = "differ" if checks.can_read(q_offsets) else "may differ"
-    band = checks.band(causal, window, align, None if same else f"the two offset arrays {differ}")
+    band = scalars.band(causal, window, align, None if same else f"the two offset arrays {differ}")
     inputs = {"q": query, "k": key, "v": value}
     inputs |= {"cu_seqlens_q": q_offsets, "cu_seqlens_k": k_offsets}
     return Call(inputs, (1, 0), (count - 1, heads, kv_heads, queries, keys), _NO_MASK + band)

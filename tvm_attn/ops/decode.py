@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_attn.ops import checks, refusals
+from tvm_attn.ops import checks, refusals, scalars
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import SERIAL_WORK
 from tvm_attn.ops.checks import INDICES
@@ -161,18 +161,18 @@ class Decoding:
         self.cache, self.rows, self.real = cache, rows, real_of(cache.dtype)
         self.mask = self.sinks = self.mask_strides = None
         if window is not None:
-            cache.left, _, _ = checks.band(True, window, None, None)
+            cache.left, _, _ = scalars.band(True, window, None, None)
         if mask is not None:
             self.mask, self.mask_strides = checks.mask(mask, rows, None)
             cache.inputs["mask"] = self.mask
             if self.mask.shape[-1:] not in ((), (1,)):
                 cache.limit(self.mask.shape[-1], "the keys that mask covers")
-        self.scale, self.softcap = checks.scale_and_softcap(
+        self.scale, self.softcap = scalars.scale_and_softcap(
             scale, softcap, cache.dims[0], self.real
         )
         if sinks is not None:
             cache.inputs["sinks"], self.sinks = checks.sinks(sinks, rows[1])
-        self.partition_size, self.mods = checks.partition_size(partition_size), None
+        self.partition_size, self.mods = scalars.partition_size(partition_size), None
         if score_mod is not None or mask_mod is not None:
             extents = (*rows, cache.capacity)
             self.mods = Mods(cache.inputs, self.real, extents, score_mod, mask_mod)
@@ -192,7 +192,7 @@ class Decoding:
 
     def run_for_caller(self, query: View, return_lse: Any, out: Any) -> Any:
         inputs, shape = self.cache.inputs, (*self.rows, self.cache.dims[1])
-        lse = query.empty(self.rows, self.real) if checks.flag("return_lse", return_lse) else None
+        lse = query.empty(self.rows, self.real) if scalars.flag("return_lse", return_lse) else None
         result, written = make_output(out, query, shape, query.dtype, inputs)
         self.run(query, written, lse)
         output = finish(out, result, written, query, inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import scalars
 from tvm_attn.ops.block_mask import open_block_mask
 from tvm_attn.ops.call import strided_call
 from tvm_attn.ops.dispatch import autograd_for, uncompiled
@@ -40,7 +40,7 @@ def flex_attention(
         q, k, v = autograd.in_one_dtype(q, k, v)
     call = strided_call(q, k, v)
     call.set_scores(scale)
-    checks.flag("enable_gqa", enable_gqa)
+    scalars.flag("enable_gqa", enable_gqa)
     batch, heads, _, queries, keys = call.sizes
     scores = (batch, heads, queries, keys)
     call.mods = mods = Mods(call.inputs, call.real, scores, score_mod)
@@ -48,7 +48,7 @@ def flex_attention(
         mods.set_mask(
             *open_block_mask(block_mask, scores, call.real, mods.is_torch, call.query.device)
         )
-    partition_size = checks.partition_size(partition_size)
+    partition_size = scalars.partition_size(partition_size)
     if out is None and (autograd := autograd_for(*(view.tensor for view in call.inputs.values()))):
-        return autograd.flex_attention(call, partition_size, checks.flag("return_lse", return_lse))
+        return autograd.flex_attention(call, partition_size, scalars.flag("return_lse", return_lse))
     return run_for_caller(call, "flex_attention", return_lse, out, (*mods.values(), partition_size))

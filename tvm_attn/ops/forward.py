@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import scalars
 from tvm_attn.ops.call import Call, packed_call, strided_call
-from tvm_attn.ops.checks import Ints
 from tvm_attn.ops.dispatch import autograd_for
 from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.runtime.tensors import Ints
 
 Tensor = Any
 Window = tuple[int | None, int | None]
@@ -101,7 +101,7 @@ def varlen_attention(
 def forward_op(call: Call, quantize: Any) -> str:
     if quantize is None:
         return "varlen_attention" if call.is_packed else "attention"
-    checks.choice("quantize", quantize, ("int8",))
+    scalars.choice("quantize", quantize, ("int8",))
     if call.real == "float64":
         raise TypeError(f"quantize: got {quantize!r}, expected None with float64")
     _, heads, kv_heads, queries, _ = call.sizes
@@ -112,7 +112,7 @@ def run_for_caller(
     call: Call, op: str, return_lse: Any, out: Tensor | None, more: Ints = ()
 ) -> Any:
     query, inputs, shape = call.query, call.inputs, call.out_shape
-    lse = query.empty(call.lse_shape, call.real) if checks.flag("return_lse", return_lse) else None
+    lse = query.empty(call.lse_shape, call.real) if scalars.flag("return_lse", return_lse) else None
     result, written = make_output(out, query, shape, query.dtype, inputs)
     if 0 in shape or not call.run(op, written, lse, None, more):
         call.check_offsets()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import Tokens, operand
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.forward import Tensor
@@ -41,16 +41,16 @@ def split_qkv(
     """
     fused = checks.tensor("qkv", qkv, PROJECTED)
     inputs, tokens = {"qkv": fused}, Tokens("qkv", fused, "blhd", cu_seqlens)
-    checks.choice("layout", layout, checks.LAYOUTS)
+    scalars.choice("layout", layout, scalars.LAYOUTS)
     by_head = layout == "bhld" and not tokens.offsets
-    kv_heads = checks.integer("kv_heads", kv_heads, 1)
+    kv_heads = scalars.integer("kv_heads", kv_heads, 1)
     heads = tokens.heads - 2 * kv_heads
     if heads <= 0 or heads % kv_heads:
         expected = f"H + 2 * kv_heads, where H is a multiple of kv_heads, {kv_heads}"
         raise ValueError(f"qkv: got {tokens.heads} heads, expected {expected}")
     projection = Projection(inputs, "qkv", fused.shape[-2:], qkv_scale, qkv_bias, "qkv_bias")
     rotary = Rotary(inputs, (cos, sin), rope, positions, tokens.shape, tokens.width)
-    result_dtype, source = checks.result_dtype(dtype, fused.dtype), dense_rows(fused)
+    result_dtype, source = scalars.result_dtype(dtype, fused.dtype), dense_rows(fused)
 
     def take(first: int, count: int, rotated: int) -> Tensor:
         shape = (*tokens.shape, count, tokens.width)
@@ -91,7 +91,7 @@ def apply_rotary(
             more axis, of size 2, each half of the head has its own position.
     """
     source = checks.tensor("x", x, FLOAT_DTYPES)
-    checks.choice("layout", layout, checks.LAYOUTS)
+    scalars.choice("layout", layout, scalars.LAYOUTS)
     inputs, tokens = {"x": source}, Tokens("x", source, layout, cu_seqlens)
     checks.tensor("cos", cos, FLOAT_DTYPES)  # here they are not optional
     rotary = Rotary(inputs, (cos, sin), rope, positions, tokens.shape, tokens.width)
@@ -127,7 +127,7 @@ def write_cache(
         k_scale, v_scale: of an int8 cache. With one entry for each slot, they are computed.
     """
     keys = checks.tensor("k", k, FLOAT_DTYPES)
-    checks.choice("layout", layout, checks.LAYOUTS)
+    scalars.choice("layout", layout, scalars.LAYOUTS)
     tokens = Tokens("k", keys, layout, cu_seqlens)
     values = checks.tensor("v", v, (keys.dtype,), "k's but for the last", *keys.shape[:-1], None)
     inputs = {"k": keys, "v": values}

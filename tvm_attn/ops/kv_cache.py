@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tvm_attn.ops import checks, refusals
-from tvm_attn.ops.arguments import Ints, Tokens, operand, run_rows
+from tvm_attn.ops import checks, refusals, scalars
+from tvm_attn.ops.arguments import Tokens, operand, run_rows
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.memory import dense_rows, placed
 from tvm_attn.ops.results import write_back
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.device import Device
-from tvm_attn.runtime.tensors import View
+from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 _STORED = (*FLOAT_DTYPES, "int8")
@@ -120,7 +120,7 @@ class KVCache:
             raise ValueError(f"{name}: got None, expected a scale with an int8 cache")
         if isinstance(scale, numbers.Number):
             view = placed(
-                np.array(checks.quantization_step(name, scale), np.float32), self.k.device
+                np.array(scalars.quantization_step(name, scale), np.float32), self.k.device
             )
         else:
             view = checks.tensor(name, scale, FLOAT_DTYPES)

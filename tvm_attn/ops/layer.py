@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tvm_attn.ops import checks, linear
+from tvm_attn.ops import checks, linear, scalars
 from tvm_attn.ops.backward import attention_backward
 from tvm_attn.ops.dispatch import autograd_for, uncompiled
 from tvm_attn.ops.forward import Tensor, attention
@@ -197,7 +197,7 @@ def _in_heads(q: Any, k: Any, v: Any, heads: Any) -> list[Tensor]:
             )
         return width // divisor
 
-    size = divided("q", shapes[0][-1], checks.integer("heads", heads, 1), "heads")
+    size = divided("q", shapes[0][-1], scalars.integer("heads", heads, 1), "heads")
     kv_heads = divided("k", shapes[1][-1], size, "columns a head")
     parts = (
         (heads, size),

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from tvm_attn.ops.arguments import operand
-from tvm_attn.ops.checks import Ints
 from tvm_attn.ops.memory import placed
 from tvm_attn.parameters import MOST_POSITIONS
 from tvm_attn.runtime.device import Device
-from tvm_attn.runtime.tensors import View
+from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import Program
 from tvm_attn.tracing.trace import Mod, ModIndexError, fault, trace
 

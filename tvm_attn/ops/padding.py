@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand, run_rows
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.forward import Tensor
@@ -26,7 +26,7 @@ def remove_padding(x: Tensor, lengths: Tensor, *, side: str = "right") -> tuple[
         lengths: `[B]` real tokens.
         side: where the padding is, "right" or "left".
     """
-    padded, pads_left = checks.tensor("x", x, _DTYPES), checks.choice("side", side, _SIDES)
+    padded, pads_left = checks.tensor("x", x, _DTYPES), scalars.choice("side", side, _SIDES)
     if len(padded.shape) < 2:
         raise ValueError(f"x: got shape {padded.shape}, expected [B, L, ...]")
     batch, length, *rest = padded.shape
@@ -46,7 +46,7 @@ def restore_padding(
     x: Tensor, cu_seqlens: Tensor, length: int | None = None, *, side: str = "right"
 ) -> Tensor:
     """Unpack `[T,...]` as `[B,length,...]`, padded with zeros; by default to the longest."""
-    packed, pads_left = checks.tensor("x", x, _DTYPES), checks.choice("side", side, _SIDES)
+    packed, pads_left = checks.tensor("x", x, _DTYPES), scalars.choice("side", side, _SIDES)
     if not packed.shape:
         raise ValueError("x: got shape (), expected [T, ...]")
     offsets = checks.offsets("cu_seqlens", cu_seqlens)
@@ -55,7 +55,7 @@ def restore_padding(
     if length is None or checks.can_read(offsets):
         checks.offset_values("cu_seqlens", offsets, packed.shape[0])
         longest = int(np.diff(offsets.numpy()).max(initial=0))
-    length = longest if length is None else checks.integer("length", length, longest)
+    length = longest if length is None else scalars.integer("length", length, longest)
     if packed.shape[0] > (offsets.shape[0] - 1) * length:
         room = f"{offsets.shape[0] - 1} sequences of {length}"
         raise ValueError(f"x: got {packed.shape[0]} tokens, expected no more than {room}")

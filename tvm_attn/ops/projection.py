@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from tvm_attn.ops import checks
-from tvm_attn.ops.arguments import Ints, Tokens, operand, run_rows
+from tvm_attn.ops import checks, scalars
+from tvm_attn.ops.arguments import Tokens, operand, run_rows
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.memory import dense_rows
 from tvm_attn.runtime.device import Device
-from tvm_attn.runtime.tensors import View
+from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import FLOAT_DTYPES
 
 PROJECTED = (*FLOAT_DTYPES, "int32")
@@ -57,7 +57,7 @@ class Rotary:
         width: int,
         counted: View | None = None,
     ) -> None:
-        is_interleaved = checks.choice("rope", rope, ("neox", "interleaved"))
+        is_interleaved = scalars.choice("rope", rope, ("neox", "interleaved"))
         if tables[0] is None and tables[1] is None:
             if positions is not None:
                 raise ValueError("positions: got a tensor, expected None without cos and sin")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import as_rows, operand, run_rows
 from tvm_attn.ops.call import strided_call
 from tvm_attn.ops.forward import Tensor
@@ -51,7 +51,7 @@ def quantized_attention(
     call.set_scores(scale)
     call.scale *= steps[0] * steps[1]
     largest = call.scale * _TOP * _TOP * call.dims[0]
-    checks.number("the largest score that scale, q_quant and k_quant allow", largest, "float32")
+    scalars.number("the largest score that scale, q_quant and k_quant allow", largest, "float32")
     inputs, shape = call.inputs, call.out_shape
     result, written = make_output(out, call.query, shape, "uint8", inputs)
     if out is not None and mask is not None and inputs["mask"].dtype != "bool":
@@ -70,7 +70,7 @@ def quantize(x: Tensor, quant: Quant) -> Tensor:
 def dequantize(x: Tensor, quant: Quant, dtype: Any = "float32") -> Tensor:
     """The real values of a uint8 tensor."""
     source = checks.tensor("x", x, ("uint8",))
-    return _convert(source, _checked("quant", quant), checks.result_dtype(dtype, "uint8"))
+    return _convert(source, _checked("quant", quant), scalars.result_dtype(dtype, "uint8"))
 
 
 def calibrate(
@@ -114,8 +114,8 @@ def _checked(name: str, pair: Any) -> Quant:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{name}: got {pair!r}, expected a pair (scale, zero_point)")
     step, zero = (x.item() if getattr(x, "shape", None) in ((), (1,)) else x for x in pair)
-    step = checks.quantization_step(f"{name}'s scale", step)
-    return float(np.float32(step)), checks.integer(f"{name}'s zero point", zero, 0, _TOP)
+    step = scalars.quantization_step(f"{name}'s scale", step)
+    return float(np.float32(step)), scalars.integer(f"{name}'s zero point", zero, 0, _TOP)
 
 
 def _convert(source: View, quant: Quant, dtype: str) -> Tensor:

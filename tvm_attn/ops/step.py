@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import Tokens, operand
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.decode import Decoding
@@ -79,8 +79,8 @@ def decode_step(
     call = Decoding(cache, (batch, heads, 1), *options)
     call.appended = 1
     if out_scale is not None:
-        dtype, call.out_scale = "int8", checks.output_step(out_scale, dtype)
-    lse = fused.empty((batch, heads), call.real) if checks.flag("return_lse", return_lse) else None
+        dtype, call.out_scale = "int8", scalars.output_step(out_scale, dtype)
+    lse = fused.empty((batch, heads), call.real) if scalars.flag("return_lse", return_lse) else None
     result, written = make_output(out, fused, (batch, heads, width), dtype, inputs)
 
     if device := call.device:  # its three kernels share a status, so that a refusal stops the rest

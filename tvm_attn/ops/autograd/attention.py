@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tvm_attn.ops import checks
+from tvm_attn.ops import scalars
 from tvm_attn.ops.autograd import common
 from tvm_attn.ops.autograd.common import Results
 from tvm_attn.ops.backward import Backward
@@ -51,28 +51,28 @@ def _apply(
         if x is None:
             raise TypeError(f"{name}: got None, expected a tensor")
     tensors[:3] = common.in_one_dtype(*tensors[:3])
-    checks.band(causal, window, align, None)
-    checks.choice("layout", layout, checks.LAYOUTS)
+    scalars.band(causal, window, align, None)
+    scalars.choice("layout", layout, scalars.LAYOUTS)
     if quantize is not None:
-        checks.choice("quantize", quantize, ("int8",))
+        scalars.choice("quantize", quantize, ("int8",))
     numbers = [
-        x if x is None or isinstance(x, float) else checks.number(name, x)
+        x if x is None or isinstance(x, float) else scalars.number(name, x)
         for name, x in (("scale", scale), ("softcap", softcap))
     ]
     left, right = (None if x is None else min(int(x), 2**62) for x in window or (None, None))
     key = None
-    if dropout_p := checks.dropout(dropout_p, seed):
+    if dropout_p := scalars.dropout(dropout_p, seed):
         is_eager_on_gpu = tensors[0].is_cuda and not torch.compiler.is_compiling()
         if seed is None and is_eager_on_gpu and torch.cuda.is_current_stream_capturing():
-            raise ValueError(checks.SEED_IN_GRAPH)
+            raise ValueError(scalars.SEED_IN_GRAPH)
         key = (
             torch.randint(2**62, (), device="cpu")
             if seed is None
-            else torch.tensor(checks.seed(seed), device="cpu")
+            else torch.tensor(scalars.seed(seed), device="cpu")
         )
     band = bool(causal), left, right, align
     results = _forward(*tensors, key, *band, *numbers, dropout_p, layout, quantize)
-    return common.joined(results, checks.flag("return_lse", return_lse))
+    return common.joined(results, scalars.flag("return_lse", return_lse))
 
 
 def _open(*arguments: Any) -> Call:

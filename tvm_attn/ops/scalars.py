@@ -1,0 +1,142 @@
+"""Checks of numbers, flags and names, whose errors read like those of `checks`."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.spec import FLOAT_DTYPES
+
+LAYOUTS = ("bhld", "blhd")
+SEED_IN_GRAPH = (
+    "seed: got None with dropout while a graph is captured, expected a seed: every replay would "
+    "drop the same pairs"
+)
+_LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": float(np.finfo(np.float64).max)}
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> int:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}: got {value!r}, expected {' or '.join(map(repr, choices))}")
+    return choices.index(value)
+
+
+def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name}: got {value!r}, expected an integer")
+    if int(value) < low or (high is not None and int(value) > high):
+        expected = f"{low} or more" if high is None else f"{low} to {high}"
+        raise ValueError(f"{name}: got {value}, expected {expected}")
+    return int(value)
+
+
+def partition_size(value: Any) -> int:
+    """As a kernel takes it: 0 lets it choose."""
+    return 0 if value is None else min(integer("partition_size", value, 1), UNBOUNDED)
+
+
+def quantization_step(name: str, value: Any) -> float:
+    step = number(name, value, "float32")
+    if not np.float32(step) > 0:
+        raise ValueError(f"{name}: got {value!r}, expected a scale above 0")
+    return step
+
+
+def output_step(value: Any, dtype: str) -> float:
+    if dtype == "float64":
+        raise TypeError(f"out_scale: got {value!r}, expected None with float64")
+    return quantization_step("out_scale", value)
+
+
+def result_dtype(dtype: Any, source: str) -> str:
+    """An integer input's result has the float dtype asked for, and any other input's its own."""
+    allowed = (source,) if source in FLOAT_DTYPES else FLOAT_DTYPES
+    name = allowed[0] if dtype is None else getattr(dtype, "__name__", str(dtype))
+    if name.removeprefix("torch.") not in allowed:
+        raise TypeError(f"dtype: got {dtype!r}, expected {' or '.join(allowed)} for {source} input")
+    return name.removeprefix("torch.")
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, np.bool_ | numbers.Integral) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name}: got {value!r}, expected True or False")
+
+
+def number(name: str, value: Any, real: str = "float64") -> float:
+    """A real number that is finite in the dtype `real`."""
+    if type(value) is not float:
+        if getattr(value, "shape", None) == () and not getattr(value, "requires_grad", False):
+            value = value.item()
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name}: got {value!r}, expected a real number")
+    if not abs(value) <= _LARGEST[real]:
+        raise ValueError(f"{name}: got {value!r}, expected a number that is finite in {real}")
+    return float(value)
+
+
+def scale_and_softcap(scale: Any, value: Any, width: int, real: str) -> tuple[float, float]:
+    """As a kernel takes them: a cap of 0 is none."""
+    scale = width**-0.5 if scale is None else number("scale", scale, real)
+    if value is None:
+        return scale, 0.0
+    cap = number("softcap", value, real)
+    if cap <= 0:
+        raise ValueError(f"softcap: got {value!r}, expected a positive number, or None for no cap")
+    number("scale / softcap", scale / cap, real)
+    return scale, cap
+
+
+def dropout(probability: Any, seed: Any) -> float:
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
+        raise TypeError(f"seed: got {seed!r}, expected an integer or None")
+    p: float = probability if isinstance(probability, float) else number("dropout_p", probability)
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout_p: got {probability!r}, expected a probability from 0 to 1")
+    return p
+
+
+def seed(value: Any) -> int:
+    """Its low 64 bits, as a signed integer."""
+    return (int(value) + 2**63) % 2**64 - 2**63
+
+
+def band(causal: Any, window: Any, align: Any, lengths: str | None) -> tuple[int, int, bool]:
+    """(left, right, bottom_right). `lengths` says how L and S differ, if they may."""
+    left = right = UNBOUNDED
+    if window is not None:
+        if not isinstance(window, tuple | list) or len(window) != 2:
+            raise TypeError(f"window: got {window!r}, expected a pair (left, right)")
+        left, right = _bound(window[0], window), _bound(window[1], window)
+    if flag("causal", causal):
+        right = 0
+    if align is None:
+        if lengths and min(left, right) < UNBOUNDED:
+            raise ValueError(
+                f"align: got None, but causal or window is on and {lengths}. Expected 'top_left' "
+                "(query i is at position i, as in PyTorch) or 'bottom_right' (at i + S - L: the "
+                "queries are the last tokens, as with a KV cache)"
+            )
+    elif not isinstance(align, str) or align not in ("top_left", "bottom_right"):
+        raise ValueError(f"align: got {align!r}, expected 'top_left', 'bottom_right' or None")
+    return left, right, align == "bottom_right"
+
+
+def _bound(bound: Any, window: Any) -> int:
+    if bound is None:
+        return UNBOUNDED
+    if type(bound) is not int and (
+        isinstance(bound, bool) or not isinstance(bound, numbers.Integral)
+    ):
+        raise TypeError(f"window: got {window!r}, expected each side to be an integer or None")
+    if bound < 0:
+        raise ValueError(
+            f"window: got {window!r}, expected sides of 0 or more, or None for no bound"
+        )
+    return min(int(bound), UNBOUNDED)
