@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tvm_attn.ops import checks, scalars
+from tvm_attn.ops.checks import Window
 from tvm_attn.ops.decode import Decoding, open_cache
-from tvm_attn.ops.forward import Window
 from tvm_attn.ops.merge import merge_states
 from tvm_attn.ops.results import hand_over
 from tvm_attn.runtime.device import synchronize

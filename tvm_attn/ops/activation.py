@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import as_rows, operand, run_rows
-from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import device_of
 from tvm_attn.ops.projection import PROJECTED, Projection
 from tvm_attn.ops.results import finish, make_output

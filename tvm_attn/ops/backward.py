@@ -10,7 +10,7 @@ import numpy as np
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import Call, packed_call, strided_call
-from tvm_attn.ops.forward import Tensor, Window
+from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.memory import clear, dense, dense_rows, placed
 from tvm_attn.ops.mods import NO_MODS
 from tvm_attn.ops.results import hand_over

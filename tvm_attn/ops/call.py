@@ -15,6 +15,7 @@ from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 SERIAL_WORK = 2**18  # multiply-adds that take less time than waking another thread
 _FEWEST_ROWS = 16  # fewer query rows cost as much as this many
+_MOST_FLOAT_ROWS = 16  # for a KV head. So few are done before K and V would be quantized
 _NO_MASK, _NO_DROPOUT = (0, 0, 0, 0), (0, 0, 1.0)
 
 
@@ -56,6 +57,15 @@ class Call:
                 min(round(p * 2**32), 2**32 - 1) - 2**31,
                 1 / (1 - p) if p < 1 else 0,
             )
+
+    def forward_op(self, quantize: Any) -> str:
+        if quantize is None:
+            return "varlen_attention" if self.is_packed else "attention"
+        scalars.choice("quantize", quantize, ("int8",))
+        if self.real == "float64":
+            raise TypeError(f"quantize: got {quantize!r}, expected None with float64")
+        _, heads, kv_heads, queries, _ = self.sizes
+        return "dynamic_attention" if queries * heads > _MOST_FLOAT_ROWS * kv_heads else "attention"
 
     def strides(self, view: View) -> tuple[int, int, int]:
         """By sequence, head and token."""

@@ -10,8 +10,7 @@ import numpy as np
 from tvm_attn.ops import checks, refusals, scalars
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import SERIAL_WORK
-from tvm_attn.ops.checks import INDICES
-from tvm_attn.ops.forward import Tensor, Window
+from tvm_attn.ops.checks import INDICES, Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import dense_rows, device_of, placed, reshaped

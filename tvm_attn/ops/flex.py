@@ -8,8 +8,9 @@ from typing import Any
 from tvm_attn.ops import scalars
 from tvm_attn.ops.block_mask import open_block_mask
 from tvm_attn.ops.call import strided_call
+from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.dispatch import autograd_for, uncompiled
-from tvm_attn.ops.forward import Tensor, run_for_caller
+from tvm_attn.ops.forward import run_for_caller
 from tvm_attn.ops.mods import Mods
 
 

@@ -6,14 +6,10 @@ from typing import Any
 
 from tvm_attn.ops import scalars
 from tvm_attn.ops.call import Call, packed_call, strided_call
+from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.dispatch import autograd_for
 from tvm_attn.ops.results import finish, hand_over, make_output
 from tvm_attn.runtime.tensors import Ints
-
-Tensor = Any
-Window = tuple[int | None, int | None]
-
-_MOST_FLOAT_ROWS = 16  # for a KV head. So few are done before K and V would be quantized
 
 
 def attention(
@@ -59,7 +55,7 @@ def attention(
     call = strided_call(q, k, v, mask, causal, window, align, layout)
     call.set_scores(scale, softcap, sinks)
     call.set_dropout(dropout_p, seed)
-    return run_for_caller(call, forward_op(call, quantize), return_lse, out)
+    return run_for_caller(call, call.forward_op(quantize), return_lse, out)
 
 
 def varlen_attention(
@@ -95,17 +91,7 @@ def varlen_attention(
     call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, align)
     call.set_scores(scale, softcap, sinks)
     call.set_dropout(dropout_p, seed)
-    return run_for_caller(call, forward_op(call, None), return_lse, out)
-
-
-def forward_op(call: Call, quantize: Any) -> str:
-    if quantize is None:
-        return "varlen_attention" if call.is_packed else "attention"
-    scalars.choice("quantize", quantize, ("int8",))
-    if call.real == "float64":
-        raise TypeError(f"quantize: got {quantize!r}, expected None with float64")
-    _, heads, kv_heads, queries, _ = call.sizes
-    return "dynamic_attention" if queries * heads > _MOST_FLOAT_ROWS * kv_heads else "attention"
+    return run_for_caller(call, call.forward_op(None), return_lse, out)
 
 
 def run_for_caller(

@@ -6,8 +6,7 @@ from typing import Any
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import Tokens, operand
-from tvm_attn.ops.checks import INDICES
-from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.checks import INDICES, Tensor
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads

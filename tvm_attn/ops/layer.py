@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from tvm_attn.ops import checks, linear, scalars
 from tvm_attn.ops.backward import attention_backward
+from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.dispatch import autograd_for, uncompiled
-from tvm_attn.ops.forward import Tensor, attention
+from tvm_attn.ops.forward import attention
 from tvm_attn.ops.memory import clear, device_of, require_device
 from tvm_attn.ops.results import hand_over
 from tvm_attn.runtime.tensors import View, describe

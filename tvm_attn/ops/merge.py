@@ -6,7 +6,7 @@ import math
 
 from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import as_rows, operand, run_rows
-from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import dense_rows, device_of, reshaped
 from tvm_attn.ops.results import finish, hand_over, make_output
 from tvm_attn.spec import FLOAT_DTYPES, real_of

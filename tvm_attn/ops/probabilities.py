@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tvm_attn.ops.call import strided_call
+from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.dispatch import uncompiled
-from tvm_attn.ops.forward import Tensor, Window
 from tvm_attn.ops.memory import clear
 from tvm_attn.ops.results import hand_over
 

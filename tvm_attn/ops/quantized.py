@@ -10,7 +10,7 @@ import numpy as np
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import as_rows, operand, run_rows
 from tvm_attn.ops.call import strided_call
-from tvm_attn.ops.forward import Tensor
+from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import device_of
 from tvm_attn.ops.results import finish, hand_over, make_output
 from tvm_attn.runtime.tensors import View

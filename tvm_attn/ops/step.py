@@ -8,9 +8,8 @@ from typing import Any
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import Tokens, operand
-from tvm_attn.ops.checks import INDICES
+from tvm_attn.ops.checks import INDICES, Tensor, Window
 from tvm_attn.ops.decode import Decoding
-from tvm_attn.ops.forward import Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.memory import clear, dense_rows
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads

@@ -13,7 +13,6 @@ from tvm_attn.ops.autograd import common
 from tvm_attn.ops.autograd.common import Results
 from tvm_attn.ops.backward import Backward
 from tvm_attn.ops.call import Call, packed_call, strided_call
-from tvm_attn.ops.forward import forward_op
 
 _TENSORS = "q", "k", "v", "mask", "sinks", "cu_seqlens_q", "cu_seqlens_k"
 _ARGUMENTS = (
@@ -92,7 +91,7 @@ def _open(*arguments: Any) -> Call:
 )
 def _forward(*arguments: Any) -> Results:
     call = _open(*arguments)
-    out, log_sum, peak = call.run_in_parts(forward_op(call, arguments[-1]))
+    out, log_sum, peak = call.run_in_parts(call.forward_op(arguments[-1]))
     return out.tensor, log_sum.tensor, peak.tensor
 
 
