@@ -3,12 +3,13 @@
 from tvm_attn import mods
 from tvm_attn.mods import and_masks, or_masks
 from tvm_attn.ops.activation import bias_activation
+from tvm_attn.ops.append import write_cache
 from tvm_attn.ops.backward import attention_backward, varlen_attention_backward
 from tvm_attn.ops.block_mask import BlockMask, create_block_mask
 from tvm_attn.ops.decode import decode, decode_shared_prefix
 from tvm_attn.ops.flex import flex_attention
 from tvm_attn.ops.forward import attention, varlen_attention
-from tvm_attn.ops.heads import apply_rotary, split_qkv, write_cache
+from tvm_attn.ops.heads import apply_rotary, split_qkv
 from tvm_attn.ops.layer import (
     Projections,
     multi_head_attention,

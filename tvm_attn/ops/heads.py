@@ -1,4 +1,4 @@
-"""`split_qkv`, `apply_rotary` and `write_cache`: what happens to a prompt's heads."""
+"""`split_qkv` and `apply_rotary`: what happens to a prompt's heads."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ from typing import Any
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import Tokens, operand
-from tvm_attn.ops.checks import INDICES, Tensor
-from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
 from tvm_attn.ops.results import finish, hand_over, make_output
@@ -101,41 +100,3 @@ def apply_rotary(
         device_of(inputs), tokens, *operands, real_of(source.dtype), None, rotary, heads, len(heads)
     )
     return finish(out, result, written, source, inputs)
-
-
-def write_cache(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    *,
-    starts: Tensor | None = None,
-    counts: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-    page_table: Tensor | None = None,
-    k_scale: Tensor | float | None = None,
-    v_scale: Tensor | float | None = None,
-    layout: str = "bhld",
-) -> None:
-    """Write a prompt's keys and values into the caches of `decode`.
-
-    Args:
-        k, v: `[B,Hkv,L,D]`, or `[T,Hkv,D]` with `cu_seqlens`.
-        starts: `[B]` keys that each sequence already holds; by default 0.
-        counts: `[B]`; only so many of each sequence's first tokens are written.
-        k_scale, v_scale: of an int8 cache. With one entry for each slot, they are computed.
-    """
-    keys = checks.tensor("k", k, FLOAT_DTYPES)
-    scalars.choice("layout", layout, scalars.LAYOUTS)
-    tokens = Tokens("k", keys, layout, cu_seqlens)
-    values = checks.tensor("v", v, (keys.dtype,), "k's but for the last", *keys.shape[:-1], None)
-    inputs = {"k": keys, "v": values}
-    cache = KVCache(inputs, tokens.batch, k_cache, v_cache, page_table, k_scale, v_scale)
-    cache.require("k", keys.dtype, (tokens.width, values.shape[-1]))
-    if cache.kv_heads != tokens.heads:
-        raise ValueError(f"k_cache: got {cache.kv_heads} heads, expected k's {tokens.heads}")
-    for name, tensor in (("starts", starts), ("counts", counts)):
-        if tensor is not None:
-            cache.add(name, tensor, INDICES)
-    cache.left = 0  # no earlier key is needed
-    cache.append(device_of(inputs), tokens, keys, values)

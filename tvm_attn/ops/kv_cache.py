@@ -1,22 +1,19 @@
-"""A KV cache's arguments, checked, and the call that appends to it."""
+"""A KV cache's arguments, checked."""
 
 from __future__ import annotations
 
-import math
 import numbers
 from typing import Any
 
 import numpy as np
 
-from tvm_attn.ops import checks, refusals, scalars
-from tvm_attn.ops.arguments import Tokens, operand, run_rows
+from tvm_attn.ops import checks, scalars
+from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.memory import dense_rows, placed
-from tvm_attn.ops.results import write_back
 from tvm_attn.parameters import UNBOUNDED
-from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import Ints, View
-from tvm_attn.spec import FLOAT_DTYPES, real_of
+from tvm_attn.spec import FLOAT_DTYPES
 
 _STORED = (*FLOAT_DTYPES, "int8")
 _AXES = "[B or pages, Hkv, slots, D]"
@@ -91,26 +88,6 @@ class KVCache:
             *(self.batch, self.kv_heads, self.capacity, self.pages, self.page_size, self.left),
         )
 
-    def append(self, device: Device | None, tokens: Tokens, k: View, v: View) -> None:
-        inputs = self.inputs
-        computed = [name for name in ("k_scale", "v_scale") if self._is_per_slot(name)]
-        for name in ("k_cache", "v_cache", *computed):
-            checks.writable(name, inputs[name], inputs)
-        k, v = dense_rows(k), dense_rows(v)
-        values = (*self.values(), *tokens.values, *tokens.operand(k), *tokens.operand(v))
-        values += (*operand(inputs.get("counts"), 1), *self.dims)
-        values += ("k_scale" in computed, "v_scale" in computed)
-        rows = tokens.count * self.kv_heads
-        checked = self.capacity * self.batch * self.kv_heads if self.dtype == "int8" else 0
-        if not run_rows(
-            "write_cache", real_of(k.dtype), device, rows * sum(self.dims) + checked, values
-        ):
-            refusals.explain_append(self, tokens, computed)
-        write_back(inputs["k_cache"], self.k)
-        write_back(inputs["v_cache"], self.v)
-        for name in computed:
-            write_back(inputs[name], inputs[name])
-
     def _scale(self, name: str, scale: Any) -> Ints:
         if self.dtype != "int8":
             if scale is not None:
@@ -128,10 +105,3 @@ class KVCache:
         return operand(
             view, 3, checks.broadcast(name, view.shape, view.strides, self.slots, _SCALE_AXES)
         )
-
-    def _is_per_slot(self, name: str) -> bool:
-        view = self.inputs.get(name)
-        if view is None or not view.shape:
-            return False
-        distinct = (size for size, step in zip(view.shape, view.strides, strict=True) if step)
-        return math.prod(distinct) == math.prod(self.slots)

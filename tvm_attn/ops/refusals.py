@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import Tokens
-
-if TYPE_CHECKING:
-    from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.ops.kv_cache import KVCache
 
 _CAPACITY = "the cache's capacity"
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tvm_attn.ops import checks, scalars
+from tvm_attn.ops.append import append
 from tvm_attn.ops.arguments import Tokens, operand
 from tvm_attn.ops.checks import INDICES, Tensor, Window
 from tvm_attn.ops.decode import Decoding
@@ -101,7 +102,8 @@ def decode_step(
             rotated,
             chosen,
         )
-    cache.append(device, tokens, ready.from_index(1, heads), ready.from_index(1, heads + kv_heads))
+    k, v = ready.from_index(1, heads), ready.from_index(1, heads + kv_heads)
+    append(cache, device, tokens, k, v)
     call.run(ready, written.with_axis(2), lse)
     output = finish(out, result, written, fused, inputs)
     return (output, hand_over(lse, fused, inputs)) if lse else output
