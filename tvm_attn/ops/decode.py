@@ -15,7 +15,7 @@ from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import dense_rows, device_of, placed, reshaped
 from tvm_attn.ops.mods import NO_MODS, Mods
-from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.ops.results import finish, make_output
 from tvm_attn.parameters import FAULTED
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, real_of
@@ -194,8 +194,7 @@ class Decoding:
         lse = query.empty(self.rows, self.real) if scalars.flag("return_lse", return_lse) else None
         result, written = make_output(out, query, shape, query.dtype, inputs)
         self.run(query, written, lse)
-        output = finish(out, result, written, query, inputs)
-        return (output, hand_over(lse, query, inputs)) if lse else output
+        return finish(out, result, written, query, inputs, lse)
 
     def run(self, query: View, out: View, lse: View | None) -> None:
         cache, (batch, heads, queries) = self.cache, self.rows

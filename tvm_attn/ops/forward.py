@@ -8,7 +8,7 @@ from tvm_attn.ops import scalars
 from tvm_attn.ops.call import Call, packed_call, strided_call
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.dispatch import autograd_for
-from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.ops.results import finish, make_output
 from tvm_attn.runtime.tensors import Ints
 
 
@@ -102,5 +102,4 @@ def run_for_caller(
     result, written = make_output(out, query, shape, query.dtype, inputs)
     if 0 in shape or not call.run(op, written, lse, None, more):
         call.check_offsets()
-    output = finish(out, result, written, query, inputs)
-    return (output, hand_over(lse, query, inputs)) if lse else output
+    return finish(out, result, written, query, inputs, lse)

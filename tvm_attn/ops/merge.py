@@ -8,7 +8,7 @@ from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import as_rows, operand, run_rows
 from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import dense_rows, device_of, reshaped
-from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.ops.results import finish, make_output
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 
@@ -34,4 +34,4 @@ def merge_states(outs: Tensor, lses: Tensor, *, out: Tensor | None = None) -> tu
         values = (*operand(stacked, 2), *operand(weights, 2), *operand(as_rows(written), 1))
         values += (*operand(lse, 0), parts, rows, width)
         run_rows("merge_states", real, device_of(inputs), parts * rows * width, values)
-    return finish(out, result, written, results, inputs), hand_over(lse, results, inputs)
+    return finish(out, result, written, results, inputs, lse)

@@ -35,11 +35,14 @@ def make_output(
     return result, copied(result) if result.device else model.empty(shape, dtype)
 
 
-def finish(out: Any, result: View, written: View, model: View, inputs: Inputs) -> Any:
+def finish(
+    out: Any, result: View, written: View, model: View, inputs: Inputs, lse: View | None = None
+) -> Any:
     if out is None:
-        return hand_over(result, model, inputs)
-    write_back(result, written)
-    return out
+        out = hand_over(result, model, inputs)
+    else:
+        write_back(result, written)
+    return (out, hand_over(lse, model, inputs)) if lse else out
 
 
 def write_back(original: View, written: View) -> None:

@@ -14,7 +14,7 @@ from tvm_attn.ops.decode import Decoding
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.memory import clear, dense_rows
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
-from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.ops.results import finish, make_output
 
 
 def decode_step(
@@ -105,5 +105,4 @@ def decode_step(
     k, v = ready.from_index(1, heads), ready.from_index(1, heads + kv_heads)
     append(cache, device, tokens, k, v)
     call.run(ready, written.with_axis(2), lse)
-    output = finish(out, result, written, fused, inputs)
-    return (output, hand_over(lse, fused, inputs)) if lse else output
+    return finish(out, result, written, fused, inputs, lse)
