@@ -16,8 +16,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tvm_attn
 from tvm_attn.bench.cases import Attention
+from tvm_attn.bench.contenders import OURS
 
-OURS = "tvm-attn"
 PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 GROUPS = ("prefill", "decode", "backward")
 _TOKENS, _HIDDEN, _PAGE = 16384, 2048, 16

@@ -12,18 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from tvm_attn.runtime.dlpack import aligned_empty
+
 FORMAT = 1
 ALIGNMENT = 64
 _MAGIC, _ELF = b"tvm-attn model\0\0", b"\x7fELF"
-_TRAILER = struct.Struct(
-    "<Q32sQ16s"
-)  # the manifest's offset, a digest of all before, format, magic
-
-
-def aligned_empty(size: int) -> np.ndarray:
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size]
+_TRAILER = struct.Struct("<Q32sQ16s")  # the manifest's offset, digest of all before, format, magic
 
 
 class Blobs:
@@ -70,7 +64,7 @@ def read(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
             raise ValueError(f"{path} is not a model from `tvm-attn compile`: {cut}")
         if version != FORMAT:
             raise ValueError(f"{path} has format {version}, and this release reads up to {FORMAT}")
-        content = aligned_empty(max(size, 0))
+        content = aligned_empty((max(size, 0),), np.dtype(np.uint8))
         file.seek(0)
         file.readinto(content.data)
     try:

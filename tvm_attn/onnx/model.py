@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 import os
 import platform
 import re
@@ -18,6 +17,7 @@ import numpy as np
 
 from tvm_attn.onnx import container
 from tvm_attn.runtime.cpu import supported_tiers
+from tvm_attn.runtime.dlpack import aligned_empty
 from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.runtime.threads import get_num_threads
 
@@ -144,7 +144,7 @@ class Model:
                     other = f"{source} has {registers[register]}"
                     raise ValueError(f"{name}: got {size} for {symbol!r}, but {other}")
             if not array.flags.c_contiguous or array.ctypes.data % self._manifest["alignment"]:
-                array, source_array = _empty(array.shape, dtype), array
+                array, source_array = aligned_empty(array.shape, dtype), array
                 array[...] = source_array
             registers[one["address"]] = array.ctypes.data
             held.append(array)
@@ -168,16 +168,12 @@ class Model:
         results = {}
         for one in sorted(self._manifest["outputs"], key=lambda x: x["pause"]):
             run_to(one["pause"])
-            results[one["name"]] = array = _empty(
+            results[one["name"]] = array = aligned_empty(
                 registers[one["shape"]].tolist(), numpy_dtype(one["dtype"])
             )
             registers[one["address"]] = array.ctypes.data
         run_to(length)
         return results
-
-
-def _empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    return container.aligned_empty(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 def _argument(one: Mapping[str, Any]) -> Argument:

@@ -24,7 +24,7 @@ def operands(q: Any, k: Any, v: Any, axes: str, dtypes: Sequence[str]) -> tuple[
     """Views of q, k and v, of one of the dtypes, with one axis for each letter of `axes`."""
     views = query, key, value = describe("q", q), describe("k", k), describe("v", v)
     if query.dtype not in dtypes:
-        tensor("q", query, dtypes)
+        tensor("q", query, dtypes)  # raises
     for name, view in (("q", query), ("k", key), ("v", value)):
         if view.dtype != query.dtype:
             raise TypeError(f"{name}: got dtype {view.dtype}, expected q's {query.dtype}")

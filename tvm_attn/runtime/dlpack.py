@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ _CPU, CUDA = 1, 2
 _UINT, _BFLOAT = 1, 4
 _DEVICE_OFFSET, _DTYPE_CODE_OFFSET = 8, 20  # in a DLTensor
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-_ALIGNMENT = 64  # TVM and JAX refuse or copy tensors that have less
+_ALIGNMENT = 64  # TVM and JAX refuse or copy tensors that have less. Compiled models need it too
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -77,7 +78,7 @@ def addresses_of(name: str, tensor: Any, stream: int | None = None) -> np.ndarra
     return array
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
