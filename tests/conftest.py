@@ -64,9 +64,9 @@ def _param(value, target, dtype):
 def _cells(config, module, dtypes, is_integer):
     """Every tier: with each dtype in the full grid, and otherwise with one, seeded per file."""
     general = [tier for tier in TIERS if not TIERS[tier].byte_dot]
-    cells = [("avx512_bf16", "bfloat16")] * ("bfloat16" in dtypes)
+    cells = [(tier, "bfloat16") for tier in TIERS if TIERS[tier].bf16_dot and "bfloat16" in dtypes]
     if is_integer:
-        general, cells = [*general, "avx512_vnni"], []
+        general, cells = [*general, "avx512_vnni", "amx"], []
     if config.getoption("full_grid"):
         return cells + [(tier, dtype) for tier in general for dtype in dtypes]
     order = random.Random(f"{config.getoption('grid_seed')} {module}").sample(dtypes, len(dtypes))

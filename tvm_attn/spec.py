@@ -42,6 +42,7 @@ class Tier:
     vector_registers: int
     byte_dot: bool = False
     bf16_dot: bool = False
+    tiles: bool = False
 
 
 # Lowest first: a CPU that runs a tier runs those before it.
@@ -53,6 +54,7 @@ TIERS = {
         Tier("avx512", 64, 32),
         Tier("avx512_vnni", 64, 32, byte_dot=True),
         Tier("avx512_bf16", 64, 32, byte_dot=True, bf16_dot=True),
+        Tier("amx", 64, 32, byte_dot=True, bf16_dot=True, tiles=True),
     )
 }
 CUDA_TARGETS = {"cuda-sm80": "sm_80", "cuda-sm90": "sm_90a"}
@@ -70,11 +72,12 @@ def real_of(dtype: str) -> str:
 
 def code_tier(tier: str, family: str, dtype: str) -> str:
     """A kernel with no use for a tier's dot instructions shares a lower one's code and records."""
-    if tier not in ("avx512_vnni", "avx512_bf16"):
+    if tier not in TIERS or not TIERS[tier].byte_dot:
         return tier
-    if tier == "avx512_bf16" and family in ("forward", "backward") and dtype == "bfloat16":
-        return tier
-    return "avx512_vnni" if family in INTEGER_FAMILIES else "avx512"
+    if family in INTEGER_FAMILIES:
+        return tier if TIERS[tier].tiles else "avx512_vnni"
+    takes_pairs = family in ("forward", "backward") and dtype == "bfloat16"
+    return tier if takes_pairs and TIERS[tier].bf16_dot else "avx512"
 
 
 class Instruction(NamedTuple):
@@ -165,10 +168,16 @@ class KernelSpec:
         """The kernel that is tuned for this one's family."""
         op = _PLAIN_OPS.get(self.family, self.op)
         dtype = "float32" if self.family == "dynamic" else self.dtype
-        return KernelSpec(op, dtype, self.head_dim, self.value_dim, self.target).on_lowest_tier()
+        tier = code_tier(self.on_lowest_tier().target, self.family, dtype)
+        return KernelSpec(op, dtype, self.head_dim, self.value_dim, tier)
 
     def on_lowest_tier(self) -> KernelSpec:
-        return replace(self, target=code_tier(self.target, self.family, self.dtype))
+        # Decoding takes the forward kernel's products for large groups of heads.
+        family = "forward" if self.family == "decode" else self.family
+        tier = code_tier(self.target, family, self.dtype)
+        if tier == "amx" and self.op in ("linear", "probabilities"):  # which multiply in float32
+            tier = "avx512_bf16"
+        return replace(self, target=tier)
 
     def tuned_as(self) -> list[KernelSpec]:
         """The kernels whose records shape this one: `attention` decodes when queries are few."""

@@ -25,7 +25,7 @@ from tvm_attn.schedules.x86.primitives import (
     vector_lanes,
     vectorize,
 )
-from tvm_attn.schedules.x86.products import schedule_logits, schedule_product
+from tvm_attn.schedules.x86.products import arrange_across_keys, schedule_logits, schedule_product
 from tvm_attn.schedules.x86.space import BackwardDecisions
 from tvm_attn.spec import KernelSpec
 
@@ -36,15 +36,17 @@ def schedule_backward(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.S
     lanes, group = vector_lanes(spec), decisions.key_rows
     dot = dot_for(spec) if spec.op != "probabilities" else None
     strip, depth = decisions.vectors * lanes, dot.depth if dot else 1
+    depths = dot.depths if dot else 1
     tiling = Tiling(
         strip=strip,
         strips=max(decisions.query_tile // strip, 1),
         key_tile=decisions.key_tile,
         key_group=group,
         # Every key of a group adds to dk and dv, so each needs a weight.
-        key_multiple=math.lcm(group, depth),
+        key_multiple=math.lcm(group, depth * depths),
         value_multiple=decisions.value_rows if dot else 1,  # `tensorize` takes whole tiles
         depth=depth,
+        depths=depths,
         prefetch=bool(decisions.prefetch),
     )
     sch = s_tir.Schedule((probabilities if spec.op == "probabilities" else backward)(spec, tiling))
@@ -65,15 +67,16 @@ def schedule_backward(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.S
     microkernels.transpose(sch, rows_innermost(sch, "store")[0], lanes)
     vectorize(sch, rows_innermost(sch, "clear_dq")[-1], lanes)
     if dot:
+        arrange_across_keys(sch, "load_across", dot)
         _pair_terms(sch, lanes, depth)
 
-    for name, epilogue, terms in (
-        ("dp", "ds", spec.value_dim),
-        ("dv", "add_dv", strip),
-        ("dk", "add_dk", strip),
+    for name, epilogue, stage, terms in (
+        ("dp", "ds", "gradients", spec.value_dim),
+        ("dv", "add_dv", "dv_part", strip),
+        ("dk", "add_dk", "dk_part", strip),
     ):
-        unroll = largest_divisor(terms // depth, decisions.qk_unroll)
-        schedule_product(sch, name, epilogue, group, lanes, unroll, dot)
+        unroll = largest_divisor(-(-terms // depth), decisions.qk_unroll)
+        schedule_product(sch, name, epilogue, group, lanes, unroll, dot, stage)
     unroll = largest_divisor(tiling.key_multiple // depth, decisions.pv_unroll)
     schedule_product(sch, "dq", "add_dq", decisions.value_rows, lanes, unroll, dot)
     return sch
@@ -82,8 +85,7 @@ def schedule_backward(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.S
 def _pair_terms(sch: s_tir.Schedule, lanes: int, depth: int) -> None:
     """The terms that a dot sums lie side by side: keys for dq, and rows for dk and dv."""
     lay_out(sch, "round", lambda i, j: (j // depth, i, j % depth))
-    lay_out(sch, "load_across", lambda j, d: (j // depth, d, j % depth))
-    summed = [rows_innermost(sch, "round")[0], loops(sch, "load_across")[0]]
+    summed = [rows_innermost(sch, "round")[0]]
     for name in ("dk", "dv"):
         lay_out(sch, f"narrow_{name}", lambda s, i, d: (s, i // depth, d, i % depth))
         summed.append(loops(sch, f"narrow_{name}")[-2])

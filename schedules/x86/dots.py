@@ -13,6 +13,7 @@ from tvm.tirx.script import builder as T
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.elements import ELEMENTS
 from tvm_attn.kernels.ir import Buffer, Expr
+from tvm_attn.schedules.x86 import amx
 from tvm_attn.schedules.x86.microkernels import ramp
 from tvm_attn.spec import INTEGER_FAMILIES, TIERS, KernelSpec, on_x86
 
@@ -28,6 +29,7 @@ class Dot:
     depth: int
     lanes: int
     is_modelled: bool
+    depths: int = 1  # above 1, a tile instruction takes so many dots at once
 
     @property
     def sums(self) -> str:
@@ -71,14 +73,13 @@ class Dot:
 def dot_for(spec: KernelSpec) -> Dot | None:
     tier = TIERS[spec.target]
     lanes, is_modelled = tier.vector_bytes // 4, spec.modelled or not on_x86()
+    depths = amx.ROWS if tier.tiles else 1
     if spec.family in INTEGER_FAMILIES:
         # `vpmaddubsw` would take bytes on any tier, but it saturates.
         entries = ("uint8", "int8", 4) if tier.byte_dot else ("int16", "int16", 2)
-        return Dot(*entries, lanes, is_modelled)
-    # A sum over an odd size is made in float32 instead.
-    sizes = spec.head_dim, spec.value_dim * (spec.family == "backward")
-    if tier.bf16_dot and spec.dtype == "bfloat16" and not any(size % 2 for size in sizes):
-        return Dot("uint16", "uint16", 2, lanes, is_modelled)
+        return Dot(*entries, lanes, is_modelled, depths)
+    if tier.bf16_dot and spec.dtype == "bfloat16":
+        return Dot("uint16", "uint16", 2, lanes, is_modelled, depths)
     return None
 
 

@@ -1,4 +1,4 @@
-"""The CPU schedule of the forward kernel and its two integer forms.
+"""The CPU schedule of the forward kernel, its two integer forms and grouped decoding.
 
 Query rows lie along the vector. Keys and values are then broadcast one element at a time, so any
 head size fills the lanes, and the softmax has no horizontal step.
@@ -11,7 +11,9 @@ from tvm import s_tir
 from tvm_attn.kernels.call import Tiling
 from tvm_attn.kernels.dynamic import dynamic
 from tvm_attn.kernels.forward import forward
+from tvm_attn.kernels.grouped import GroupedTiling
 from tvm_attn.kernels.quantized import quantized
+from tvm_attn.kernels.split import split
 from tvm_attn.schedules.x86 import microkernels
 from tvm_attn.schedules.x86.dots import dot_for
 from tvm_attn.schedules.x86.primitives import (
@@ -23,28 +25,52 @@ from tvm_attn.schedules.x86.primitives import (
     vector_lanes,
     vectorize,
 )
-from tvm_attn.schedules.x86.products import schedule_logits, schedule_product
-from tvm_attn.schedules.x86.space import ForwardDecisions
-from tvm_attn.spec import INTEGER_FAMILIES, KernelSpec
+from tvm_attn.schedules.x86.products import arrange_across_keys, schedule_logits, schedule_product
+from tvm_attn.schedules.x86.space import DecodeDecisions, ForwardDecisions
+from tvm_attn.spec import INTEGER_FAMILIES, TIERS, KernelSpec
 
 _KERNELS = {"forward": forward, "quantized": quantized, "dynamic": dynamic}
 
 
 def schedule_forward(spec: KernelSpec, decisions: ForwardDecisions) -> s_tir.Schedule:
+    tiling = _tiling(spec, decisions)
+    sch = s_tir.Schedule(_KERNELS[spec.family](spec, tiling))
+    _schedule_steps(sch, spec, decisions, tiling)
+    microkernels.transpose(sch, rows_innermost(sch, "store")[0], vector_lanes(spec))
+    return sch
+
+
+def schedule_grouped(spec: KernelSpec, split_decisions: DecodeDecisions) -> s_tir.Schedule:
+    """Decoding with one vector of rows, which leaves registers for a tall tile."""
+    rows, unroll = (32, 1) if TIERS[spec.target].tiles else (16, 4)
+    decisions = ForwardDecisions(64, 64, 1, rows, rows, unroll, 1, prefetch=1)
+    tiling = GroupedTiling(**vars(_tiling(spec, decisions)), partition=split_decisions.partition)
+    sch = s_tir.Schedule(split(spec, tiling))
+    _schedule_steps(sch, spec, decisions, tiling)
+    return sch
+
+
+def _tiling(spec: KernelSpec, decisions: ForwardDecisions) -> Tiling:
     lanes, dot = vector_lanes(spec), dot_for(spec)
-    strip, depth = decisions.vectors * lanes, dot.depth if dot else 1
-    tiling = Tiling(
+    strip, (depth, depths) = decisions.vectors * lanes, (dot.depth, dot.depths) if dot else (1, 1)
+    return Tiling(
         strip=strip,
         strips=max(decisions.query_tile // strip, 1),
         key_tile=decisions.key_tile,
         key_group=decisions.key_rows,
-        key_multiple=max(decisions.pv_unroll, depth),
+        key_multiple=max(decisions.pv_unroll, depth * depths),
         value_multiple=decisions.value_rows if dot else 1,  # `tensorize` takes whole tiles
         head_multiple=lanes * depth,
         depth=depth,
+        depths=depths,
         prefetch=bool(decisions.prefetch),
     )
-    sch = s_tir.Schedule(_KERNELS[spec.family](spec, tiling))
+
+
+def _schedule_steps(
+    sch: s_tir.Schedule, spec: KernelSpec, decisions: ForwardDecisions, tiling: Tiling
+) -> None:
+    lanes, dot, depth = vector_lanes(spec), dot_for(spec), tiling.depth
     spread_tasks_and_rows(sch, lanes)
     schedule_logits(sch, spec, decisions, dot)
 
@@ -52,15 +78,9 @@ def schedule_forward(spec: KernelSpec, decisions: ForwardDecisions) -> s_tir.Sch
     if not is_integer:
         vectorize(sch, loops(sch, "load_k")[-1], lanes)
     if dot:
-        # The keys that a dot sums lie side by side, in the weights and in V.
+        arrange_across_keys(sch, "load_v", dot)
         lay_out(sch, "round", lambda i, j: (j // depth, i, j % depth))
-        lay_out(sch, "load_v", lambda j, d: (j // depth, d, j % depth))
-        for j, _ in (loops(sch, "load_v"), rows_innermost(sch, "round")):
-            _, group = sch.split(j, [None, depth])
-            if is_integer:
-                microkernels.pack(sch, group, lanes)
-            else:
-                microkernels.interleave(sch, group, lanes * depth)
+        microkernels.pack(sch, sch.split(rows_innermost(sch, "round")[0], [None, depth])[1], lanes)
     else:
         vectorize(sch, loops(sch, "load_v")[-1], lanes)
 
@@ -78,9 +98,7 @@ def schedule_forward(spec: KernelSpec, decisions: ForwardDecisions) -> s_tir.Sch
     lay_out(sch, "merge", lambda s, i, d: (s, d, i))
     unroll = tiling.key_multiple // depth
     schedule_product(sch, "pv", "merge", decisions.value_rows, lanes, unroll, dot)
-    microkernels.transpose(sch, rows_innermost(sch, "store")[0], lanes)
     vectorize(sch, rows_innermost(sch, "clear_weighted")[-1], lanes)
     for name in ("clear_state", "absorb"):
         allow_in_place(sch, name)
         vectorize(sch, loops(sch, name)[0], lanes)
-    return sch

@@ -17,7 +17,7 @@ from tvm import s_tir, tirx
 
 from tvm_attn.kernels import ir
 from tvm_attn.parameters import SCRATCH_SYMBOL
-from tvm_attn.schedules.x86 import microkernels, names
+from tvm_attn.schedules.x86 import amx, microkernels, names
 from tvm_attn.schedules.x86.variants import Variant
 from tvm_attn.spec import TIERS, KernelSpec, on_x86
 
@@ -28,6 +28,7 @@ _X86_OPTIONS: dict[str, dict[str, Any]] = {
     "avx512": _AVX512,
     "avx512_vnni": {**_AVX512, "mattr": [*_AVX512["mattr"], "+avx512vnni"]},
     "avx512_bf16": {**_AVX512, "mattr": [*_AVX512["mattr"], "+avx512bf16"]},
+    "amx": {**_AVX512, "mattr": [*_AVX512["mattr"], "+avx512bf16", "+amx-bf16", "+amx-int8"]},
 }
 _CACHE_LINE = 64
 
@@ -45,23 +46,20 @@ def generate(
     args = ir.Arguments(**{parameter.name: parameter for parameter in function.params})
     scratch, body = _Scratch(args), None
     for variant in reversed(variants):
-        own = _flattened(variant, args, scratch, target)
-        if body is not None:
-            suits = args.queries * args.heads <= variant.most_rows * args.kv_heads
-            if spec.op == "flex_attention" and variant is variants[-2]:  # the widest that splits
-                suits = tirx.any(suits, args.partition_size > 0)
-            own = tirx.IfThenElse(suits, own, body)
-        body = own
-    imports = ["support.ll"]
-    if TIERS[spec.target].bf16_dot:
-        imports.append("bf16_dot_model.ll" if spec.modelled else "bf16_dot.ll")
-    sources = [Path(__file__).with_name(name).read_text() for name in imports]
+        own = _flattened(variant, args, scratch, target, spec.modelled)
+        body = own if body is None else tirx.IfThenElse(variant.suits(args), own, body)
+    tier = TIERS[spec.target]
+    if has_tiles := tier.tiles and not spec.modelled:
+        body = amx.if_permitted(body)
+    wrappers = ["bf16_dot"] * tier.bf16_dot + ["amx"] * tier.tiles
+    imports = ["support", *(name + "_model" * spec.modelled for name in wrappers)]
+    sources = [Path(__file__).with_name(f"{name}.ll").read_text() for name in imports]
     for source in (*sources, f"@{SCRATCH_SYMBOL} = constant i64 {scratch.bytes}\n"):
         body = tirx.AttrStmt(ir.index(0), "pragma_import_llvm", source, body)
     module = _run(
         tvm.IRModule({"main": function.with_body(body)}),
         tirx.transform.BindTarget(target.with_host(target)),
-        _rewrite(tirx.For, lambda loop: _share_out(loop, scratch)),
+        _rewrite(tirx.For, lambda loop: _share_out(loop, scratch, has_tiles)),
         tirx.transform.ConvertSSA(),
         tirx.transform.VectorizeLoop(),
         _rewrite(tirx.Bind, names.seal),
@@ -77,7 +75,11 @@ def generate(
 
 
 def _flattened(
-    variant: Variant, args: ir.Arguments, scratch: _Scratch, target: tvm.target.Target
+    variant: Variant,
+    args: ir.Arguments,
+    scratch: _Scratch,
+    target: tvm.target.Target,
+    is_modelled: bool,
 ) -> tirx.Stmt:
     """The body as plain loops over flat buffers, in terms of `args`."""
     function = variant.schedule.mod["main"]
@@ -98,7 +100,7 @@ def _flattened(
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.FlattenBuffer(),
         _rewrite((tirx.Bind, tirx.Evaluate), concealer.reveal),
-        _rewrite(tirx.For, microkernels.expand),
+        _rewrite(tirx.For, lambda loop: amx.expand(microkernels.expand(loop), is_modelled)),
         _rewrite(tirx.Var, lambda var: renamed.get(var, var)),
     )
     return module["main"].body
@@ -147,7 +149,7 @@ class _Scratch:
         return tirx.DeclBuffer(tile, data=tirx.reinterpret(tile.data.ty, address))
 
 
-def _share_out(loop: tirx.For, scratch: _Scratch) -> tirx.Stmt:
+def _share_out(loop: tirx.For, scratch: _Scratch, has_tiles: bool) -> tirx.Stmt:
     """Turn the parallel loop into one worker per thread, each taking tasks until none is left."""
     if loop.kind != tirx.ForKind.PARALLEL:
         return loop
@@ -169,5 +171,6 @@ def _share_out(loop: tirx.For, scratch: _Scratch) -> tirx.Stmt:
         take,
         tirx.While(task[zero] < loop.extent, one_task),
     ]
-    launch = tirx.For(worker, zero, scratch.threads, loop.kind, tirx.SeqStmt(work))
+    body = amx.configured(tirx.SeqStmt(work)) if has_tiles else tirx.SeqStmt(work)
+    launch = tirx.For(worker, zero, scratch.threads, loop.kind, body)
     return tirx.SeqStmt([tirx.AllocBuffer(queue), tirx.BufferStore(queue, zero, [zero]), launch])

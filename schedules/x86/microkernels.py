@@ -70,30 +70,32 @@ def expand(loop: tirx.For) -> tirx.Stmt:
     if _PEEL in loop.annotations and int(loop.extent) > 1:
         last = ir.index(int(loop.extent) - 1)
         rest = tirx.For(loop.loop_var, loop.min, last, loop.kind, loop.body)
-        return tirx.SeqStmt([rest, _substitute(loop.body, {loop.loop_var: last})])
+        return tirx.SeqStmt([rest, substitute(loop.body, {loop.loop_var: last})])
     return loop
 
 
-def _substitute(node: Any, values: dict[tirx.Var, Expr]) -> Any:
+def substitute(node: Any, values: dict[tirx.Var, Expr]) -> Any:
     return tvm_ffi.structural_map(node, (tirx.Var, lambda var: values.get(var, var)))
 
 
-def _for(extent: Expr, body: Callable[[Expr], Any], kind: Any = tirx.ForKind.SERIAL) -> tirx.Stmt:
+def repeated(
+    extent: Expr, body: Callable[[Expr], Any], kind: Any = tirx.ForKind.SERIAL
+) -> tirx.Stmt:
     counter = tirx.Var("n", "int64")
     return tirx.For(counter, ir.index(0), ir.index(extent), kind, body(counter))
 
 
 def _vectorized(loop: tirx.For, lanes: int) -> tirx.Stmt:
     def run(start: Expr, extent: Expr, kind: Any) -> tirx.Stmt:
-        return _for(extent, lambda n: _substitute(loop.body, {loop.loop_var: start + n}), kind)
+        return repeated(extent, lambda n: substitute(loop.body, {loop.loop_var: start + n}), kind)
 
     is_constant = isinstance(loop.extent, tirx.IntImm)
     if is_constant and int(loop.extent) == 1:
-        return _substitute(loop.body, {loop.loop_var: ir.index(0)})
+        return substitute(loop.body, {loop.loop_var: ir.index(0)})
     if is_constant and int(loop.extent) <= 2 * lanes:
         return run(ir.index(0), loop.extent, tirx.ForKind.VECTORIZED)
     vectors = ir.quotient(loop.extent, lanes)
-    whole = _for(vectors, lambda n: run(n * lanes, lanes, tirx.ForKind.VECTORIZED))
+    whole = repeated(vectors, lambda n: run(n * lanes, lanes, tirx.ForKind.VECTORIZED))
     if is_constant and int(loop.extent) % lanes == 0:
         return whole
     rest = run(vectors * lanes, loop.extent - vectors * lanes, tirx.ForKind.SERIAL)
@@ -108,7 +110,7 @@ def _packed(outer: tirx.For, lanes: int) -> tirx.Stmt:
 
     def at(node: Any, a: Expr, b: Expr) -> Any:
         values = {outer.loop_var: ir.index(a), **({inner.loop_var: b} if inner else {})}
-        return _substitute(node, values)
+        return substitute(node, values)
 
     def word(b: Expr) -> Expr:
         parts = (at(store.value, a, b).astype(f"uint{bits}").astype("uint32") for a in range(depth))
@@ -117,7 +119,7 @@ def _packed(outer: tirx.For, lanes: int) -> tirx.Stmt:
     def run(start: Expr, count: int) -> tirx.Stmt:
         words = tirx.decl_buffer((ir.index(count),), "uint32", scope="local", layout=None)
         kind = tirx.ForKind.VECTORIZED if count > 1 else tirx.ForKind.SERIAL
-        fill = _for(count, lambda n: tirx.BufferStore(words, word(start + n), [n]), kind)
+        fill = repeated(count, lambda n: tirx.BufferStore(words, word(start + n), [n]), kind)
         filled = words[ramp(0, count) if count > 1 else ir.index(0)]
         entries = tirx.reinterpret(f"{dtype}x{count * depth}", filled)
         place = ramp(at(store.indices[0], 0, start), count * depth)
@@ -127,7 +129,7 @@ def _packed(outer: tirx.For, lanes: int) -> tirx.Stmt:
 
     runs, rest = divmod(width, lanes)
     kind = tirx.ForKind.UNROLLED if runs <= 4 else tirx.ForKind.SERIAL
-    parts = [_for(runs, lambda n: run(n * lanes, lanes), kind)] if runs else []
+    parts = [repeated(runs, lambda n: run(n * lanes, lanes), kind)] if runs else []
     parts += [run(ir.index(runs * lanes), rest)] if rest else []
     return tirx.SeqStmt(parts) if len(parts) > 1 else parts[0]
 
@@ -141,7 +143,7 @@ def _folded(outer: tirx.For) -> tirx.Stmt:
     block = min(lanes, 128 // term.ty.dtype.bits)
 
     def at(index: Expr, n: int) -> Expr:
-        return _substitute(index, {outer.loop_var: ir.index(n), inner.loop_var: ir.index(0)})
+        return substitute(index, {outer.loop_var: ir.index(n), inner.loop_var: ir.index(0)})
 
     body: list[tirx.Stmt] = []
 
@@ -180,13 +182,13 @@ def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.St
     dtype = ir.dtype_of(store.value)
 
     def at(node: Any, a: Expr, b: Expr) -> Any:
-        return _substitute(node, {outer.loop_var: a, **({inner.loop_var: b} if inner else {})})
+        return substitute(node, {outer.loop_var: a, **({inner.loop_var: b} if inner else {})})
 
     def tile(a: Expr, b: Expr) -> tirx.Stmt:
         staged = tirx.decl_buffer((ir.index(rows * columns),), dtype, scope="local", layout=None)
 
         def load_row(r: int) -> tirx.Stmt:
-            return _for(
+            return repeated(
                 columns,
                 lambda c: tirx.BufferStore(
                     staged, at(store.value, a + r, b + c), [r * columns + c]
@@ -203,13 +205,14 @@ def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.St
 
     tall, wide = height // rows * rows, width // columns * columns
     parts = [
-        _for(height - tall, lambda a: _for(width, lambda b: at(store, a + tall, b))),
-        _for(tall, lambda a: _for(width - wide, lambda b: at(store, a, b + wide))),
+        repeated(height - tall, lambda a: repeated(width, lambda b: at(store, a + tall, b))),
+        repeated(tall, lambda a: repeated(width - wide, lambda b: at(store, a, b + wide))),
     ]
     if tall and wide:
         parts.append(
-            _for(
-                tall // rows, lambda a: _for(wide // columns, lambda b: tile(a * rows, b * columns))
+            repeated(
+                tall // rows,
+                lambda a: repeated(wide // columns, lambda b: tile(a * rows, b * columns)),
             )
         )
     return tirx.SeqStmt(parts)

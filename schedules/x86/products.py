@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from tvm import s_tir
 
-from tvm_attn.schedules.x86 import microkernels
+from tvm_attn.schedules.x86 import amx, microkernels
 from tvm_attn.schedules.x86.dots import Dot, intrinsic
 from tvm_attn.schedules.x86.primitives import (
+    Handle,
     allow_in_place,
     largest_divisor,
     lay_out,
@@ -27,21 +28,24 @@ def schedule_product(
     lanes: int,
     unroll: int,
     dot: Dot | None = None,
+    stage: str | None = None,
 ) -> None:
-    """Sum a `rows` by strip tile in registers, then run `epilogue` on it."""
+    """Sum a `rows` by strip tile in registers, then run `epilogue` on it.
+
+    `stage` names the block around both, if the kernel itself loops over those tiles."""
     lay_out(sch, name, lambda i, j: (j, i))
     product = sch.get_sblock(name)
     i, m, k = sch.get_loops(product)[-3:]
     tiles, row = sch.split(m, [None, rows])
+    if dot and dot.depths > 1:
+        sch.reorder(tiles, row, i, k)
+        _follow(sch, epilogue, tiles, lanes)
+        amx.mark(sch, row, loops(sch, stage)[-1] if stage else tiles)
+        return
     vector, lane = sch.split(i, [None, lanes])
     steps, step, pair = sch.split(k, [None, unroll, dot.depth if dot else 1])
     sch.reorder(tiles, steps, step, row, vector, lane, pair)
-
-    allow_in_place(sch, epilogue)
-    sch.reverse_compute_at(sch.get_sblock(epilogue), tiles, preserve_unit_loops=True)
-    epilogue_row, epilogue_lanes = rows_innermost(sch, epilogue)
-    vectorize(sch, epilogue_lanes, lanes)
-    for loop in (step, row, vector, epilogue_row):
+    for loop in (_follow(sch, epilogue, tiles, lanes), step, row, vector):
         sch.unroll(loop)
     if not dot:
         sch.vectorize(lane)
@@ -50,6 +54,27 @@ def schedule_product(
     if dot:
         sch.tensorize(lane, intrinsic(dot))
     microkernels.peel_remainder(sch, tiles)
+
+
+def _follow(sch: s_tir.Schedule, epilogue: str, tiles: Handle, lanes: int) -> Handle:
+    """Returns the epilogue's loop over the rows of a tile."""
+    allow_in_place(sch, epilogue)
+    sch.reverse_compute_at(sch.get_sblock(epilogue), tiles, preserve_unit_loops=True)
+    rows, along = rows_innermost(sch, epilogue)
+    vectorize(sch, along, lanes)
+    return rows
+
+
+def arrange_across_keys(sch: s_tir.Schedule, copy: str, dot: Dot) -> None:
+    """For a product that sums over keys: those that one instruction sums lie side by side."""
+    keys, columns = loops(sch, copy)[-2:]
+    if dot.depths == 1:
+        lay_out(sch, copy, lambda j, d: (j // dot.depth, d, j % dot.depth))
+        microkernels.pack(sch, sch.split(keys, [None, dot.depth])[1], dot.lanes)
+    else:
+        side = 32 if dot.depth == 2 and int(sch.get(columns).extent) % 32 == 0 else 16
+        lay_out(sch, copy, lambda j, d: (d, j))
+        microkernels.transpose(sch, sch.split(keys, [None, side])[1], side)
 
 
 def schedule_logits(
@@ -67,7 +92,7 @@ def schedule_logits(
         microkernels.transpose(sch, loops(sch, "arrange_mask")[0], lanes)
 
     unroll = largest_divisor(-(-spec.head_dim // depth), decisions.qk_unroll)
-    schedule_product(sch, "qk", "score", decisions.key_rows, lanes, unroll, dot)
+    schedule_product(sch, "qk", "score", decisions.key_rows, lanes, unroll, dot, "logits")
     for name in ("hide", *["add_mask"] * bool(spec.mask)):
         allow_in_place(sch, name)
         vectorize(sch, rows_innermost(sch, name)[-1], lanes)

@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from tvm_attn.schedules.decisions import Candidates, Decisions
 from tvm_attn.spec import ITEM_BYTES, TIERS, KernelSpec
 
 _TASK_BYTES = 320 * 1024  # a task's rows of Q and of the output should stay in L2
+# A register tile is one or two by two matrix tiles, and no loop of a product is unrolled.
+_TILE_CANDIDATES: Candidates = {
+    "query_tile": (64, 128, 192, 256, 384, 512, 768, 1024),
+    "key_tile": (64, 128, 192, 256, 384, 512),
+    "vectors": (2,),
+    "key_rows": (16, 32),
+    "value_rows": (16, 32),
+    "qk_unroll": (1,),
+    "pv_unroll": (1,),
+    "prefetch": (0, 1),
+}
 
 
 def _is_wide(tier: str) -> bool:
@@ -26,8 +37,12 @@ class ForwardDecisions(Decisions):
     pv_unroll: int  # of the loop over keys
     prefetch: int  # 1 to fetch the next rows during q.k
 
+    _SPARE_REGISTERS: ClassVar[int] = 1
+
     @staticmethod
     def candidates(tier: str) -> Candidates:
+        if TIERS[tier].tiles:
+            return _TILE_CANDIDATES
         rows = (4, 5, 6, 8, 10, 12) if _is_wide(tier) else (4, 5, 6)
         return {
             "query_tile": (64, 128, 192, 256, 384, 512),
@@ -44,10 +59,13 @@ class ForwardDecisions(Decisions):
     def default(cls, spec: KernelSpec) -> Self:
         row_bytes = (spec.head_dim + spec.value_dim) * (8 if spec.dtype == "float64" else 4)
         query_tiles = [tile for tile in (128, 192, 256, 384) if tile * row_bytes <= _TASK_BYTES]
+        query_tile = max(query_tiles, default=64)
+        if TIERS[spec.target].tiles:
+            return cls(query_tile, 128, 2, 32, 32, qk_unroll=1, pv_unroll=1, prefetch=1)
         # Without a fused multiply-add, `generic` needs registers for the products too.
         rows = {"generic": 4, "avx2": 6}.get(spec.target, 8)
         return cls(
-            query_tile=max(query_tiles, default=64),
+            query_tile=query_tile,
             key_tile=96 if spec.head_dim <= 256 else 48,
             vectors=2,
             key_rows=rows,
@@ -61,8 +79,9 @@ class ForwardDecisions(Decisions):
         """In range, with whole groups in a key tile, and with sums and operands in registers."""
         if not super().is_valid(tier):
             return False
-        registers = (max(self.key_rows, self.value_rows) + 1) * self.vectors + 1
-        return registers <= TIERS[tier].vector_registers and self.key_tile % self.key_rows == 0
+        registers = (max(self.key_rows, self.value_rows) + 1) * self.vectors + self._SPARE_REGISTERS
+        fit = TIERS[tier].tiles or registers <= TIERS[tier].vector_registers
+        return fit and self.key_tile % self.key_rows == 0
 
     def features(self, spec: KernelSpec) -> list[int]:
         """Beside the decisions: register use, waste and cache use."""
@@ -78,17 +97,16 @@ class ForwardDecisions(Decisions):
 
 @dataclass(frozen=True)
 class IntegerDecisions(ForwardDecisions):
+    _SPARE_REGISTERS: ClassVar[int] = 2  # `vpmaddwd` needs one more, for its result
+
     @classmethod
     def default(cls, spec: KernelSpec) -> Self:
         is_static = spec.family == "quantized"  # whose tasks keep their weights in the cache
         rows = 8 if _is_wide(spec.target) else 6 if is_static else 4  # scales take registers too
         query_tile = (128 if is_static else 384) if spec.head_dim <= 256 else 64
+        if TIERS[spec.target].tiles:
+            return replace(super().default(spec), query_tile=query_tile)
         return cls(query_tile, 96, 2, rows, 6, qk_unroll=2, pv_unroll=1, prefetch=1)
-
-    def is_valid(self, tier: str) -> bool:
-        """`vpmaddwd` needs one more register, for its result."""
-        registers = (max(self.key_rows, self.value_rows) + 1) * self.vectors + 2
-        return super().is_valid(tier) and registers <= TIERS[tier].vector_registers
 
 
 @dataclass(frozen=True)
@@ -99,6 +117,8 @@ class BackwardDecisions(ForwardDecisions):
     def default(cls, spec: KernelSpec) -> Self:
         # A task holds five tiles of rows, and a step four of keys.
         query_tile, key_tile = (192, 96) if spec.head_dim <= 64 else (128, 48)
+        if TIERS[spec.target].tiles:
+            return replace(super().default(spec), query_tile=query_tile, key_tile=64)
         return replace(super().default(spec), query_tile=query_tile, key_tile=key_tile, pv_unroll=2)
 
 

@@ -18,6 +18,7 @@ from tvm_attn.cli.main import main
 from tvm_attn.compiler import catalog
 from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime import bundle, cpu, recording
+from tvm_attn.spec import code_tier
 
 pytestmark = pytest.mark.xdist_group("bundles")
 FORMAT_1 = Path(__file__).with_name("format_1")
@@ -120,7 +121,8 @@ def test_the_best_tier_is_picked(every_tier, tier, tmp_path):
     code = FIRST_CALL + "print(*{x for x in open('/proc/self/maps').read().split() if 'd32' in x})"
     settings = {"TVM_ATTN_TARGET": tier, "TVM_ATTN_KERNELS": every_tier, "TVM_ATTN_CACHE": tmp_path}
     loaded, errors = run_python(code, **settings)
-    assert f"{every_tier}/attention-float32-d32-{tier.split('_')[0]}-" in loaded and not errors
+    shared = code_tier(tier, "forward", "float32")
+    assert f"{every_tier}/attention-float32-d32-{shared}-" in loaded and not errors
 
 
 def edit_manifest(change):

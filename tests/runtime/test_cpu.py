@@ -22,6 +22,7 @@ CALL = "from tests.support import *; check(*operands())"
         (SKYLAKE, "avx512"),
         (SKYLAKE | {"avx512_vnni"}, "avx512_vnni"),
         (SKYLAKE | {"avx512_vnni", "avx512_bf16", "amx_bf16"}, "avx512_bf16"),
+        (SKYLAKE | {"avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"}, "amx"),
     ],
 )
 def test_the_tier_follows_the_flags(flags, best):

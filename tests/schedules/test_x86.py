@@ -130,6 +130,7 @@ def test_any_point_of_the_search_space_is_right(dtype, op):
 @pytest.mark.dtypes("bfloat16")
 def test_a_group_of_five_keys_beside_pairs_of_values(dtype):
     tier, modelled = current_target()
+    tier = "avx512_bf16" if tier == "amx" else tier
     bench = Bench(KernelSpec("attention", dtype.name, 26, 44, tier, modelled=modelled))
     assert bench.build(SPACES["forward"](64, 60, 2, 5, 5, 2, 1, 0))(bench.checked) > 0
 

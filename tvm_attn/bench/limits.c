@@ -15,7 +15,23 @@ volatile Floats floats_out;
 volatile Sums sums_out;
 volatile int64_t words_out;
 
+#ifdef TILES
+// Four tiles of sums from two of each operand. The caller has the permission to use them.
+#define FOUR_TILES(instruction, terms)                                                 \
+  _Alignas(64) static const uint8_t layout[64] = {                                     \
+      1, [16] = 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, [48 ... 55] = 16}; \
+  __asm__ volatile("ldtilecfg %0" ::"m"(layout));                                      \
+  for (int step = 0; step < STEPS / 16; step++)                                        \
+    __asm__ volatile(instruction " %tmm6, %tmm4, %tmm0;" instruction " %tmm7, %tmm4, %tmm1;" \
+                     instruction " %tmm6, %tmm5, %tmm2;" instruction " %tmm7, %tmm5, %tmm3"); \
+  __asm__ volatile("tilerelease");                                                     \
+  return 2.0 * 16 * 16 * terms * 4 * (STEPS / 16)
+#endif
+
 double multiply_add(void) {
+#if defined(TILES) && defined(BF16_DOT)
+  FOUR_TILES("tdpbf16ps", 32);
+#endif
   Floats factor = (Floats){0} + floats_in, sums[CHAINS];
   EACH_CHAIN sums[n] = (Floats){0} + floats_in;
   for (int step = 0; step < STEPS; step++) {
@@ -36,6 +52,9 @@ double multiply_add(void) {
 
 // The exact product of 8-bit integers: four to a lane with VNNI, and otherwise two.
 double multiply_add_integers(void) {
+#ifdef TILES
+  FOUR_TILES("tdpbsud", 64);
+#endif
   Sums factor = (Sums){0} + (int32_t)words_out, sums[CHAINS] = {0}, term = factor;
   for (int step = 0; step < STEPS; step++) {
     EACH_CHAIN {

@@ -40,7 +40,7 @@ def kernel_key(spec: KernelSpec) -> str:
 
 
 def decisions_for(spec: KernelSpec, *more_logs: Path) -> Decisions:
-    record = winners(spec.target, *more_logs).get(kernel_key(spec))
+    record = winners(spec.plain().target, *more_logs).get(kernel_key(spec))
     if record and record.decisions.fits(spec):
         return record.decisions
     return space_of(spec.family, spec.target).default(spec)

@@ -15,7 +15,7 @@ from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let
 from tvm_attn.kernels.key_gradients import KeyGradient, TileSums
 from tvm_attn.kernels.mod_derivatives import backpropagate
 from tvm_attn.kernels.operands import Operand, Status
-from tvm_attn.kernels.products import RealProducts, multiply, whole
+from tvm_attn.kernels.products import RealProducts, fill_up, multiply, whole
 from tvm_attn.kernels.recompute import Normalizers
 from tvm_attn.kernels.step import Step
 from tvm_attn.kernels.tiles import Rows, Tile, each_tile
@@ -45,13 +45,12 @@ class _Task:
     def __init__(self, rows: Rows, turn: Turn, dk: KeyGradient, dv: KeyGradient) -> None:
         self.rows, self.turn, self.call = rows, turn, rows.call
         call, real = rows.call, rows.call.real
-        self.products, self.normalizers = RealProducts(rows), Normalizers(rows)
+        self.products, self.normalizers = RealProducts(rows, sums_values=True), Normalizers(rows)
         self.scale = let("scale", call.args.scale.astype(real))
         self.dk = TileSums(dk, self.products, turn, self.scale)
         self.dv = TileSums(dv, self.products, turn, ir.like(self.scale, 1))
-        self.dout = ir.allocate(
-            "dout_tile", (*rows.shape, call.v.width), self.products.element.storage
-        )
+        v = self.products.v
+        self.dout = ir.allocate("dout_tile", (*rows.shape, v.shape[1]), v.dtype)
         self.keys = self.products.k
         if self.products.is_narrow:  # q.k sums along a key, and dq across the keys
             shape = call.tiling.key_tile, whole(call.k.width, call.tiling.value_multiple)
@@ -137,6 +136,7 @@ class _Task:
                 assign(delta.data[offset], self.delta[s, i])
         with block("load_dout", rows.strip, width) as (i, d):
             assign(self.dout[s, i, d], self.products.element.narrow_weight(self.dv.rows[s, i, d]))
+        fill_up(self.dout, rows.strip, width, s)
         self.dk.narrow_rows(s)
         self.dv.narrow_rows(s)
         with block("clear_dq", rows.strip, call.q.width) as (i, d):
@@ -186,7 +186,7 @@ class _Task:
             multiply(
                 "dp",
                 dp,
-                call.v.width,
+                self.dout.shape[2],
                 lambda i, d: self.products.widen(self.dout[s, i, d]),
                 lambda j, d: self.products.widen(self.products.v[step.slot + g * group + j, d]),
             )

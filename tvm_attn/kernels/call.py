@@ -33,7 +33,13 @@ class Tiling:
     value_multiple: int = 1  # p.v's columns are rounded up to this, and the excess is dropped
     head_multiple: int = 1  # of the rows of integer q, which are filled up with zeros
     depth: int = 1  # the terms that one instruction sums. Above 1, tiles hold narrow entries
+    depths: int = 1  # a matrix instruction sums so many times that, so rows are filled with zeros
     prefetch: bool = False
+
+    @property
+    def terms(self) -> int:
+        """Every product sums a multiple of this."""
+        return self.depth * self.depths
 
     @property
     def spare_keys(self) -> int:

@@ -18,7 +18,7 @@ from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let
 from tvm_attn.kernels.operands import Operand
 from tvm_attn.kernels.products import Entry, Products, RealProducts
 from tvm_attn.kernels.step import Step
-from tvm_attn.kernels.tiles import Rows, each_task, each_tile
+from tvm_attn.kernels.tiles import Rows, Tile, each_task, each_tile
 from tvm_attn.spec import KernelSpec
 
 
@@ -38,16 +38,20 @@ def attend(products: Products) -> None:
         with ir.when(tile.is_first), ir.stage("begin"):
             products.load_queries(s)
             sums.clear(s)
-        with ir.stage("step"):
-            step = Step(products, s, tile)
-            with ir.when(step.is_visible):
-                with tile.loading():
-                    products.load_keys(tile)
-                    products.load_values(tile)
-                with ir.stage("visible"):
-                    _accumulate(step, sums)
+        take_step(products, sums, tile, s)
         with ir.when(tile.is_last), ir.stage("finish"):
             _finish(sums, s)
+
+
+def take_step(products: Products, sums: Sums, tile: Tile, s: Expr) -> None:
+    with ir.stage("step"):
+        step = Step(products, s, tile)
+        with ir.when(step.is_visible):
+            with tile.loading():
+                products.load_keys(tile)
+                products.load_values(tile)
+            with ir.stage("visible"):
+                _accumulate(step, sums)
 
 
 class Sums:

@@ -46,7 +46,7 @@ class IntegerProducts(Products):
         self.q = ir.allocate(
             "q_tile", (*rows.shape, whole(call.q.width, tiling.head_multiple)), self.unsigned
         )
-        self.k = ir.allocate("k_tile", (keys, whole(call.k.width, tiling.depth)), self.signed)
+        self.k = ir.allocate("k_tile", (keys, whole(call.k.width, tiling.terms)), self.signed)
         self.v = ir.allocate(
             "v_tile", (tiling.key_tile, whole(columns, tiling.value_multiple)), self.signed
         )

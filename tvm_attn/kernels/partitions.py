@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -14,6 +15,7 @@ from tvm_attn.kernels.ir import Arguments, Expr, assign, let
 from tvm_attn.kernels.mods import make_mod
 from tvm_attn.kernels.operands import Operand, Status, floats, storable
 from tvm_attn.kernels.scores import make_score
+from tvm_attn.kernels.softmax import RowState
 from tvm_attn.kernels.visibility import Band, make_mask
 from tvm_attn.spec import FLOAT_DTYPES, KernelSpec
 
@@ -34,6 +36,7 @@ class SplitTiling:
     lanes: int = 1  # q.k sums each of these apart; it divides the head size
     columns: int = 1  # of p.v in one pass; it divides the value size
     prefetch: bool = False
+    depth: int = 1  # the terms that one instruction sums. Above 1, q has the dtype of K
 
 
 class SplitCall:
@@ -45,7 +48,8 @@ class SplitCall:
         self.is_cached = spec.op == "decode"
         queries = results = [spec.dtype]
         if self.is_cached:
-            queries, results = [*floats(self.real)], [*storable(self.real)]
+            queries = [*floats(self.real)] if tiling.depth == 1 else queries
+            results = [*storable(self.real)]
         self.q = Operand(args, "q", queries, spec.head_dim)
         self.k = Operand(args, "k", [spec.dtype], spec.head_dim)
         self.v = Operand(args, "v", [spec.dtype], spec.value_dim)
@@ -124,6 +128,19 @@ class Partitions:
 
     def sequence_of(self, partition: Expr) -> Expr:
         return ir.last_reached(self.call.args.batch, lambda b: self.first(b) <= partition)
+
+    def keys_of(self, partition: Expr, b: Expr, band: Band) -> tuple[Expr, Expr]:
+        """Where a partition starts and ends, if the sequence does not end first."""
+        keys = self.call.partition_size(band)
+        edge = let("edge", band.start(0) + (partition - self.first(b)) * keys)
+        return edge, edge + keys
+
+    def store(self, result: Expr, state: RowState, weighted: Callable[[Expr], Expr]) -> None:
+        width = self.call.v.width
+        with ir.row(width) as d:
+            assign(self.results[result + d], weighted(d))
+        assign(self.results[result + width], state.maximum)
+        assign(self.results[result + width + 1], state.total)
 
     def result(self, partition: Expr, kv_head: Expr, row: Expr) -> Expr:
         """Where a row's result starts."""

@@ -25,6 +25,13 @@ def whole(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def fill_up(tile: Buffer, rows: Expr, width: int, *outer: Expr) -> None:
+    """Zeros after the first `width` columns, for a product that sums whole runs of terms."""
+    if spare := int(tile.shape[-1]) - width:
+        with ir.each("filled", rows) as i, ir.row(spare) as d:
+            assign(tile[*outer, i, width + d], 0)
+
+
 class Products:
     """Copying a tile converts it once for all strips, and keeps large strides out of the loops."""
 
@@ -70,15 +77,17 @@ class Products:
 
 
 class RealProducts(Products):
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, sums_values: bool = False) -> None:
+        """With `sums_values`, a product sums along the rows of V."""
         super().__init__(rows)
-        call, tiling = self.call, self.tiling
+        call, tiling, self._sums_values = self.call, self.tiling, sums_values
         self.is_narrow, self.sum_dtype = tiling.depth > 1, call.real
         self.element = call.element if self.is_narrow else ELEMENTS[call.real]
-        storage, columns = self.element.storage, whole(call.v.width, tiling.value_multiple)
-        self.q = ir.allocate("q_tile", (*rows.shape, call.q.width), storage)
+        storage, width = self.element.storage, whole(call.q.width, tiling.terms)
+        columns = whole(call.v.width, tiling.terms if sums_values else tiling.value_multiple)
+        self.q = ir.allocate("q_tile", (*rows.shape, width), storage)
         keys = whole(tiling.key_tile + tiling.spare_keys, tiling.depth)
-        self.k = ir.allocate("k_tile", (keys, call.k.width), storage)
+        self.k = ir.allocate("k_tile", (keys, width), storage)
         self.v = ir.allocate("v_tile", (keys, columns), storage)
 
     def load_queries(self, s: Expr) -> None:
@@ -86,12 +95,13 @@ class RealProducts(Products):
         offsets = self.rows.offsets(q, s)
         with block("load_q", self.rows.strip, q.width) as (i, d):
             assign(self.q[s, i, d], self._read(q, offsets[i] + d))
+        fill_up(self.q, self.rows.strip, q.width, s)
 
     def load_keys(self, tile: Tile) -> None:
-        k = self.call.k
-        with ir.stage("keys"):
-            with block("load_k", self.tiling.keys_to_load(tile.count), k.width) as (j, d):
-                assign(self.k[j, d], self._read(k, tile.offset(k, j) + d))
+        k, count = self.call.k, self.tiling.keys_to_load(tile.count)
+        with ir.stage("keys"), block("load_k", count, k.width) as (j, d):
+            assign(self.k[j, d], self._read(k, tile.offset(k, j) + d))
+        fill_up(self.k, count, k.width)
 
     def load_values(self, tile: Tile) -> None:
         v, count = self.call.v, ir.round_up(tile.count, self.tiling.key_multiple)
@@ -99,6 +109,8 @@ class RealProducts(Products):
             value = self._read(v, tile.offset(v, j) + d)
             # Padding meets a weight of 0, which would turn an infinite value into NaN.
             assign(self.v[j, d], tirx.Select(j < tile.count, value, ir.like(value, 0)))
+        if self._sums_values:
+            fill_up(self.v, count, v.width)
 
     def widen(self, entry: Expr) -> Expr:
         return self.element.widen(entry)

@@ -6,10 +6,13 @@ one is fetched at an even pace.
 
 from __future__ import annotations
 
+from typing import Any
+
 from tvm import tirx
 
 from tvm_attn.kernels import ir
-from tvm_attn.kernels.ir import Arguments, Expr, assign, let
+from tvm_attn.kernels.grouped import attend_grouped
+from tvm_attn.kernels.ir import Arguments, Expr, let
 from tvm_attn.kernels.merge import Merged
 from tvm_attn.kernels.operands import Operand
 from tvm_attn.kernels.partitions import Partitions, SplitCall, SplitTiling
@@ -19,11 +22,14 @@ from tvm_attn.kernels.visibility import Band
 from tvm_attn.spec import KernelSpec
 
 
-def split(spec: KernelSpec, tiling: SplitTiling) -> tirx.PrimFunc:
+def split(spec: KernelSpec, tiling: Any) -> tirx.PrimFunc:
+    """`tiling` is a `SplitTiling` or a `GroupedTiling`."""
+    attend = _attend if isinstance(tiling, SplitTiling) else attend_grouped
+
     def body(args: Arguments) -> None:
         call = SplitCall(spec, tiling, args)
         partitions = Partitions(call)
-        for count, work in ((partitions.count, _attend), (args.batch, _merge)):
+        for count, work in ((partitions.count, attend), (args.batch, _merge)):
             with ir.tasks(call.status.if_clear(count * args.kv_heads * call.row_blocks)) as task:
                 head = let("head", ir.quotient(task, call.row_blocks))
                 first = let("first_row", ir.remainder(task, call.row_blocks) * tiling.task_rows)
@@ -41,10 +47,9 @@ def _attend(
     b = partitions.sequence_of(partition)
     band = call.keys.band(b)
     rows = TaskRows(call, b, kv_head, first, count)
-    keys = call.partition_size(band)
-    edge = let("edge", band.start(0) + (partition - partitions.first(b)) * keys)
+    edge, end = partitions.keys_of(partition, b, band)
     start = ir.opaque("start", tirx.max(edge, band.start(rows.query[0])))
-    stop = ir.opaque("stop", tirx.min(edge + keys, band.stop(rows.query[count - 1])))
+    stop = ir.opaque("stop", tirx.min(end, band.stop(rows.query[count - 1])))
     places = KeyPlaces(call, b, kv_head, band, stop)
     # Each tile is located a turn before it is used, so that it can be prefetched.
     with ir.when(start < stop), ir.loop("tile", ir.ceil_div(stop - start, size) + 1) as t:
@@ -55,10 +60,7 @@ def _attend(
                 Step(rows, s, tile, band).run()
     with ir.loop("row", count) as i:
         result = partitions.result(partition, kv_head, first + i)
-        with ir.row(call.v.width) as d:
-            assign(partitions.results[result + d], rows.weighted[i, d])
-        assign(partitions.results[result + call.v.width], rows.maximum[i])
-        assign(partitions.results[result + call.v.width + 1], rows.total[i])
+        partitions.store(result, rows.state(i), lambda d: rows.weighted[i, d])
 
 
 def _merge(partitions: Partitions, b: Expr, kv_head: Expr, first: Expr, count: Expr) -> None:

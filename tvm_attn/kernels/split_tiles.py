@@ -120,6 +120,11 @@ class KeyPlaces:
                     ir.prefetch(data[start])
                     ir.prefetch(data[start + (run.count - 1) * step])
 
+    def offset(self, operand: Operand, t: Expr, j: Expr) -> Expr:
+        """Of a key of tile t, or of the next tile."""
+        places = self.k if operand is self.call.k else self.v
+        return places[ir.remainder(t * self.size + j, 2 * self.size)]
+
     def tile(self, t: Expr, first: Expr, strips: Expr) -> Tile:
         call, here, ahead = self.call, self._half(t), self._half(t + 1)
         passes = call.v.width // call.tiling.columns

@@ -103,7 +103,7 @@ class Step:
                 multiply(
                     "qk",
                     qk,
-                    whole(call.q.width, self.tiling.depth),
+                    whole(call.q.width, self.tiling.terms),
                     lambda i, d: products.widen(products.q[self.s, i, d]),
                     lambda j, d: products.widen(products.k[self.slot + g * group + j, d]),
                 )
@@ -115,9 +115,12 @@ class Step:
     def _prefetch(self, g: Expr) -> None:
         """Ask for a few of the rows needed next with each group of keys. A burst would stall."""
         call, rows, tile, tiling, s = self.call, self.rows, self.tile, self.tiling, self.s
-        with ir.when(tirx.all(tirx.Not(tile.is_last), s < tiling.key_group)):
+        key = ir.variable("ahead")  # the strips take turns along the group
+        assign(key, s)
+        with ir.when(tirx.Not(tile.is_last)), ir.repeat_while(key < tiling.key_group):
             for operand in (call.k, call.v):
-                operand.prefetch(tile.offset(operand, tiling.key_tile + g * tiling.key_group + s))
+                operand.prefetch(tile.offset(operand, tiling.key_tile + g * tiling.key_group + key))
+            assign(key, key + rows.strips)
         share = math.ceil(self.strip * tiling.key_group / tiling.key_tile)
         with ir.loop("ahead", tirx.min(self.strip - g * share, ir.index(share))) as n:
             with ir.when(tirx.all(tile.is_first, s + 1 < rows.strips)):

@@ -22,13 +22,15 @@ class Rows:
     Rows past the end repeat the last one, so no load or store needs a guard.
     """
 
-    def __init__(self, call: Call, sequence: Sequence, first: Expr, count: Expr) -> None:
+    def __init__(
+        self, call: Call, sequence: Sequence, first: Expr, count: Expr, band: Band | None = None
+    ) -> None:
         self.call, self.sequence, self.strip = call, sequence, call.tiling.strip
         self.count, self.strips = count, let("strips", ir.ceil_div(count, self.strip))
         self.shape = (call.tiling.strips, self.strip)
         self.head = ir.allocate("head", self.shape, "int64")
         self.query = ir.allocate("query", self.shape, "int64")
-        self.band = Band.aligned(call.args, sequence.queries, sequence.keys)
+        self.band = band or Band.aligned(call.args, sequence.queries, sequence.keys)
 
         # Counted out, to spare each row a division.
         query, member = ir.variable("next_query"), ir.variable("next_member")
@@ -109,13 +111,13 @@ def each_task(call: Call, tasks: Expr) -> Iterator[Rows]:
 
 
 class Tile:
-    """The keys from `origin` on. Tiles start at multiples of their size, whatever the task."""
+    """The keys from `origin` on: one of `count` tiles that lie between `start` and `stop`."""
 
-    def __init__(self, rows: Rows, number: Expr, first: Expr, count: Expr, stop: Expr) -> None:
+    def __init__(self, rows: Rows, number: Expr, start: Expr, count: Expr, stop: Expr) -> None:
         size = rows.call.tiling.key_tile
         self.sequence, self.number, self.stop = rows.sequence, number, stop
         self.is_first, self.is_last = number.equal(0), number.equal(count - 1)
-        self.origin = let("origin", (first + number) * size)
+        self.origin = let("origin", start + number * size)
         self.count = let("tile_keys", tirx.min(stop - self.origin, ir.index(size)))
         self._loaded = ir.variable("loaded")
         assign(self._loaded, 0)
@@ -139,9 +141,10 @@ class Tile:
 
 @contextmanager
 def each_tile(rows: Rows, start: Expr, stop: Expr) -> Iterator[Tile]:
+    """Tiles start at multiples of their size, whatever the task."""
     size = rows.call.tiling.key_tile
     first = let("first_tile", ir.quotient(start, size))
     # Rows that see no key still begin and finish, on one tile that they skip.
     count = let("tiles", tirx.max(ir.ceil_div(stop, size) - first, ir.index(1)))
     with ir.loop("tile", count) as t, ir.stage("tile"):
-        yield Tile(rows, t, first, count, stop)
+        yield Tile(rows, t, first * size, count, stop)

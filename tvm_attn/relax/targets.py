@@ -6,7 +6,7 @@ from typing import Any
 
 import tvm
 
-from tvm_attn.runtime.cpu import Target, current_target
+from tvm_attn.runtime.cpu import TILE_REQUEST, Target, current_target
 from tvm_attn.spec import TARGETS, TIERS, KernelSpec, on_x86
 
 _CUDA = {"cuda-sm90": range(90, 91), "cuda-sm80": range(80, 1000)}
@@ -42,13 +42,19 @@ def implied_by(module: tvm.IRModule) -> Target:
     return resolve(target or "host")
 
 
-def cpu_features(spec: KernelSpec) -> list[str]:
-    """As C compilers and LLVM name them."""
-    return _features(spec.target) if spec.target in TIERS and not spec.modelled else []
+def cpu_fits(spec: KernelSpec) -> str:
+    """In C: whether this CPU runs the kernel. Only one that has tiles grants them."""
+    features = _features(spec.target) if spec.target in TIERS and not spec.modelled else []
+    tests = (
+        f"!syscall{TILE_REQUEST}" if x == "amx-tile" else f'__builtin_cpu_supports("{x}")'
+        for x in features
+    )
+    return " && ".join(["1", *tests])
 
 
 def _features(name: str) -> list[str]:
+    """As C compilers and LLVM name them."""
     tier = TIERS[name]
     needs = {"avx2": tier.vector_bytes >= 32, "avx512bw": tier.vector_bytes >= 64}
-    needs |= {"avx512vnni": tier.byte_dot, "avx512bf16": tier.bf16_dot}
+    needs |= {"avx512vnni": tier.byte_dot, "avx512bf16": tier.bf16_dot, "amx-tile": tier.tiles}
     return [feature for feature, is_needed in needs.items() if is_needed]

@@ -65,9 +65,7 @@ def _library(site: Site, target: Target) -> tvm.runtime.Module:
         "INPUTS": 3 + len(site.extras),
         "DEVICE_TYPE": "kDLCUDA" if spec.is_cuda else "kDLCPU",
         "MAY_REFUSE": int(spec.is_packed or bool(site.quants and spec.mask)),
-        "CPU_FITS": " && ".join(
-            ["1", *(f'__builtin_cpu_supports("{x}")' for x in targets.cpu_features(spec))]
-        ),
+        "CPU_FITS": targets.cpu_fits(spec),
         # Each object has its own launcher, and several are linked together.
         **{f"tvm_attn_{x}": f"{site.name}_{x}" for x in ("call", "parallel_launch")},
     }

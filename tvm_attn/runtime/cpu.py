@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import os
@@ -19,7 +20,10 @@ _FEATURES = {
     "avx512": "avx512f avx512bw avx512cd avx512dq avx512vl",
     "avx512_vnni": "avx512_vnni",
     "avx512_bf16": "avx512_bf16",
+    "amx": "amx_tile amx_bf16 amx_int8",
 }
+# The number of arch_prctl, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA.
+TILE_REQUEST = (158, 0x1023, 18)
 
 
 class Target(NamedTuple):
@@ -63,7 +67,14 @@ def tiers_for(flags: Set[str]) -> list[str]:
 
 
 def supported_tiers() -> list[str]:
-    return tiers_for(set(_cpuinfo().get("flags", "").split()))
+    tiers = tiers_for(set(_cpuinfo().get("flags", "").split()))
+    return [tier for tier in tiers if not TIERS[tier].tiles or _may_use_tiles()]
+
+
+@functools.cache
+def _may_use_tiles() -> bool:
+    """Linux has to be asked. An old one refuses, as does any while a signal stack is too small."""
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_REQUEST)) == 0
 
 
 def require_tier(tier: str, source: str) -> str:
@@ -71,6 +82,8 @@ def require_tier(tier: str, source: str) -> str:
     supported = supported_tiers()
     if tier not in supported:
         problem = "needs instructions that this CPU lacks" if tier in TIERS else "is not a tier"
+        if tier in tiers_for(set(_cpuinfo().get("flags", "").split())):
+            problem = "needs a permission that the operating system refused"
         raise ValueError(f"{source}: {tier!r} {problem}; expected one of {', '.join(supported)}")
     return tier
 
