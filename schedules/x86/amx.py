@@ -39,7 +39,7 @@ def configured(work: tirx.Stmt) -> tirx.Stmt:
 def if_permitted(body: tirx.Stmt) -> tirx.Stmt:
     """For callers without Python, where nothing has asked the OS yet."""
     is_permitted = tirx.call_extern("int32", "tvm_attn_tiles_permitted").equal(1)
-    return tirx.IfThenElse(is_permitted, body, tirx.Return(tirx.const(-1, "int32")))
+    return tirx.IfThenElse(is_permitted, body, tirx.Evaluate(tirx.tvm_throw_last_error()))
 
 
 def expand(passes: tirx.For, is_modelled: bool) -> tirx.Stmt:

@@ -20,6 +20,8 @@ from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime import bundle, cpu, recording
 from tvm_attn.spec import code_tier
 
+CPU_OPS = set(PARAMETERS) - {"copy", "upload"}
+
 pytestmark = pytest.mark.xdist_group("bundles")
 FORMAT_1 = Path(__file__).with_name("format_1")
 ATTENTION = '{"op":"attention","dtype":"float32","head_dim":32,"value_dim":32}'
@@ -98,7 +100,7 @@ def deployed(recorded, tmp_path_factory):
 
 def test_a_wheel_runs_every_operator_with_no_compiler(recorded, deployed):
     run, site = deployed
-    assert {spec.op for spec in bundle.Bundle(recorded[0]).entries} == set(PARAMETERS)
+    assert {spec.op for spec in bundle.Bundle(recorded[0]).entries} == CPU_OPS
     done = run(EVERYTHING)
     assert (done.stdout, done.stderr) == (recorded[1], "")
     assert "No module named 'tvm'" in run("import tvm").stderr
@@ -209,9 +211,7 @@ def test_filters_and_the_catalog(tmp_path, capsys):
     build("--op", "decode_step", "--dtype", "int8", "--head-dim", 32, "-o", tmp_path, "--json")
     built = {name.rsplit("-", 1)[0] for name in json.loads(capsys.readouterr().out)["built"]}
     assert built >= {"decode-int8-d32", "write_cache-float32", "rotary-float32"}
-    assert {op for ops in catalog.FUNCTIONS.values() for op in ops} == set(PARAMETERS) - {
-        "sort_blocks"
-    }
+    assert {op for ops in catalog.FUNCTIONS.values() for op in ops} == CPU_OPS - {"sort_blocks"}
 
 
 def test_the_users_records_shape_a_build(tmp_path, monkeypatch):

@@ -107,6 +107,12 @@ class Exporter:
         if not (name := op_name(call)):
             raise Unfusable("one of its operands cannot be written as ONNX")
         args, attrs = call.args, call.attrs
+        if name in ("less_equal", "greater_equal") and self.opset < 12:
+            kinds, pair = (
+                (_DIRECT[name.removesuffix("_equal")], "Equal"),
+                [*map(self._tensor, args)],
+            )
+            return self._node("Or", *(self._node(kind, *pair) for kind in kinds))
         if name in _DIRECT:
             return self._node(_DIRECT[name], *map(self._tensor, args))
         if name == "call_dps_packed":
