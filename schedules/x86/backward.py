@@ -26,7 +26,7 @@ from tvm_attn.schedules.x86.primitives import (
     vectorize,
 )
 from tvm_attn.schedules.x86.products import arrange_across_keys, schedule_logits, schedule_product
-from tvm_attn.schedules.x86.space import BackwardDecisions
+from tvm_attn.schedules.x86.space import CACHE_LEVELS, BackwardDecisions
 from tvm_attn.spec import KernelSpec
 
 
@@ -47,7 +47,7 @@ def schedule_backward(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.S
         value_multiple=decisions.value_rows if dot else 1,  # `tensorize` takes whole tiles
         depth=depth,
         depths=depths,
-        prefetch=bool(decisions.prefetch),
+        prefetch=CACHE_LEVELS[decisions.prefetch],
     )
     sch = s_tir.Schedule((probabilities if spec.op == "probabilities" else backward)(spec, tiling))
     spread_tasks_and_rows(sch, lanes)

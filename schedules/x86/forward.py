@@ -26,7 +26,7 @@ from tvm_attn.schedules.x86.primitives import (
     vectorize,
 )
 from tvm_attn.schedules.x86.products import arrange_across_keys, schedule_logits, schedule_product
-from tvm_attn.schedules.x86.space import DecodeDecisions, ForwardDecisions
+from tvm_attn.schedules.x86.space import CACHE_LEVELS, DecodeDecisions, ForwardDecisions
 from tvm_attn.spec import INTEGER_FAMILIES, TIERS, KernelSpec
 
 _KERNELS = {"forward": forward, "quantized": quantized, "dynamic": dynamic}
@@ -41,9 +41,10 @@ def schedule_forward(spec: KernelSpec, decisions: ForwardDecisions) -> s_tir.Sch
 
 
 def schedule_grouped(spec: KernelSpec, split_decisions: DecodeDecisions) -> s_tir.Schedule:
-    """Decoding with one vector of rows, which leaves registers for a tall tile."""
+    """Decoding with one vector of rows, and small groups of keys: the CPU drops prefetches that
+    come in long bursts."""
     rows, unroll = (32, 1) if TIERS[spec.target].tiles else (16, 4)
-    decisions = ForwardDecisions(64, 64, 1, rows, rows, unroll, 1, prefetch=1)
+    decisions = ForwardDecisions(64, 64, 1, rows // 2, rows, unroll, 1, split_decisions.prefetch)
     tiling = GroupedTiling(**vars(_tiling(spec, decisions)), partition=split_decisions.partition)
     sch = s_tir.Schedule(split(spec, tiling))
     _schedule_steps(sch, spec, decisions, tiling)
@@ -63,7 +64,7 @@ def _tiling(spec: KernelSpec, decisions: ForwardDecisions) -> Tiling:
         head_multiple=lanes * depth,
         depth=depth,
         depths=depths,
-        prefetch=bool(decisions.prefetch),
+        prefetch=CACHE_LEVELS[decisions.prefetch],
     )
 
 

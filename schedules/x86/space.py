@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 from tvm_attn.schedules.decisions import Candidates, Decisions
 from tvm_attn.spec import ITEM_BYTES, TIERS, KernelSpec
 
+CACHE_LEVELS = (0, 2, 1)  # what each value of `prefetch` fetches into
 _TASK_BYTES = 320 * 1024  # a task's rows of Q and of the output should stay in L2
 # A register tile is one or two by two matrix tiles, and no loop of a product is unrolled.
 _TILE_CANDIDATES: Candidates = {
@@ -18,7 +19,7 @@ _TILE_CANDIDATES: Candidates = {
     "value_rows": (16, 32),
     "qk_unroll": (1,),
     "pv_unroll": (1,),
-    "prefetch": (0, 1),
+    "prefetch": (0, 1, 2),
 }
 
 
@@ -35,7 +36,7 @@ class ForwardDecisions(Decisions):
     value_rows: int  # height of the register tile of p.v
     qk_unroll: int  # of the loop over the head
     pv_unroll: int  # of the loop over keys
-    prefetch: int  # 1 to fetch the next rows during q.k
+    prefetch: int  # of the next rows, during q.k
 
     _SPARE_REGISTERS: ClassVar[int] = 1
 
@@ -52,7 +53,7 @@ class ForwardDecisions(Decisions):
             "value_rows": rows,
             "qk_unroll": (2, 4, 8),
             "pv_unroll": (1, 2, 4),
-            "prefetch": (0, 1),
+            "prefetch": (0, 1, 2),
         }
 
     @classmethod
@@ -130,7 +131,7 @@ class DecodeDecisions(Decisions):
     pv_sums: int  # the most vectors in that of p.v
     qk_unroll: int  # of the loop over the head
     pv_unroll: int  # of the loop over keys
-    prefetch: int  # 1 to fetch each product's operand during the product before
+    prefetch: int  # of each product's operand, during the product before
 
     @staticmethod
     def candidates(tier: str) -> Candidates:
@@ -139,9 +140,9 @@ class DecodeDecisions(Decisions):
             "key_tile": (16, 32, 48, 64),
             "qk_sums": (8, 16) if _is_wide(tier) else (8,),
             "pv_sums": (8, 16, 24) if _is_wide(tier) else (8, 12),
-            "qk_unroll": (2, 4, 8, 16),
-            "pv_unroll": (2, 4, 8),
-            "prefetch": (0, 1),
+            "qk_unroll": (1, 2, 4, 8, 16),
+            "pv_unroll": (1, 2, 4, 8),
+            "prefetch": (0, 1, 2),
         }
 
     @classmethod
@@ -155,7 +156,7 @@ class DecodeDecisions(Decisions):
             pv_sums=sums,
             qk_unroll=4,
             pv_unroll=4,
-            prefetch=1,
+            prefetch=2 if _is_wide(spec.target) else 1,
         )
 
 

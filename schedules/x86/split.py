@@ -19,7 +19,7 @@ from tvm_attn.schedules.x86.primitives import (
     spread_tasks_and_rows,
     vector_lanes,
 )
-from tvm_attn.schedules.x86.space import DecodeDecisions
+from tvm_attn.schedules.x86.space import CACHE_LEVELS, DecodeDecisions
 from tvm_attn.spec import KernelSpec
 
 _TASK_ROWS = 64
@@ -33,6 +33,7 @@ def head_lanes(spec: KernelSpec, width: int) -> int:
 
 def schedule_split(spec: KernelSpec, decisions: DecodeDecisions, strip: int) -> s_tir.Schedule:
     k_lanes, v_lanes = head_lanes(spec, spec.head_dim), head_lanes(spec, spec.value_dim)
+    k_vectors = spec.head_dim // k_lanes
     v_vectors = largest_divisor(spec.value_dim // v_lanes, decisions.pv_sums // strip)
     tiling = SplitTiling(
         strip=strip,
@@ -43,19 +44,19 @@ def schedule_split(spec: KernelSpec, decisions: DecodeDecisions, strip: int) -> 
         value_group=decisions.pv_unroll,
         lanes=k_lanes,
         columns=v_vectors * v_lanes,
-        prefetch=bool(decisions.prefetch),
+        head_parts=k_vectors // largest_divisor(k_vectors, decisions.qk_unroll),
+        prefetch=CACHE_LEVELS[decisions.prefetch],
     )
     sch = s_tir.Schedule(split(spec, tiling))
 
     # Each vector of a key is widened once, and meets every row of the strip.
-    key, row, lane, along = loops(sch, "qk")
-    unroll = largest_divisor(spec.head_dim // k_lanes, decisions.qk_unroll)
-    steps, step = sch.split(along, [None, unroll])
-    sch.reorder(steps, step, row, key, lane)
+    key, row, lane, step = loops(sch, "qk")
+    sch.reorder(step, row, key, lane)
     for loop in (step, key, row):
         sch.unroll(loop)
-    clear = sch.decompose_reduction(sch.get_sblock("qk"), steps)
-    for loop in (lane, sch.get_loops(clear)[-1]):
+    sums, sum_lane = loops(sch, "clear_qk")
+    sch.unroll(sums)
+    for loop in (lane, sum_lane):
         microkernels.vectorize(sch, loop, k_lanes)
     microkernels.keep_loads(sch, loops(sch, "logits")[-1])
     if k_lanes > 1:

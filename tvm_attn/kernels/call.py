@@ -34,7 +34,7 @@ class Tiling:
     head_multiple: int = 1  # of the rows of integer q, which are filled up with zeros
     depth: int = 1  # the terms that one instruction sums. Above 1, tiles hold narrow entries
     depths: int = 1  # a matrix instruction sums so many times that, so rows are filled with zeros
-    prefetch: bool = False
+    prefetch: int = 0  # the level of the cache that rows are fetched into, if any
 
     @property
     def terms(self) -> int:

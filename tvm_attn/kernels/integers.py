@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tvm_attn.kernels import ir
-from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let
+from tvm_attn.kernels.ir import Buffer, Expr, assign, block
 from tvm_attn.kernels.products import Entry, Products, whole
 from tvm_attn.kernels.tiles import Rows, Tile
 
@@ -67,18 +67,21 @@ class IntegerProducts(Products):
         staged = ir.allocate("q_rows", self.q.shape[1:], self.unsigned)
         with ir.each("row", strip) as i:
             self._fill(staged, i, width, self.query_steps(s, i), zeros.q)
-            if self.in_bytes:
-                total = self._total(staged, i, width)
+        if self.in_bytes:  # in a loop of its own: a load of what was just stored would stall
+            with ir.each("row", strip) as i:
+                total = ir.summed(width, "int32", lambda d: self.widen(staged[i, d]))
                 assign(self._q_excess[s, i], zeros.k * (total - zeros.q * width))
         with block("load_q", *staged.shape) as (i, d):
             assign(self.q[s, i, d], staged[i, d])
 
     def load_keys(self, tile: Tile) -> None:
-        width = self.call.k.width
-        with ir.stage("keys"), ir.each("key", self.tiling.keys_to_load(tile.count)) as j:
+        width, count = self.call.k.width, self.tiling.keys_to_load(tile.count)
+        with ir.stage("keys"), ir.each("key", count) as j:
             self._fill(self.k, j, width, self.key_steps(tile, j), self.zeros.k)
-            if self.in_bytes:
-                assign(self._k_excess[j], self.zeros.q * self._total(self.k, j, width))
+        if self.in_bytes:
+            with ir.stage("key_totals"), ir.each("key", count) as j:
+                total = ir.summed(width, "int32", lambda d: self.widen(self.k[j, d]))
+                assign(self._k_excess[j], self.zeros.q * total)
 
     def load_values(self, tile: Tile) -> None:
         width, count = self.call.v.width, ir.round_up(tile.count, self.tiling.key_multiple)
@@ -113,13 +116,6 @@ class IntegerProducts(Products):
         if spare := int(tile.shape[1]) - width:
             with ir.row(spare) as d:
                 assign(tile[n, width + d], filler)
-
-    def _total(self, tile: Buffer, n: Expr, width: int) -> Expr:
-        total = ir.variable("total", "int32")
-        assign(total, 0)
-        with ir.loop("column", width) as d:
-            assign(total, total + self.widen(tile[n, d]))
-        return let("total", total)
 
 
 def nearest(value: Expr) -> Expr:

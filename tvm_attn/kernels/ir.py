@@ -140,10 +140,10 @@ def view(name: str, pointer: Expr, byte_offset: Expr, shape: Sequence[int], dtyp
     return T.decl_buffer([index(n) for n in shape], dtype, data=typed, align=1, layout=None)
 
 
-def prefetch(element: Expr) -> None:
-    for_reading, into_l2, data = 0, 2, 1
+def prefetch(element: Expr, cache: int = 2) -> None:
+    for_reading, locality, data = 0, 4 - cache, 1
     address = tirx.address_of(element)
-    T.evaluate(tirx.call_intrin("void", "tirx.prefetch", address, for_reading, into_l2, data))
+    T.evaluate(tirx.call_intrin("void", "tirx.prefetch", address, for_reading, locality, data))
 
 
 def wait_for(counter: Expr, least: Expr) -> None:

@@ -35,7 +35,8 @@ class SplitTiling:
     value_group: int = 1  # keys between two prefetches in p.v
     lanes: int = 1  # q.k sums each of these apart; it divides the head size
     columns: int = 1  # of p.v in one pass; it divides the value size
-    prefetch: bool = False
+    head_parts: int = 1  # of q.k's loop along the head, each with its share of the prefetches
+    prefetch: int = 0  # the level of the cache that rows are fetched into, if any
     depth: int = 1  # the terms that one instruction sums. Above 1, q has the dtype of K
 
 

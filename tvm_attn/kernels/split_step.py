@@ -58,16 +58,18 @@ class Step:
         call, tiling, tile, strip = self.call, self.tiling, self.tile, self.strip
         group, lanes, length = tiling.key_group, tiling.lanes, self.run_length
         with ir.loop("key_group", self.groups) as g, ir.stage("logits"):
-            if tiling.prefetch:
-                tile.during_qk.advance(group)
             qk = ir.allocate("qk", (length, lanes), call.real, "local")
             sums = ir.allocate("sums", (length,), call.real, "local")
-            with ir.stage("products"):
-                steps = call.k.width // lanes
+            with block("clear_qk", length, lanes) as (n, lane):
+                assign(qk[n, lane], 0)
+            with ir.loop("part", tiling.head_parts) as part, ir.stage("products"):
+                if tiling.prefetch:
+                    tile.during_qk.advance(group, tiling.prefetch)
+                steps = call.k.width // lanes // tiling.head_parts
                 with block("qk", group, strip, lanes, steps, reduces=True) as (j, i, lane, step):
-                    d, partial = step * lanes + lane, qk[j * strip + i, lane]
+                    d, partial = (part * steps + step) * lanes + lane, qk[j * strip + i, lane]
                     key = call.element.widen(tile.k.read(g * group + j, d))
-                    ir.reduce_into(partial, 0, partial + key * self.rows.q[self.top + i, d])
+                    assign(partial, partial + key * self.rows.q[self.top + i, d])
             with block("fold", length, lanes, reduces=True) as (n, lane):
                 ir.reduce_into(sums[n], 0, sums[n] + qk[n, lane])
             with ir.row(length) as n:
@@ -143,7 +145,7 @@ class Step:
                 assign(pv[i, d], 0)
             with ir.loop("value_group", ir.quotient(self.padded, group)) as g, ir.stage("values"):
                 if tiling.prefetch:
-                    tile.during_pv.advance(group)
+                    tile.during_pv.advance(group, tiling.prefetch)
                 with block("pv", strip, columns, group, reduces=True) as (i, d, j):
                     value = call.element.widen(tile.v.read(g * group + j, c * columns + d))
                     assign(pv[i, d], pv[i, d] + value * self.logits[(g * group + j) * strip + i])

@@ -62,13 +62,13 @@ class Prefetcher:
         assign(self._next, 0)
         assign(self._credit, 0)
 
-    def advance(self, rows: int) -> None:
+    def advance(self, rows: int, cache: int) -> None:
         assign(self._credit, self._credit + rows)
         with ir.repeat_while(self._credit >= self._uses):
             start = let("start", self._stream.start(self._next))
-            self.operand.prefetch(start)
+            self.operand.prefetch(start, cache)
             # An unaligned row ends in one more cache line, which the next row need not share.
-            ir.prefetch(self.operand.data[start + self.operand.width - 1])
+            ir.prefetch(self.operand.data[start + self.operand.width - 1], cache)
             assign(self._next, self._next + 1)
             assign(self._credit, self._credit - self._uses)
 
@@ -136,7 +136,7 @@ class KeyPlaces:
             let("count", tirx.min(self.stop - first, ir.index(self.size))),
             Stream(call.k, self.k, here),
             Stream(call.v, self.v, here),
-            Prefetcher(Stream(call.v, self.v, here), strips),
+            Prefetcher(Stream(call.v, self.v, here), strips * call.tiling.head_parts),
             Prefetcher(Stream(call.k, self.k, ahead), strips * passes),
             self.scales,
         )

@@ -118,15 +118,16 @@ class Step:
         key = ir.variable("ahead")  # the strips take turns along the group
         assign(key, s)
         with ir.when(tirx.Not(tile.is_last)), ir.repeat_while(key < tiling.key_group):
+            j = tiling.key_tile + g * tiling.key_group + key
             for operand in (call.k, call.v):
-                operand.prefetch(tile.offset(operand, tiling.key_tile + g * tiling.key_group + key))
+                operand.prefetch(tile.offset(operand, j), tiling.prefetch)
             assign(key, key + rows.strips)
         share = math.ceil(self.strip * tiling.key_group / tiling.key_tile)
         with ir.loop("ahead", tirx.min(self.strip - g * share, ir.index(share))) as n:
             with ir.when(tirx.all(tile.is_first, s + 1 < rows.strips)):
-                call.q.prefetch(rows.offset(call.q, s + 1, g * share + n))
+                call.q.prefetch(rows.offset(call.q, s + 1, g * share + n), tiling.prefetch)
             with ir.when(tile.is_last):
-                call.out.prefetch(rows.offset(call.out, s, g * share + n))
+                call.out.prefetch(rows.offset(call.out, s, g * share + n), tiling.prefetch)
 
     def _apply_mask(self, mask: Mask, logits: Buffer) -> None:
         shape = (self.strip, self.tiling.key_tile)
