@@ -59,8 +59,8 @@ class ForwardDecisions(Decisions):
     @classmethod
     def default(cls, spec: KernelSpec) -> Self:
         row_bytes = (spec.head_dim + spec.value_dim) * (8 if spec.dtype == "float64" else 4)
-        query_tiles = [tile for tile in (128, 192, 256, 384) if tile * row_bytes <= _TASK_BYTES]
-        query_tile = max(query_tiles, default=64)
+        query_tiles = [tile for tile in (256, 384) if tile * row_bytes <= _TASK_BYTES]
+        query_tile = max([*query_tiles, 192])  # fewer rows would share each copy of K and V
         if TIERS[spec.target].tiles:
             return cls(query_tile, 128, 2, 32, 32, qk_unroll=1, pv_unroll=1, prefetch=1)
         # Without a fused multiply-add, `generic` needs registers for the products too.
@@ -104,7 +104,7 @@ class IntegerDecisions(ForwardDecisions):
     def default(cls, spec: KernelSpec) -> Self:
         is_static = spec.family == "quantized"  # whose tasks keep their weights in the cache
         rows = 8 if _is_wide(spec.target) else 6 if is_static else 4  # scales take registers too
-        query_tile = (128 if is_static else 384) if spec.head_dim <= 256 else 64
+        query_tile = 128 if is_static or spec.head_dim > 256 else 384
         if TIERS[spec.target].tiles:
             return replace(super().default(spec), query_tile=query_tile)
         return cls(query_tile, 96, 2, rows, 6, qk_unroll=2, pv_unroll=1, prefetch=1)

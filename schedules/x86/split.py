@@ -6,35 +6,39 @@ straight from memory, and each q.k ends in a horizontal sum.
 
 from __future__ import annotations
 
-import math
-
 from tvm import s_tir
 
-from tvm_attn.kernels.partitions import SplitTiling
+from tvm_attn.kernels.partitions import Columns, SplitTiling
 from tvm_attn.kernels.split import split
 from tvm_attn.schedules.x86 import microkernels
 from tvm_attn.schedules.x86.primitives import (
-    largest_divisor,
     loops,
     spread_tasks_and_rows,
     vector_lanes,
 )
 from tvm_attn.schedules.x86.space import CACHE_LEVELS, DecodeDecisions
-from tvm_attn.spec import KernelSpec
+from tvm_attn.spec import TIERS, KernelSpec
 
 _TASK_ROWS = 64
 _MOST_KEYS = 8  # in a register tile: each takes an address register
 
 
 def head_lanes(spec: KernelSpec, width: int) -> int:
-    """The widest vector that divides a head, so that no load passes its end."""
-    return math.gcd(vector_lanes(spec), width)
+    """The widest vector that fits in a head."""
+    return min(vector_lanes(spec), 1 << width.bit_length() - 1)
+
+
+def _columns(spec: KernelSpec, width: int, vectors: int, most_vectors: int) -> Columns:
+    """With `vectors` in a pass if they fill the row, and else with the least waste."""
+    lanes = head_lanes(spec, width)
+    counts = range(1, most_vectors + 1) if width % (lanes * vectors) else [vectors]
+    choices = (Columns(width, lanes, count) for count in counts)
+    return min(choices, key=lambda one: one.passes * (one.vectors + 1))
 
 
 def schedule_split(spec: KernelSpec, decisions: DecodeDecisions, strip: int) -> s_tir.Schedule:
     k_lanes, v_lanes = head_lanes(spec, spec.head_dim), head_lanes(spec, spec.value_dim)
-    k_vectors = spec.head_dim // k_lanes
-    v_vectors = largest_divisor(spec.value_dim // v_lanes, decisions.pv_sums // strip)
+    most_sums = TIERS[spec.target].vector_registers * 3 // 4
     tiling = SplitTiling(
         strip=strip,
         task_rows=_TASK_ROWS if strip > 1 else 1,
@@ -42,9 +46,8 @@ def schedule_split(spec: KernelSpec, decisions: DecodeDecisions, strip: int) -> 
         key_tile=decisions.key_tile,
         key_group=min(decisions.qk_sums // strip, _MOST_KEYS),
         value_group=decisions.pv_unroll,
-        lanes=k_lanes,
-        columns=v_vectors * v_lanes,
-        head_parts=k_vectors // largest_divisor(k_vectors, decisions.qk_unroll),
+        head=_columns(spec, spec.head_dim, decisions.qk_unroll, 2 * decisions.qk_unroll),
+        value=_columns(spec, spec.value_dim, decisions.pv_sums // strip, most_sums // strip),
         prefetch=CACHE_LEVELS[decisions.prefetch],
     )
     sch = s_tir.Schedule(split(spec, tiling))
@@ -63,12 +66,11 @@ def schedule_split(spec: KernelSpec, decisions: DecodeDecisions, strip: int) -> 
         microkernels.fold(sch, loops(sch, "fold")[0])
 
     # Likewise each vector of a value, against the rows' broadcast weights.
-    row, column, key = loops(sch, "pv")
-    sch.reorder(key, row, column)
+    row, vector, lane, key = loops(sch, "pv")
+    sch.reorder(key, row, vector, lane)
     sch.unroll(key)
     for name in ("clear_pv", "pv", "merge"):
-        *_, row, column = loops(sch, name)
-        vector, lane = sch.split(column, [None, v_lanes])
+        *_, row, vector, lane = loops(sch, name)
         sch.unroll(row)
         sch.unroll(vector)
         microkernels.vectorize(sch, lane, v_lanes)

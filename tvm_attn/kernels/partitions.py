@@ -24,6 +24,42 @@ _MOST_PARTIAL_ROWS = 2048  # for one KV head of one sequence, unless it has more
 
 
 @dataclass(frozen=True)
+class Columns:
+    """A row as passes of vectors. One that would pass the row's end moves back to end there."""
+
+    width: int = 1
+    lanes: int = 1
+    vectors: int = 1  # in a pass
+
+    @property
+    def passes(self) -> int:
+        return -(-self.width // (self.lanes * self.vectors))
+
+    @property
+    def padded(self) -> int:
+        return self.passes * self.vectors * self.lanes
+
+    def read_at(self, vector: Expr, lane: Expr) -> Expr:
+        start = vector * self.lanes
+        if self.padded > self.width:
+            start = tirx.min(start, ir.index(self.width - self.lanes))
+        return start + lane
+
+    def if_fresh(self, vector: Expr, lane: Expr, value: Expr) -> Expr:
+        """0 in the lanes whose columns an earlier vector has had."""
+        is_fresh = self.read_at(vector, lane) >= vector * self.lanes
+        return (
+            tirx.Select(is_fresh, value, ir.like(value, 0)) if self.padded > self.width else value
+        )
+
+    def place_of(self, column: Expr) -> Expr:
+        """Among the padded lanes."""
+        if not (rest := self.width % self.lanes):
+            return column
+        return tirx.Select(column < self.width - rest, column, column + self.lanes - rest)
+
+
+@dataclass(frozen=True)
 class SplitTiling:
     """The sizes that a schedule chooses."""
 
@@ -33,9 +69,8 @@ class SplitTiling:
     key_tile: int  # a multiple of both groups
     key_group: int = 1  # keys whose q.k is computed together
     value_group: int = 1  # keys between two prefetches in p.v
-    lanes: int = 1  # q.k sums each of these apart; it divides the head size
-    columns: int = 1  # of p.v in one pass; it divides the value size
-    head_parts: int = 1  # of q.k's loop along the head, each with its share of the prefetches
+    head: Columns = Columns()  # q.k sums each lane apart, and prefetches before each pass
+    value: Columns = Columns()
     prefetch: int = 0  # the level of the cache that rows are fetched into, if any
     depth: int = 1  # the terms that one instruction sums. Above 1, q has the dtype of K
 

@@ -60,7 +60,8 @@ def _attend(
                 Step(rows, s, tile, band).run()
     with ir.loop("row", count) as i:
         result = partitions.result(partition, kv_head, first + i)
-        partitions.store(result, rows.state(i), lambda d: rows.weighted[i, d])
+        place_of = call.tiling.value.place_of
+        partitions.store(result, rows.state(i), lambda d: rows.weighted[i, place_of(d)])
 
 
 def _merge(partitions: Partitions, b: Expr, kv_head: Expr, first: Expr, count: Expr) -> None:

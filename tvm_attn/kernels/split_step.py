@@ -56,20 +56,22 @@ class Step:
 
     def _multiply_keys(self) -> None:
         call, tiling, tile, strip = self.call, self.tiling, self.tile, self.strip
-        group, lanes, length = tiling.key_group, tiling.lanes, self.run_length
+        group, head, length = tiling.key_group, tiling.head, self.run_length
+        lanes, steps = head.lanes, head.vectors
         with ir.loop("key_group", self.groups) as g, ir.stage("logits"):
             qk = ir.allocate("qk", (length, lanes), call.real, "local")
             sums = ir.allocate("sums", (length,), call.real, "local")
             with block("clear_qk", length, lanes) as (n, lane):
                 assign(qk[n, lane], 0)
-            with ir.loop("part", tiling.head_parts) as part, ir.stage("products"):
+            with ir.loop("part", head.passes) as part, ir.stage("products"):
                 if tiling.prefetch:
                     tile.during_qk.advance(group, tiling.prefetch)
-                steps = call.k.width // lanes // tiling.head_parts
                 with block("qk", group, strip, lanes, steps, reduces=True) as (j, i, lane, step):
-                    d, partial = (part * steps + step) * lanes + lane, qk[j * strip + i, lane]
+                    vector, partial = part * steps + step, qk[j * strip + i, lane]
+                    d = head.read_at(vector, lane)
                     key = call.element.widen(tile.k.read(g * group + j, d))
-                    assign(partial, partial + key * self.rows.q[self.top + i, d])
+                    term = head.if_fresh(vector, lane, key * self.rows.q[self.top + i, d])
+                    assign(partial, partial + term)
             with block("fold", length, lanes, reduces=True) as (n, lane):
                 ir.reduce_into(sums[n], 0, sums[n] + qk[n, lane])
             with ir.row(length) as n:
@@ -138,17 +140,20 @@ class Step:
 
     def _multiply_values(self, factor: ir.Buffer) -> None:
         call, tiling, tile, strip = self.call, self.tiling, self.tile, self.strip
-        group, columns = tiling.value_group, tiling.columns
-        with ir.loop("pass", call.v.width // columns) as c, ir.stage("weighting"):
-            pv = ir.allocate("pv", (strip, columns), call.real, "local")
-            with block("clear_pv", strip, columns) as (i, d):
-                assign(pv[i, d], 0)
+        group, columns = tiling.value_group, tiling.value
+        shape = strip, columns.vectors, columns.lanes
+        with ir.loop("pass", columns.passes) as c, ir.stage("weighting"):
+            pv = ir.allocate("pv", shape, call.real, "local")
+            with block("clear_pv", *shape) as place:
+                assign(pv[*place], 0)
             with ir.loop("value_group", ir.quotient(self.padded, group)) as g, ir.stage("values"):
                 if tiling.prefetch:
                     tile.during_pv.advance(group, tiling.prefetch)
-                with block("pv", strip, columns, group, reduces=True) as (i, d, j):
-                    value = call.element.widen(tile.v.read(g * group + j, c * columns + d))
-                    assign(pv[i, d], pv[i, d] + value * self.logits[(g * group + j) * strip + i])
-            with block("merge", strip, columns) as (i, d):
-                weighted = self.rows.weighted[self.top + i, c * columns + d]
-                assign(weighted, softmax.merge(weighted, factor[i], pv[i, d]))
+                with block("pv", *shape, group, reduces=True) as (i, n, lane, j):
+                    d, total = columns.read_at(c * columns.vectors + n, lane), pv[i, n, lane]
+                    value = call.element.widen(tile.v.read(g * group + j, d))
+                    assign(total, total + value * self.logits[(g * group + j) * strip + i])
+            with block("merge", *shape) as (i, n, lane):
+                d = (c * columns.vectors + n) * columns.lanes + lane
+                weighted = self.rows.weighted[self.top + i, d]
+                assign(weighted, softmax.merge(weighted, factor[i], pv[i, n, lane]))

@@ -25,7 +25,7 @@ class TaskRows:
         self.head, self.query = (ir.allocate(x, (most,), "int64") for x in ("head", "query"))
         self.maximum, self.total = (ir.allocate(x, (most,), call.real) for x in ("peak", "total"))
         self.q = ir.allocate("q_rows", (most, call.q.width), call.real)
-        self.weighted = ir.allocate("weighted", (most, call.v.width), call.real)
+        self.weighted = ir.allocate("weighted", (most, call.tiling.value.padded), call.real)
         with ir.loop("row", self.strips * call.tiling.strip) as i:
             head, query = call.head_and_query(kv_head, first + tirx.min(i, count - 1))
             assign(self.head[i], head)
@@ -33,7 +33,7 @@ class TaskRows:
             start = call.q.offset(b, head, query)
             call.q.each_in_row(start, call.q.width, lambda d, value: assign(self.q[i, d], value))
             self.state(i).clear()
-            with ir.row(call.v.width) as d:
+            with ir.row(call.tiling.value.padded) as d:
                 assign(self.weighted[i, d], 0)
 
     def state(self, i: Expr) -> softmax.RowState:
@@ -127,7 +127,6 @@ class KeyPlaces:
 
     def tile(self, t: Expr, first: Expr, strips: Expr) -> Tile:
         call, here, ahead = self.call, self._half(t), self._half(t + 1)
-        passes = call.v.width // call.tiling.columns
         first = let("first_key", first)
         if call.scales:
             self._load_scales(first)
@@ -136,8 +135,8 @@ class KeyPlaces:
             let("count", tirx.min(self.stop - first, ir.index(self.size))),
             Stream(call.k, self.k, here),
             Stream(call.v, self.v, here),
-            Prefetcher(Stream(call.v, self.v, here), strips * call.tiling.head_parts),
-            Prefetcher(Stream(call.k, self.k, ahead), strips * passes),
+            Prefetcher(Stream(call.v, self.v, here), strips * call.tiling.head.passes),
+            Prefetcher(Stream(call.k, self.k, ahead), strips * call.tiling.value.passes),
             self.scales,
         )
 
