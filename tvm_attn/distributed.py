@@ -16,6 +16,7 @@ from tvm_attn.ops.merge import merge_states
 from tvm_attn.ops.results import hand_over
 from tvm_attn.runtime.device import synchronize
 from tvm_attn.runtime.tensors import describe
+from tvm_attn.spec import INDICES
 
 __all__ = ["decode"]
 _FAILED = -1
@@ -56,7 +57,7 @@ def decode(
         query, cache = open_cache(q, k_cache, v_cache, lengths, page_table, k_scale, v_scale)
         rows, width = query.shape[:3], cache.dims[1]
         if later_keys is not None:
-            checks.counts("later_keys", cache.add("later_keys", later_keys, checks.INDICES))
+            checks.counts("later_keys", cache.add("later_keys", later_keys, INDICES))
         elif rows[2] > 1 or window is not None:
             raise ValueError("later_keys: got None, expected counts for a window or more queries")
         call = Decoding(cache, rows, mask, window, scale, softcap, None, partition_size)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
+INDICES = ("int32", "int64")
 FLOAT_KINDS = ("float", "double")  # in a mod: the dtype of the sums, and float64
 ITEM_BYTES = {"int8": 1, "uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 MAX_HEAD_DIM = 1024

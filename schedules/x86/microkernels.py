@@ -22,13 +22,8 @@ def transpose(sch: s_tir.Schedule, outer: Any, lanes: int, depth: int = 1) -> No
     sch.annotate(outer, _TRANSPOSE, [lanes, lanes * depth, depth])
 
 
-def interleave(sch: s_tir.Schedule, outer: Any, lanes: int) -> None:
-    """Mark a copy that zips all of `outer`'s few rows into one run."""
-    sch.annotate(outer, _TRANSPOSE, [int(sch.get(outer).extent), lanes, 1])
-
-
 def pack(sch: s_tir.Schedule, outer: Any, lanes: int) -> None:
-    """`interleave` for rows that together fill 32-bit lanes, with shifts in place of shuffles."""
+    """Mark a copy that zips `outer`'s few rows, which together fill 32-bit lanes, into one run."""
     sch.annotate(outer, _PACK, lanes)
 
 

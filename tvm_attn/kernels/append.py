@@ -10,9 +10,9 @@ from tvm import tirx
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.cache import Cache, is_bad_scale
 from tvm_attn.kernels.ir import Arguments, Buffer, Expr, assign, let
-from tvm_attn.kernels.operands import INDICES, Operand, Status, floats, storable
+from tvm_attn.kernels.operands import Operand, Status, floats, storable
 from tvm_attn.kernels.rows import RowTiling, Tokens, each_token, load
-from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM
 
 # A computed scale stays a normal number, in its own dtype and in float32.
 _SCALE_RANGE = {"float16": (2.0**-14, 65504.0)}

@@ -6,8 +6,9 @@ from tvm import tirx
 
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.ir import Arguments, Expr, let
-from tvm_attn.kernels.operands import INDICES, Operand, Status
+from tvm_attn.kernels.operands import Operand, Status
 from tvm_attn.kernels.visibility import Band
+from tvm_attn.spec import INDICES
 
 
 def is_bad_scale(scale: Expr) -> Expr:

@@ -12,7 +12,6 @@ from tvm_attn.kernels.elements import ELEMENTS, Element
 from tvm_attn.kernels.ir import Arguments, Buffer, Expr
 from tvm_attn.parameters import REFUSED, TYPE_CODES
 
-INDICES = ("int32", "int64")
 _CACHE_LINE_BITS = 512
 
 

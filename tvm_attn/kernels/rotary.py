@@ -6,9 +6,9 @@ from tvm import tirx
 
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.ir import Arguments, Buffer, Expr, assign, let
-from tvm_attn.kernels.operands import INDICES, Operand, Status, floats
+from tvm_attn.kernels.operands import Operand, Status, floats
 from tvm_attn.kernels.rows import Projection, RowTiling, Token, Tokens, each_token, load
-from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM
 
 
 def rotary(args: Arguments, real: str, tiling: RowTiling) -> None:

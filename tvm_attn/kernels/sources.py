@@ -8,7 +8,8 @@ from tvm import tirx
 
 from tvm_attn.kernels import ir
 from tvm_attn.kernels.ir import Arguments, Expr
-from tvm_attn.kernels.operands import INDICES, Operand, Status
+from tvm_attn.kernels.operands import Operand, Status
+from tvm_attn.spec import INDICES
 
 
 @dataclass(frozen=True)

@@ -117,10 +117,10 @@ class Step:
         call, rows, tile, tiling, s = self.call, self.rows, self.tile, self.tiling, self.s
         key = ir.variable("ahead")  # the strips take turns along the group
         assign(key, s)
-        with ir.when(tirx.Not(tile.is_last)), ir.repeat_while(key < tiling.key_group):
-            j = tiling.key_tile + g * tiling.key_group + key
+        with ir.repeat_while(key < tiling.key_group):
+            j = g * tiling.key_group + key
             for operand in (call.k, call.v):
-                operand.prefetch(tile.offset(operand, j), tiling.prefetch)
+                operand.prefetch(tile.offset_ahead(operand, j), tiling.prefetch)
             assign(key, key + rows.strips)
         share = math.ceil(self.strip * tiling.key_group / tiling.key_tile)
         with ir.loop("ahead", tirx.min(self.strip - g * share, ir.index(share))) as n:

@@ -22,6 +22,8 @@ class Rows:
     Rows past the end repeat the last one, so no load or store needs a guard.
     """
 
+    following: Sequence | None = None  # a guess at that of this thread's next task
+
     def __init__(
         self, call: Call, sequence: Sequence, first: Expr, count: Expr, band: Band | None = None
     ) -> None:
@@ -107,14 +109,19 @@ def each_task(call: Call, tasks: Expr) -> Iterator[Rows]:
         sequence = call.source.locate(tasks - 1 - task, call.task_rows)
         first, count = call.rows_of(sequence)
         with ir.when(count > 0), ir.stage("rows"):
-            yield Rows(call, sequence, first, count)
+            rows = Rows(call, sequence, first, count)
+            if call.tiling.prefetch:
+                later = tirx.max(tasks - 1 - task - call.args.threads, ir.index(0))
+                rows.following = call.source.locate(later, call.task_rows)
+            yield rows
 
 
 class Tile:
     """The keys from `origin` on: one of `count` tiles that lie between `start` and `stop`."""
 
     def __init__(self, rows: Rows, number: Expr, start: Expr, count: Expr, stop: Expr) -> None:
-        size = rows.call.tiling.key_tile
+        size = self._size = rows.call.tiling.key_tile
+        self._following = rows.following
         self.sequence, self.number, self.stop = rows.sequence, number, stop
         self.is_first, self.is_last = number.equal(0), number.equal(count - 1)
         self.origin = let("origin", start + number * size)
@@ -126,6 +133,14 @@ class Tile:
         """Where a key's row starts. Keys past the task's last stand for that one."""
         token = self.sequence.first_key + tirx.min(self.origin + j, self.stop - 1)
         return operand.offset(self.sequence.batch, self.sequence.kv_head, token)
+
+    def offset_ahead(self, operand: Operand, j: Expr) -> Expr:
+        """Of a key of the tile that the thread is likely to load next."""
+        ahead, other = self.offset(operand, self._size + j), self._following
+        if other is None:
+            return ahead
+        first = operand.offset(other.batch, other.kv_head, other.first_key + j)
+        return tirx.Select(self.is_last, first, ahead)
 
     @property
     def is_loaded(self) -> Expr:

@@ -6,13 +6,13 @@ import math
 
 from tvm_attn.ops import checks, refusals, scalars
 from tvm_attn.ops.arguments import Tokens, operand, run_rows
-from tvm_attn.ops.checks import INDICES, Tensor
+from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.results import write_back
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View
-from tvm_attn.spec import FLOAT_DTYPES, real_of
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, real_of
 
 
 def write_cache(

@@ -11,12 +11,11 @@ import numpy as np
 from tvm_attn.ops.memory import copied, device_of, require_device
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.tensors import Ints, View, describe, overlap, overlaps_itself
-from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM
 
 Tensor = Any
 Window = tuple[int | None, int | None]
 
-INDICES = ("int32", "int64")
 _MASKS = ("bool", *FLOAT_DTYPES)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tvm_attn.ops import checks, refusals, scalars
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import SERIAL_WORK
-from tvm_attn.ops.checks import INDICES, Tensor, Window
+from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import dense_rows, device_of, placed, reshaped
@@ -18,7 +18,7 @@ from tvm_attn.ops.mods import NO_MODS, Mods
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.parameters import FAULTED
 from tvm_attn.runtime.tensors import View
-from tvm_attn.spec import FLOAT_DTYPES, real_of
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, real_of
 
 _PREFIX_PARTITIONS, _PREFIX_PARTITION_SIZE = 16, 512  # the most, and the smallest
 _FEWEST_ROWS = 4  # fewer query rows take as long, because reading K and V dominates

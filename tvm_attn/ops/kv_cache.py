@@ -9,11 +9,10 @@ import numpy as np
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand
-from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.memory import dense_rows, placed
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.tensors import Ints, View
-from tvm_attn.spec import FLOAT_DTYPES
+from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
 _STORED = (*FLOAT_DTYPES, "int8")
 _AXES = "[B or pages, Hkv, slots, D]"

@@ -8,11 +8,12 @@ import numpy as np
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand, run_rows
-from tvm_attn.ops.checks import INDICES, Tensor
+from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import copied, copy_into, device_of, placed, reshaped
 from tvm_attn.ops.results import hand_over
 from tvm_attn.parameters import TYPE_CODES
 from tvm_attn.runtime.tensors import View, numpy_dtype
+from tvm_attn.spec import INDICES
 
 _DTYPES = (*TYPE_CODES, "uint8", "int16")
 _SIDES = ("right", "left")

@@ -6,11 +6,10 @@ from typing import Any, NoReturn
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import Tokens, operand, run_rows
-from tvm_attn.ops.checks import INDICES
 from tvm_attn.ops.memory import dense_rows
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import Ints, View
-from tvm_attn.spec import FLOAT_DTYPES
+from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
 PROJECTED = (*FLOAT_DTYPES, "int32")
 

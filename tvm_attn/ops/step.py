@@ -9,12 +9,13 @@ from typing import Any
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.append import append
 from tvm_attn.ops.arguments import Tokens, operand
-from tvm_attn.ops.checks import INDICES, Tensor, Window
+from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.decode import Decoding
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.memory import clear, dense_rows
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
 from tvm_attn.ops.results import finish, make_output
+from tvm_attn.spec import INDICES
 
 
 def decode_step(
