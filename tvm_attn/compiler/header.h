@@ -46,7 +46,7 @@ static inline int64_t tvm_attn_launch(const tvm_attn_kernel *kernel, int threads
   return kernel->call(call);
 }
 
-// 0 if the kernel ran, above 0 if it refused its input, and below 0 if memory ran out.
+// 0 if the kernel ran, above 0 if it refused its input, and below 0 if memory or AMX was denied.
 #define tvm_attn_run(op, kernel, threads, arguments) \
   tvm_attn_launch(kernel, threads, tvm_attn_##op##_types, arguments, sizeof(tvm_attn_##op))
 
