@@ -1,4 +1,5 @@
-; What the tile instructions compute, for CPUs that lack them. It needs bf16_dot_model.ll.
+; What the tile instructions compute, for CPUs that lack them. It needs bf16_dot_model.ll, and so
+; rounds its sums in another order than the hardware.
 @tiles = internal thread_local global [8 x [16 x <16 x i32>]] zeroinitializer, align 64
 declare <16 x float> @tvm_attn_bf16_dot(<16 x float>, <16 x i32>, <16 x i32>)
 

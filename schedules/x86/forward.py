@@ -44,7 +44,7 @@ def schedule_grouped(spec: KernelSpec, split_decisions: DecodeDecisions) -> s_ti
     """Decoding with one vector of rows, and small groups of keys: the CPU drops prefetches that
     come in long bursts."""
     rows, unroll = (32, 1) if TIERS[spec.target].tiles else (16, 4)
-    decisions = ForwardDecisions(64, 64, 1, rows // 2, rows, unroll, 1, split_decisions.prefetch)
+    decisions = ForwardDecisions(64, 64, 1, rows // 2, rows, unroll, 1, prefetch=2)
     tiling = GroupedTiling(**vars(_tiling(spec, decisions)), partition=split_decisions.partition)
     sch = s_tir.Schedule(split(spec, tiling))
     _schedule_steps(sch, spec, decisions, tiling)

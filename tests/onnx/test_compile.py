@@ -266,7 +266,7 @@ def test_a_file_that_is_no_whole_compiled_model(compiled, tmp_path):
 def test_a_model_for_a_better_cpu(tmp_path, monkeypatch):
     g = Graph()
     tvm_attn.onnx.compile(g.model(g.Relu(g.input("x", [3]))), tmp_path / "a.so", target="avx512")
-    monkeypatch.setattr("tvm_attn.onnx.model.supported_tiers", lambda: ["generic", "avx2"])
+    monkeypatch.setattr("tvm_attn.runtime.cpu._has", ["generic", "avx2"].__contains__)
     with pytest.raises(ValueError, match=r"it is for x86_64, avx512, and this CPU is x86_64, avx2"):
         tvm_attn.onnx.load(tmp_path / "a.so")
 

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import run_python
-from tvm_attn.compiler import build, records
+from tvm_attn.compiler import build
 from tvm_attn.compiler.link import link
 from tvm_attn.runtime.cpu import supported_tiers
+from tvm_attn.schedules.x86.space import SPACES
 from tvm_attn.spec import KernelSpec
 
 needs_emulator = pytest.mark.skipif(
@@ -43,7 +44,7 @@ def test_each_product_runs_on_four_tiles_and_starts_before_an_epilogue(
     op, name, instruction, products
 ):
     spec = KernelSpec(op, name, 128, 128, "amx")
-    assembly = build.build_module(spec, records.decisions_for(spec)).inspect_source("asm")
+    assembly = build.build_module(spec, SPACES[spec.family].default(spec)).inspect_source("asm")
     # Each product stands twice: its first pass, and the one that the loop starts ahead.
     assert assembly.count(f"\t{instruction}\t") >= 2 * 4 * products
     assert assembly.count("\ttileloadd\t") == assembly.count(f"\t{instruction}\t")
@@ -79,6 +80,20 @@ def test_a_refusal_steps_down_a_tier(emulator):
     assert run_python(code, **settings)[0].strip() == "avx512_bf16"
     _, errors = run_python(code, succeeds=False, TVM_ATTN_TARGET="amx", **settings)
     assert "'amx' needs a permission that the operating system refused" in errors
+
+
+@needs_emulator
+def test_a_lower_tier_asks_for_no_permission(emulator):
+    code = AS_IF_AMX + "check(*operands()); print(cpu._may_use_tiles.cache_info().misses)"
+    assert run_python(code, LD_PRELOAD=emulator, TVM_ATTN_TARGET="avx512")[0].strip() == "0"
+
+
+@needs_emulator
+def test_the_peak_counts_its_products(emulator):
+    code = AS_IF_AMX + "from tvm_attn.bench.limits import TIERS, _load; cpu.supported_tiers()\n"
+    code += "operations = _load(TIERS['amx'], True).multiply_add_integers()\n"
+    code += "print(operations / ctypes.c_long.in_dll(ctypes.CDLL(None), 'products').value)"
+    assert float(run_python(code, LD_PRELOAD=emulator)[0]) == 2 * 16 * 16 * 64
 
 
 @needs_emulator

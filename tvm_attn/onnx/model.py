@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvm_attn.onnx import container
-from tvm_attn.runtime.cpu import supported_tiers
+from tvm_attn.runtime.cpu import runs, supported_tiers
 from tvm_attn.runtime.dlpack import aligned_empty
 from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.runtime.threads import get_num_threads
@@ -56,7 +56,7 @@ class Model:
 
     def __init__(self, path: Path) -> None:
         self._content, self._manifest = content, manifest = container.read(path)
-        if manifest["machine"] != platform.machine() or manifest["tier"] not in supported_tiers():
+        if manifest["machine"] != platform.machine() or not runs(manifest["tier"]):
             here = f"{platform.machine()}, {supported_tiers()[-1]}"
             problem = f"it is for {manifest['machine']}, {manifest['tier']}, and this CPU is {here}"
             raise ValueError(f"{path}: {problem}; compile it with another --target")

@@ -67,8 +67,16 @@ def tiers_for(flags: Set[str]) -> list[str]:
 
 
 def supported_tiers() -> list[str]:
-    tiers = tiers_for(set(_cpuinfo().get("flags", "").split()))
-    return [tier for tier in tiers if not TIERS[tier].tiles or _may_use_tiles()]
+    return list(filter(runs, TIERS))
+
+
+def runs(tier: str) -> bool:
+    """The OS is asked only about a tier with tiles, since its permission cannot be given back."""
+    return _has(tier) and (not TIERS[tier].tiles or _may_use_tiles())
+
+
+def _has(tier: str) -> bool:
+    return tier in tiers_for(set(_cpuinfo().get("flags", "").split()))
 
 
 @functools.cache
@@ -79,12 +87,12 @@ def _may_use_tiles() -> bool:
 
 def require_tier(tier: str, source: str) -> str:
     """`tier`, if this CPU runs it. `source` says who asked for it."""
-    supported = supported_tiers()
-    if tier not in supported:
+    if not runs(tier):
         problem = "needs instructions that this CPU lacks" if tier in TIERS else "is not a tier"
-        if tier in tiers_for(set(_cpuinfo().get("flags", "").split())):
+        if _has(tier):
             problem = "needs a permission that the operating system refused"
-        raise ValueError(f"{source}: {tier!r} {problem}; expected one of {', '.join(supported)}")
+        supported = ", ".join(supported_tiers())
+        raise ValueError(f"{source}: {tier!r} {problem}; expected one of {supported}")
     return tier
 
 
@@ -103,7 +111,7 @@ def current_target() -> Target:
 def using_tier(tier: str) -> Iterator[None]:
     """For tests: run a tier's schedule, through a model of its instructions if the CPU lacks it."""
     global _selected
-    previous, _selected = _selected, Target(tier, modelled=tier not in supported_tiers())
+    previous, _selected = _selected, Target(tier, modelled=not runs(tier))
     try:
         yield
     finally:
