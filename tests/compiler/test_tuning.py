@@ -133,7 +133,12 @@ SMALL = (
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_resumes(tmp_path, capsys, stop):
     arguments = ["tune", "--target", "generic", *SMALL, "--log-dir", str(tmp_path)]
-    process = start_python(f"from tvm_attn.cli.main import main; exit(main({arguments}))")
+    process = start_python(f"""
+        import signal
+        from tvm_attn.cli.main import main
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        exit(main({arguments}))
+    """)
     log, deadline = tmp_path / "generic" / records.RECORD_FILE, time.monotonic() + 240
     while not (log.exists() and log.read_text().count("\n") >= 2):
         assert process.poll() is None and time.monotonic() < deadline

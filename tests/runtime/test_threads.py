@@ -81,6 +81,7 @@ check(*inputs)
 def test_a_fork_while_another_thread_compiles(tmp_path):
     code = """
 import signal, sys, threading, time
+import numpy.testing  # the child would wait forever for a module that the thread is importing
 threading.Thread(target=tvm_attn.attention, args=inputs).start()
 while "tvm" not in sys.modules:
     time.sleep(0.01)
