@@ -41,10 +41,13 @@ def schedule_forward(spec: KernelSpec, decisions: ForwardDecisions) -> s_tir.Sch
 
 
 def schedule_grouped(spec: KernelSpec, split_decisions: DecodeDecisions) -> s_tir.Schedule:
-    """Decoding with one vector of rows, and small groups of keys: the CPU drops prefetches that
+    """Decoding with narrow strips, and small groups of keys: the CPU drops prefetches that
     come in long bursts."""
-    rows, unroll = (32, 1) if TIERS[spec.target].tiles else (16, 4)
-    decisions = ForwardDecisions(64, 64, 1, rows // 2, rows, unroll, 1, prefetch=2)
+    if dot_for(spec):
+        rows, unroll = (32, 1) if TIERS[spec.target].tiles else (16, 4)
+        decisions = ForwardDecisions(64, 64, 1, rows // 2, rows, unroll, 1, prefetch=2)
+    else:
+        decisions = ForwardDecisions(64, 48, 2, 6, 6, 4, 1, prefetch=1)
     tiling = GroupedTiling(**vars(_tiling(spec, decisions)), partition=split_decisions.partition)
     sch = s_tir.Schedule(split(spec, tiling))
     _schedule_steps(sch, spec, decisions, tiling)

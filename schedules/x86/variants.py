@@ -54,19 +54,22 @@ def _split_variants(spec: KernelSpec, decisions: DecodeDecisions) -> Iterator[Va
     dot = dot_for(spec)
     # With more rows than these, copying tiles pays, and the forward kernel's steps are faster.
     few = 2 * max(head_lanes(spec, spec.head_dim), _STRIP)
-    few_for_dot = _STRIP if dot and dot.depths > 1 else 2 * _STRIP
+    ungrouped = _STRIP * (3 if not dot else 1 if dot.depths > 1 else 2)
+    can_group = dot or (spec.target == "avx2" and spec.dtype not in ("int8", "float64"))
 
     def is_grouped(args: Arguments) -> Expr:
         is_narrow = args.q_type.equal(TYPE_CODES[spec.dtype])
         # The rows of a shared prefix are a whole batch, whose size must not change the bits.
         is_prefix = tirx.all(tirx.Not(tirx.isnullptr(args.later)), args.partition_size > 0)
-        return tirx.all(is_narrow, tirx.any(is_prefix, tirx.Not(_has_at_most(args, few_for_dot))))
+        is_many = tirx.Not(_has_at_most(args, ungrouped))
+        pays = tirx.any(is_prefix, is_many) if dot else tirx.all(tirx.Not(is_prefix), is_many)
+        return tirx.all(is_narrow, pays)
 
     def is_split(args: Arguments) -> Expr:
         is_asked = spec.op == "flex_attention" and args.partition_size > 0
         return tirx.any(_has_at_most(args, few), is_asked)
 
-    if dot and spec.op == "decode" and not (spec.score_mod or spec.mask_mod):
+    if can_group and spec.op == "decode" and not (spec.score_mod or spec.mask_mod):
         yield Variant(schedule_grouped(spec, decisions), is_grouped, shrinks_sums=True)
     yield Variant(schedule_split(spec, decisions, 1), lambda args: _has_at_most(args, 1))
     yield Variant(schedule_split(spec, decisions, _STRIP), is_split)

@@ -72,7 +72,6 @@ class SplitTiling:
     head: Columns = Columns()  # q.k sums each lane apart, and prefetches before each pass
     value: Columns = Columns()
     prefetch: int = 0  # the level of the cache that rows are fetched into, if any
-    depth: int = 1  # the terms that one instruction sums. Above 1, q has the dtype of K
 
 
 class SplitCall:
@@ -84,7 +83,8 @@ class SplitCall:
         self.is_cached = spec.op == "decode"
         queries = results = [spec.dtype]
         if self.is_cached:
-            queries = [*floats(self.real)] if tiling.depth == 1 else queries
+            # The forward kernel's steps read q as they read K.
+            queries = [*floats(self.real)] if isinstance(tiling, SplitTiling) else queries
             results = [*storable(self.real)]
         self.q = Operand(args, "q", queries, spec.head_dim)
         self.k = Operand(args, "k", [spec.dtype], spec.head_dim)
