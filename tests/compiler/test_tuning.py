@@ -228,3 +228,11 @@ def test_an_unknown_target_is_refused_before_any_write(tmp_path, capsys):
     assert main(["tune", "--target", "sse9", "--log-dir", str(tmp_path)]) == 1
     assert "--target: 'sse9' is not a tier" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_decoding_is_also_timed_on_a_shape_that_every_decision_affects():
+    options = {"recorded": None, "dtype": None, "head_dim": None}
+    work = command._work(
+        Namespace(op=["decode"], shape=[Shape(4, 8, 2, 4, 900)], **options), "avx2"
+    )
+    assert list(work.values()) == [[Shape(4, 8, 2, 4, 900), Shape(4, 8, 2, 1, 900)]]

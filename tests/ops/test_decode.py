@@ -1,5 +1,7 @@
 """`decode` and `decode_shared_prefix`."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,8 @@ from tvm_attn import reference
 
 LENGTHS = np.array([1300, 0, 1, 513, 64])
 NARROW = ("float32", "bfloat16", "float16")
+# With 32 heads, a KV head has rows enough for the forward kernel's steps.
+few_and_many_heads = pytest.mark.parametrize("H", [4, 32])
 
 
 def check(*inputs, partition_size=None, **options):
@@ -53,8 +57,9 @@ def test_ragged_lengths(dtype, L, H, Hkv):
 
 @pytest.mark.parametrize("page_size", [1, 7, 16, 2000])
 @pytest.mark.parametrize("partition_size", [None, 1, 100])
-def test_pages_give_the_bits_of_a_dense_cache(dtype, page_size, partition_size):
-    q, k, v, lengths = ragged(dtype, L=2)
+@few_and_many_heads
+def test_pages_give_the_bits_of_a_dense_cache(dtype, page_size, partition_size, H):
+    q, k, v, lengths = ragged(dtype, L=2, H=H)
     dense, _ = check(q, k, v, lengths, partition_size=partition_size)
     *pools, table = (guarded(x, "end") for x in paged((k, v), lengths, page_size))
     out, _ = check(q, *pools, lengths, page_table=table, partition_size=partition_size)
@@ -65,7 +70,7 @@ def test_pages_give_the_bits_of_a_dense_cache(dtype, page_size, partition_size):
     ("size", "value_size"), [(1, 1), (10, 26), (40, 80), (96, 64), (192, 128), (512, 3)]
 )
 def test_head_sizes_between_guard_pages(dtype, size, value_size):
-    for side, H in (("start", 1), ("end", 1), ("start", 3), ("end", 3)):
+    for side, H in itertools.product(("start", "end"), (1, 3, 17)):
         for S in (1, 63, 64, 65, 513):
             inputs = *operands(dtype, H=H, Hkv=1, L=1, S=S, D=size, Dv=value_size), np.full(2, S)
             fenced = [guarded(x, side) for x in inputs]
@@ -73,14 +78,16 @@ def test_head_sizes_between_guard_pages(dtype, size, value_size):
             assert_right(tvm_attn.decode(*fenced, out=out), None, reference.decode, *inputs)
 
 
-def test_softcap_sinks_and_an_additive_mask(dtype):
-    bias = normal((5, 4, 2, 1300))
+@few_and_many_heads
+def test_softcap_sinks_and_an_additive_mask(dtype, H):
+    bias = normal((5, H, 2, 1300))
     bias[0, :, :, :1100] = -np.inf
-    check(*ragged(dtype, L=2), mask=bias, softcap=2.0, sinks=normal((4,)), scale=-0.3)
+    check(*ragged(dtype, L=2, H=H), mask=bias, softcap=2.0, sinks=normal((H,)), scale=-0.3)
 
 
-def test_a_window_needs_no_page_behind_it(dtype):
-    q, k, v, lengths = ragged(dtype, [900, 40], L=3)
+@few_and_many_heads
+def test_a_window_needs_no_page_behind_it(dtype, H):
+    q, k, v, lengths = ragged(dtype, [900, 40], L=3, H=H)
     expected, _ = check(q, k, v, lengths, window=(100, None))
     *pools, table = paged((k, v), lengths, 16)
     table[0, : (900 - 3 - 100) // 16] = -1
@@ -89,7 +96,7 @@ def test_a_window_needs_no_page_behind_it(dtype):
     )
 
 
-@pytest.mark.parametrize("H", [2, 6])
+@pytest.mark.parametrize("H", [2, 6, 32])
 def test_a_nan_reaches_the_rows_that_see_it_from_any_place(dtype, H):
     q, k, v, lengths = ragged(dtype, [1, 30, 33, 77, 600, 603], H=H)
     q[:, 0, :, 3] = np.nan
@@ -117,8 +124,9 @@ def test_int8_caches(dtype, H):
     check(q, k, v, lengths, k_scale=2**-6, v_scale=np.array([[0.02], [0.03]], np.float16))
 
 
-def test_beams_read_the_rows_of_their_ancestors(dtype):
-    q, k, v = operands(dtype, B=3, L=1, S=90)
+@few_and_many_heads
+def test_beams_read_the_rows_of_their_ancestors(dtype, H):
+    q, k, v = operands(dtype, B=3, H=H, L=1, S=90)
     lengths, beams = np.array([90, 33, 0]), np.random.default_rng(0).integers(0, 3, (3, 90))
     gathered = [x[beams, :, np.arange(90)].swapaxes(1, 2) for x in (k, v)]
     expected, _ = check(q, *gathered, lengths)
@@ -130,8 +138,9 @@ def test_beams_read_the_rows_of_their_ancestors(dtype):
         )
 
 
-def test_bits_depend_on_neither_batch_capacity_nor_threads(dtype, set_threads):
-    q, k, v, lengths = ragged(dtype, [40000, 2100], L=2, H=2, Hkv=1)
+@pytest.mark.parametrize(("H", "longest"), [(2, 40000), (35, 3000)])
+def test_bits_depend_on_neither_batch_capacity_nor_threads(dtype, set_threads, H, longest):
+    q, k, v, lengths = ragged(dtype, [longest, 2100], L=2, H=H, Hkv=1)
     together = check(q, k, v, lengths)
     for threads in (1, 3, 16):
         set_threads(threads)

@@ -25,6 +25,7 @@ from tvm_attn.trials import GpuMachine, Machine
 
 _TRIALS, _MOST_SHAPES = 32, 4
 _FEW_ROWS = 16  # for a KV head. `attention` then takes the schedule of `decode`
+_UNGROUPED_ROWS = 4  # `decode` may take the forward kernel's steps for more
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -174,13 +175,17 @@ def _work(options: argparse.Namespace, tier: str) -> dict[KernelSpec, list[Shape
         shapes += [x for x in options.shape or () if _is_few(x) == (spec.family == "decode")]
         largest = sorted(set(shapes), key=lambda x: (-x.batch * x.heads * x.queries * x.keys, x))
         shapes[:] = [x for x in largest if 0 not in x[:5]][:_MOST_SHAPES]
+        may_group = spec.family == "decode" and not spec.is_cuda
+        if may_group and shapes and not any(_is_few(x, _UNGROUPED_ROWS) for x in shapes):
+            # Those steps ignore most decisions, which would then be picked by noise.
+            shapes.append(shapes[0]._replace(heads=_UNGROUPED_ROWS * shapes[0].kv_heads, queries=1))
     if not work:
         raise ValueError("--dtype: these functions have no kernel to tune in these dtypes")
     return work
 
 
-def _is_few(shape: Shape) -> bool:
-    return shape.queries * shape.heads <= _FEW_ROWS * shape.kv_heads
+def _is_few(shape: Shape, rows: int = _FEW_ROWS) -> bool:
+    return shape.queries * shape.heads <= rows * shape.kv_heads
 
 
 def _still_to_do(specs: list[KernelSpec], logs: Path, cpu: str) -> list[KernelSpec]:
