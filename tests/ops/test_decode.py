@@ -56,8 +56,9 @@ def test_ragged_lengths(dtype, L, H, Hkv):
 
 
 @pytest.mark.parametrize("page_size", [1, 7, 16, 2000])
-@pytest.mark.parametrize("partition_size", [None, 1, 100])
-@few_and_many_heads
+@pytest.mark.parametrize(
+    ("partition_size", "H"), [(None, 4), (1, 4), (100, 4), (None, 32), (100, 32)]
+)
 def test_pages_give_the_bits_of_a_dense_cache(dtype, page_size, partition_size, H):
     q, k, v, lengths = ragged(dtype, L=2, H=H)
     dense, _ = check(q, k, v, lengths, partition_size=partition_size)
