@@ -37,7 +37,6 @@ def _columns(spec: KernelSpec, width: int, vectors: int, most_vectors: int) -> C
 
 
 def schedule_split(spec: KernelSpec, decisions: DecodeDecisions, strip: int) -> s_tir.Schedule:
-    k_lanes, v_lanes = head_lanes(spec, spec.head_dim), head_lanes(spec, spec.value_dim)
     most_sums = TIERS[spec.target].vector_registers * 3 // 4
     tiling = SplitTiling(
         strip=strip,
@@ -60,9 +59,9 @@ def schedule_split(spec: KernelSpec, decisions: DecodeDecisions, strip: int) -> 
     sums, sum_lane = loops(sch, "clear_qk")
     sch.unroll(sums)
     for loop in (lane, sum_lane):
-        microkernels.vectorize(sch, loop, k_lanes)
+        microkernels.vectorize(sch, loop, tiling.head.lanes)
     microkernels.keep_loads(sch, loops(sch, "logits")[-1])
-    if k_lanes > 1:
+    if tiling.head.lanes > 1:
         microkernels.fold(sch, loops(sch, "fold")[0])
 
     # Likewise each vector of a value, against the rows' broadcast weights.
@@ -73,7 +72,7 @@ def schedule_split(spec: KernelSpec, decisions: DecodeDecisions, strip: int) -> 
         *_, row, vector, lane = loops(sch, name)
         sch.unroll(row)
         sch.unroll(vector)
-        microkernels.vectorize(sch, lane, v_lanes)
+        microkernels.vectorize(sch, lane, tiling.value.lanes)
 
     spread_tasks_and_rows(sch, vector_lanes(spec))
     return sch

@@ -54,8 +54,11 @@ def _split_variants(spec: KernelSpec, decisions: DecodeDecisions) -> Iterator[Va
     dot = dot_for(spec)
     # With more rows than these, copying tiles pays, and the forward kernel's steps are faster.
     few = 2 * max(head_lanes(spec, spec.head_dim), _STRIP)
-    ungrouped = _STRIP * (3 if not dot else 1 if dot.depths > 1 else 2)
-    can_group = dot or (spec.target == "avx2" and spec.dtype not in ("int8", "float64"))
+    if dot:
+        can_group, ungrouped = True, _STRIP if dot.depths > 1 else 2 * _STRIP
+    else:
+        can_group = spec.target == "avx2" and spec.dtype not in ("int8", "float64")
+        ungrouped = 3 * _STRIP
 
     def is_grouped(args: Arguments) -> Expr:
         is_narrow = args.q_type.equal(TYPE_CODES[spec.dtype])

@@ -81,7 +81,7 @@ class Operand:
                 exact = value(d) / scale if element.storage == "int8" else value(d)
                 ir.assign(data[start + d], element.narrow(exact))
 
-    def prefetch(self, offset: Expr, cache: int = 2) -> None:
+    def prefetch(self, offset: Expr, cache: int) -> None:
         start = ir.let("start", offset)
         for column in range(0, self.width, _CACHE_LINE_BITS // self.data.ty.dtype.dtype.bits):
             ir.prefetch(self.data[start + column], cache)
