@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import gc
 import hashlib
-import importlib.metadata
 import pickle
 import platform
 import subprocess
@@ -19,8 +18,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from tvm_attn.compiler import nvcc, records
-from tvm_attn.compiler.folders import PACKAGE, kernel_folder, write_whole
+from tvm_attn.compiler import nvcc, records, sources
+from tvm_attn.compiler.folders import kernel_folder, write_whole
 from tvm_attn.compiler.link import NoCompiler as NoCompiler
 from tvm_attn.compiler.link import link
 from tvm_attn.runtime.cpu import supported_tiers
@@ -29,14 +28,6 @@ from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.spec import KernelSpec
 
 _DIGEST_BYTES = 32
-_SOURCES = (
-    "spec.py",
-    "parameters.py",
-    "compiler/build*.py",
-    "compiler/nvcc.py",
-    "compiler/link.py",
-    "kernels/*.py",
-)
 
 
 def kernel_file(
@@ -53,7 +44,7 @@ def kernel_file(
     host = supported_tiers()[-1] if spec.modelled else None
     if spec.is_cuda:
         host = nvcc.version(nvcc.command())
-    identity = _compiler_identity("cuda" if spec.is_cuda else "x86")
+    identity = sources.digest(spec.is_cuda)
     return _cached(f"{spec.name}-{_key(spec, decisions, host, identity)}.so", compile_to)
 
 
@@ -74,7 +65,7 @@ def _compile_apart(*arguments: object) -> None:
 
 def built(name: str, identity: object, make: Callable[[Path], None]) -> bytes:
     """The content of any other compiled file. `identity` holds all that shapes it."""
-    with _cached(f"{name}-{_key(identity, _compiler_identity('x86'))}.part", make) as path:
+    with _cached(f"{name}-{_key(identity, sources.digest(False))}.part", make) as path:
         content = path.read_bytes()
         return content[:-_DIGEST_BYTES] if is_whole(path) else content
 
@@ -88,7 +79,7 @@ def stored_kernels() -> list[str]:
 
 @functools.cache
 def launcher() -> Launcher:
-    name = f"launcher-{_key(LAUNCHER_SOURCE.read_bytes())}.so"
+    name = f"launcher-{_key(LAUNCHER_SOURCE.read_bytes(), LAUNCHER_OPTIONS)}.so"
     with _cached(name, lambda path: link(LAUNCHER_SOURCE, path, *LAUNCHER_OPTIONS)) as path:
         return Launcher(path)
 
@@ -107,16 +98,6 @@ def _collector_paused() -> Iterator[None]:
 def _key(*parts: object) -> str:
     system = sys.platform, platform.machine(), platform.libc_ver()
     return hashlib.sha256(repr((system, parts)).encode()).hexdigest()[:20]
-
-
-@functools.cache
-def _compiler_identity(schedules: str) -> str:
-    """The source that shapes a kernel, and the TVM (and so LLVM) that compiles it."""
-    digest = hashlib.sha256(importlib.metadata.version("apache-tvm").encode())
-    for pattern in (*_SOURCES, f"schedules/{schedules}/*.*"):
-        for path in sorted(PACKAGE.glob(pattern)):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 @contextmanager
