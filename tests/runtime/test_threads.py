@@ -38,7 +38,6 @@ def test_a_bad_count_is_refused(set_threads, bad):
 
 
 def test_its_own_pool_has_the_threads_asked_for():
-    check(*operands())  # compiling would import torch
     code = """
 before = threads()
 tvm_attn.set_num_threads(5)
@@ -78,20 +77,68 @@ check(*inputs)
     run_python(PRELUDE + code)
 
 
-def test_a_fork_while_another_thread_compiles(tmp_path):
-    code = """
-import signal, sys, threading, time
-import numpy.testing  # the child would wait forever for a module that the thread is importing
-threading.Thread(target=tvm_attn.attention, args=inputs).start()
-while "tvm" not in sys.modules:
-    time.sleep(0.01)
-if (child := os.fork()) == 0:
-    signal.alarm(200)
-    check(*inputs)
-    os._exit(0)
-assert os.waitpid(child, 0)[1] == 0
+@pytest.mark.parametrize(
+    ("parent", "is_shared"),
+    [
+        ("", True),
+        ("import tvm_attn", True),
+        ("import torch; torch.set_num_threads(3); torch.ones(2**22).exp()", False),
+    ],
+)
+def test_a_child_shares_the_threads_of_a_torch_that_it_imports_itself(parent, is_shared):
+    """The child that inherits torch would hang on its parent's threads."""
+    code = f"""
+import os, signal
+{parent}
+if child := os.fork():
+    os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+signal.alarm(200)
+import torch
+{PRELUDE}
+tvm_attn.attention(*operands(L=1, S=1))
+tvm_attn.set_num_threads(3)
+if {is_shared}:
+    torch.set_num_threads(3)
+    torch.ones(2**22).exp()
+before = threads()
+tvm_attn.attention(*inputs)
+print(threads() - before)
 """
-    run_python(PRELUDE + code, TVM_ATTN_CACHE=tmp_path)
+    assert run_python(code)[0] == ("0\n" if is_shared else "2\n")
+
+
+def test_a_call_does_not_wait_for_another_threads_call():
+    """The long call would take hours, so the short ones end only if they pass it."""
+    code = """
+import signal, threading, time
+tvm_attn.set_num_threads(2)
+expected = tvm_attn.attention(*inputs)
+q, k = (np.broadcast_to(inputs[0][0, 0, 0], (1, 1, n, 32)) for n in (2**16, 2**30))
+long = threading.Thread(target=tvm_attn.attention, args=(q, k, k), daemon=True)
+start = time.process_time()
+long.start()
+while time.process_time() < start + 0.1:
+    time.sleep(0.01)
+signal.alarm(60)
+for _ in range(5):
+    assert (tvm_attn.attention(*inputs) == expected).all()
+assert long.is_alive()
+os._exit(0)
+"""
+    run_python(PRELUDE + code)
+
+
+def test_many_python_threads_on_its_own_pool():
+    code = """
+from concurrent.futures import ThreadPoolExecutor
+tvm_attn.set_num_threads(4)
+problems = [operands(L=1 + 20 * n, S=700, seed=n) for n in range(8)]
+expected = [tvm_attn.attention(*x) for x in problems]
+with ThreadPoolExecutor(8) as pool:
+    results = pool.map(lambda x: tvm_attn.attention(*x), problems * 30)
+assert all((x == y).all() for x, y in zip(results, expected * 30, strict=True))
+"""
+    run_python(PRELUDE + code)
 
 
 def test_many_python_threads(set_threads):

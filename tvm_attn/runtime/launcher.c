@@ -27,11 +27,12 @@ typedef struct {
   int64_t values[];  // of the parameters after the common ones
 } Call;
 
-typedef struct {
+typedef struct Job {
   Share share;
   void *closure;
   Group group;
   atomic_int next, finished, failed;
+  struct Job *later;  // in the pool's queue
 } Job;
 
 static _Thread_local const Call *current_call;
@@ -46,52 +47,71 @@ static void run_on_team(void *data) {
   for (int id; (id = job->next++) < job->group.count;) run_share(job, id);
 }
 
+// The queue holds the jobs that have unclaimed shares, one for each calling thread.
 static struct Pool {
-  pthread_mutex_t turn, lock;  // one job at a time; the fields below
+  pthread_mutex_t lock;
   pthread_cond_t posted;
-  Job *job;
-  atomic_int unclaimed;
+  Job *_Atomic queue;
   int workers;
-} pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0, 0, 0};
+} pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL, 0};
 
-static int claim_and_run(int wait) {
-  pthread_mutex_lock(&pool.lock);
-  while (wait && !pool.unclaimed) pthread_cond_wait(&pool.posted, &pool.lock);
-  Job *job = pool.job;
-  int id = pool.unclaimed ? --pool.unclaimed : -1;
-  pthread_mutex_unlock(&pool.lock);
-  if (id >= 0) run_share(job, id);
-  return id >= 0;
+// The pool is locked, and the job is in its queue. The job leaves that with its last share.
+static int claim(Job *job) {
+  int id = job->next++;
+  if (id < job->group.count - 1) return id;
+  if (pool.queue == job) {
+    pool.queue = job->later;
+  } else {
+    Job *earlier = pool.queue;
+    while (earlier->later != job) earlier = earlier->later;
+    earlier->later = job->later;
+  }
+  return id;
 }
 
 static void *work(void *unused) {
   for (;;) {
-    for (int n = 0; n < IDLE_YIELDS && !pool.unclaimed; n++) sched_yield();
-    claim_and_run(1);
+    for (int n = 0; n < IDLE_YIELDS && !pool.queue; n++) sched_yield();
+    pthread_mutex_lock(&pool.lock);
+    while (!pool.queue) pthread_cond_wait(&pool.posted, &pool.lock);
+    Job *job = pool.queue;
+    int id = claim(job);
+    pthread_mutex_unlock(&pool.lock);
+    run_share(job, id);
   }
   return unused;
 }
 
-// The caller runs whatever no worker has claimed, so a slow or missing worker delays nothing.
-static void run_on_pool(Job *job) {
-  int count = job->group.count;
-  pthread_mutex_lock(&pool.turn);
-  pthread_t thread;
-  for (; pool.workers < count - 1 && !pthread_create(&thread, NULL, work, NULL); pool.workers++)
-    pthread_detach(thread);
+static void post(Job *job) {
   pthread_mutex_lock(&pool.lock);
-  pool.job = job;
-  pool.unclaimed = count;
+  pthread_t thread;
+  while (pool.workers < job->group.count - 1 && !pthread_create(&thread, NULL, work, NULL)) {
+    pthread_detach(thread);
+    pool.workers++;
+  }
+  job->later = pool.queue;
+  pool.queue = job;
   pthread_mutex_unlock(&pool.lock);
-  for (int n = 1; n < count; n++) pthread_cond_signal(&pool.posted);
-  while (claim_and_run(0)) {}
+  for (int n = 1; n < job->group.count; n++) pthread_cond_signal(&pool.posted);
+}
+
+// The caller runs whatever no worker has claimed. So it never waits for a worker that is slow to
+// wake, or busy with another thread's call.
+static void run_on_pool(Job *job) {
+  const int count = job->group.count;
+  post(job);
+  while (job->next < count) {
+    pthread_mutex_lock(&pool.lock);
+    int id = job->next < count ? claim(job) : -1;
+    pthread_mutex_unlock(&pool.lock);
+    if (id >= 0) run_share(job, id);
+  }
   while (job->finished < count) sched_yield();
-  pthread_mutex_unlock(&pool.turn);
 }
 
 int tvm_attn_parallel_launch(Share share, void *closure, int requested) {
   (void)requested;
-  Job job = {share, closure, {NULL, (int32_t)current_call->threads}, 0, 0, 0};
+  Job job = {share, closure, {NULL, (int32_t)current_call->threads}, 0, 0, 0, NULL};
   if (job.group.count == 1) run_share(&job, 0);
   else if (current_call->openmp) current_call->openmp(run_on_team, &job, job.group.count, 0);
   else run_on_pool(&job);
@@ -136,8 +156,7 @@ int64_t tvm_attn_call(const Call *call) {
 
 // A forked child has none of the parent's workers, and its locks may have been held.
 static void forget_workers(void) {
-  pool = (struct Pool){
-      PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0, 0, 0};
+  pool = (struct Pool){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL, 0};
 }
 
 __attribute__((constructor)) static void set_up(void) {

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_attn.parameters import COMMON_PARAMETERS, ENTRY_SYMBOL, SCRATCH_SYMBOL, Parameter
-from tvm_attn.runtime.threads import shared_team
+from tvm_attn.runtime.openmp import shared_team
 
 LAUNCHER_SOURCE = Path(__file__).with_name("launcher.c")
 LAUNCHER_OPTIONS = ("-std=gnu11", "-pthread")

@@ -1,17 +1,15 @@
-"""How many threads a call uses, and whose they are."""
+"""How many threads a call uses."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import math
 import numbers
 import os
 import sys
-from pathlib import Path
+
+from tvm_attn.runtime.cgroups import quota_in_cores
 
 MAX_THREADS = 1024
-_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a process's flags in /proc
 
 _requested: int | None = None
 
@@ -35,24 +33,6 @@ def get_num_threads() -> int:
     return from_torch() if from_torch else _default_threads()
 
 
-def shared_team() -> int:
-    """The address of GOMP_parallel in the OpenMP runtime that PyTorch has loaded, or 0."""
-    return _torch_openmp() if "torch._C" in sys.modules else 0
-
-
-@functools.cache
-def _torch_openmp() -> int:
-    try:
-        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
-        # OpenMP hangs in a forked child, waiting for threads that only the parent has.
-        if flags & _FORKED_WITHOUT_EXEC:
-            return 0
-        library = ctypes.CDLL(sys.modules["torch._C"].__file__)
-        return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value or 0
-    except (OSError, AttributeError):
-        return 0
-
-
 @functools.cache
 def _default_threads() -> int:
     setting = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
@@ -68,16 +48,7 @@ def _usable_cores() -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no such file, or a quota of "max"
-        return cores
+    return min(cores, quota_in_cores() or cores)
 
 
-def _forget_parent() -> None:
-    _torch_openmp.cache_clear()
-    _default_threads.cache_clear()
-
-
-os.register_at_fork(after_in_child=_forget_parent)
+os.register_at_fork(after_in_child=_default_threads.cache_clear)

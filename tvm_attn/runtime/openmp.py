@@ -1,0 +1,81 @@
+"""Finds PyTorch's OpenMP runtime, whose threads a call shares wherever that is safe.
+
+It is not safe in a forked child that has inherited the runtime, which may wait forever for threads
+that only the parent has. A child that loads the runtime after the fork has threads of its own.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from pathlib import Path
+
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a process's flags in /proc
+
+
+def shared_team() -> int:
+    """The address of GOMP_parallel in the OpenMP runtime that PyTorch has loaded, or 0."""
+    return _torch_openmp() if "torch._C" in sys.modules else 0
+
+
+@functools.cache
+def _torch_openmp() -> int:
+    try:
+        library = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        address = ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value or 0
+        return 0 if _may_be_inherited(address) else address
+    except (OSError, AttributeError):
+        return 0
+
+
+def _may_be_inherited(address: int) -> bool:
+    if _was_absent or not _is_forked():
+        return False
+    if _has_seen_the_fork:
+        return True
+    # This module came after the fork, so only the parent can tell. If the process has been handed
+    # to another parent, that one was started with other addresses.
+    parent = Path("/proc", str(os.getppid()))
+    if (parent / "auxv").read_bytes() != Path("/proc/self/auxv").read_bytes():
+        return True
+    return _file_at(address, parent) == _file_at(address, Path("/proc/self"))
+
+
+def _is_forked() -> bool:
+    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+
+
+def _file_at(address: int, process: Path) -> list[bytes]:
+    """The device and inode of the file that a process has mapped there, if any."""
+    for line in (process / "maps").read_bytes().splitlines():
+        span, _permissions, _offset, device, inode, *_ = line.split()
+        start, stop = (int(end, 16) for end in span.split(b"-"))
+        if start <= address < stop:
+            return [device, inode]
+    return []
+
+
+def _is_absent() -> bool:
+    """Another library may have loaded the runtime that PyTorch is going to use."""
+    if "torch._C" in sys.modules:
+        return False
+    try:
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return True
+    return False
+
+
+def _after_fork() -> None:
+    global _was_absent, _has_seen_the_fork
+    _was_absent = _is_absent()
+    _has_seen_the_fork = True
+    _torch_openmp.cache_clear()
+
+
+_was_absent = _is_absent()  # at some time since the last fork
+_has_seen_the_fork = False
+os.register_at_fork(after_in_child=_after_fork)
