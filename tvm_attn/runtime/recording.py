@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import errno
+import fcntl
+import functools
 import json
+import os
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +20,7 @@ from tvm_attn.spec import KernelSpec
 FORMAT = 1
 _SIZES = ("batch", "heads", "kv_heads", "queries", "keys")
 _MOST_SHAPES = 64  # for a kernel
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 Run = Callable[[Any, Sequence[float]], int]  # on so many threads, or on a device
 
@@ -28,8 +35,12 @@ class Shape(NamedTuple):
 
 
 def recorded(kernel: Run, spec: KernelSpec, path: Path) -> Run:
-    """The kernel, noting its calls. Lines are appended whole, so processes may share the file."""
+    """The kernel, noting its calls. A line that cannot be written is tried again at the next call.
+
+    Only a path that is wrong from the start is an error.
+    """
     names = [parameter.name for parameter in PARAMETERS[spec.op]]
+    has_shapes = spec.family != "rows" and spec.op != "linear"
     seen: set[Shape | None] = set()
 
     def note(shape: Shape | None) -> None:
@@ -38,22 +49,47 @@ def recorded(kernel: Run, spec: KernelSpec, path: Path) -> Run:
             queries=shape.queries.bit_length(), keys=shape.keys.bit_length()
         )
         if kind not in seen and len(seen) <= _MOST_SHAPES:
+            _append(path, json.dumps({"format": FORMAT, "spec": spec.as_json(), "shape": shape}))
             seen.add(kind)
-            line = json.dumps({"format": FORMAT, "spec": spec.as_json(), "shape": shape})
-            try:
-                with path.open("ab", buffering=0) as file:
-                    file.write(f"{line}\n".encode())
-            except OSError as error:
-                raise ValueError(
-                    f"TVM_ATTN_RECORD: cannot write {path}: {error.strerror}"
-                ) from None
 
     def run(threads: Any, values: Sequence[float]) -> int:
-        note(_shape_of(spec, dict(zip(names, values, strict=True))))
+        try:
+            note(_shape_of(spec, dict(zip(names, values, strict=True))) if has_shapes else None)
+        except OSError as error:
+            _warn_once(path, error.strerror)
         return kernel(threads, values)
 
-    note(None)
-    return kernel if spec.family == "rows" or spec.op == "linear" else run
+    try:
+        note(None)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise ValueError(f"TVM_ATTN_RECORD: cannot write {path}: {error.strerror}") from None
+    return run
+
+
+def _append(path: Path, line: str) -> None:
+    """Adds the whole line or nothing, under a lock, so that processes may share the file."""
+    with path.open("ab", buffering=0) as file:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        size = os.fstat(file.fileno()).st_size
+        rest = f"{line}\n".encode()
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            with suppress(OSError):  # a device or a pipe cannot be cut
+                file.truncate(size)
+            raise
+        finally:
+            with suppress(OSError):  # closing would leave it locked by a child forked meanwhile
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+
+@functools.cache
+def _warn_once(path: Path, cause: str) -> None:
+    with suppress(OSError):  # the log may be on the same full disk
+        print(f"tvm-attn: TVM_ATTN_RECORD: {path} misses calls: {cause}", file=sys.stderr)
 
 
 def _shape_of(spec: KernelSpec, values: dict[str, Any]) -> Shape:
