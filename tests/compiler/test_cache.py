@@ -1,6 +1,9 @@
 """The disk cache, through whole processes."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -77,6 +80,22 @@ def test_a_home_that_cannot_be_written_costs_only_the_cache(tmp_path):
     assert "cannot cache" in errors and "TVM_ATTN_CACHE" in errors
 
 
+def test_a_noexec_cache_gets_advice(filled, tmp_path):
+    """The mount exists only in a namespace of this test's own."""
+    mount = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o noexec none "$0" && "$@"', tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*mount, "true"], check=False).returncode:
+        pytest.skip("this system does not let a user mount a file system")
+    fill = f"import shutil; shutil.copytree({str(filled)!r}, {str(tmp_path / 'cache')!r})"
+    done = subprocess.run(
+        [*mount, sys.executable, "-c", f"{fill}; {CALL}"],
+        env=os.environ | {"TVM_ATTN_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert "mounted noexec; set TVM_ATTN_CACHE" in done.stderr.splitlines()[-1]
+
+
 def test_a_missing_compiler_is_named(tmp_path):
     _, errors = run_python(CALL, succeeds=False, TVM_ATTN_CACHE=tmp_path, CC="no-such-compiler")
     assert "needs a C compiler" in errors and "no-such-compiler" in errors
@@ -89,3 +108,14 @@ def test_a_change_to_the_schedule_is_a_new_key(warm, tmp_path):
     with open(copy / "schedules/x86/support.ll", "a") as source:
         source.write("; changed\n")
     assert "compiling" in run_python(call, TVM_ATTN_CACHE=warm)[1]
+
+
+def test_sources_that_change_under_a_running_process_are_not_compiled_for_it(warm, tmp_path):
+    copy = shutil.copytree(ROOT / "tvm_attn", tmp_path / "copy/tvm_attn")
+    code = f"""
+        import sys; sys.path.insert(0, {str(copy.parent)!r}); {CALL}
+        open({str(copy / "kernels/new.py")!r}, "w").close()
+        check(*operands(D=48))
+    """
+    assert "restart it" in run_python(code, succeeds=False, TVM_ATTN_CACHE=warm)[1]
+    assert len(list((warm / "kernels").iterdir())) == 2

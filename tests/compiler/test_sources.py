@@ -18,14 +18,14 @@ def package(tmp_path, monkeypatch):
 
 
 def digests():
-    return [sources.digest.__wrapped__(is_cuda) for is_cuda in (False, True)]
+    return list(sources._digests.__wrapped__().values())
 
 
 def test_every_module_that_the_compiler_imports_is_covered():
     graph = grimp.build_graph("tvm_attn", cache_dir=None)
     imported = graph.find_upstream_modules("tvm_attn.compiler.build")
     covered = set()
-    for path in sources.files(is_cuda=True):
+    for path in sources.files():
         name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
         covered.add(name.removesuffix(".__init__"))
     # The runtime only tells the compiler this CPU's tier, which the key holds by name.

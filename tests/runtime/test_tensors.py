@@ -81,5 +81,4 @@ def test_memory_grows_with_neither_the_scores_nor_a_broadcast():
         before = run(256, 256)
         print(run(512, 2**20) - before)
     """
-    run_python(code)  # so that no compilation raises the starting peak
     assert int(run_python(code)[0]) < 16 * 1024

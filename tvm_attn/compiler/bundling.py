@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import multiprocessing
 import platform
 import tempfile
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,6 +15,7 @@ from filelock import FileLock
 from tvm_attn.compiler import cache, header, nvcc
 from tvm_attn.compiler.folders import write_whole
 from tvm_attn.compiler.link import link
+from tvm_attn.compiler.workers import Workers
 from tvm_attn.runtime.bundle import FORMAT, MANIFEST, Bundle, Entry, calling_convention
 from tvm_attn.runtime.library import LAUNCHER_OPTIONS, LAUNCHER_SOURCE
 from tvm_attn.spec import KernelSpec
@@ -41,7 +41,7 @@ def write(
     if any(spec.is_cuda for spec in specs):
         nvcc.command()
     folder.mkdir(parents=True, exist_ok=True)
-    built = dict(_compile_all(specs, jobs, on_kernel))
+    built = _compile_all(specs, jobs, on_kernel)
     with FileLock(folder / ".lock"):
         old = Bundle(folder) if (folder / MANIFEST).exists() else None
         entries = dict(old.entries) if old else {}
@@ -72,18 +72,23 @@ def _store(folder: Path, name: str, code: bytes) -> Entry:
 
 def _compile_all(
     specs: list[KernelSpec], jobs: int, on_kernel: Callable[[str], object]
-) -> Iterable[tuple[KernelSpec, bytes]]:
-    pool = ProcessPoolExecutor(min(jobs, len(specs)), multiprocessing.get_context("spawn"))
+) -> dict[KernelSpec, bytes]:
+    """Each thread only waits for a worker process. Closing those frees the threads at once."""
+    workers = Workers()
+    threads = ThreadPoolExecutor(jobs)
     try:
-        futures = {pool.submit(_compile, spec): spec for spec in specs}
+        futures = {threads.submit(_compile, spec, workers): spec for spec in specs}
+        built = {}
         for future in as_completed(futures):
             on_kernel(futures[future].name)
-            yield futures[future], future.result()
+            built[futures[future]] = future.result()
+        return built
     finally:
-        pool.shutdown(cancel_futures=True)
+        workers.close()
+        threads.shutdown(cancel_futures=True)
 
 
-def _compile(spec: KernelSpec) -> bytes:
+def _compile(spec: KernelSpec, workers: Workers) -> bytes:
     """Through the cache, so that a build that was stopped loses little."""
-    with cache.kernel_file(spec, is_quiet=True) as path:
+    with cache.kernel_file(spec, is_quiet=True, workers=workers) as path:
         return path.read_bytes()

@@ -7,11 +7,8 @@ copy can get bad code loaded. There are no locks to go stale: two processes may 
 from __future__ import annotations
 
 import functools
-import gc
 import hashlib
-import pickle
 import platform
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -19,10 +16,12 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from tvm_attn.compiler import nvcc, records, sources
-from tvm_attn.compiler.folders import kernel_folder, write_whole
+from tvm_attn.compiler.folders import explaining_noexec, kernel_folder, write_whole
 from tvm_attn.compiler.link import NoCompiler as NoCompiler
 from tvm_attn.compiler.link import link
+from tvm_attn.compiler.workers import SHARED, Workers
 from tvm_attn.runtime.cpu import supported_tiers
+from tvm_attn.runtime.forks import no_fork
 from tvm_attn.runtime.library import LAUNCHER_OPTIONS, LAUNCHER_SOURCE, Launcher
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.spec import KernelSpec
@@ -31,41 +30,44 @@ _DIGEST_BYTES = 32
 
 
 def kernel_file(
-    spec: KernelSpec, in_new_process: bool = False, is_quiet: bool = False
+    spec: KernelSpec, is_quiet: bool = False, workers: Workers = SHARED
 ) -> AbstractContextManager[Path]:
-    """The spec's `.so`, compiled if need be. Load it before leaving the `with`."""
+    """The spec's `.so`, compiled by a worker if need be. Load it before leaving the `with`."""
     decisions = [records.decisions_for(one) for one in spec.tuned_as()]
+    with no_fork:  # reading the version of TVM imports modules
+        identity = sources.digest(spec.is_cuda)
 
-    def compile_to(path: Path) -> None:
+    def make() -> bytes:
         if not is_quiet:
             print(f"tvm-attn: compiling {spec.name} (first use)", file=sys.stderr, flush=True)
-        (_compile_apart if in_new_process else _compile)(spec, decisions, path)
+        job = functools.partial(_compile, spec, decisions, identity)
+        return workers.make(f"{spec.name}.so", job)
 
     host = supported_tiers()[-1] if spec.modelled else None
     if spec.is_cuda:
         host = nvcc.version(nvcc.command())
-    identity = sources.digest(spec.is_cuda)
-    return _cached(f"{spec.name}-{_key(spec, decisions, host, identity)}.so", compile_to)
+    return _cached(f"{spec.name}-{_key(spec, decisions, host, identity)}.so", make)
 
 
-def _compile(spec: KernelSpec, decisions: list[Decisions], path: Path) -> None:
-    with _collector_paused():  # TVM and PyTorch load a third faster
-        from tvm_attn.compiler import build
+def _compile(spec: KernelSpec, decisions: list[Decisions], identity: str, path: Path) -> None:
+    """This runs in a worker. Newer sources would give a kernel that the caller calls wrongly."""
+    if sources.digest(spec.is_cuda) != identity:
+        raise RuntimeError("tvm-attn or TVM has changed since this process started; restart it")
+    from tvm_attn.compiler import build
 
     build.build(spec, path, *decisions)
 
 
-def _compile_apart(*arguments: object) -> None:
-    code = f"import pickle, sys; sys.path[:] = {sys.path!r}; pickle.load(sys.stdin.buffer)()"
-    job = pickle.dumps(functools.partial(_compile, *arguments))  # type: ignore[arg-type]
-    done = subprocess.run([sys.executable, "-c", code], input=job, capture_output=True, check=False)
-    if done.returncode:
-        raise RuntimeError(f"compiling a kernel failed:\n{done.stderr.decode(errors='replace')}")
+def built(name: str, identity: object, write: Callable[[Path], None]) -> bytes:
+    """The content of any other file, compiled in this process. `identity` is all that shapes it."""
+    file_name = f"{name}-{_key(identity, sources.digest(False))}.part"
 
+    def make() -> bytes:
+        with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
+            write(Path(folder, file_name))
+            return Path(folder, file_name).read_bytes()
 
-def built(name: str, identity: object, make: Callable[[Path], None]) -> bytes:
-    """The content of any other compiled file. `identity` holds all that shapes it."""
-    with _cached(f"{name}-{_key(identity, sources.digest(False))}.part", make) as path:
+    with _cached(file_name, make) as path:
         content = path.read_bytes()
         return content[:-_DIGEST_BYTES] if is_whole(path) else content
 
@@ -80,19 +82,12 @@ def stored_kernels() -> list[str]:
 @functools.cache
 def launcher() -> Launcher:
     name = f"launcher-{_key(LAUNCHER_SOURCE.read_bytes(), LAUNCHER_OPTIONS)}.so"
-    with _cached(name, lambda path: link(LAUNCHER_SOURCE, path, *LAUNCHER_OPTIONS)) as path:
+    with _cached(name, lambda: SHARED.make("launcher.so", _link_launcher)) as path:
         return Launcher(path)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _link_launcher(path: Path) -> None:
+    link(LAUNCHER_SOURCE, path, *LAUNCHER_OPTIONS)
 
 
 def _key(*parts: object) -> str:
@@ -101,20 +96,21 @@ def _key(*parts: object) -> str:
 
 
 @contextmanager
-def _cached(name: str, make: Callable[[Path], None]) -> Iterator[Path]:
+def _cached(name: str, make: Callable[[], bytes]) -> Iterator[Path]:
     stored = kernel_folder() / name
-    if is_whole(stored):
-        yield stored
-        return
-    with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
-        fresh = Path(folder, name)
-        make(fresh)
+    if not is_whole(stored):
+        content = make()
         try:
-            _store(stored, fresh.read_bytes())
+            _store(stored, content)
         except OSError as error:
             advice = "set TVM_ATTN_CACHE to a writable folder to keep it"
             print(f"tvm-attn: cannot cache {name}: {error}; {advice}", file=sys.stderr)
-            stored = fresh
+            with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
+                Path(folder, name).write_bytes(content)
+                with explaining_noexec(Path(folder), "TVM_ATTN_CACHE"):
+                    yield Path(folder, name)
+            return
+    with explaining_noexec(stored.parent, "TVM_ATTN_CACHE"):
         yield stored
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -37,3 +38,17 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def user_logs() -> Path:
     return cache_folder() / "tuning_logs"
+
+
+@contextmanager
+def explaining_noexec(folder: Path, setting: str) -> Iterator[None]:
+    """Adds advice to a failure to load code from `folder`, which the variable `setting` chooses."""
+    try:
+        yield
+    except OSError as error:
+        if not folder.exists() or not os.statvfs(folder).f_flag & os.ST_NOEXEC:
+            raise
+        raise OSError(
+            f"cannot run code from {folder}, because its file system is mounted noexec; "
+            f"set {setting} to a writable folder on another one ({error})"
+        ) from None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tvm_attn.compiler import build
+from tvm_attn.compiler.folders import explaining_noexec
 from tvm_attn.compiler.machines import LocalMachine
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.decisions import Decisions
@@ -24,4 +25,5 @@ class Bench(Course):
         with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
             path = Path(folder, "candidate.so")
             build.build(self.spec, path, decisions)
-            return self.admit(path, decisions)
+            with explaining_noexec(Path(folder), "TMPDIR"):
+                return self.admit(path, decisions)

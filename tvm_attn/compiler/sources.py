@@ -14,22 +14,28 @@ from tvm_attn.compiler.folders import PACKAGE
 _ROOTS = ("spec.py", "parameters.py", "compiler", "kernels", "native", "schedules")
 
 
-def files(is_cuda: bool) -> list[Path]:
+def digest(is_cuda: bool) -> str:
     """A GPU's kernel has code for its host too, but a CPU's kernel has none for a GPU."""
-    found = [path for root in _ROOTS for path in _files_under(PACKAGE / root)]
-    if is_cuda:
-        return found
-    return [path for path in found if not path.is_relative_to(PACKAGE / "schedules/cuda")]
+    return _digests()[is_cuda]
+
+
+def files() -> list[Path]:
+    return [path for root in _ROOTS for path in _files_under(PACKAGE / root)]
 
 
 @functools.cache
-def digest(is_cuda: bool) -> str:
-    """It covers the version of TVM too, and so that of LLVM."""
-    total = hashlib.sha256(importlib.metadata.version("apache-tvm").encode())
-    for path in files(is_cuda):
-        total.update(os.fsencode(path.relative_to(PACKAGE)))
-        total.update(hashlib.sha256(path.read_bytes()).digest())
-    return total.hexdigest()
+def _digests() -> dict[bool, str]:
+    """Both are taken at once, so that they describe one state of the files."""
+    compiler = importlib.metadata.version("apache-tvm").encode()  # which fixes LLVM's version too
+    for_cpu = hashlib.sha256(compiler)
+    for_cuda = hashlib.sha256(compiler)
+    for path in files():
+        name = path.relative_to(PACKAGE)
+        entry = os.fsencode(name) + hashlib.sha256(path.read_bytes()).digest()
+        for_cuda.update(entry)
+        if not name.is_relative_to("schedules/cuda"):
+            for_cpu.update(entry)
+    return {False: for_cpu.hexdigest(), True: for_cuda.hexdigest()}
 
 
 def _files_under(root: Path) -> list[Path]:

@@ -15,6 +15,7 @@ from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime.bundle import Bundle
 from tvm_attn.runtime.cpu import Target, current_target
 from tvm_attn.runtime.device import Device, DeviceKernel
+from tvm_attn.runtime.forks import no_fork
 from tvm_attn.runtime.library import Kernel
 from tvm_attn.runtime.recording import Run, recorded
 from tvm_attn.runtime.threads import get_num_threads
@@ -23,7 +24,6 @@ from tvm_attn.spec import KernelSpec
 _IN_WHEEL = Path(__file__).parent.parent / "bundle"
 
 _lock = threading.Lock()
-_forked_while_loading = False
 _loaded: dict[KernelSpec, Run] = {}
 _given_bundles: list[Bundle] = []
 
@@ -93,11 +93,12 @@ def _load(spec: KernelSpec, tier: str) -> Run:
             return bundle.kernel(found)
     if not all(map(importlib.util.find_spec, ("tvm_attn.compiler", "tvm"))):
         raise RuntimeError(_missing(spec, tier))
-    from tvm_attn.compiler import cache
+    with no_fork:
+        from tvm_attn.compiler import cache
 
     try:
         launcher = None if spec.is_cuda else cache.launcher()
-        with cache.kernel_file(spec, in_new_process=_forked_while_loading) as path:
+        with cache.kernel_file(spec) as path:
             return (
                 Kernel(path, PARAMETERS[spec.op], launcher)
                 if launcher
@@ -126,10 +127,8 @@ def _missing(spec: KernelSpec, tier: str) -> str:
 
 
 def _renew_lock() -> None:
-    """The thread that held the lock does not exist in a forked child, and may have left TVM
-    half imported there."""
-    global _lock, _forked_while_loading
-    _forked_while_loading |= _lock.locked()
+    """The thread that held the lock does not exist in a forked child."""
+    global _lock
     _lock = threading.Lock()
 
 
