@@ -42,6 +42,11 @@ def run_rank(rank, store):
     check_shards(rank, "float32", TOTALS // 2, 2, sinks=normal((4,)), mask=np.zeros(1, bool))
 
     q, k, v = map(torch.from_numpy, operands(L=1))
+    huge, lengths = torch.full((1,), -1e30), torch.tensor([100, 100] if rank else [50, 50])
+    shards = (x[:, :, 50 * rank :] for x in (k, v))
+    out = tvm_attn.distributed.decode(q, *shards, lengths, mask=huge)
+    torch.testing.assert_close(out[:, ::2, 0], v.mean(2))
+
     with pytest.raises(ValueError, match="lengths: got 999" if rank else "rank 1 refused"):
         tvm_attn.distributed.decode(q, k, v, torch.tensor([1, 999 * rank]))
     with pytest.raises((TypeError, ValueError), match="v_cache" if rank else "rank 1 refused"):

@@ -60,15 +60,27 @@ def decode(
             checks.counts("later_keys", cache.add("later_keys", later_keys, INDICES))
         elif rows[2] > 1 or window is not None:
             raise ValueError("later_keys: got None, expected counts for a window or more queries")
-        call = Decoding(cache, rows, mask, window, scale, softcap, None, partition_size)
+        call = Decoding(
+            cache,
+            rows,
+            mask=mask,
+            window=window,
+            scale=scale,
+            softcap=softcap,
+            partition_size=partition_size,
+        )
         if sinks is not None:
             cache.inputs["sinks"], sink_logits = checks.sinks(sinks, rows[1])
         scalars.flag("return_lse", return_lse)
-        # One message holds the unrounded outputs, the lses, and how many queries have a key here.
-        sizes = [math.prod(rows) * width, math.prod(rows), rows[0]]
+        # One message holds the unrounded outputs, each row's log of its sum and its maximum, and
+        # how many queries have a key here.
+        sizes = [math.prod(rows) * width, math.prod(rows), math.prod(rows), rows[0]]
         message = torch.zeros(sum(sizes), dtype=getattr(torch, call.real), device=place)
-        out, lse, held = message.split(sizes)
-        call.run(query, describe("out", out.view(*rows, width)), describe("lse", lse.view(rows)))
+        out, log_sum, row_max, held = message.split(sizes)
+        parts = [out.view(*rows, width), log_sum.view(rows)]
+        if call.kernel.takes("peak"):
+            parts.append(row_max.view(rows))
+        call.run(query, *(describe("result", part) for part in parts))
         held[...] = torch.from_numpy(cache.inputs["lengths"].numpy().clip(max=rows[2]))
         if query.device:  # so that a refusal reaches the other ranks
             synchronize()
@@ -77,14 +89,21 @@ def decode(
         raise
     _require_agreement([*rows, width, message.element_size()], place, group)
 
-    outs, lses, held = _gather(message, group).split(sizes, 1)
-    outs, lses = outs.unflatten(1, (*rows, width)), lses.unflatten(1, rows)
-    if sinks is not None:  # one more part, with no value; idle rows go without
+    outs, log_sums, maxima, held = _gather(message, group).split(sizes, 1)
+    outs = outs.unflatten(1, (*rows, width))
+    log_sums, maxima = log_sums.unflatten(1, rows), maxima.unflatten(1, rows)
+    if sinks is not None:  # A sink is one more part, with no value. Idle rows go without.
         is_idle = held.sum(0)[:, None, None] + torch.arange(-rows[2], 0, device=place) < 0
-        logits = torch.tensor(sink_logits.numpy()).to(lses)[:, None]
-        lses = torch.cat([lses, torch.where(is_idle, -math.inf, logits)[None]])
+        logits = torch.tensor(sink_logits.numpy()).to(maxima)[:, None].expand(rows)
+        is_absent = is_idle | (logits == -math.inf)
         outs = torch.cat([outs, torch.zeros_like(outs[:1])])
-    merged, merged_lse = merge_states(outs, lses)
+        log_sums = torch.cat([log_sums, torch.where(is_absent, -math.inf, 0).to(log_sums)[None]])
+        maxima = torch.cat([maxima, logits[None]])
+    # Each lse is taken relative to the largest maximum, beside which it would lose its sum.
+    maxima = maxima.masked_fill(log_sums == -math.inf, torch.finfo(maxima.dtype).min)
+    largest = maxima.amax(0)
+    merged, merged_lse = merge_states(outs, log_sums + (maxima - largest))
+    merged_lse += largest
     results = [describe("result", x) for x in (merged.to(q.dtype), merged_lse)]
     output, lse = (hand_over(x, query, cache.inputs) for x in results)
     return (output, lse) if return_lse else output

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tvm_attn.parameters import REVISION
 from tvm_attn.runtime.bundle import Entry
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.spec import KernelSpec
@@ -28,6 +29,7 @@ class Field:
     shapes: list[Shape]
     decisions: list[dict[str, int]]
     files: list[Entry]
+    revision: int  # of their calling convention
 
 
 def read_json(path: Path) -> tuple[Any, str]:
@@ -45,6 +47,8 @@ def read_json(path: Path) -> tuple[Any, str]:
 
 def read_fields(folder: Path) -> tuple[list[Field], str]:
     found, digest = read_json(folder / CANDIDATES)
+    if (revision := found.get("revision", 1)) not in range(1, REVISION + 1):
+        raise ValueError(f"{folder / CANDIDATES} lists kernels of a later release")
     try:
         fields = [
             Field(
@@ -52,6 +56,7 @@ def read_fields(folder: Path) -> tuple[list[Field], str]:
                 [*map(_shape, one["shapes"])],
                 [dict(x["decisions"]) for x in one["candidates"]],
                 [Entry(**x["library"]) for x in one["candidates"]],
+                revision,
             )
             for one in found["kernels"]
         ]
@@ -81,7 +86,7 @@ def measure(folder: Path, rounds: int, output: Path) -> None:
             raise ValueError(f"{folder / entry.file} does not match its checksum")
     for field in fields:
         print(field.spec.name, file=sys.stderr, flush=True)
-        course = Course(field.spec, GpuMachine(field.spec.target), field.shapes)
+        course = Course(field.spec, GpuMachine(field.spec.target, field.revision), field.shapes)
         candidates = [_admit(course, folder / Path(entry.file).name) for entry in field.files]
         times = iter(course.race([x for x in candidates if x], rounds))
         kernels.append([next(times) if x else None for x in candidates])

@@ -1,12 +1,31 @@
-"""The calling convention: a kernel is a tvm-ffi packed function of scalars and pointers."""
+"""The calling convention: a kernel is a tvm-ffi packed function of scalars and pointers.
+
+A call passes its arguments by name, and one that it leaves out is 0 or null. Stored kernels have to
+go on running, so an argument is never renamed or removed. A new one goes into `_since`, and has to
+mean at 0 what the kernel did without it.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-# Bundles hold this and the lists below. It stands for the rest: what the parameters mean, the words
-# of a mod's captures, and the launcher's `Call`.
-REVISION = 1
+# A bundle holds this number. It rises with each release that adds an argument or mends a kernel.
+REVISION = 2
+# What the kernels of a revision mend, and in which operators.
+FIXES: dict[int, dict[str, tuple[str, ...]]] = {
+    2: {
+        "a hidden NaN or infinite value has no effect on the result": (
+            "attention",
+            "varlen_attention",
+            "flex_attention",
+            "dynamic_attention",
+            "decode",
+        ),
+        "a huge hidden key costs the other rows no precision": ("dynamic_attention",),
+        "a shared prefix or a shard merges rightly beside huge logits": ("decode",),
+        "a write into a slot that is in use is refused": ("write_cache",),
+    },
+}
 ENTRY_SYMBOL = "__tvm_ffi_main"
 SCRATCH_SYMBOL = "tvm_attn_scratch_bytes"
 REFUSED, FAULTED = 1, 2
@@ -29,35 +48,51 @@ class Parameter(NamedTuple):
     kind: str  # "pointer", "int64" or "float64"
 
 
-def _scalars(kind: str, names: str) -> list[Parameter]:
-    return [Parameter(name, kind) for name in names.split()]
+class Argument(NamedTuple):
+    """A number, or a tuple with a value for each of several parameters."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    since: int = 1  # the first revision that has it
 
 
-def _strides(**counts: int) -> list[Parameter]:
-    return [Parameter(f"{x}_stride{n}", "int64") for x in counts for n in range(counts[x])]
+def _scalars(kind: str, names: str) -> list[Argument]:
+    return [Argument(name, (Parameter(name, kind),)) for name in names.split()]
 
 
-def _tensors(**strides: int) -> list[Parameter]:
-    """For each: a pointer, null if it is optional and absent; a type code; and so many strides.
+def _numbered(stem: str, count: int) -> tuple[Parameter, ...]:
+    return tuple(Parameter(f"{stem}{n}", "int64") for n in range(count))
+
+
+def _strides(**counts: int) -> list[Argument]:
+    return [Argument(f"{x}_strides", _numbered(f"{x}_stride", n)) for x, n in counts.items()]
+
+
+def _tensors(**strides: int) -> list[Argument]:
+    """Each has a pointer, null if it is optional and absent, a type code, and so many strides.
 
     Strides count elements. An axis after them is dense.
     """
-    return [
-        parameter
-        for name, count in strides.items()
-        for parameter in (
-            Parameter(name, "pointer"),
-            Parameter(f"{name}_type", "int64"),
-            *_strides(**{name: count}),
-        )
-    ]
+    arguments = []
+    for name, count in strides.items():
+        head = Parameter(name, "pointer"), Parameter(f"{name}_type", "int64")
+        arguments.append(Argument(name, head + _numbered(f"{name}_stride", count)))
+    return arguments
+
+
+def _since(revision: int, *arguments: Argument) -> list[Argument]:
+    return [argument._replace(since=revision) for argument in arguments]
+
+
+def _flat(*arguments: Argument) -> tuple[Parameter, ...]:
+    return tuple(parameter for argument in arguments for parameter in argument.parameters)
 
 
 # Every kernel starts with these. `workspace` holds SCRATCH_SYMBOL bytes for each thread, and
 # `shared` is for all of them; both are 64-byte aligned. The caller zeroes `status`. Before it
 # writes any result, a kernel may set it to REFUSED, or to minus the `shared_bytes` that it needs.
 # It sets FAULTED, at any time, if a mod has no value for a visible pair.
-COMMON_PARAMETERS = (
+COMMON_PARAMETERS = _flat(
     *_scalars("int64", "threads shared_bytes"),
     *_scalars("pointer", "workspace shared status"),
 )
@@ -66,7 +101,7 @@ COMMON_PARAMETERS = (
 # on the stream, minus an error of the driver, or the `memory_bytes` that it needs on the device.
 # `status` may be null, or a word on the device that several calls share and the caller has zeroed.
 # REFUSED and FAULTED also go to `report`, unless that is null.
-CUDA_PARAMETERS = (
+CUDA_PARAMETERS = _flat(
     *_scalars("int64", "device memory_bytes"),
     *_scalars("pointer", "stream memory status report"),
 )
@@ -124,13 +159,15 @@ _CACHE = (
 )
 
 # `lengths` leaves out the last `appended` keys, and the `later` ones that another cache holds.
-# `earlier` and its lse are a result over other keys, to merge with this one.
+# `earlier` and its lse are a result over other keys, to merge with this one. `earlier_peak` has the
+# strides of that lse, and `peak` those of `lse`.
 _DECODE = (
     *_CACHE,
     *_tensors(q=3, out=3, lse=2, mask=4, later=1, earlier=3, earlier_lse=3, sinks=0),
     *_scalars("int64", "heads queries appended partition_size"),
     *_scalars("float64", "scale softcap out_scale"),
     *_MODS,
+    *_since(2, *_scalars("pointer", "peak earlier_peak"), *_scalars("int64", "right")),
 )
 
 # `tokens` counts all of them. Without `offsets`, each sequence has `length`.
@@ -177,15 +214,16 @@ _MERGE = (*_tensors(outs=2, lses=2, out=1, lse=0), *_scalars("int64", "parts row
 COPY_AXES, UPLOAD_WORDS = 4, 120
 _COPY = (
     *_tensors(x=COPY_AXES, out=COPY_AXES),
-    Parameter("item_bytes", "int64"),
-    *(Parameter(f"size{n}", "int64") for n in range(COPY_AXES)),
+    *_scalars("int64", "item_bytes"),
+    Argument("sizes", _numbered("size", COPY_AXES)),
 )
 _UPLOAD = (
-    Parameter("out", "pointer"),
-    *(Parameter(name, "int64") for name in ("count", *map("word{}".format, range(UPLOAD_WORDS)))),
+    *_scalars("pointer", "out"),
+    *_scalars("int64", "count"),
+    Argument("words", _numbered("word", UPLOAD_WORDS)),
 )
 
-PARAMETERS = {
+ARGUMENTS = {
     "attention": _FORWARD,
     "varlen_attention": _FORWARD,
     "flex_attention": (*_FORWARD, *_MODS, *_scalars("int64", "partition_size")),
@@ -206,3 +244,14 @@ PARAMETERS = {
     "copy": _COPY,
     "upload": _UPLOAD,
 }
+
+
+def arguments_of(op: str, revision: int = REVISION) -> list[Argument]:
+    return [argument for argument in ARGUMENTS[op] if argument.since <= revision]
+
+
+def parameters_of(op: str, revision: int = REVISION) -> tuple[Parameter, ...]:
+    return _flat(*arguments_of(op, revision))
+
+
+PARAMETERS = {op: parameters_of(op) for op in ARGUMENTS}

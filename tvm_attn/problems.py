@@ -34,7 +34,7 @@ class Problem:
             values |= {
                 f"{name}_stride{n}": x // array.itemsize for n, x in enumerate(array.strides)
             }
-        self.parameters = PARAMETERS[spec.op]
+        self.by_name, self.parameters = values, PARAMETERS[spec.op]
         self.values = [values.get(name, 0) for name, _ in self.parameters]
 
 

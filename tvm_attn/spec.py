@@ -108,7 +108,6 @@ class KernelSpec:
     target: str
     mask: str | None = None  # the mask's dtype
     softcap: bool = False
-    alignment: int = 0  # bytes that every row start is a multiple of; 0 promises nothing
     modelled: bool = False  # the target's schedule in instructions that this CPU has, for tests
     dropout: bool = False
     score_mod: Program = ()
@@ -132,13 +131,19 @@ class KernelSpec:
 
     @property
     def name(self) -> str:
-        parts = [self.op, self.dtype, *[f"d{self.head_dim}"] * bool(self.head_dim)]
-        parts += [f"dv{self.value_dim}"] * (self.value_dim != self.head_dim)
-        parts += [f"{self.mask}_mask"] * (self.mask is not None)
-        parts += ["softcap"] * self.softcap + ["dropout"] * self.dropout
-        if self.score_mod or self.mask_mod:
-            parts += [f"mod_{zlib.crc32(repr((self.score_mod, self.mask_mod)).encode()):08x}"]
-        return "-".join([*parts, self.target, *["modelled"] * self.modelled])
+        """It tells all specs apart, and stored files are named by it."""
+        mods = zlib.crc32(repr((self.score_mod, self.mask_mod)).encode())
+        applies = {
+            f"d{self.head_dim}": self.head_dim,
+            f"dv{self.value_dim}": self.value_dim != self.head_dim,
+            f"{self.mask}_mask": self.mask,
+            "softcap": self.softcap,
+            "dropout": self.dropout,
+            f"mod_{mods:08x}": self.score_mod or self.mask_mod,
+            self.target: True,
+            "modelled": self.modelled,
+        }
+        return "-".join([self.op, self.dtype, *filter(applies.__getitem__, applies)])
 
     def as_json(self, with_target: bool = True) -> dict[str, Any]:
         """Without the fields that have their defaults, so that a new field changes nothing."""
@@ -151,7 +156,8 @@ class KernelSpec:
         mods: dict[str, Any] = {
             name: program_from_json(values.get(name, ())) for name in ("score_mod", "mask_mod")
         }
-        spec = cls(**values | mods)
+        # A stored spec may have an `alignment`, which never changed a kernel.
+        spec = cls(**{name: x for name, x in values.items() if name != "alignment"} | mods)
         sizes = range(1) if spec.family == "rows" else range(1, MAX_HEAD_DIM + 1)
         if not (
             str(spec.op).isidentifier()
@@ -182,5 +188,6 @@ class KernelSpec:
 
     def tuned_as(self) -> list[KernelSpec]:
         """The kernels whose records shape this one: `attention` decodes when queries are few."""
-        splits = self.op in ("attention", "flex_attention") and not self.dropout
-        return [self, *[replace(self, op="decode").on_lowest_tier()] * splits]
+        if self.op in ("attention", "flex_attention") and not self.dropout:
+            return [self, replace(self, op="decode").on_lowest_tier()]
+        return [self]

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tvm_attn import reference
+from tvm_attn.parameters import REVISION, parameters_of
 from tvm_attn.problems import Problem, problems
 from tvm_attn.runtime import driver
 from tvm_attn.runtime.cuda_tensors import allocate
@@ -70,11 +71,12 @@ def time_ratio(times: Sequence[float], yardstick: Sequence[float]) -> float:
 
 
 class GpuMachine:
-    """The first GPU."""
+    """The first GPU, for kernels of one `revision`."""
 
     threads = 16  # scales the built-in problems
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, revision: int = REVISION) -> None:
+        self.revision = revision
         self.device = Device(driver.gpu(0), 0, allocate)
         self.cpu = self.device.gpu.name
         if target not in ("cuda-sm80", self.device.gpu.target.tier):
@@ -82,13 +84,13 @@ class GpuMachine:
         self._copies: WeakKeyDictionary[Problem, dict[int, View]] = WeakKeyDictionary()
 
     def load(self, spec: KernelSpec, library: Path) -> Candidate:
-        kernel = DeviceKernel(library, spec.op)
+        kernel = DeviceKernel(library, spec.op, self.revision)
 
         def run(problem: Problem) -> float:
-            values = [
-                self._address(problem, problem.tensors[name]) if name in problem.tensors else value
-                for (name, _), value in zip(problem.parameters, problem.values, strict=True)
-            ]
+            given = problem.by_name | {
+                name: self._address(problem, array) for name, array in problem.tensors.items()
+            }
+            values = [given.get(name, 0) for name, _ in parameters_of(spec.op, self.revision)]
             self.device.wait()
             start = time.perf_counter()
             if any(kernel(self.device, values) for _ in range(_LAUNCHES)):

@@ -270,3 +270,29 @@ def test_bad_argument(change, error, message):
     with pytest.raises(error, match=f"^{message}") as caught:
         tvm_attn.decode(**good | change)
     assert "expected" in str(caught.value) and (out == 7).all()
+
+
+@pytest.mark.parametrize("logit", [1e4, 1e11])
+def test_a_shared_prefix_keeps_its_share_beside_huge_logits(logit):
+    q, k, v = operands(B=2, L=1, S=40)
+    q[...], k[...] = 0, 0
+    q[..., 0], k[..., 0] = logit, 1
+    prefix = k[:1, :, :30], v[:1, :, :30]
+    own = k[:, :, 30:], v[:, :, 30:]
+    out = tvm_attn.decode_shared_prefix(q, *prefix, *own, np.array([10, 10]), scale=1.0)
+    mean = (prefix[1].sum(2) + own[1].sum(2)) / 40
+    np.testing.assert_allclose(out[:, ::2, 0], mean, atol=1e-6)
+
+
+@pytest.mark.parametrize(("L", "window"), [(1, None), (5, (20, 2)), (30, None), (30, (None, 3))])
+def test_without_causal_a_query_sees_later_keys(dtype, L, window):
+    q, k, v = operands(dtype, B=3, L=L, S=700)
+    lengths, sinks = np.array([700, 12, 0]), normal((4,))
+    options = {"causal": False, "window": window, "sinks": sinks}
+    out, lse = tvm_attn.decode(q, k, v, lengths, **options, return_lse=True)
+    assert not out[2].any() and (lse[2] == -np.inf).all()
+    for b, length in enumerate(lengths[:2]):
+        own = q[b : b + 1], k[b : b + 1, :, :length], v[b : b + 1, :, :length]
+        assert_right(
+            out[b : b + 1], None, reference.attention, *own, **options, align="bottom_right"
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+from collections.abc import Iterator
 from contextlib import suppress
 
 from rich.console import Console
@@ -32,7 +33,12 @@ def run(options: argparse.Namespace) -> Report:
         "cache": str(folders.cache_folder()),
         "kernels": cache.stored_kernels(),
         "bundles": [
-            {"folder": str(one.folder), "tiers": one.tiers(), "kernels": len(one.entries)}
+            {
+                "folder": str(one.folder),
+                "tiers": one.tiers(),
+                "kernels": len(one.entries),
+                "missed_fixes": one.missed_fixes(),
+            }
             for one in bundles()
         ],
         "records": [
@@ -56,8 +62,16 @@ def _gpus() -> list[driver.Gpu]:
     return found
 
 
+def _describe_bundle(bundle: Report) -> Iterator[str]:
+    yield f"{bundle['folder']} ({bundle['kernels']} kernels for {', '.join(bundle['tiers'])})"
+    if bundle["missed_fixes"]:
+        yield "  It predates these fixes, which `tvm-attn build` into its folder brings:"
+        yield from (f"  - {fix}" for fix in bundle["missed_fixes"])
+
+
 def show(report: Report, console: Console) -> None:
     gpus = ", ".join(map("{} ({})".format, report["gpus"], report["gpu_targets"]))
+    bundle_lines = [line for one in report["bundles"] for line in _describe_bundle(one)]
     facts = {
         "tvm-attn": report["version"],
         "CPU": report["cpu"],
@@ -65,11 +79,7 @@ def show(report: Report, console: Console) -> None:
         "Threads": report["threads"],
         "GPU": gpus or "none",
         "Cache": report["cache"],
-        "Bundles": f"\n{'':10}".join(
-            f"{one['folder']} ({one['kernels']} kernels for {', '.join(one['tiers'])})"
-            for one in report["bundles"]
-        )
-        or "none",
+        "Bundles": f"\n{'':10}".join(bundle_lines) or "none",
         "Kernels": f"\n{'':10}".join(report["kernels"]) or "none yet; each compiles on first use",
     }
     for name, fact in facts.items():

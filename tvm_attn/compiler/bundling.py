@@ -16,7 +16,8 @@ from tvm_attn.compiler import cache, header, nvcc
 from tvm_attn.compiler.folders import write_whole
 from tvm_attn.compiler.link import link
 from tvm_attn.compiler.workers import Workers
-from tvm_attn.runtime.bundle import FORMAT, MANIFEST, Bundle, Entry, calling_convention
+from tvm_attn.parameters import REVISION
+from tvm_attn.runtime.bundle import FORMAT, MANIFEST, Bundle, Entry, calling_convention, file_name
 from tvm_attn.runtime.library import LAUNCHER_OPTIONS, LAUNCHER_SOURCE
 from tvm_attn.spec import KernelSpec
 
@@ -32,19 +33,19 @@ def write(
 
     Replaced files stay, since a running process or a C program may still need them.
     """
-    if (folder / MANIFEST).exists():
-        Bundle(folder)  # so that one that cannot be extended is refused before any work
+    specs = list(specs)
+    # All kernels of a bundle are called in one way, so those of an older revision are built again.
+    if (folder / MANIFEST).exists() and (old := Bundle(folder)).revision < REVISION:
+        specs = list(dict.fromkeys([*specs, *old.entries]))
     with tempfile.TemporaryDirectory(prefix="tvm-attn-") as scratch:
         link(LAUNCHER_SOURCE, Path(scratch, "launcher.so"), *LAUNCHER_OPTIONS)
         launcher = Path(scratch, "launcher.so").read_bytes()
-    specs = list(specs)
     if any(spec.is_cuda for spec in specs):
         nvcc.command()
     folder.mkdir(parents=True, exist_ok=True)
     built = _compile_all(specs, jobs, on_kernel)
     with FileLock(folder / ".lock"):
-        old = Bundle(folder) if (folder / MANIFEST).exists() else None
-        entries = dict(old.entries) if old else {}
+        entries = dict(Bundle(folder).entries) if (folder / MANIFEST).exists() else {}
         entries |= {spec: _store(folder, spec.name, code) for spec, code in built.items()}
         entries = dict(sorted(entries.items(), key=lambda item: item[1].file))
         launcher_entry = _store(folder, "launcher", launcher)
@@ -63,9 +64,8 @@ def write(
 
 
 def _store(folder: Path, name: str, code: bytes) -> Entry:
-    """The digest in the name keeps a running process from mistaking a new file for the old."""
     entry = Entry.of(name, code)
-    entry = dataclasses.replace(entry, file=f"{name}-{entry.sha256[:12]}.so")
+    entry = dataclasses.replace(entry, file=file_name(name, entry.sha256))
     write_whole(folder / entry.file, code)
     return entry
 

@@ -15,6 +15,7 @@ from tvm_attn.compiler.database import Log
 from tvm_attn.compiler.folders import write_whole
 from tvm_attn.compiler.tuning import Outcome, name_winner
 from tvm_attn.measure import CANDIDATES, DAMAGE, FORMAT, TIMES, Field, read_fields, read_json
+from tvm_attn.parameters import REVISION
 from tvm_attn.runtime.bundle import Entry
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.decisions import Decisions
@@ -43,9 +44,8 @@ def export(
                 {"decisions": vars(decisions), "library": vars(_build(folder, spec, decisions))}
             )
         kernels.append({"spec": spec.as_json(), "shapes": shapes, "candidates": candidates})
-    write_whole(
-        folder / CANDIDATES, json.dumps({"format": FORMAT, "kernels": kernels}, indent=1).encode()
-    )
+    listing = {"format": FORMAT, "revision": REVISION, "kernels": kernels}
+    write_whole(folder / CANDIDATES, json.dumps(listing, indent=1).encode())
     return sum(len(one["candidates"]) for one in kernels)
 
 

@@ -119,7 +119,7 @@ class CachedKeys:
             )
         keys = let("keys", keys)
         first_position = let("position", keys + self.later.read_or(0, b) - args.queries)
-        return Band(keys, first_position, args.left, 0)
+        return Band(keys, first_position, args.left, args.right)
 
     def locate(self, b: Expr, key: Expr, band: Band) -> tuple[Expr, Expr, Expr]:
         page, slot = self.cache.locate(b, key, band.keys - self.args.appended)
@@ -127,4 +127,4 @@ class CachedKeys:
         return page, slot, tirx.Select(has_beams, ir.index(1), self.args.page_size - slot)
 
     def is_idle(self, query: Expr, band: Band) -> Expr:
-        return band.first_position + query < 0
+        return band.stop(query).equal(0)

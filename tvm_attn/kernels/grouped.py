@@ -45,7 +45,7 @@ def attend_grouped(
     b, size, zero = partitions.sequence_of(partition), call.tiling.key_tile, ir.index(0)
     whole = call.keys.band(b)
     edge, end = partitions.keys_of(partition, b, whole)
-    band = Band(tirx.min(end, whole.keys), whole.first_position, call.args.left, 0)
+    band = Band(tirx.min(end, whole.keys), whole.first_position, call.args.left, call.args.right)
     sequence = Sequence(b, kv_head, zero, call.args.queries, band.keys, zero, zero)
     rows = Rows(call, sequence, first, count, band)
     products, sums = RealProducts(rows), Sums(rows, call.v.width, call.real)

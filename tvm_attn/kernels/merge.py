@@ -50,6 +50,12 @@ class Merged:
         with self.adding(lse, total) as add:
             out.each_in_row(start, self.width, add)
 
+    def add_parts(self, out: Operand, start: Expr, row_max: Expr, log_sum: Expr) -> None:
+        """Take in a finished result whose lse comes in two parts."""
+        total = let("total", tirx.exp(log_sum))
+        with self.adding(row_max, total) as add:
+            out.each_in_row(start, self.width, lambda d, value: add(d, value * total))
+
     def add_sink(self, sink: Expr) -> None:
         self.state.absorb_sink(let("sink", sink), self._out_factor)
 

@@ -69,11 +69,10 @@ class RowState:
         real = ir.dtype_of(self.total)
         lse = Operand(args, "lse", [real]).data[offset]
         ir.assign(lse, self.lse())
-        if hasattr(args, "peak"):
-            peak = Operand(args, "peak", [real])
-            with ir.when(peak.given):
-                ir.assign(peak.data[offset], self.maximum)
-                ir.assign(lse, self._or_nothing(tirx.log(self.total)))
+        peak = Operand(args, "peak", [real])
+        with ir.when(peak.given):
+            ir.assign(peak.data[offset], self.maximum)
+            ir.assign(lse, self._or_nothing(tirx.log(self.total)))
 
     def _or_nothing(self, logarithm: Expr) -> Expr:
         return tirx.Select(self._is_empty(), ir.like(logarithm, -math.inf), logarithm)

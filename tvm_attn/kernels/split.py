@@ -87,9 +87,12 @@ def finish_row(
     with ir.when(tirx.Not(call.keys.is_idle(query, band))):
         if call.is_cached:
             earlier, lse = (Operand(args, name, [real]) for name in ("earlier", "earlier_lse"))
-            with ir.when(earlier.given):
-                row = earlier.offset(b, head, query)
-                merged.add_result(earlier, row, lse.read(b, head, query, dtype=real))
+            peak, at = Operand(args, "earlier_peak", [real]), lse.offset(b, head, query)
+            row = earlier.offset(b, head, query)
+            with ir.when(peak.given):
+                merged.add_parts(earlier, row, peak.data[at], lse.data[at])
+            with ir.when(tirx.all(earlier.given, tirx.Not(peak.given))):
+                merged.add_result(earlier, row, lse.data[at])
         with ir.when(call.sinks.given):
             merged.add_sink(call.sinks.read(head, dtype=real))
     with ir.when(call.lse.given):

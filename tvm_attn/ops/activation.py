@@ -50,14 +50,17 @@ def bias_activation(
     result, written = make_output(out, source, shape, result_dtype, inputs, as_one_block=True)
     if 0 not in shape:
         rows, target = as_rows(source), as_rows(written)
-        values: tuple[float, ...] = (*operand(rows, 1), *operand(target, 1))
-        values += (*operand(projection.views[0], 0), *operand(projection.views[1], 0))
-        values += (*target.shape, code, gated, step)
-        run_rows(
-            "activation",
-            real_of(result_dtype),
-            device_of(inputs),
-            rows.shape[0] * rows.shape[1],
-            values,
-        )
+        arguments = {
+            "x": operand(rows, 1),
+            "out": operand(target, 1),
+            "x_scale": operand(projection.scale, 0),
+            "bias": operand(projection.bias, 0),
+            "rows": target.shape[0],
+            "width": target.shape[1],
+            "activation": code,
+            "gated": gated,
+            "out_scale": step,
+        }
+        elements = rows.shape[0] * rows.shape[1]
+        run_rows("activation", real_of(result_dtype), device_of(inputs), elements, arguments)
     return finish(out, result, written, source, inputs)

@@ -59,13 +59,21 @@ def append(cache: KVCache, device: Device | None, tokens: Tokens, k: View, v: Vi
     for name in ("k_cache", "v_cache", *computed):
         checks.writable(name, inputs[name], inputs)
     k, v = dense_rows(k), dense_rows(v)
-    values = (*cache.values(), *tokens.values, *tokens.operand(k), *tokens.operand(v))
-    values += (*operand(inputs.get("counts"), 1), *cache.dims)
-    values += ("k_scale" in computed, "v_scale" in computed)
+    arguments = {
+        **cache.arguments(),
+        **tokens.arguments,
+        "new_k": tokens.operand(k),
+        "new_v": tokens.operand(v),
+        "counts": operand(inputs.get("counts"), 1),
+        "k_width": cache.dims[0],
+        "v_width": cache.dims[1],
+        "computes_k_scale": "k_scale" in computed,
+        "computes_v_scale": "v_scale" in computed,
+    }
     rows = tokens.count * cache.kv_heads
     checked = cache.capacity * cache.batch * cache.kv_heads if cache.dtype == "int8" else 0
     if not run_rows(
-        "write_cache", real_of(k.dtype), device, rows * sum(cache.dims) + checked, values
+        "write_cache", real_of(k.dtype), device, rows * sum(cache.dims) + checked, arguments
     ):
         refusals.explain_append(cache, tokens, computed)
     write_back(inputs["k_cache"], cache.k)

@@ -1,15 +1,15 @@
-"""Turns views into the values of a kernel's parameters, and calls the row kernels."""
+"""Turns views into a kernel's arguments, and calls the row kernels."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from tvm_attn.ops import checks
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import copied, reshaped
 from tvm_attn.parameters import TYPE_CODES
+from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import Ints, View
 
@@ -31,11 +31,11 @@ def as_rows(view: View) -> View:
 
 
 def run_rows(
-    op: str, real: str, device: Device | None, elements: int, values: Sequence[float]
+    op: str, real: str, device: Device | None, elements: int, arguments: Arguments
 ) -> bool:
     """Whether the kernel accepted the call."""
     kernel = find_kernel(op, real, (0, 0), None, False, target_of(device))
-    return not kernel(workers(device, elements > _SERIAL_ELEMENTS), values)
+    return not kernel(workers(device, elements > _SERIAL_ELEMENTS), arguments)
 
 
 class Tokens:
@@ -52,7 +52,11 @@ class Tokens:
         self.batch = self.offsets.shape[0] - 1 if self.offsets else view.shape[0]
         self.count = self.length if self.offsets else self.batch * self.length
         self.shape = (self.length,) if self.offsets else (self.batch, self.length)
-        self.values = (*operand(self.offsets, 1), self.count, self.length)
+        self.arguments: Arguments = {
+            "offsets": operand(self.offsets, 1),
+            "tokens": self.count,
+            "length": self.length,
+        }
 
     def operand(self, view: View) -> Ints:
         """A view with dense rows, indexed by sequence, head and token."""

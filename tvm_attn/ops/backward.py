@@ -12,9 +12,9 @@ from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import Call, packed_call, strided_call
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.memory import clear, dense, dense_rows, placed
-from tvm_attn.ops.mods import NO_MODS
 from tvm_attn.ops.results import hand_over
 from tvm_attn.parameters import TAKES_TURNS
+from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import View
 
 
@@ -138,13 +138,19 @@ class Backward:
         addresses = np.zeros(len(mods.score.tables) + 1 if mods and mods.score else 1, np.int64)
         for n, view in self.table_gradients.items():
             addresses[n] = view.pointer if 0 not in view.shape else 0
-        more = mods.values() if mods else NO_MODS
-        for view in (self.dout, *self.gradients):
-            more += operand(view, 3, call.strides(view))
-        more += operand(self.mask_gradient, 4, self._mask_strides)
         listed = placed(addresses, call.query.device) if mods and mods.score else None
-        more += tuple(x.pointer if x else 0 for x in (self.dlse, self.delta, listed))
-        more += (self._shares_batch and not call.is_packed, self._shares_heads, self._turns)
+        more: Arguments = {
+            "dmask": operand(self.mask_gradient, 4, self._mask_strides),
+            "shares_batch": self._shares_batch and not call.is_packed,
+            "shares_heads": self._shares_heads,
+            "takes_turns": self._turns,
+        }
+        for name, view in zip(
+            ("dout", "dq", "dk", "dv"), (self.dout, *self.gradients), strict=True
+        ):
+            more[name] = operand(view, 3, call.strides(view))
+        optional = {"dlse": self.dlse, "delta": self.delta, "table_gradients": listed}
+        more |= {name: view.pointer for name, view in optional.items() if view}
         op = "varlen_attention_backward" if call.is_packed else "attention_backward"
         if not call.run(op, self.out, self.lse, self.peak, more):
             call.check_offsets()

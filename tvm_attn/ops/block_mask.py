@@ -17,6 +17,7 @@ from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import clear, copy_into, placed, require_device
 from tvm_attn.ops.mods import Captures
 from tvm_attn.parameters import HIDES, MOST_POSITIONS, SHOWS
+from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import Ints, NumpyView, View, describe
 from tvm_attn.tracing.trace import Mod, fault, trace
@@ -115,8 +116,14 @@ class BlockMask:
                 "sort_blocks", real, (0, 0), None, False, target_of(device), mask_mod=mod.program
             )
             captures = Captures(mod, device)
-            values = (*shape, 0, captures.words.pointer, *operand(states, 3), *self.block_size)
-            if kernel(workers(device, math.prod(shape) > SERIAL_WORK), values):
+            arguments: Arguments = {
+                **dict(zip(("batch", "heads", "queries", "keys"), shape, strict=True)),
+                "mask_captures": captures.words.pointer,
+                "blocks": operand(states, 3),
+                "query_block": self.block_size[0],
+                "key_block": self.block_size[1],
+            }
+            if kernel(workers(device, math.prod(shape) > SERIAL_WORK), arguments):
                 raise fault(mod)
         return states
 

@@ -3,33 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm_attn.ops import checks, scalars
+from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import copied, dense_rows, device_of
 from tvm_attn.ops.mods import Mods
-from tvm_attn.parameters import FAULTED, TYPE_CODES
+from tvm_attn.parameters import FAULTED
+from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 SERIAL_WORK = 2**18  # multiply-adds that take less time than waking another thread
 _FEWEST_ROWS = 16  # fewer query rows cost as much as this many
 _MOST_FLOAT_ROWS = 16  # for a KV head. So few are done before K and V would be quantized
-_NO_MASK, _NO_DROPOUT = (0, 0, 0, 0), (0, 0, 1.0)
+
+
+class Sizes(NamedTuple):
+    """In a packed call, `queries` and `keys` count the tokens of all sequences."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
 
 
 class Call:
-    """`axes` are those of heads and tokens, and `sizes` is (B, H, Hkv, L, S)."""
+    """`axes` are those of heads and tokens. `options` gathers the kernel's arguments that do not
+    depend on where the operands lie."""
 
     sinks: View | None = None
     mods: Mods | None = None
-    dropout: tuple[int, int, float] | None = None  # as the kernel takes it
+    has_dropout = False
 
     def __init__(
-        self, inputs: dict[str, View], axes: tuple[int, int], sizes: Ints, visibility: Ints
+        self, inputs: dict[str, View], axes: tuple[int, int], sizes: Sizes, band: Ints
     ) -> None:
-        self.inputs, self.axes, self.sizes, self.visibility = inputs, axes, sizes, visibility
+        self.inputs, self.axes, self.sizes = inputs, axes, sizes
+        left, right, bottom_right = band
+        self.options: Arguments = {"left": left, "right": right, "bottom_right": bottom_right}
         self.query = query = inputs["q"]
         self.is_packed, self.real = "cu_seqlens_q" in inputs, real_of(query.dtype)
         self.dims = (query.shape[-1], inputs["v"].shape[-1])
@@ -51,12 +65,12 @@ class Call:
         if p := scalars.dropout(probability, seed):
             if seed is None and self.query.device and self.query.device.is_capturing:
                 raise ValueError(scalars.SEED_IN_GRAPH)
-            seed = self.query.draw_seed() if seed is None else scalars.seed(seed)
-            self.dropout = (
-                seed,
-                min(round(p * 2**32), 2**32 - 1) - 2**31,
-                1 / (1 - p) if p < 1 else 0,
-            )
+            self.has_dropout = True
+            self.options |= {
+                "seed": self.query.draw_seed() if seed is None else scalars.seed(seed),
+                "drop_threshold": min(round(p * 2**32), 2**32 - 1) - 2**31,
+                "keep_gain": 1 / (1 - p) if p < 1 else 0,
+            }
 
     def forward_op(self, quantize: Any) -> str:
         if quantize is None:
@@ -78,43 +92,60 @@ class Call:
         out: View,
         lse: View | None = None,
         peak: View | None = None,
-        more: Sequence[float] = (),
+        more: Arguments | None = None,
     ) -> bool:
-        """Whether the kernel accepted the call. `more` follows the forward's parameters."""
-        inputs, dims, sinks, strides = self.inputs, self.dims, self.sinks, self.strides
+        """Whether the kernel accepted the call. `more` has the arguments that only `op` takes."""
+        inputs, dims, strides = self.inputs, self.dims, self.strides
         device = device_of(inputs)
-        batch, heads, kv_heads, queries, keys = sizes = self.sizes
-        q, k, v, mask = (
-            dense_rows(self.query),
-            dense_rows(inputs["k"]),
-            dense_rows(inputs["v"]),
-            inputs.get("mask"),
-        )
+        batch, heads, kv_heads, queries, keys = self.sizes
+        q, k, v = dense_rows(self.query), dense_rows(inputs["k"]), dense_rows(inputs["v"])
         if device:  # the copy engine cannot repeat one key
             k, v = (x if x.strides[self.axes[1]] or keys < 2 else copied(x) for x in (k, v))
-        values: list[float] = [q.pointer, k.pointer, v.pointer, out.pointer]
-        values += (lse.pointer if lse else 0, peak.pointer if peak else 0)
-        values += (mask.pointer if mask else 0, sinks.pointer if sinks else 0)
+        arguments = {
+            "q": q.pointer,
+            "k": k.pointer,
+            "v": v.pointer,
+            "out": out.pointer,
+            "batch": batch,
+            "heads": heads,
+            "kv_heads": kv_heads,
+            "queries": queries,
+            "keys": keys,
+            "q_strides": strides(q),
+            "k_strides": strides(k),
+            "v_strides": strides(v),
+            "out_strides": strides(out),
+            "scale": self.scale,
+            "softcap": self.softcap,
+            **self.options,
+        }
+        if lse:
+            arguments["lse"] = lse.pointer
+            arguments["lse_strides"] = (0 if self.is_packed else heads * queries, queries)
+        if peak:
+            arguments["peak"] = peak.pointer
+        if mask := inputs.get("mask"):
+            arguments["mask"] = mask.pointer
+        if self.sinks:
+            arguments["sinks"] = self.sinks.pointer
         if self.is_packed:
-            for view in (inputs["cu_seqlens_q"], inputs["cu_seqlens_k"]):
-                values += (view.pointer, TYPE_CODES[view.dtype], view.strides[0])
-        else:
-            values += (0, 0, 0, 0, 0, 0)
-        values += (*sizes, *strides(q), *strides(k), *strides(v), *strides(out))
-        values += (0 if self.is_packed else heads * queries, queries, *self.visibility)
-        values += (*(self.dropout or _NO_DROPOUT), self.scale, self.softcap, *more)
+            arguments["q_offsets"] = operand(inputs["cu_seqlens_q"], 1)
+            arguments["k_offsets"] = operand(inputs["cu_seqlens_k"], 1)
+        if more:
+            arguments |= more
+        fields: dict[str, Any] = {"dropout": True} if self.has_dropout else {}
+        if self.mods:
+            arguments |= self.mods.arguments()
+            fields |= self.mods.programs()
         mask_dtype, is_capped = mask and mask.dtype, self.softcap > 0
-        fields: dict[str, Any] = {**self.mods.programs()} if self.mods else {}
-        if self.dropout:
-            fields["dropout"] = True
         kernel = find_kernel(op, q.dtype, dims, mask_dtype, is_capped, target_of(device), **fields)
         work = batch * max(heads * queries, kv_heads * _FEWEST_ROWS) * keys * (dims[0] + dims[1])
-        status = kernel(workers(device, work > SERIAL_WORK), values)
+        status = kernel(workers(device, work > SERIAL_WORK), arguments)
         if status == FAULTED and self.mods:
             raise self.mods.fault()
         return not status
 
-    def run_in_parts(self, op: str, more: Sequence[float] = ()) -> tuple[View, View, View]:
+    def run_in_parts(self, op: str, more: Arguments | None = None) -> tuple[View, View, View]:
         """The output, and the two parts of the lse: a row's log of its sum, and its maximum."""
         out = self.query.empty(self.out_shape, self.query.dtype)
         log_sums, peaks = (self.query.empty(self.lse_shape, self.real) for _ in range(2))
@@ -150,10 +181,11 @@ def strided_call(
     lengths = None if queries == keys else f"there are {queries} queries and {keys} keys"
     band = scalars.band(causal, window, align, lengths)
     inputs = {"q": query, "k": key, "v": value}
-    mask_strides: Ints = _NO_MASK
+    call = Call(inputs, (h, t), Sizes(batch, heads, key.shape[h], queries, keys), band)
     if mask is not None:
-        inputs["mask"], mask_strides = checks.mask(mask, (batch, heads, queries), keys)
-    return Call(inputs, (h, t), (batch, heads, key.shape[h], queries, keys), mask_strides + band)
+        inputs["mask"], strides = checks.mask(mask, (batch, heads, queries), keys)
+        call.options["mask_strides"] = strides
+    return call
 
 
 def packed_call(
@@ -183,4 +215,4 @@ def packed_call(
     band = scalars.band(causal, window, align, None if same else f"the two offset arrays {differ}")
     inputs = {"q": query, "k": key, "v": value}
     inputs |= {"cu_seqlens_q": q_offsets, "cu_seqlens_k": k_offsets}
-    return Call(inputs, (1, 0), (count - 1, heads, kv_heads, queries, keys), _NO_MASK + band)
+    return Call(inputs, (1, 0), Sizes(count - 1, heads, kv_heads, queries, keys), band)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import dense_rows, device_of, placed, reshaped
-from tvm_attn.ops.mods import NO_MODS, Mods
+from tvm_attn.ops.mods import Mods
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.parameters import FAULTED
 from tvm_attn.runtime.tensors import View
@@ -44,8 +44,9 @@ def decode(
     beam_table: Tensor | None = None,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
+    causal: bool = True,
 ) -> Any:
-    """Causal attention of each sequence's last tokens to its cached keys.
+    """Attention of each sequence's last tokens to its cached keys.
 
     Args:
         q: `[B,H,L,D]`.
@@ -57,13 +58,25 @@ def decode(
         partition_size: the keys in one task.
         beam_table: `[B,tokens]`; the sequence whose cache holds each token.
         score_mod, mask_mod: as for `flex_attention`. Their indices are positions in the sequence.
+        causal: with False, every query sees all of its sequence's keys.
 
     The other arguments are those of `attention`.
     """
     query, cache = open_cache(q, k_cache, v_cache, lengths, page_table, k_scale, v_scale)
     cache.add_beams(beam_table, 0)
-    options = mask, window, scale, softcap, sinks, partition_size, score_mod, mask_mod
-    call = Decoding(cache, query.shape[:3], *options)
+    call = Decoding(
+        cache,
+        query.shape[:3],
+        mask=mask,
+        causal=causal,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+        partition_size=partition_size,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+    )
     return call.run_for_caller(query, return_lse, out)
 
 
@@ -95,34 +108,43 @@ def decode_shared_prefix(
     k = checks.tensor("k_prefix", k_prefix, dtypes, axes, *start, None, cache.dims[0])
     v = checks.tensor("v_prefix", v_prefix, dtypes, axes, *start, k.shape[2], cache.dims[1])
     cache.inputs.update(k_prefix=k, v_prefix=v)
-    call = Decoding(cache, query.shape[:3], None, None, scale, softcap, sinks, partition_size)
+    options = {"scale": scale, "softcap": softcap, "partition_size": partition_size}
+    call = Decoding(cache, query.shape[:3], sinks=sinks, **options)
     if 0 not in query.shape:
-        call.earlier, call.earlier_lse = _attend_to_prefix(
-            query, k, v, scale, softcap, partition_size
-        )
+        call.earlier = _attend_to_prefix(query, k, v, call)
     return call.run_for_caller(query, return_lse, out)
 
 
-def _attend_to_prefix(
-    query: View, k: View, v: View, scale: Any, softcap: Any, partition_size: Any
-) -> list[View]:
-    """(out, lse), unrounded. All the batch's queries become those of one sequence."""
+class Partial(NamedTuple):
+    """A result over some of the keys, unrounded. With `row_max`, the lse leaves that out."""
+
+    out: View
+    lse: View
+    row_max: View | None = None
+
+
+def _attend_to_prefix(query: View, k: View, v: View, rest: Decoding) -> Partial:
+    """All the batch's queries become those of one sequence. `rest` will take the result in."""
     (batch, heads, queries, width), keys = query.shape, k.shape[2]
     count = batch * queries
     # Left to itself, the kernel would pick its schedule and partitions by the size of the batch.
     rows = (1, heads, max(count, 2))
-    partition_size = partition_size or max(-(-keys // _PREFIX_PARTITIONS), _PREFIX_PARTITION_SIZE)
+    even = max(-(-keys // _PREFIX_PARTITIONS), _PREFIX_PARTITION_SIZE)
     folded = reshaped(query.swapaxes(0, 1), (1, heads, count, width))
     by_head, by_query, by_column = folded.strides[1:]
     folded = folded.part((*rows, width), (0, by_head, by_query * (count > 1), by_column))
     prefix = KVCache({}, 1, k, v, None, None, None)
     for name, value in (("lengths", keys), ("later_keys", rows[2])):
         prefix.add(name, placed(np.array([value]), query.device), INDICES)
-    call = Decoding(prefix, rows, None, None, scale, softcap, None, partition_size)
-    results = [folded.empty(shape, call.real) for shape in ((*rows, v.shape[3]), rows)]
+    options = {"scale": rest.scale, "softcap": rest.softcap or None}
+    call = Decoding(prefix, rows, partition_size=rest.partition_size or even, **options)
+    shapes = [(*rows, v.shape[3]), rows]
+    if call.kernel.takes("peak") and rest.kernel.takes("earlier_peak"):
+        shapes.append(rows)
+    results = [folded.empty(shape, call.real) for shape in shapes]
     call.run(folded, *results)
     real = (x.part((heads, count, *x.shape[3:]), x.strides[1:]) for x in results)
-    return [x.reshape((heads, batch, queries, *x.shape[2:])).swapaxes(0, 1) for x in real]
+    return Partial(*(x.reshape((heads, batch, queries, *x.shape[2:])).swapaxes(0, 1) for x in real))
 
 
 def open_cache(
@@ -141,26 +163,28 @@ class Decoding:
 
     appended = 0
     out_scale = 1.0
-    earlier: View | None = None
-    earlier_lse: View | None = None
+    earlier: Partial | None = None
 
     def __init__(
         self,
         cache: KVCache,
         rows: tuple[int, ...],
-        mask: Any,
-        window: Any,
-        scale: Any,
-        softcap: Any,
-        sinks: Any,
-        partition_size: Any,
+        *,
+        mask: Any = None,
+        causal: Any = True,
+        window: Any = None,
+        scale: Any = None,
+        softcap: Any = None,
+        sinks: Any = None,
+        partition_size: Any = None,
         score_mod: Any = None,
         mask_mod: Any = None,
     ) -> None:
         self.cache, self.rows, self.real = cache, rows, real_of(cache.dtype)
         self.mask = self.sinks = self.mask_strides = None
-        if window is not None:
-            cache.left, _, _ = scalars.band(True, window, None, None)
+        self.right = 0
+        if window is not None or causal is not True:
+            cache.left, self.right, _ = scalars.band(causal, window, None, None)
         if mask is not None:
             self.mask, self.mask_strides = checks.mask(mask, rows, None)
             cache.inputs["mask"] = self.mask
@@ -196,28 +220,44 @@ class Decoding:
         self.run(query, written, lse)
         return finish(out, result, written, query, inputs, lse)
 
-    def run(self, query: View, out: View, lse: View | None) -> None:
+    def run(self, query: View, out: View, lse: View | None, row_max: View | None = None) -> None:
         cache, (batch, heads, queries) = self.cache, self.rows
         if 0 in self.rows:
             return
         query = dense_rows(query)
-        values = (
-            *cache.values(),
-            *operand(query, 3),
-            *operand(out, 3),
-            *operand(lse, 2),
-            *operand(self.mask, 4, self.mask_strides),
-            *operand(cache.inputs.get("later_keys"), 1),
-            *operand(self.earlier, 3),
-            *operand(self.earlier_lse, 3),
-            *operand(self.sinks, 0),
-            *(heads, queries, self.appended, self.partition_size),
-            *(self.scale, self.softcap, self.out_scale),
-            *(self.mods.values() if self.mods else NO_MODS),
-        )
+        arguments = {
+            **cache.arguments(),
+            "q": operand(query, 3),
+            "out": operand(out, 3),
+            "heads": heads,
+            "queries": queries,
+            "right": self.right,
+            "appended": self.appended,
+            "partition_size": self.partition_size,
+            "scale": self.scale,
+            "softcap": self.softcap,
+            "out_scale": self.out_scale,
+        }
+        if lse:
+            arguments["lse"] = operand(lse, 2)
+        if self.mask:
+            arguments["mask"] = operand(self.mask, 4, self.mask_strides)
+        if later := cache.inputs.get("later_keys"):
+            arguments["later"] = operand(later, 1)
+        if self.earlier:
+            arguments["earlier"] = operand(self.earlier.out, 3)
+            arguments["earlier_lse"] = operand(self.earlier.lse, 3)
+            if self.earlier.row_max:
+                arguments["earlier_peak"] = self.earlier.row_max.pointer
+        if row_max:
+            arguments["peak"] = row_max.pointer
+        if self.sinks:
+            arguments["sinks"] = operand(self.sinks, 0)
+        if self.mods:
+            arguments |= self.mods.arguments()
         rows = batch * max(heads * queries, cache.kv_heads * _FEWEST_ROWS)
         is_large = rows * cache.capacity * sum(cache.dims) > SERIAL_WORK
-        status = self.kernel(workers(self.device, is_large), values)
+        status = self.kernel(workers(self.device, is_large), arguments)
         if status == FAULTED and self.mods:
             raise self.mods.fault()
         if status:

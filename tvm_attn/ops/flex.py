@@ -52,4 +52,6 @@ def flex_attention(
     partition_size = scalars.partition_size(partition_size)
     if out is None and (autograd := autograd_for(*(view.tensor for view in call.inputs.values()))):
         return autograd.flex_attention(call, partition_size, scalars.flag("return_lse", return_lse))
-    return run_for_caller(call, "flex_attention", return_lse, out, (*mods.values(), partition_size))
+    return run_for_caller(
+        call, "flex_attention", return_lse, out, {"partition_size": partition_size}
+    )

@@ -9,7 +9,7 @@ from tvm_attn.ops.call import Call, packed_call, strided_call
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.dispatch import autograd_for
 from tvm_attn.ops.results import finish, make_output
-from tvm_attn.runtime.tensors import Ints
+from tvm_attn.runtime.calling import Arguments
 
 
 def attention(
@@ -95,7 +95,7 @@ def varlen_attention(
 
 
 def run_for_caller(
-    call: Call, op: str, return_lse: Any, out: Tensor | None, more: Ints = ()
+    call: Call, op: str, return_lse: Any, out: Tensor | None, more: Arguments | None = None
 ) -> Any:
     query, inputs, shape = call.query, call.inputs, call.out_shape
     lse = query.empty(call.lse_shape, call.real) if scalars.flag("return_lse", return_lse) else None

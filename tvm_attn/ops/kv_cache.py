@@ -11,6 +11,7 @@ from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.memory import dense_rows, placed
 from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
@@ -47,7 +48,7 @@ class KVCache:
             raise ValueError(
                 f"k_cache: got a batch of {self.pages}, expected {batch}, or a page_table"
             )
-        self._scales = (*self._scale("k_scale", k_scale), *self._scale("v_scale", v_scale))
+        self._scales = self._scale("k_scale", k_scale) | self._scale("v_scale", v_scale)
 
     def add(
         self, name: str, value: Any, dtypes: Any, axes: str = "[B]", *sizes: int | None
@@ -74,24 +75,30 @@ class KVCache:
             if own != size:
                 raise ValueError(f"{cache}: got head size {own}, expected {size}")
 
-    def values(self) -> Ints:
+    def arguments(self) -> Arguments:
         get = self.inputs.get
-        return (
-            *operand(self.k, 3),
-            *operand(self.v, 3),
-            *self._scales,
-            *operand(get("page_table"), 2),
-            *operand(get("beam_table"), 2),
-            *operand(get("lengths") or get("starts"), 1),
-            *operand(get("active"), 1),
-            *(self.batch, self.kv_heads, self.capacity, self.pages, self.page_size, self.left),
-        )
+        arguments = {
+            "k": operand(self.k, 3),
+            "v": operand(self.v, 3),
+            "lengths": operand(get("lengths") or get("starts"), 1),
+            "batch": self.batch,
+            "kv_heads": self.kv_heads,
+            "keys": self.capacity,
+            "pages": self.pages,
+            "page_size": self.page_size,
+            "left": self.left,
+            **self._scales,
+        }
+        for name in ("page_table", "beam_table", "active"):
+            if view := get(name):
+                arguments[name] = operand(view, len(view.shape))
+        return arguments
 
-    def _scale(self, name: str, scale: Any) -> Ints:
+    def _scale(self, name: str, scale: Any) -> Arguments:
         if self.dtype != "int8":
             if scale is not None:
                 raise ValueError(f"{name}: got a scale, expected None with a {self.dtype} cache")
-            return operand(None, 3)
+            return {}
         if scale is None:
             raise ValueError(f"{name}: got None, expected a scale with an int8 cache")
         if isinstance(scale, numbers.Number):
@@ -101,6 +108,5 @@ class KVCache:
         else:
             view = checks.tensor(name, scale, FLOAT_DTYPES)
         self.inputs[name] = view
-        return operand(
-            view, 3, checks.broadcast(name, view.shape, view.strides, self.slots, _SCALE_AXES)
-        )
+        strides = checks.broadcast(name, view.shape, view.strides, self.slots, _SCALE_AXES)
+        return {name: operand(view, 3, strides)}

@@ -50,12 +50,20 @@ def _multiply(
     x, w = (a if _has_dense_axis(a) else copied(a) for a in (x, w))
     written = out if out.strides[1] == 1 else copied(out)
     bias = bias and dense_rows(bias)
-    values = (*operand(x, 2), *operand(w, 2), *operand(written, 1))
-    values += (*operand(bias, 0), *out.shape, x.shape[1], accumulates)
+    arguments = {
+        "x": operand(x, 2),
+        "w": operand(w, 2),
+        "out": operand(written, 1),
+        "bias": operand(bias, 0),
+        "rows": out.shape[0],
+        "columns": out.shape[1],
+        "terms": x.shape[1],
+        "accumulates": accumulates,
+    }
     kernel = find_kernel(
         "linear", real_of(out.dtype), LINEAR_DIMS, None, False, target_of(out.device)
     )
-    kernel(workers(out.device, math.prod(out.shape) * x.shape[1] > SERIAL_WORK), values)
+    kernel(workers(out.device, math.prod(out.shape) * x.shape[1] > SERIAL_WORK), arguments)
     write_back(out, written)
 
 

@@ -11,20 +11,21 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from tvm_attn.parameters import PARAMETERS
+from tvm_attn.parameters import PARAMETERS, REVISION, arguments_of
 from tvm_attn.runtime.bundle import Bundle
+from tvm_attn.runtime.calling import NamedKernel, OlderKernel, Run
 from tvm_attn.runtime.cpu import Target, current_target
 from tvm_attn.runtime.device import Device, DeviceKernel
 from tvm_attn.runtime.forks import no_fork
 from tvm_attn.runtime.library import Kernel
-from tvm_attn.runtime.recording import Run, recorded
+from tvm_attn.runtime.recording import recorder
 from tvm_attn.runtime.threads import get_num_threads
 from tvm_attn.spec import KernelSpec
 
 _IN_WHEEL = Path(__file__).parent.parent / "bundle"
 
 _lock = threading.Lock()
-_loaded: dict[KernelSpec, Run] = {}
+_loaded: dict[tuple[KernelSpec, frozenset[str]], NamedKernel] = {}
 _given_bundles: list[Bundle] = []
 
 
@@ -72,7 +73,7 @@ def find_kernel(
     softcap: bool,
     target: Target,
     **more: Any,
-) -> Run:
+) -> NamedKernel:
     """Keyed on plain values, because building a spec would take a tenth of a call's overhead."""
     spec = KernelSpec(
         op, dtype, *dims, target.tier, mask, softcap, modelled=target.modelled, **more
@@ -80,17 +81,34 @@ def find_kernel(
     spec = spec.on_lowest_tier()
     if spec.is_cuda and dtype == "float64":
         raise TypeError("dtype: got float64 on a GPU, expected it on the CPU only")
+    return _kernel(spec, target.tier, frozenset())
+
+
+def _kernel(spec: KernelSpec, tier: str, needed: frozenset[str]) -> NamedKernel:
+    """It takes the `needed` arguments, which an older bundle's kernel may lack."""
     with _lock:  # so that threads that all miss compile once
-        if spec not in _loaded:
-            kernel, log = _load(spec, target.tier), os.environ.get("TVM_ATTN_RECORD")
-            _loaded[spec] = recorded(kernel, spec, Path(log).absolute()) if log else kernel
-        return _loaded[spec]
+        if (spec, needed) not in _loaded:
+            kernel = _from_bundle(spec, tier, needed) or NamedKernel(spec.op, _compiled(spec, tier))
+            if log := os.environ.get("TVM_ATTN_RECORD"):
+                kernel.observe = recorder(spec, Path(log).absolute())
+            _loaded[spec, needed] = kernel
+        return _loaded[spec, needed]
 
 
-def _load(spec: KernelSpec, tier: str) -> Run:
+def _from_bundle(spec: KernelSpec, tier: str, needed: frozenset[str]) -> NamedKernel | None:
     for bundle in bundles():
-        if found := bundle.best_for(spec, tier):
-            return bundle.kernel(found)
+        found = bundle.best_for(spec, tier)
+        taken = arguments_of(spec.op, bundle.revision)
+        if found is None or not needed <= {argument.name for argument in taken}:
+            continue
+        if taken == arguments_of(spec.op, REVISION):
+            return NamedKernel(spec.op, bundle.kernel(found))
+        find_newer = functools.partial(_kernel, spec, tier)
+        return OlderKernel(spec.op, bundle.kernel(found), bundle.revision, find_newer)
+    return None
+
+
+def _compiled(spec: KernelSpec, tier: str) -> Run:
     if not all(map(importlib.util.find_spec, ("tvm_attn.compiler", "tvm"))):
         raise RuntimeError(_missing(spec, tier))
     with no_fork:
@@ -119,10 +137,14 @@ def _missing(spec: KernelSpec, tier: str) -> str:
     command = ["tvm-attn", "build", "--target", target]
     command += ["--spec", json.dumps(spec.as_json(with_target=False), separators=(",", ":"))]
     command += ["-o", str(first.folder) if first and not is_wheel else "kernels"]
-    command += ["--wheel"] * is_wheel
+    if is_wheel:
+        command.append("--wheel")
+    problem = f"no bundle has the kernel {spec.name}"
+    if any(bundle.best_for(spec, tier) for bundle in bundles()):
+        problem += " with this call's options, which are newer than the bundle"
     return (
-        f"no bundle has the kernel {spec.name}, and there is no compiler here. Where tvm-attn is "
-        f"installed whole, add it, with -o naming the folder of your bundle:\n{shlex.join(command)}"
+        f"{problem}, and there is no compiler here. Where tvm-attn is installed whole, add it, "
+        f"with -o naming the folder of your bundle:\n{shlex.join(command)}"
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.parameters import ALIGNMENT, COPY_AXES, TYPE_CODES, UPLOAD_WORDS
+from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device, raise_reported
 from tvm_attn.runtime.tensors import NumpyView, View, numpy_dtype
 from tvm_attn.tracing.trace import CAPTURED
@@ -90,12 +91,12 @@ def copy_into(target: View, source: View) -> None:
     axes = [(1, 0, 0)] * COPY_AXES + sorted(axes)
     outer, (sizes, *strides) = axes[:-COPY_AXES], zip(*axes[-COPY_AXES:], strict=True)
     for place in itertools.product(*(range(size) for size, _, _ in outer)):
-        values: list[int] = []
-        for n, view in enumerate((source, target)):
-            size = numpy_dtype(view.dtype).itemsize
+        arguments: Arguments = {"sizes": sizes, "item_bytes": numpy_dtype(target.dtype).itemsize}
+        for n, (name, view) in enumerate((("x", source), ("out", target))):
             offset = sum(index * axis[1 + n] for index, axis in zip(place, outer, strict=True))
-            values += view.pointer + offset * size, TYPE_CODES.get(view.dtype, -1), *strides[n]
-        kernel(device, (*values, size, *sizes))
+            pointer = view.pointer + offset * numpy_dtype(view.dtype).itemsize
+            arguments[name] = (pointer, TYPE_CODES.get(view.dtype, -1), *strides[n])
+        kernel(device, arguments)
 
 
 def clear(view: View) -> View:
@@ -117,7 +118,7 @@ def placed(array: np.ndarray, device: Device | None) -> View:
     for start in range(0, len(content), _WORDS.size):
         part = content[start : start + _WORDS.size]
         words = _WORDS.unpack(part.ljust(_WORDS.size, b"\0"))
-        kernel(device, (memory.pointer + start, -(-len(part) // 8), *words))
+        kernel(device, {"out": memory.pointer + start, "count": -(-len(part) // 8), "words": words})
     return View.of(memory, memory.pointer, (array.size,), (1,), described.dtype, device).reshape(
         array.shape
     )

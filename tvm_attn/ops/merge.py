@@ -31,7 +31,14 @@ def merge_states(outs: Tensor, lses: Tensor, *, out: Tensor | None = None) -> tu
     if rows:
         stacked = dense_rows(reshaped(results, (parts, rows, width)))
         weights = reshaped(logs, (parts, rows))
-        values = (*operand(stacked, 2), *operand(weights, 2), *operand(as_rows(written), 1))
-        values += (*operand(lse, 0), parts, rows, width)
-        run_rows("merge_states", real, device_of(inputs), parts * rows * width, values)
+        arguments = {
+            "outs": operand(stacked, 2),
+            "lses": operand(weights, 2),
+            "out": operand(as_rows(written), 1),
+            "lse": operand(lse, 0),
+            "parts": parts,
+            "rows": rows,
+            "width": width,
+        }
+        run_rows("merge_states", real, device_of(inputs), parts * rows * width, arguments)
     return finish(out, result, written, results, inputs, lse)

@@ -9,6 +9,7 @@ import numpy as np
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.memory import placed
 from tvm_attn.parameters import MOST_POSITIONS
+from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import Program
@@ -44,7 +45,7 @@ class Mods:
             raise ValueError(f"q, k: got sizes {extents}, expected at most 2^30 each with a mod")
         self.inputs = inputs
         self.is_torch = type(next(iter(inputs.values()))).__name__ == "TorchView"
-        self._captures: list[Captures | None] = []
+        self._captures: dict[str, Captures] = {}
         self.score: Mod | None = None
         self.mask: Mod | None = None
         self.blocks: View | None = None
@@ -66,16 +67,17 @@ class Mods:
         """As fields of a spec."""
         return {mod.name: mod.program for mod in (self.score, self.mask) if mod}
 
-    def values(self) -> Ints:
-        device, blocks = next(iter(self.inputs.values())).device, self.blocks
-        self._captures = [Captures(mod, device) if mod else None for mod in (self.score, self.mask)]
-        pointers = (x.words.pointer if x else 0 for x in self._captures)
-        axes = zip(blocks.shape, blocks.strides, strict=True) if blocks else ()
-        strides = tuple(step * (size > 1) for size, step in axes)
-        return (*pointers, *operand(blocks, 3, strides), *self.block_size)
+    def arguments(self) -> Arguments:
+        device = next(iter(self.inputs.values())).device
+        mods = {"score_captures": self.score, "mask_captures": self.mask}
+        self._captures = {name: Captures(mod, device) for name, mod in mods.items() if mod}
+        arguments: Arguments = {name: x.words.pointer for name, x in self._captures.items()}
+        if blocks := self.blocks:
+            axes = zip(blocks.shape, blocks.strides, strict=True)
+            strides = tuple(stride if size > 1 else 0 for size, stride in axes)
+            arguments["blocks"] = operand(blocks, 3, strides)
+            arguments["query_block"], arguments["key_block"] = self.block_size
+        return arguments
 
     def fault(self) -> ModIndexError:
         return fault(self.score, self.mask)
-
-
-NO_MODS = (0,) * 9

@@ -73,14 +73,18 @@ def _copy(padded: View, packed: View, offsets: View, pads_left: int, restores: b
         for view, leading in ((padded, (batch, length)), (packed, (tokens,)))
     ]
     width = rows[0].shape[-1]
-    values = (*operand(offsets, 1), tokens, length, *operand(rows[0], 2), *operand(rows[1], 1))
-    run_rows(
-        "padding",
-        "float32",
-        padded.device,
-        batch * length * width,
-        (*values, batch, width, pads_left, restores),
-    )
+    arguments = {
+        "offsets": operand(offsets, 1),
+        "tokens": tokens,
+        "length": length,
+        "padded": operand(rows[0], 2),
+        "packed": operand(rows[1], 1),
+        "batch": batch,
+        "width": width,
+        "pads_left": pads_left,
+        "restores": restores,
+    }
+    run_rows("padding", "float32", padded.device, batch * length * width, arguments)
 
 
 def _as_bytes(view: View, shape: tuple[int, ...]) -> View:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import Tokens, operand, run_rows
 from tvm_attn.ops.memory import dense_rows
+from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
@@ -32,11 +33,15 @@ class Projection:
             raise ValueError(
                 f"{scale_name}: got {got}, expected {expected} with a {inputs[name].dtype} {name}"
             )
-        self.views: list[View | None] = [None, None]
-        for n, (label, tensor) in enumerate(((scale_name, scale), (bias_name, bias))):
-            if tensor is not None:
-                view = checks.tensor(label, tensor, FLOAT_DTYPES, "one for each channel", *channels)
-                inputs[label], self.views[n] = view, dense_rows(view)
+
+        def opened(label: str, tensor: Any) -> View | None:
+            if tensor is None:
+                return None
+            axes = "one for each channel"
+            inputs[label] = checks.tensor(label, tensor, FLOAT_DTYPES, axes, *channels)
+            return dense_rows(inputs[label])
+
+        self.scale, self.bias = opened(scale_name, scale), opened(bias_name, bias)
         if is_integer:
             checks.scale_values(scale_name, inputs[scale_name])
 
@@ -60,7 +65,7 @@ class Rotary:
         if tables[0] is None and tables[1] is None:
             if positions is not None:
                 raise ValueError("positions: got a tensor, expected None without cos and sin")
-            self.values = (*operand(None, 1), *operand(None, 1), *operand(None, 3), 0, 0, 0, 0, 0)
+            self.arguments: Arguments = {}
             return
         axes = "[max_positions, R/2]"
         cos = inputs["cos"] = checks.tensor("cos", tables[0], FLOAT_DTYPES, axes, None, None)
@@ -73,12 +78,18 @@ class Rotary:
         if positions is not None:
             self.name = "positions"
             self.positions = inputs["positions"] = checks.tensor("positions", positions, INDICES)
-        self.values = (
-            *operand(self.tables[0], 1),
-            *operand(self.tables[1], 1),
-            *operand(self.positions, 3, self._strides(tokens, is_batch=counted is not None)),
-            *(self.max_positions, self.parts, *self._pairs(cos.shape[1], width), is_interleaved),
-        )
+        strides = self._strides(tokens, is_batch=counted is not None)
+        pairs, table_step = self._pairs(cos.shape[1], width)
+        self.arguments = {
+            "cos": operand(self.tables[0], 1),
+            "sin": operand(self.tables[1], 1),
+            "positions": operand(self.positions, 3, strides),
+            "max_positions": self.max_positions,
+            "parts": self.parts,
+            "pairs": pairs,
+            "table_step": table_step,
+            "interleaved": is_interleaved,
+        }
 
     def explain(self, active: View | None) -> NoReturn:
         expected = f"a position from 0 to {self.max_positions - 1}, as cos and sin cover"
@@ -127,10 +138,21 @@ def finish_heads(
     active: View | None = None,
 ) -> None:
     """Run the kernel over these heads of the projection, of which so many are rotated."""
-    values = (*tokens.values, *x, *out)
-    for view in projection.views if projection else (None, None):
-        values += operand(view.from_index(0, heads.start) if view and heads.start else view, 1)
-    values += (*operand(active, 1), *rotary.values, tokens.batch, len(heads), rotated, tokens.width)
-    if not run_rows("rotary", real, device, tokens.count * len(heads) * tokens.width, values):
+    arguments = {
+        **tokens.arguments,
+        **rotary.arguments,
+        "x": x,
+        "out": out,
+        "active": operand(active, 1),
+        "batch": tokens.batch,
+        "heads": len(heads),
+        "rotated_heads": rotated,
+        "width": tokens.width,
+    }
+    if projection:
+        for name, view in (("x_scale", projection.scale), ("bias", projection.bias)):
+            if view:
+                arguments[name] = operand(view.from_index(0, heads.start), 1)
+    if not run_rows("rotary", real, device, tokens.count * len(heads) * tokens.width, arguments):
         tokens.explain()
         rotary.explain(active)

@@ -13,6 +13,7 @@ from tvm_attn.ops.call import strided_call
 from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import device_of
 from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
@@ -47,16 +48,18 @@ def quantized_attention(
     """
     call = strided_call(q, k, v, mask, causal, None, align, layout, ("uint8",))
     pairs = {"q": q_quant, "k": k_quant, "v": v_quant, "p": p_quant, "out": out_quant}
-    steps, zeros = zip(*(_checked(f"{x}_quant", pair) for x, pair in pairs.items()), strict=True)
+    checked = {x: _checked(f"{x}_quant", pair) for x, pair in pairs.items()}
+    step = {x: size for x, (size, _) in checked.items()}
     call.set_scores(scale)
-    call.scale *= steps[0] * steps[1]
+    call.scale *= step["q"] * step["k"]
     largest = call.scale * _TOP * _TOP * call.dims[0]
     scalars.number("the largest score that scale, q_quant and k_quant allow", largest, "float32")
     inputs, shape = call.inputs, call.out_shape
     result, written = make_output(out, call.query, shape, "uint8", inputs)
     if out is not None and mask is not None and inputs["mask"].dtype != "bool":
         written = call.query.empty(shape, "uint8")  # only the result shows that a mask is bad
-    more = (*zeros, steps[3], steps[3] * steps[2] / steps[4])
+    more: Arguments = {f"{x}_zero": zero for x, (_, zero) in checked.items()}
+    more |= {"p_scale": step["p"], "out_factor": step["p"] * step["v"] / step["out"]}
     if 0 not in shape and not call.run("quantized_attention", written, more=more):
         raise ValueError("mask: got NaN or a score of +inf, expected neither: uint8 has no NaN")
     return finish(out, result, written, call.query, inputs)
@@ -123,7 +126,15 @@ def _convert(source: View, quant: Quant, dtype: str) -> Tensor:
     if 0 not in source.shape:
         rows, target = (as_rows(x if x.shape else x.with_axis(0)) for x in (source, result))
         real = real_of(source.dtype if dtype == "uint8" else dtype)
-        values = (*operand(rows, 1), *operand(target, 1), *target.shape, quant[1], quant[0])
-        if not run_rows("convert", real, device_of({"x": source}), math.prod(target.shape), values):
+        arguments = {
+            "x": operand(rows, 1),
+            "out": operand(target, 1),
+            "rows": target.shape[0],
+            "width": target.shape[1],
+            "scale": quant[0],
+            "zero": quant[1],
+        }
+        device = device_of({"x": source})
+        if not run_rows("convert", real, device, math.prod(target.shape), arguments):
             raise ValueError("x: got NaN, expected numbers: uint8 has no NaN")
     return hand_over(result, source, {})

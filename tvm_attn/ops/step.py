@@ -76,8 +76,18 @@ def decode_step(
     cache.add_beams(beam_table, 1)
     projection = Projection(inputs, "qkv", fused.shape[1:], qkv_scale, qkv_bias, "qkv_bias")
     rotary = Rotary(inputs, (cos, sin), rope, positions, (batch,), width, counted)
-    options = mask, window, scale, softcap, sinks, partition_size, score_mod, mask_mod
-    call = Decoding(cache, (batch, heads, 1), *options)
+    call = Decoding(
+        cache,
+        (batch, heads, 1),
+        mask=mask,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+        partition_size=partition_size,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+    )
     call.appended = 1
     if out_scale is not None:
         dtype, call.out_scale = "int8", scalars.output_step(out_scale, dtype)
@@ -88,7 +98,7 @@ def decode_step(
         call.device = device = replace(device, status=clear(device.empty((1,), "int64")))
     ready = dense_rows(fused).with_axis(2)
     tokens = Tokens("qkv", ready, "bhld")
-    if any(projection.views) or rotary.parts:
+    if projection.scale or projection.bias or rotary.parts:
         raw, ready = ready, ready.empty(ready.shape, call.real)
         operands, chosen = (operand(raw, 3), operand(ready, 3)), inputs.get("active")
         rotated = heads + kv_heads

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_attn import parameters
-from tvm_attn.parameters import PARAMETERS
+from tvm_attn.parameters import ARGUMENTS, FIXES, REVISION, parameters_of
 from tvm_attn.runtime.device import DeviceKernel
 from tvm_attn.runtime.library import Kernel, Launcher
 from tvm_attn.spec import CUDA_TARGETS, TARGETS, TIERS, KernelSpec
@@ -33,15 +33,20 @@ class Entry:
         return cls(name, len(content), hashlib.sha256(content).hexdigest())
 
 
-def calling_convention() -> dict[str, Any]:
-    """As the manifest holds it. A release that changes it has to go on calling the older ones."""
+def file_name(name: str, sha256: str) -> str:
+    """The digest in the name keeps a running process from mistaking a new file for the old."""
+    return f"{name}-{sha256[:12]}.so"
+
+
+def calling_convention(revision: int = REVISION) -> dict[str, Any]:
+    """As the manifest holds it."""
     lists = {
         "common": parameters.COMMON_PARAMETERS,
         "cuda": parameters.CUDA_PARAMETERS,
-        **PARAMETERS,
+        **{op: parameters_of(op, revision) for op in ARGUMENTS},
     }
     return {
-        "revision": parameters.REVISION,
+        "revision": revision,
         "entry": parameters.ENTRY_SYMBOL,
         "type_codes": parameters.TYPE_CODES,
         "parameters": {op: [f"{kind} {name}" for name, kind in x] for op, x in lists.items()},
@@ -74,22 +79,37 @@ class Bundle:
         if manifest["machine"] != platform.machine():
             raise self._error(f"it is for {manifest['machine']}, and this is {platform.machine()}")
         self.launcher_entry = Entry(**manifest["launcher"])
-        ours, theirs = calling_convention(), manifest["calling_convention"]
-        if theirs["revision"] != ours["revision"]:
+        self.revision: int = manifest["calling_convention"]["revision"]
+        if self.revision not in range(1, REVISION + 1):
             raise self._error(f"its kernels are called in another way: {made_by}")
-        self.entries: dict[KernelSpec, Entry] = {}
-        for one in manifest["kernels"]:
-            try:
-                spec = KernelSpec.from_json(one["spec"])
-            except (TypeError, ValueError):
-                raise self._error(f"it has the unknown kernel {one['file']}: {made_by}") from None
-            self.entries[spec] = Entry(one["file"], one["size"], one["sha256"])
-        for op in {
-            "common",
-            *(x for spec in self.entries for x in (spec.op, *["cuda"] * spec.is_cuda)),
-        }:
-            if ours["parameters"].get(op) != theirs["parameters"][op]:
-                raise self._error(f"its kernels take other parameters ({op}) than this release's")
+        self.entries = dict(self._read_kernel(one, made_by) for one in manifest["kernels"])
+        expected = calling_convention(self.revision)["parameters"]
+        used = {"common", *(spec.op for spec in self.entries)}
+        used |= {"cuda" for spec in self.entries if spec.is_cuda}
+        for op in used:
+            if expected.get(op) != manifest["calling_convention"]["parameters"][op]:
+                raise self._error(f"{MANIFEST} lists other parameters ({op}) than its kernels take")
+
+    def _read_kernel(self, listed: dict[str, Any], made_by: str) -> tuple[KernelSpec, Entry]:
+        entry = Entry(listed["file"], listed["size"], listed["sha256"])
+        try:
+            spec = KernelSpec.from_json(listed["spec"])
+        except (TypeError, ValueError):
+            raise self._error(f"it has the unknown kernel {entry.file}: {made_by}") from None
+        self.path(entry)
+        # A file's name spells all of its spec, and so shows whether either has been edited.
+        if entry.file != file_name(spec.name, entry.sha256):
+            raise self._error(f"{MANIFEST} is damaged: it lists {entry.file} as {spec.name}")
+        return spec, entry
+
+    def missed_fixes(self) -> list[str]:
+        """What later revisions have mended in these kernels."""
+        return [
+            fix
+            for revision, fixes in FIXES.items()
+            for fix, ops in fixes.items()
+            if revision > self.revision and any(spec.op in ops for spec in self.entries)
+        ]
 
     def check_files(self) -> None:
         for entry in (self.launcher_entry, *self.entries.values()):
@@ -125,10 +145,12 @@ class Bundle:
         return next(filter(self.entries.__contains__, candidates), None)
 
     def kernel(self, spec: KernelSpec) -> Kernel | DeviceKernel:
+        """It takes the parameters of the bundle's `revision`."""
         try:
+            path = self.verified(self.entries[spec])
             if spec.is_cuda:
-                return DeviceKernel(self.verified(self.entries[spec]), spec.op)
-            return Kernel(self.verified(self.entries[spec]), PARAMETERS[spec.op], self._launcher)
+                return DeviceKernel(path, spec.op, self.revision)
+            return Kernel(path, parameters_of(spec.op, self.revision), self._launcher)
         except OSError as error:
             raise self._error(f"{error}; build it on a system no newer than this one") from None
 

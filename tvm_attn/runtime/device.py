@@ -10,7 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tvm_attn.parameters import CUDA_PARAMETERS, ENTRY_SYMBOL, FAULTED, PARAMETERS
+from tvm_attn.parameters import (
+    CUDA_PARAMETERS,
+    ENTRY_SYMBOL,
+    FAULTED,
+    PARAMETERS,
+    REVISION,
+    parameters_of,
+)
 from tvm_attn.runtime import driver
 from tvm_attn.runtime.library import FFI_TYPES, FORMATS
 
@@ -70,9 +77,9 @@ class Device:
 
 
 class DeviceKernel:
-    def __init__(self, path: Path, op: str) -> None:
+    def __init__(self, path: Path, op: str, revision: int = REVISION) -> None:
         self._entry, self._number = ctypes.CDLL(str(path))[ENTRY_SYMBOL], list(PARAMETERS).index(op)
-        kinds = [kind for _, kind in (*CUDA_PARAMETERS, *PARAMETERS[op])]
+        kinds = [kind for _, kind in (*CUDA_PARAMETERS, *parameters_of(op, revision))]
         self._pack = struct.Struct("".join("q" + FORMATS[kind] for kind in kinds)).pack
         self._words = [word for kind in kinds for word in (FFI_TYPES[kind], 0)]
 

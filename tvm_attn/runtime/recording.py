@@ -9,20 +9,19 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tvm_attn.parameters import PARAMETERS, TYPE_CODES
+from tvm_attn.parameters import TYPE_CODES
+from tvm_attn.runtime.calling import Arguments
 from tvm_attn.spec import KernelSpec
 
 FORMAT = 1
 _SIZES = ("batch", "heads", "kv_heads", "queries", "keys")
 _MOST_SHAPES = 64  # for a kernel
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-Run = Callable[[Any, Sequence[float]], int]  # on so many threads, or on a device
 
 
 class Shape(NamedTuple):
@@ -34,12 +33,11 @@ class Shape(NamedTuple):
     causal: bool = False
 
 
-def recorded(kernel: Run, spec: KernelSpec, path: Path) -> Run:
-    """The kernel, noting its calls. A line that cannot be written is tried again at the next call.
+def recorder(spec: KernelSpec, path: Path) -> Callable[[Arguments], None]:
+    """Gives what notes a kernel's calls. A line that cannot be written is tried again next time.
 
     Only a path that is wrong from the start is an error.
     """
-    names = [parameter.name for parameter in PARAMETERS[spec.op]]
     has_shapes = spec.family != "rows" and spec.op != "linear"
     seen: set[Shape | None] = set()
 
@@ -52,19 +50,18 @@ def recorded(kernel: Run, spec: KernelSpec, path: Path) -> Run:
             _append(path, json.dumps({"format": FORMAT, "spec": spec.as_json(), "shape": shape}))
             seen.add(kind)
 
-    def run(threads: Any, values: Sequence[float]) -> int:
+    def observe(arguments: Arguments) -> None:
         try:
-            note(_shape_of(spec, dict(zip(names, values, strict=True))) if has_shapes else None)
+            note(_shape_of(spec, arguments) if has_shapes else None)
         except OSError as error:
             _warn_once(path, error.strerror)
-        return kernel(threads, values)
 
     try:
         note(None)
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise ValueError(f"TVM_ATTN_RECORD: cannot write {path}: {error.strerror}") from None
-    return run
+    return observe
 
 
 def _append(path: Path, line: str) -> None:
@@ -92,16 +89,17 @@ def _warn_once(path: Path, cause: str) -> None:
         print(f"tvm-attn: TVM_ATTN_RECORD: {path} misses calls: {cause}", file=sys.stderr)
 
 
-def _shape_of(spec: KernelSpec, values: dict[str, Any]) -> Shape:
+def _shape_of(spec: KernelSpec, values: Arguments) -> Shape:
     """Sequences of several lengths count as those of the mean length."""
     batch, heads, kv_heads, queries, keys = (values[name] for name in _SIZES)
     if spec.is_packed:
         queries, keys = (-(-count // max(batch, 1)) for count in (queries, keys))
     # `keys` is a cache's capacity. The lengths on a GPU cannot be read without waiting.
     if spec.family == "decode" and not spec.is_cuda:
-        kind = ctypes.c_int32 if values["lengths_type"] == TYPE_CODES["int32"] else ctypes.c_int64
-        step = values["lengths_stride0"] * ctypes.sizeof(kind)
-        lengths = (kind.from_address(values["lengths"] + b * step).value for b in range(batch))
+        start, type_code, stride = values["lengths"]
+        kind = ctypes.c_int32 if type_code == TYPE_CODES["int32"] else ctypes.c_int64
+        step = stride * ctypes.sizeof(kind)
+        lengths = (kind.from_address(start + b * step).value for b in range(batch))
         keys = min(max(sum(lengths) // batch + values["appended"], 0), keys)
     return Shape(batch, heads, kv_heads, queries, keys, values.get("right", 0) == 0)
 

@@ -77,7 +77,7 @@ def _flex(
 ) -> tuple[Tensor, Tensor, Tensor]:
     call, partition_size = _open(q, k, v, tables, blocks, mods, scale)
     assert call.mods
-    out, log_sum, peak = call.run_in_parts("flex_attention", (*call.mods.values(), partition_size))
+    out, log_sum, peak = call.run_in_parts("flex_attention", {"partition_size": partition_size})
     return out.tensor, log_sum.tensor, peak.tensor
 
 

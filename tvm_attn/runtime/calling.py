@@ -1,0 +1,60 @@
+"""Calls a kernel with its arguments by name, in whichever revision it was built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tvm_attn.parameters import REVISION, arguments_of
+
+Arguments = dict[str, Any]  # a number for each name, or a tuple for a tensor or for strides
+Run = Callable[[Any, Sequence[float]], int]  # on so many threads, or on a device
+
+
+class NamedKernel:
+    """`observe`, if it is set, sees the arguments of each call."""
+
+    observe: Callable[[Arguments], None] | None = None
+
+    def __init__(self, op: str, run: Run, revision: int = REVISION) -> None:
+        self._run = run
+        self._places: dict[str, Any] = {}
+        self._zeros: list[float] = []
+        for name, parameters, _ in arguments_of(op, revision):
+            start, count = len(self._zeros), len(parameters)
+            self._places[name] = start if count == 1 else slice(start, start + count)
+            self._zeros += [0] * count
+
+    def takes(self, name: str) -> bool:
+        return name in self._places
+
+    def __call__(self, workers: Any, arguments: Arguments) -> int:
+        """Returns the kernel's status word."""
+        if self.observe:
+            self.observe(arguments)
+        values, places = self._zeros.copy(), self._places
+        for name, value in arguments.items():
+            values[places[name]] = value
+        return self._run(workers, values)
+
+
+class OlderKernel(NamedKernel):
+    """A stored kernel that lacks some arguments. A call that sets one goes to a newer kernel,
+    which `find_newer` gives for the names of those arguments."""
+
+    def __init__(
+        self, op: str, run: Run, revision: int, find_newer: Callable[[frozenset[str]], NamedKernel]
+    ) -> None:
+        super().__init__(op, run, revision)
+        self._find_newer = find_newer
+
+    def __call__(self, workers: Any, arguments: Arguments) -> int:
+        lacking = frozenset(name for name in _in_use(arguments) if not self.takes(name))
+        if lacking:
+            return self._find_newer(lacking)(workers, arguments)
+        known = {name: value for name, value in arguments.items() if self.takes(name)}
+        return super().__call__(workers, known)
+
+
+def _in_use(arguments: Mapping[str, Any]) -> list[str]:
+    return [name for name, x in arguments.items() if (any(x) if isinstance(x, tuple) else x)]
