@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from tvm import tirx
 
 from tvm_attn.kernels import ir, softmax
+from tvm_attn.kernels.functions import exp
 from tvm_attn.kernels.ir import Arguments, Expr, assign, let
 from tvm_attn.kernels.operands import Operand, floats
 from tvm_attn.kernels.rows import RowTiling, each_item
@@ -52,7 +53,7 @@ class Merged:
 
     def add_parts(self, out: Operand, start: Expr, row_max: Expr, log_sum: Expr) -> None:
         """Take in a finished result whose lse comes in two parts."""
-        total = let("total", tirx.exp(log_sum))
+        total = let("total", exp(log_sum))
         with self.adding(row_max, total) as add:
             out.each_in_row(start, self.width, lambda d, value: add(d, value * total))
 
