@@ -6,7 +6,7 @@ import importlib.util
 import os
 from typing import TYPE_CHECKING, Any
 
-from tvm_attn.onnx.model import Model, load
+from tvm_attn.runtime.model.loader import Model, load
 
 if TYPE_CHECKING:
     from tvm_attn.relax import Report

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 import tvm_attn
-from tvm_attn.onnx import container
-from tvm_attn.onnx.backend.plan import Plan
-from tvm_attn.onnx.backend.program import Program
 from tvm_attn.onnx.frontend import files
 from tvm_attn.onnx.frontend.importer import ATTENTION_TYPES, Importer
 from tvm_attn.relax import native
+from tvm_attn.relax.backend.plan import Plan
+from tvm_attn.relax.backend.program import DRIVER, Program
 from tvm_attn.relax.fusion import Fusion, Report
 from tvm_attn.runtime.cpu import Target, current_target, supported_tiers
+from tvm_attn.runtime.model import container
 from tvm_attn.spec import TIERS
 
 
@@ -44,7 +44,7 @@ def compile_model(model: Any, output: str | os.PathLike[str], target: str) -> Re
         if name in operators:  # which have no other form to fall back on
             raise ValueError(f"{name}: {reason}")
 
-    plan, driver = Plan(), native.build(Path(__file__).with_name("driver.c"), "-ldl", "-s")
+    plan, driver = Plan(), native.build(DRIVER, "-ldl", "-s")
     plan.blobs.add(np.frombuffer(driver, np.uint8))
     manifest = Program(plan, chosen).build(module, function, fusion.sites, importer.label)
     for side, infos in (("inputs", source.inputs), ("outputs", source.model.graph.output)):

@@ -1,16 +1,16 @@
-"""Emits Relax operators, and keeps every shape known."""
+"""Turns the constants and sizes of an ONNX graph into Relax values, and back."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from tvm import relax
 
 from tvm_attn.onnx.frontend.files import DTYPES
-from tvm_attn.relax import graph, sizes
-from tvm_attn.relax.graph import Value, as_shape, dtype_of, shape_of
+from tvm_attn.relax import builder, graph, sizes
+from tvm_attn.relax.graph import Value, as_shape, shape_of
 from tvm_attn.relax.sizes import Shape, Size
 
 # What a name in the ONNX graph stands for: a Relax value, a constant array, or an array of objects
@@ -32,10 +32,9 @@ def shape(operand: Operand) -> Shape:
     return operand.shape if isinstance(operand, np.ndarray) else shape_of(operand)
 
 
-class Builder:
+class Builder(builder.Builder):
     def __init__(self) -> None:
-        self.blocks = relax.BlockBuilder()
-        self.emit: Callable[[Value], Value] = self.blocks.emit
+        super().__init__()
         self.read_from: dict[Size, tuple[Value, int]] = {}  # symbols that are a vector's elements
         self._constants: dict[int, tuple[np.ndarray, Value]] = {}
 
@@ -63,114 +62,3 @@ class Builder:
         self.blocks.match_cast(relax.op.tensor_to_shape(vector), relax.ShapeType(symbols))
         self.read_from |= {symbol: (vector, n) for n, symbol in enumerate(symbols)}
         return symbols
-
-    def size_tensor(self, size: Size) -> Value:
-        return self.tensor(sizes_array([size], (1,)))
-
-    def apply(self, name: str, *operands: Value | float) -> Value:
-        """An elementwise operator. A number takes the dtype of the last tensor."""
-        dtype = dtype_of([x for x in operands if not isinstance(x, int | float)][-1])
-        tensors = [graph.constant(x, dtype) if isinstance(x, int | float) else x for x in operands]
-        return self.emit(getattr(relax.op, name)(*self.aligned(tensors)))
-
-    def aligned(self, tensors: Sequence[Value], matrix_axes: int = 0) -> list[Value]:
-        """Relax loses the shape where two sizes may differ. Then the fuller tensor sets the size,
-        and the other one has to have it too, or 1."""
-        shapes = [shape_of(x) for x in tensors]
-        leads = [x[: len(x) - matrix_axes][::-1] for x in shapes]
-        fullest = sorted(leads, key=lambda lead: -sum(not sizes.equals(x, 1) for x in lead))
-        result = []
-        for tensor, whole, lead in zip(tensors, shapes, leads, strict=True):
-            wanted = [
-                size if sizes.equals(size, 1) else _leading([x[n] for x in fullest if n < len(x)])
-                for n, size in enumerate(lead)
-            ]
-            result.append(self.broadcast(tensor, [*wanted[::-1], *whole[len(lead) :]]))
-        return result
-
-    def broadcast(self, x: Value, dims: Sequence[Size]) -> Value:
-        if sizes.same_shape(shape_of(x), dims):
-            return x
-        return self.emit(relax.op.broadcast_to(x, as_shape(dims)))
-
-    def matmul(self, a: Value, b: Value) -> Value:
-        if min(len(shape_of(a)), len(shape_of(b))) > 2:
-            a, b = self.aligned([a, b], matrix_axes=2)
-        return self.emit(relax.op.matmul(a, b))
-
-    def reshape(self, x: Value, dims: Sequence[Size]) -> Value:
-        return x if sizes.same_shape(shape_of(x), dims) else self.emit(graph.reshape(x, dims))
-
-    def unsqueeze(self, x: Value, *axes: int) -> Value:
-        dims = list(shape_of(x))
-        for axis in sorted(axes):
-            dims.insert(axis, 1)
-        return self.reshape(x, dims)
-
-    def permute(self, x: Value, *order: int) -> Value:
-        return x if order == tuple(sorted(order)) else self.emit(relax.op.permute_dims(x, order))
-
-    def astype(self, x: Value, dtype: str) -> Value:
-        return x if dtype_of(x) == dtype else self.emit(relax.op.astype(x, dtype))
-
-    def full(self, dims: Sequence[Size], value: float, dtype: str) -> Value:
-        return self.broadcast(graph.constant(value, dtype), dims)
-
-    def arange(self, count: Size) -> Value:
-        return self.emit(relax.op.arange(0, sizes.expression(count), 1, "int64"))
-
-    def cut(self, x: Value, axis: int, start: Size, stop: Size, step: int = 1) -> Value:
-        """With `0 <= start <= stop <= size`."""
-        axis %= len(dims := shape_of(x))
-        if step == 1 and sizes.equals(start, 0) and sizes.same(stop, dims[axis]):
-            return x
-        bounds = ([sizes.expression(n)] for n in (start, stop, step))
-        return self.emit(relax.op.strided_slice(x, [axis], *bounds, assume_inbound=True))
-
-    def split(self, x: Value, axis: int, widths: Sequence[Size]) -> list[Value]:
-        edges = [sizes.simplify(sum(widths[:n])) for n in range(len(widths) + 1)]
-        size = shape_of(x)[axis]
-        if isinstance(size, int) and isinstance(edges[-1], int) and size != edges[-1]:
-            raise ValueError(f"the parts {list(widths)} do not add up to {size}")
-        return [self.cut(x, axis, *edges[n : n + 2]) for n in range(len(widths))]
-
-    def concat(self, pieces: Sequence[Value], axis: int) -> Value:
-        """A reshape makes the run check the sizes that only it can compare."""
-        shapes = [shape_of(x) for x in pieces]
-        axis %= len(shapes[0])
-        # A cache's new part comes last, and has the sizes that the rest of the layer uses.
-        common = [
-            min(x[::-1], key=lambda size: not isinstance(size, int))
-            for x in zip(*shapes, strict=True)
-        ]
-        fitted = [
-            self.reshape(
-                piece,
-                [x if n == axis or isinstance(x, int) else common[n] for n, x in enumerate(dims)],
-            )
-            for piece, dims in zip(pieces, shapes, strict=True)
-        ]
-        return fitted[0] if len(fitted) == 1 else self.emit(relax.op.concat(fitted, axis))
-
-    def pad(self, x: Value, axis: int, ends: Sequence[Size], fill: Value) -> Value:
-        dims = shape_of(x)
-        before, after = (
-            []
-            if sizes.at_most(n, 0)
-            else [self.broadcast(fill, [*dims[:axis], n, *dims[axis + 1 :]])]
-            for n in ends
-        )
-        return self.concat([*before, x, *after], axis)
-
-    def take(self, x: Value, indices: Value, axis: int = 0) -> Value:
-        """Here, a negative index counts from the end, and one out of range is an error."""
-        return self.emit(relax.op.take(x, indices, axis % len(shape_of(x))))
-
-    def mean(self, x: Value, axes: Sequence[int]) -> Value:
-        return self.emit(relax.op.mean(x, list(axes), keepdims=True))
-
-
-def _leading(candidates: list[Size]) -> Size:
-    """A constant, else the first that is no clamped size, as that of a slice is."""
-    wide = [x for x in candidates if not sizes.equals(x, 1)]
-    return min(wide, key=lambda x: 0 if isinstance(x, int) else 2 if sizes.is_clamped(x) else 1)

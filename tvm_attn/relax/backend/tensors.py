@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tvm_attn.kernels.model.steps import arithmetic_of
-from tvm_attn.onnx.backend.plan import Plan, Register, Word
+from tvm_attn.relax.backend.plan import Plan, Register, Word
 
 Dims = tuple[Word, ...]
 Axis = tuple[int | None, Word, Word]

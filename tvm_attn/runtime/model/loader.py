@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tvm_attn.onnx import container
 from tvm_attn.runtime.cpu import runs, supported_tiers
 from tvm_attn.runtime.dlpack import aligned_empty
+from tvm_attn.runtime.model import container
 from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.runtime.threads import get_num_threads
 

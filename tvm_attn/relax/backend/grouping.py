@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tvm_attn.kernels.model.steps import REDUCTIONS, Group, Step
-from tvm_attn.onnx.backend.plan import Register, Word
-from tvm_attn.onnx.backend.tensors import Tensor
+from tvm_attn.relax.backend.plan import Register, Word
+from tvm_attn.relax.backend.tensors import Tensor
 
 FOREIGN = ("given", "constant", "alias", "attention", "legalized", "result")
 _FREE = ("number", "sizes", "arange", "view")  # cheaper to repeat than to store

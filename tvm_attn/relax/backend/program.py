@@ -5,24 +5,26 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import tirx
 
-from tvm_attn.onnx.backend import grouping
-from tvm_attn.onnx.backend.kernels import Kernels
-from tvm_attn.onnx.backend.lowering import Lowering
-from tvm_attn.onnx.backend.plan import Plan, Register, Word
-from tvm_attn.onnx.backend.tensors import Tensor, Tensors
-from tvm_attn.onnx.container import ALIGNMENT
 from tvm_attn.relax import native
+from tvm_attn.relax.backend import grouping
+from tvm_attn.relax.backend.kernels import Kernels
+from tvm_attn.relax.backend.lowering import Lowering
+from tvm_attn.relax.backend.plan import Plan, Register, Word
+from tvm_attn.relax.backend.tensors import Tensor, Tensors
 from tvm_attn.relax.graph import Value, dtype_of, shape_of
 from tvm_attn.relax.site import Site
 from tvm_attn.runtime.cpu import Target
+from tvm_attn.runtime.model.container import ALIGNMENT
 from tvm_attn.runtime.tensors import numpy_dtype
 
+DRIVER = Path(__file__).with_name("driver.c")
 _REFUSALS = {
     "index": "an index is outside an axis of size {}",
     "divisor": "an integer is divided by 0",

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tvm_attn.onnx.container import Blobs
 from tvm_attn.relax import sizes
+from tvm_attn.runtime.model.container import Blobs
 
 _OPCODES = "add sub mul floordiv floormod min max equal less load require allocate pause"
 OPCODES = (*_OPCODES.split(), "call", "call_packed", "attend")  # as in `driver.c`

@@ -12,9 +12,9 @@ from tvm import relax, topi
 
 from tvm_attn.kernels.model.operations import OPERATIONS
 from tvm_attn.kernels.model.steps import REDUCTIONS, arithmetic_of
-from tvm_attn.onnx.backend.plan import Word
-from tvm_attn.onnx.backend.tensors import Axis, Dims, Tensor, Tensors
 from tvm_attn.relax import sizes, views
+from tvm_attn.relax.backend.plan import Word
+from tvm_attn.relax.backend.tensors import Axis, Dims, Tensor, Tensors
 from tvm_attn.relax.graph import Unfusable, Value, as_shape, dtype_of, op_name, shape_of
 from tvm_attn.relax.site import Site
 

@@ -1,5 +1,5 @@
 // Runs a compiled model's plan. It is the start of every model file, so a model keeps the driver
-// that it was made for. `model.py` calls the functions that are not static; they never change.
+// that it was made for. The loader calls the functions that are not static; they never change.
 
 #include "attend.c"
 
