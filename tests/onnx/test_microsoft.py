@@ -1,6 +1,7 @@
 """The `com.microsoft` operators, by both routes, against ONNX Runtime's own kernels."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from tests.onnx.support import ROUTES, Graph, assert_close, prepared, stock
@@ -16,7 +17,7 @@ def node(kind, arrays, outputs=1, **attributes):
     for n, one in enumerate(arrays):
         if isinstance(one, tuple):
             *dims, value = one if isinstance(one[-1], np.ndarray) else (*one, None)
-            sizes = {"B": B, "L": L, "S": S, "past": PAST, "all": PAST + L}
+            sizes = {"B": B, "L": L, "S": S, "past": PAST, "all": PAST + L, "N": L}
             shape = [sizes.get(x, x) for x in dims]
             feeds[f"x{n}"] = normal(shape, seed=n) if value is None else value
             one = g.input(f"x{n}", dims, feeds[f"x{n}"].dtype)
@@ -125,16 +126,17 @@ STEPS = [
 ]
 
 
-def grouped(case):
+def grouped(case, new_keys="L"):
     more, attributes = GROUPED[case]
-    new = [("B", "L", n * D) for n in (H, KV, KV)]
+    new = [("B", "L", H * D), *[("B", new_keys, KV * D)] * 2]
     new = [("B", "L", (H + 2 * KV) * D), None, None] if "packed" in case else new
     arrays = [*new, *[("B", KV, "past", D)] * 2, ("B", ints()), (1, ints()), *more]
     return node("GroupQueryAttention", arrays, 3, num_heads=H, kv_num_heads=KV, **attributes)[0]
 
 
-def step_feeds(model, tokens, slots, lengths):
-    sizes, feeds = {"B": len(lengths), "L": tokens, "past": slots, "all": max(lengths)}, {}
+def step_feeds(model, tokens, slots, lengths, new_keys=0):
+    sizes = {"B": len(lengths), "L": tokens, "N": new_keys, "past": slots, "all": max(lengths)}
+    feeds = {}
     for n, info in enumerate(model.graph.input):
         shape = [sizes.get(x.dim_param, x.dim_value) for x in info.type.tensor_type.shape.dim]
         feeds[info.name] = normal(shape, seed=n)
@@ -163,9 +165,44 @@ def test_slots_past_a_length_are_not_used_and_a_length_past_the_cache_is_an_erro
     feeds = step_feeds(model, 1, 12, [9, 2])
     clean = runner.run(None, feeds)
     feeds["x3"][1, :, 1:] = feeds["x4"][1, :, 1:] = np.nan
-    assert_close(runner.run(None, feeds), clean, 0)
+    assert_close(runner.run(None, feeds)[:1], clean[:1], 0)
     with pytest.raises(Exception, match=r"(?i)index|keys"):
         runner.run(None, step_feeds(model, 1, 4, [9, 2]))
+
+
+@pytest.mark.parametrize("case", ["plain", "window and softcap", "rotary", "positions"])
+def test_grouped_queries_with_no_new_keys(case, route, tmp_path):
+    model = grouped(case, new_keys="N")
+    runner, report = prepared(route, model, tmp_path)
+    assert (len(report.fused), report.left) == (1, [])
+    for tokens, lengths in [(1, [6]), (1, [6, 3]), (3, [5]), (3, [3, 3])]:
+        feeds = step_feeds(model, tokens, 6, lengths)
+        assert_close(runner.run(None, feeds)[:1], stock(model).run(None, feeds)[:1])
+        assert_close(runner.run(None, feeds)[1:], [feeds["x3"], feeds["x4"]], 0)
+    feeds = step_feeds(model, 3, 6, [5], new_keys=3)
+    assert_close(runner.run(None, feeds)[:1], stock(model).run(None, feeds)[:1])
+    with pytest.raises(Exception, match=r"(?i)reshape"):
+        runner.run(None, step_feeds(model, 3, 6, [5], new_keys=2))
+
+
+def test_a_present_cache_keeps_the_slots_that_get_no_new_key(route, tmp_path):
+    model = grouped("plain")
+    feeds = step_feeds(model, 1, 12, [9, 2])
+    expected = [feeds["x3"].copy(), feeds["x4"].copy()]
+    for cache, new in zip(expected, (feeds["x1"], feeds["x2"]), strict=True):
+        cache[[0, 1], :, [8, 1]] = new.reshape(2, KV, D)
+    runner, _ = prepared(route, model, tmp_path)
+    assert_close(runner.run(None, feeds)[1:], expected, 0)
+    if route == "session":  # where the past and the present may be one buffer
+        binding, names = runner.io_binding(), [x.name for x in runner.get_outputs()]
+        values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in feeds.items()}
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_output(names[0])
+        binding.bind_ortvalue_output(names[1], values["x3"])
+        binding.bind_ortvalue_output(names[2], values["x4"])
+        runner.run_with_iobinding(binding)
+        assert_close([values["x3"].numpy(), values["x4"].numpy()], expected, 0)
 
 
 def test_rotary_embedding_and_normalisation(route, tmp_path):

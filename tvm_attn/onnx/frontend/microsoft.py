@@ -141,6 +141,7 @@ def _group_query_attention(node: Node, b: Builder) -> list[Value | None]:
     else:
         q, k, v = b.split(split_heads(b, node.tensor(0), sum(counts)), 1, counts)
     batch, heads, queries, _ = shape_of(q)
+    k, v = (_all_or_none(b, x, queries) for x in (k, v))
     lengths = b.apply("add", b.reshape(b.astype(node.tensor(5), "int64"), [batch]), 1)
     # A first prompt may be padded on the right. Every later call's tokens are all real.
     first = b.apply("subtract", lengths, b.size_tensor(queries))
@@ -154,8 +155,10 @@ def _group_query_attention(node: Node, b: Builder) -> list[Value | None]:
             start = b.cut(b.cut(node.tensor(9), 0, 0, 1), 1, 0, 1)
             places = b.apply("where", is_first, b.apply("add", places, start), node.tensor(9))
         cos, sin = (b.take(node.tensor(n), places) for n in (7, 8))
-        q, k = (rotated(b, x, cos, sin, is_interleaved) for x in (q, k))
-    k, v = (_appended(b, node.optional(n), x, first, total) for n, x in ((3, k), (4, v)))
+        q = rotated(b, q, cos, sin, is_interleaved)
+        cos, sin = (b.cut(table, 1, 0, shape_of(k)[2]) for table in (cos, sin))
+        k = rotated(b, k, cos, sin, is_interleaved)
+    k, v = (_appended(b, node.optional(n), x, first, lengths, total) for n, x in ((3, k), (4, v)))
     window, is_causal = node.attribute("local_window_size", -1), node.choice("causal", 1, 0)
     band = window - 1 if window > 0 else UNBOUNDED, 0 if is_causal else UNBOUNDED
     options = Options(_scale(node, q), max(node.attribute("softcap", 0.0), 0.0), *band)
@@ -169,16 +172,35 @@ def _group_query_attention(node: Node, b: Builder) -> list[Value | None]:
     return [merge_heads(b, attend(b, q, k, v, options, **extras, sinks=sinks)), k, v]
 
 
-def _appended(b: Builder, past: Value | None, new: Value, first: Value, total: Size) -> Value:
-    """Each sequence's `first` old rows, then the new ones, then zeros."""
+def _all_or_none(b: Builder, new: Value, queries: Size) -> Value:
+    """Each query brings a new key, or none does, in a layer that reads another one's cache."""
     batch, heads, count, width = shape_of(new)
-    capacity = total if past is None else sizes.larger(shape_of(past)[2], total)
-    slot, first, fresh = b.arange(capacity), b.unsqueeze(first, 1, 2), b.size_tensor(count)
-    place = b.apply("subtract", slot, first)
-    place = b.apply("where", b.apply("less", place, fresh), place, fresh)
+    if sizes.same(count, queries):
+        return new
+    return b.reshape(new, [batch, heads, sizes.simplify(queries * sizes.smaller(count, 1)), width])
+
+
+def _appended(
+    b: Builder, past: Value | None, new: Value, first: Value, lengths: Value, total: Size
+) -> Value:
+    """The past cache with the new rows written from `first` on. It grows by zeros to `total`.
+
+    Unused slots keep what they held, because the present cache may be the past one's memory.
+    """
+    batch, heads, count, width = shape_of(new)
+    old_slots = 0 if past is None else shape_of(past)[2]
+    capacity, zeros_place = sizes.larger(old_slots, total), b.size_tensor(count)
+    slot, first, lengths = b.arange(capacity), b.unsqueeze(first, 1, 2), b.unsqueeze(lengths, 1, 2)
     # The old rows come last, so that a length beyond them is an index out of range.
-    old = b.apply("add", slot, b.size_tensor(count + 1))
-    place = b.apply("where", b.apply("less", slot, first), old, place)
+    is_old = b.apply(
+        "logical_or",
+        b.apply("less", slot, b.size_tensor(old_slots)),
+        b.apply("less", slot, lengths),
+    )
+    place = b.apply("where", is_old, b.apply("add", slot, b.size_tensor(count + 1)), zeros_place)
+    row = b.apply("subtract", slot, first)
+    is_new = b.apply("logical_and", b.apply("less", -1, row), b.apply("less", row, zeros_place))
+    place = b.apply("where", is_new, row, place)
     rows = [new, b.full([batch, heads, 1, width], 0, dtype_of(new)), *[past] * (past is not None)]
     indices = b.unsqueeze(b.broadcast(place, [batch, heads, capacity]), 3)
     return b.emit(relax.op.gather_nd(b.concat(rows, 2), indices, 2))
