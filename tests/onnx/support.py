@@ -8,6 +8,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import tvm_attn.onnx
+from tvm_attn.onnx.frontend.files import needed_nodes
 
 ROUTES = ("relax", "session")
 
@@ -44,7 +45,8 @@ class Graph:
 
     def model(self, *outputs):
         infos = [onnx.ValueInfoProto(name=x) for x in outputs]
-        graph = helper.make_graph(self.nodes, "test", self.inputs, infos, self.weights)
+        nodes = needed_nodes(self.nodes, infos)
+        graph = helper.make_graph(nodes, "test", self.inputs, infos, self.weights)
         domains = {x.domain: 1 for x in self.nodes} | {"": self.opset}
         opsets = [helper.make_opsetid(*pair) for pair in domains.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)

@@ -107,7 +107,8 @@ class Values:
         if known := self._known.get((place, *map(_identity, index))):
             return known[0]
         value = self._compute(place, self.steps[place], index)
-        is_plain = isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm)
+        # A float constant is hidden too, or TVM would take any product with 0 for 0, even NaN's.
+        is_plain = isinstance(value, tirx.Var | tirx.IntImm)
         return self.remember(place, index, value if is_plain else ir.opaque("value", value))
 
     def load(self, place: int, index: Index) -> Expr:

@@ -97,6 +97,23 @@ def _prelu(node: Node, b: Builder) -> Value:
     return b.apply("where", b.apply("less", x, 0), b.apply("multiply", x, slope), x)
 
 
+@converts("ThresholdedRelu")
+def _thresholded_relu(node: Node, b: Builder) -> Value:
+    x = node.tensor(0)
+    return b.apply("where", b.apply("greater", x, node.attribute("alpha", 1.0)), x, 0)
+
+
+@converts("Elu", "Selu")
+def _elu(node: Node, b: Builder) -> Value:
+    x, is_scaled = node.tensor(0), node.proto.op_type == "Selu"
+    alpha = node.attribute("alpha", 1.6732632423543772 if is_scaled else 1.0)
+    below = b.apply("multiply", b.apply("subtract", b.apply("exp", x), 1), alpha)
+    result = b.apply("where", b.apply("less", x, 0), below, x)
+    return b.apply(
+        "multiply", result, node.attribute("gamma", 1.0507009873554805 if is_scaled else 1)
+    )
+
+
 @converts("Relu")
 def _relu(node: Node, b: Builder) -> Value:
     return b.emit(relax.op.nn.relu(node.tensor(0)))
@@ -173,9 +190,11 @@ def _place_of_best(node: Node, b: Builder) -> Value:
     )
     places = b.unsqueeze(b.arange(dims[axis]), *range(1, len(dims) - axis))
     none = np.iinfo("int64").max * (-1 if node.choice("select_last_index", 0, 1) else 1)
-    places = b.apply("where", b.apply("equal", x, best), places, none)
-    found = b.emit((relax.op.max if none < 0 else relax.op.min)(places, [axis], keeps))
-    return b.apply("where", b.apply("equal", found, none), 0, found)  # NaN equals nothing
+    is_best = b.apply("equal", x, best)
+    if "float" in dtype_of(x):  # NaN wins, as it does in a maximum, but it equals nothing
+        is_best = b.apply("logical_or", is_best, b.apply("isnan", x))
+    places = b.apply("where", is_best, places, none)
+    return b.emit((relax.op.max if none < 0 else relax.op.min)(places, [axis], keeps))
 
 
 @converts("QuantizeLinear", "DequantizeLinear")

@@ -14,7 +14,7 @@ from tvm_attn.relax.graph import Value
 
 # None of them takes an index from the data, which TVM's kernels would not check.
 _BORROWED = """
-    Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Sign Elu Selu LeakyRelu ThresholdedRelu
+    Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Sign LeakyRelu
     HardSigmoid HardSwish Mish Softplus Softsign BitwiseAnd BitwiseOr BitwiseXor BitwiseNot
     CumSum AveragePool MaxPool GlobalAveragePool GlobalMaxPool
     MatMulInteger

@@ -27,7 +27,9 @@ def _gemm(node: Node, b: Builder) -> Value:
         for n, name in enumerate(("transA", "transB"))
     )
     product = scaled(b.matmul(left, right), "alpha")
-    return b.apply("add", product, scaled(node.tensor(2), "beta")) if node.has(2) else product
+    if not node.has(2) or not node.attribute("beta", 1.0):  # as in BLAS, even NaN counts for 0
+        return product
+    return b.apply("add", product, scaled(node.tensor(2), "beta"))
 
 
 @converts("Einsum")

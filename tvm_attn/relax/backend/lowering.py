@@ -13,8 +13,10 @@ from tvm import relax, topi
 from tvm_attn.kernels.model.operations import OPERATIONS
 from tvm_attn.kernels.model.steps import REDUCTIONS, arithmetic_of
 from tvm_attn.relax import sizes, views
+from tvm_attn.relax.backend.expansions import EXPANSIONS
 from tvm_attn.relax.backend.plan import Word
 from tvm_attn.relax.backend.tensors import Axis, Dims, Tensor, Tensors
+from tvm_attn.relax.builder import Builder
 from tvm_attn.relax.graph import Unfusable, Value, as_shape, dtype_of, op_name, shape_of
 from tvm_attn.relax.site import Site
 
@@ -66,6 +68,8 @@ class Lowering:
             return self._foreign(var, call)
         if name == "tensor_to_shape":
             return self.read_sizes(self.of(call.args[0]))
+        if name in EXPANSIONS:
+            return self._expanded(lambda b: EXPANSIONS[name](b, call))
         rule = getattr(self, f"_{name.removeprefix('nn.')}", None)
         is_known = rule or name in (*OPERATIONS, *REDUCTIONS, *_RESHAPES)
         if not is_known or (name == "strided_slice" and not call.attrs.assume_inbound):
@@ -111,27 +115,41 @@ class Lowering:
         legalize = _cumsum if op_name(call) == "cumsum" else call.op.get_attr("FLegalize")
         if not legalize:
             raise ValueError(f"there is no CPU code for Relax's {op_name(call)}")
-        builder, symbols = relax.BlockBuilder(), dict[Word, Any]()
+        symbols: dict[Word, Any] = {}
         args = [self._with_plain_sizes(x, symbols) for x in call.args]
-        with builder.function("legalized", []), ExitStack() as end:
+
+        def emit(b: Builder) -> Value:
+            plain = b.blocks.normalize(relax.Call(call.op, args, call.attrs, call.ty_args))
+            if (result := legalize(b.blocks, plain)).same_as(plain):
+                raise ValueError(f"there is no CPU code for Relax's {op_name(call)} in this form")
+            return result
+
+        result = self._expanded(emit)
+        return self.tensors.astype(result, dtype_of(call)) if isinstance(result, Tensor) else result
+
+    def _expanded(self, emit: Callable[[Builder], Value]) -> Any:
+        """Lowers the bindings that `emit` makes, and gives the value that it returns."""
+        b = Builder()
+        with b.blocks.function("expanded", []), ExitStack() as end:
             results: list[Value] = []
-            end.callback(lambda: builder.emit_func_output(results))
-            plain = builder.normalize(relax.Call(call.op, args, call.attrs, call.ty_args))
-            results.append(legalize(builder, plain))
-        if results[0].same_as(plain):
-            raise ValueError(f"there is no CPU code for Relax's {op_name(call)} in this form")
-        outer, self.module = self.module, builder.get()
-        body = self.module["legalized"].body
-        for binding in (x for block in body.blocks for x in block.bindings):
-            self.bind(binding)
-        self.module = outer
+            # Also after an error, or TVM would print a warning about the open block.
+            end.callback(lambda: b.blocks.emit_func_output(results))
+            results.append(emit(b))
+        outer, self.module = self.module, b.blocks.get()
+        body = self.module["expanded"].body
+        try:
+            for binding in (x for block in body.blocks for x in block.bindings):
+                self.bind(binding)
+        finally:
+            self.module = outer
         return self.of(body.body)[0]
 
     def _with_plain_sizes(self, value: Value, symbols: dict[Word, Any]) -> Value:
-        """TVM's definitions compare sizes by identity, which two formulas never share."""
-        if not isinstance(value, relax.Var) or not isinstance(value.ty, relax.TensorType):
+        """TVM's definitions compare sizes by identity, which two formulas never share. They also
+        round each step in 16 bits, or have no code for that, so they get float32."""
+        if not isinstance(value.ty, relax.TensorType):
             return value
-        tensor = self.of(value)
+        tensor = self.tensors.astype(self.of(value), arithmetic_of(dtype_of(value)))
         dims = [
             x if isinstance(x, int) else symbols.setdefault(x, sizes.symbol(f"n{len(symbols)}"))
             for x in tensor.shape
