@@ -153,6 +153,7 @@ def test_the_command_and_a_process_that_only_loads(tmp_path, capsys):
     np.savez(tmp_path / "feeds.npz", **FEEDS)
     code = f"""
         import os, sys, numpy as np, tvm_attn.onnx
+        del os.memfd_create  # as in conda-forge's Python
         os.chdir("{tmp_path}")
         model, feeds = tvm_attn.onnx.load("a.so"), dict(np.load("feeds.npz"))
         big = {{name: np.repeat(x, 200, 0) for name, x in feeds.items()}}

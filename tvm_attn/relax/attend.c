@@ -3,11 +3,13 @@
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <linux/memfd.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "launcher.c"
@@ -66,7 +68,7 @@ static void provide(void *library, const char *name, void *function) {
 // Loads a library from memory. Like all that follows, it returns NULL or what went wrong.
 static const char *load_kernel(Kernel *kernel, const void *code, size_t bytes) {
   struct stat about;
-  const int file = memfd_create("tvm_attn", MFD_CLOEXEC);
+  const int file = syscall(SYS_memfd_create, "tvm_attn", MFD_CLOEXEC);  // old headers lack it
   if (file < 0 || write(file, code, bytes) != (ssize_t)bytes || fstat(file, &about)) {
     if (file >= 0) close(file);
     return FAILURE("cannot load a kernel: %m");

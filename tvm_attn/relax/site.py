@@ -61,19 +61,31 @@ class Site:
         spec = KernelSpec(self.op, self.dtype, *self.dims, target.tier, mask, is_capped)
         return dataclasses.replace(spec, modelled=target.modelled).on_lowest_tier()
 
+    def place_of(self, extra: str) -> int:
+        """Its place among the inputs, or 0 if it is absent."""
+        names = [name for name, _ in self.extras]
+        return 3 + names.index(extra) if extra in names else 0
+
+    @property
+    def zero_points(self) -> list[int]:
+        return [zero for _, zero in self.quants] or [0] * 5
+
+    @property
+    def factors(self) -> dict[str, float]:
+        q, k, v, p, out = [step for step, _ in self.quants] or [1.0] * 5
+        scale, softcap = self.options.scale * q * k, self.options.softcap
+        return {"scale": scale, "softcap": softcap, "p_scale": p, "out_factor": p * v / out}
+
     def words(self) -> list[int]:
         """The `Site` of `attend.c`."""
         options, extras = self.options, dict(self.extras)
-        steps, zeros = zip(*self.quants or [(1.0, 0)] * 5, strict=True)
         words = [_OPS.index(self.op), *self.dims, self.result_rank]
         words += [numpy_dtype(x).itemsize for x in (self.dtype, extras.get("mask", "bool"))]
         words += [TYPE_CODES[extras.get(x, "int64")] for x in ("q_offsets", "k_offsets")]
         words += [axis for axes in self.axes for axis in axes]
-        words += [3 + list(extras).index(x) if x in extras else 0 for x in EXTRAS]
-        words += [options.left, options.right, ALIGNMENTS.index(options.align), *zeros]
-        reals = options.scale * steps[0] * steps[1], options.softcap
-        reals += steps[3], steps[3] * steps[2] / steps[4]  # type: ignore[assignment]
-        return [*words, *struct.unpack("4q", struct.pack("4d", *reals))]
+        words += map(self.place_of, EXTRAS)
+        words += [options.left, options.right, ALIGNMENTS.index(options.align), *self.zero_points]
+        return [*words, *struct.unpack("4q", struct.pack("4d", *self.factors.values()))]
 
 
 def placeholder(q: Value, k: Value, v: Value, options: Options, **extras: Value | None) -> Value:

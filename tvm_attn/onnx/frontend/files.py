@@ -14,6 +14,8 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
+from tvm_attn.runtime.tensors import numpy_dtype
+
 DTYPES = ("float32", "float64", "float16", "bfloat16", "bool")
 DTYPES += tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))  # type: ignore[assignment]
 
@@ -22,6 +24,7 @@ DTYPES += tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32,
 class Source:
     model: Any  # its external weights are not loaded
     path: Path | None
+    weights_folder: Path | None = None  # where external weights are, if not beside the model
 
     @property
     def opsets(self) -> dict[str, int]:
@@ -53,8 +56,10 @@ class Source:
 
         In Hugging Face's cache, both the model and its weights are links into another folder.
         """
+        if self.weights_folder:
+            return self.weights_folder
         if not self.path:
-            raise ValueError("it is external, so pass the model's path or load it first")
+            raise ValueError(f"{tensor.name!r} is external, so pass the model's path")
         for entry in (x for x in tensor.external_data if x.key == "location"):
             real = (self.path.parent / entry.value).resolve()
             for folder in (self.path.parent.resolve(), self.path.resolve().parent):
@@ -64,7 +69,7 @@ class Source:
         raise ValueError(f"the file of {tensor.name!r} is outside the model's folder")
 
 
-def read(model: Any) -> Source:
+def read(model: Any, weights_folder: Path | None = None) -> Source:
     path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
     name = str(path or "model")
     if path or isinstance(model, bytes):
@@ -84,7 +89,9 @@ def read(model: Any) -> Source:
     if not model.graph.output or not model.opset_import:
         missing = "opset" if model.graph.output else "graph with outputs"
         raise ValueError(f"{name} is not an ONNX model, or is cut off: it has no {missing}")
-    return Source(onnx.inliner.inline_local_functions(model) if model.functions else model, path)
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    return Source(model, path, weights_folder)
 
 
 def domain_of(proto: Any) -> str:
@@ -99,6 +106,10 @@ def dtype_named(element_type: int) -> str:
     raise ValueError(f"the type {names.get(element_type, element_type)} is not supported")
 
 
+def element_type(dtype: str) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype)))
+
+
 def declared_shape(info: Any) -> list[int | str | None] | None:
     kind = info.type.tensor_type
     dims = (
@@ -111,6 +122,23 @@ def declared_shape(info: Any) -> list[int | str | None] | None:
 def subgraphs(node: Any) -> Iterator[Any]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def nodes_of(graph: Any) -> Iterator[Any]:
+    """Those of its subgraphs too."""
+    for node in graph.node:
+        yield node
+        for inner in subgraphs(node):
+            yield from nodes_of(inner)
+
+
+def names_in(graph: Any) -> Iterator[str]:
+    """Every name that it or a subgraph has for a tensor."""
+    yield from (x.name for x in (*graph.input, *graph.initializer, *graph.value_info))
+    for node in graph.node:
+        yield from node.output
+        for inner in subgraphs(node):
+            yield from names_in(inner)
 
 
 def names_read(node: Any) -> Iterator[str]:

@@ -1,5 +1,6 @@
-// The custom operator "Attention" of the domain "tvm_attn". Its node's attribute "site" is a number
-// that `tvm_attn_add_site` gave out, so a model file can never bring code or addresses of its own.
+// The custom operator "Attention" of the domain "tvm_attn". A node's attributes say all that it
+// computes (`attributes.py`), so a saved graph means the same in any process. They come from a
+// file, so they are checked, and they only choose among the kernels that the process has loaded.
 //
 // ONNX Runtime's wheel has no headers. Its C API is a table of functions that only ever grows, so
 // the few entries in use are named here by their places.
@@ -9,9 +10,13 @@
 enum { API_VERSION = 17, INVALID_ARGUMENT = 2, VARIADIC = 2 };
 enum {
   CREATE_STATUS = 0, CREATE_DOMAIN = 26, ADD_TO_DOMAIN = 27, ADD_DOMAIN = 28, TENSOR_DATA = 51,
-  RANK = 61, DIMENSIONS = 62, TENSOR_INFO = 65, INTEGER_ATTRIBUTE = 86, INPUT_COUNT = 88,
-  INPUT = 90, OUTPUT = 91, RELEASE_STATUS = 93, RELEASE_TENSOR_INFO = 99, PARALLEL_FOR = 274,
+  ELEMENT_TYPE = 60, RANK = 61, DIMENSIONS = 62, TENSOR_INFO = 65,
+  ALLOCATOR = 78, INTEGER_ATTRIBUTE = 86, INPUT_COUNT = 88, INPUT = 90, OUTPUT = 91,
+  RELEASE_STATUS = 93, RELEASE_VALUE = 96, RELEASE_TENSOR_INFO = 99, INTEGERS_ATTRIBUTE = 163,
+  TENSOR_ATTRIBUTE = 236, PARALLEL_FOR = 274,
 };
+enum { FLOAT = 1, UINT8 = 2, INT64 = 7, BOOL = 9, FLOAT16 = 10, DOUBLE = 11, BFLOAT16 = 16 };
+enum { MOST_THREADS = 1024 };
 
 typedef void *Status;  // NULL for success
 static void *const *api;
@@ -22,33 +27,132 @@ static Status fail(const char *why) {
   return API(CREATE_STATUS, int, const char *)(INVALID_ARGUMENT, why);
 }
 
-typedef struct Registered {
-  Site site;
-  Kernel kernel;
-  int64_t threads, number;
-  struct Registered *earlier;
-} Registered;
+typedef struct { int64_t element_type, mask_type, head_dim, value_dim, has_softcap; } KernelKey;
+typedef struct Loaded { KernelKey key; Kernel kernel; struct Loaded *earlier; } Loaded;
+typedef struct { Site site; KernelKey key; Kernel kernel; int64_t threads; } Node;
 
-static Registered *_Atomic newest;
+static Loaded *_Atomic newest;
 
-// One thread at a time.
-const char *tvm_attn_add_site(const Site *site, const void *code, int64_t bytes, int64_t threads,
-                              int64_t *number) {
-  Registered *one = malloc(sizeof *one);
+// One thread at a time may call this.
+const char *tvm_attn_add_kernel(const KernelKey *key, const void *code, int64_t bytes) {
+  Loaded *one = malloc(sizeof *one);
   if (!one) return "out of memory";
-  *one = (Registered){*site, {0}, threads, *number = newest ? newest->number + 1 : 0, newest};
+  *one = (Loaded){.key = *key, .earlier = newest};
   const char *failure = load_kernel(&one->kernel, code, bytes);
   if (failure) free(one);
   else newest = one;
   return failure;
 }
 
-static Status create(const void *op, const void *table, const void *info, Registered **found) {
-  int64_t number;
-  TRY(API(INTEGER_ATTRIBUTE, const void *, const char *, int64_t *)(info, "site", &number));
-  for (*found = newest; *found; *found = (*found)->earlier)
-    if ((*found)->number == number) return NULL;
-  return fail("this node was made by tvm_attn.onnx.session in another process");
+static Status read_value(void *value, Tensor *tensor, int64_t *shape, int *type) {
+  void *info;
+  size_t rank;
+  TRY(API(TENSOR_DATA, void *, char **)(value, &tensor->data));
+  TRY(API(TENSOR_INFO, void *, void **)(value, &info));
+  Status failed = API(RANK, void *, size_t *)(info, &rank);
+  if (!failed && rank > MOST_AXES) failed = fail("a tensor has too many axes");
+  if (!failed) failed = API(DIMENSIONS, void *, int64_t *, size_t)(info, shape, rank);
+  if (!failed) failed = API(ELEMENT_TYPE, void *, int *)(info, type);
+  API(RELEASE_TENSOR_INFO, void *)(info);
+  tensor->rank = rank, tensor->shape = shape;
+  return failed;
+}
+
+static Status read_real(const void *info, const char *name, double *real) {
+  void *allocator, *value;
+  TRY(API(ALLOCATOR, void **)(&allocator));
+  TRY(API(TENSOR_ATTRIBUTE, const void *, const char *, void *, void **)(
+      info, name, allocator, &value));
+  Tensor tensor;
+  int64_t shape[MOST_AXES];
+  int type;
+  Status failed = read_value(value, &tensor, shape, &type);
+  if (!failed && (type != DOUBLE || tensor.rank))
+    failed = fail(FAILURE("the attribute %s is not one double", name));
+  if (!failed) *real = *(double *)tensor.data;
+  API(RELEASE_VALUE, void *)(value);
+  return failed;
+}
+
+typedef struct { const char *name; int64_t *values; size_t count; int64_t low, high; } Integers;
+
+static Status read_integers(const void *info, Integers x) {
+  size_t count = x.count;
+  if (count == 1) TRY(API(INTEGER_ATTRIBUTE, const void *, const char *, int64_t *)(
+      info, x.name, x.values));
+  else TRY(API(INTEGERS_ATTRIBUTE, const void *, const char *, int64_t *, size_t *)(
+      info, x.name, x.values, &count));
+  int fits = count == x.count;
+  for (size_t n = 0; n < count; n++) fits &= x.low <= x.values[n] && x.values[n] <= x.high;
+  if (fits) return NULL;
+  return fail(FAILURE("the attribute %s needs %zu of %ld to %ld", x.name, x.count, x.low, x.high));
+}
+
+static int64_t bytes_of(int64_t type) {
+  return type == DOUBLE ? 8 : type == FLOAT ? 4 : type == FLOAT16 || type == BFLOAT16 ? 2 : 1;
+}
+
+static Status read_attributes(const void *info, Node *node) {
+  Site *site = &node->site;
+  const int64_t unbounded = INT64_C(1) << 60;
+  const Integers integers[] = {
+      {"element_type", &node->key.element_type, 1, FLOAT, BFLOAT16},
+      {"mask_type", &node->key.mask_type, 1, 0, BFLOAT16},
+      {"head_dim", &site->head_dim, 1, 1, INT32_MAX},
+      {"value_dim", &site->value_dim, 1, 1, INT32_MAX},
+      {"result_rank", &site->result_rank, 1, 0, MOST_AXES},
+      {"q_axes", site->axes[Q], 4, -1, MOST_AXES - 1},
+      {"k_axes", site->axes[K], 4, -1, MOST_AXES - 1},
+      {"v_axes", site->axes[V], 4, -1, MOST_AXES - 1},
+      {"result_axes", site->axes[OUT], 4, -1, MOST_AXES - 1},
+      {"mask_input", &site->places[MASK], 1, 0, MOST_INPUTS - 1},
+      {"lengths_input", &site->places[LENGTHS], 1, 0, MOST_INPUTS - 1},
+      {"positions_input", &site->places[POSITIONS], 1, 0, MOST_INPUTS - 1},
+      {"sinks_input", &site->places[SINKS], 1, 0, MOST_INPUTS - 1},
+      {"left", &site->left, 1, 0, unbounded},
+      {"right", &site->right, 1, 0, unbounded},
+      {"align", &site->align, 1, TOP_LEFT, DISTANCE},
+      {"zero_points", site->zeros, 5, 0, UINT8_MAX},
+      {"threads", &node->threads, 1, 0, MOST_THREADS}};
+  for (size_t n = 0; n < sizeof integers / sizeof *integers; n++)
+    TRY(read_integers(info, integers[n]));
+  TRY(read_real(info, "scale", &site->scale));
+  TRY(read_real(info, "softcap", &site->softcap));
+  TRY(read_real(info, "p_scale", &site->p_scale));
+  TRY(read_real(info, "out_factor", &site->out_factor));
+  site->form = node->key.element_type == UINT8 ? QUANTIZED : STRIDED;
+  site->item_bytes = bytes_of(node->key.element_type);
+  site->mask_bytes = bytes_of(node->key.mask_type);
+  node->key.head_dim = site->head_dim;
+  node->key.value_dim = site->value_dim;
+  node->key.has_softcap = site->softcap > 0;
+  const int64_t cores = sysconf(_SC_NPROCESSORS_ONLN);
+  if (!node->threads) node->threads = cores < MOST_THREADS ? cores : MOST_THREADS;
+  return NULL;
+}
+
+static int is_consistent(const Node *node) {
+  const Site *site = &node->site;
+  int fits = !node->key.mask_type == !site->places[MASK];
+  for (int n = 0; n < 4; n++) fits &= site->axes[OUT][n] < site->result_rank;
+  for (int x = Q; x <= OUT; x++)
+    for (int n = 0; n < 4; n++)
+      for (int m = 0; m < n; m++)
+        fits &= site->axes[x][n] < 0 || site->axes[x][n] != site->axes[x][m];
+  return fits;
+}
+
+static Status create(const void *op, const void *table, const void *info, Node **made) {
+  Node node = {0};
+  TRY(read_attributes(info, &node));
+  if (!is_consistent(&node)) return fail("the node's attributes contradict each other");
+  const Loaded *found = newest;
+  while (found && memcmp(&found->key, &node.key, sizeof node.key)) found = found->earlier;
+  if (!found) return fail("this node's kernel is not loaded: use tvm_attn.onnx.session");
+  node.kernel = found->kernel;
+  if (!(*made = malloc(sizeof node))) return fail("out of memory");
+  **made = node;
+  return NULL;
 }
 
 typedef struct { void (*body)(void *); void *data; } Work;
@@ -64,37 +168,45 @@ static void session_team(void (*body)(void *), void *data, unsigned threads, uns
   body(data);  // which runs whatever is left
 }
 
-static Status read_input(const void *context, size_t place, Tensor *tensor, int64_t *shape) {
-  void *value, *info;
-  size_t rank;
-  TRY(API(INPUT, const void *, size_t, void **)(context, place, &value));
-  TRY(API(TENSOR_DATA, void *, char **)(value, &tensor->data));
-  TRY(API(TENSOR_INFO, void *, void **)(value, &info));
-  Status failed = API(RANK, void *, size_t *)(info, &rank);
-  if (!failed && rank > MOST_AXES) failed = fail("an input has too many axes");
-  if (!failed) failed = API(DIMENSIONS, void *, int64_t *, size_t)(info, shape, rank);
-  API(RELEASE_TENSOR_INFO, void *)(info);
-  tensor->rank = rank, tensor->shape = shape;
-  return failed;
-}
-
-static Status compute(const Registered *one, void *context) {
+static Status read_inputs(const Node *node, const void *context, Tensor *inputs,
+                          int64_t (*shapes)[MOST_AXES]) {
+  const int64_t *places = node->site.places;
+  const int64_t extra_types[EXTRAS] = {
+      [MASK] = node->key.mask_type, [LENGTHS] = INT64, [POSITIONS] = INT64, [SINKS] = DOUBLE};
+  int64_t types[MOST_INPUTS] = {0};
   size_t count, expected = 3;
-  for (int n = 0; n < EXTRAS; n++) expected += one->site.places[n] > 0;
+  for (int n = 0; n < EXTRAS; n++) {
+    expected += places[n] > 0;
+    types[places[n]] = extra_types[n];
+  }
+  types[Q] = types[K] = types[V] = node->key.element_type;
   TRY(API(INPUT_COUNT, const void *, size_t *)(context, &count));
   if (count != expected) return fail("wrong number of inputs");
-  Tensor inputs[MOST_INPUTS];
-  int64_t shapes[MOST_INPUTS + 1][MOST_AXES];
-  for (size_t n = 0; n < count; n++) TRY(read_input(context, n, &inputs[n], shapes[n]));
-  Tensor result = {NULL, one->site.result_rank, shapes[count]};
-  result_shape(&one->site, inputs, shapes[count]);
+  for (size_t n = 0; n < count; n++) {
+    void *value;
+    int type;
+    TRY(API(INPUT, const void *, size_t, void **)(context, n, &value));
+    if (!value) return fail("an input is missing");
+    TRY(read_value(value, &inputs[n], shapes[n], &type));
+    if (type != types[n]) return fail(FAILURE("input %zu is not what the attributes say", n));
+  }
+  return NULL;
+}
+
+static Status compute(const Node *node, void *context) {
+  Tensor inputs[MOST_INPUTS], result;
+  int64_t shapes[MOST_INPUTS][MOST_AXES], shape[MOST_AXES];
+  TRY(read_inputs(node, context, inputs, shapes));
+  result_shape(&node->site, inputs, shape);
   void *value;
+  int type;
   TRY(API(OUTPUT, void *, size_t, const int64_t *, size_t, void **)(
-      context, 0, result.shape, result.rank, &value));
-  TRY(API(TENSOR_DATA, void *, char **)(value, &result.data));
+      context, 0, shape, node->site.result_rank, &value));
+  TRY(read_value(value, &result, shape, &type));
+  if (type != node->key.element_type) return fail("the output is not what the attributes say");
   current_context = context;
-  const Runner runner = {run_on_cpu, session_team, one->threads};
-  const char *failure = attend(&one->site, &one->kernel, &runner, inputs, &result);
+  const Runner runner = {run_on_cpu, session_team, node->threads};
+  const char *failure = attend(&node->site, &node->kernel, &runner, inputs, &result);
   return failure ? fail(failure) : NULL;
 }
 
@@ -113,7 +225,7 @@ static const struct {
   void *create, *compute, *infer_shapes, *first_version, *last_version;
 } operator = {
     .version = API_VERSION, .name = name, .provider = zero, .input_type = zero, .input_count = one,
-    .output_type = zero, .output_count = one, .destroy = zero, .input_kind = variadic,
+    .output_type = zero, .output_count = one, .destroy = free, .input_kind = variadic,
     .output_kind = variadic, .input_memory = zero, .fewest_inputs = one, .inputs_are_alike = zero,
     .fewest_outputs = one, .outputs_are_alike = zero, .create = create, .compute = compute,
     .first_version = one, .last_version = last_version};

@@ -12,12 +12,12 @@ import tvm
 from onnx import helper
 from tvm import relax, tirx
 
+from tvm_attn.onnx.frontend.files import element_type
 from tvm_attn.onnx.frontend.importer import Importer
+from tvm_attn.onnx.ort.attributes import DOMAIN
 from tvm_attn.relax import sizes, views
 from tvm_attn.relax.graph import Unfusable, Value, dtype_of, op_name, operands, shape_of
-from tvm_attn.runtime.tensors import numpy_dtype
 
-DOMAIN = "tvm_attn"
 _DIRECT = {
     "add": "Add",
     "subtract": "Sub",
@@ -44,10 +44,6 @@ _SIZE_NODES = {tirx.Add: "Add", tirx.Sub: "Sub", tirx.Mul: "Mul", tirx.FloorDiv:
 _SINCE = {"Slice": 10, "Equal": 11, "Max": 8, "GatherND": 12}  # in the form that is written here
 
 
-def element_type(dtype: str) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype)))
-
-
 class Exporter:
     """`values` defines the variables, and `names` has those that the graph still computes."""
 
@@ -61,7 +57,7 @@ class Exporter:
         self.importer, self.values, self.names, self.fresh = importer, values, names, fresh
         self.opset = importer.opsets.get("", 0)
         self.nodes, self.weights, self.infos = list[Any](), list[Any](), list[Any]()
-        self.calls: list[Any] = []  # the custom nodes, which still lack their attribute
+        self.calls: list[Any] = []  # the custom nodes, which still lack their attributes
         self._written: dict[Value, str] = {}
         self._nearby: list[Value] = []
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,18 +11,19 @@ import onnx
 from tvm import relax
 
 from tvm_attn.onnx.frontend import files
-from tvm_attn.onnx.ort.export import DOMAIN, Exporter
+from tvm_attn.onnx.ort.attributes import DOMAIN, describe
+from tvm_attn.onnx.ort.export import Exporter
 from tvm_attn.onnx.ort.survey import Survey
 from tvm_attn.relax.fusion import Fusion, Report
 from tvm_attn.relax.graph import Unfusable, Value, live, operands
 from tvm_attn.relax.site import Site
 
 
-def rewrite(source: files.Source, register: Callable[[Site], int]) -> tuple[Any, Report]:
-    """A changed copy. `register` gives the number by which the operator knows a site."""
+def rewrite(source: files.Source, threads: int) -> tuple[Any, Report]:
+    """A changed copy, whose attention runs on so many threads."""
     survey = Survey(source)
     function = survey.build()["main"]
-    changes = _Changes(survey, _definitions(function), register)
+    changes = _Changes(survey, _definitions(function), threads)
     fusion = Fusion(survey.label, changes.replace_attention)
     changes.replace_shapes(_definitions(fusion.rewrite(function)))
     fusion.report.left += survey.left
@@ -36,14 +36,12 @@ def _definitions(function: Value) -> dict[Value, Any]:
 
 
 class _Changes:
-    def __init__(
-        self, survey: Survey, values: dict[Value, Any], register: Callable[[Site], int]
-    ) -> None:
-        self.survey, self.values, self.register = survey, values, register
+    def __init__(self, survey: Survey, values: dict[Value, Any], threads: int) -> None:
+        self.survey, self.values, self.threads = survey, values, threads
         self.nodes = survey.source.model.graph.node
         named = reversed(survey.values.items())  # a variable's first name is its node's
         self.names = {value: name for name, value in named if isinstance(value, relax.Var)}
-        taken = {x for node in self.nodes for x in (*files.names_read(node), *node.output)}
+        taken = set(files.names_in(survey.source.model.graph))
         self.fresh = (x for n in itertools.count() if (x := f"{DOMAIN}_{n}") not in taken)
         self.replaced: set[str] = set()
         self.exporters: list[Exporter] = []
@@ -62,7 +60,7 @@ class _Changes:
         for name in outputs:
             exporter.give(survey.builder.tensor(survey.values[name]), name)
         for node in exporter.calls:
-            node.attribute.append(onnx.helper.make_attribute("site", self.register(site)))
+            node.attribute.extend(describe(site, self.threads))
             node.name = f"{operator.name or operator.output[0]} on tvm-attn"
         self.replaced.update(outputs)
         self.exporters.append(exporter)
@@ -97,5 +95,6 @@ class _Changes:
         for n in reversed(range(len(graph.initializer))):
             if graph.initializer[n].name not in read:
                 del graph.initializer[n]
-        model.opset_import.append(onnx.helper.make_opsetid(DOMAIN, 1))
+        if DOMAIN not in self.survey.opsets:
+            model.opset_import.append(onnx.helper.make_opsetid(DOMAIN, 1))
         return model

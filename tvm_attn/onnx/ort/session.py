@@ -4,68 +4,94 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import threading
 import weakref
 from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
+import onnx
+from onnxruntime import InferenceSession, SessionOptions
 
 from tvm_attn.onnx.frontend import files
+from tvm_attn.onnx.ort.attributes import DOMAIN, KernelKey, kernel_key
+from tvm_attn.onnx.ort.options import weights_folder, with_weights_in
 from tvm_attn.onnx.ort.rewrite import rewrite
 from tvm_attn.relax import native
-from tvm_attn.relax.site import Site
-from tvm_attn.runtime.cpu import Target, current_target
+from tvm_attn.relax.fusion import Report
+from tvm_attn.runtime import memory_library
+from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.threads import MAX_THREADS
+from tvm_attn.spec import KernelSpec
 
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_KNOWN_DOMAINS = {"", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc", DOMAIN}
 
 _lock = threading.Lock()
-_registered: weakref.WeakSet[Any] = weakref.WeakSet()
+_registered: weakref.WeakSet[SessionOptions] = weakref.WeakSet()
+_loaded: dict[KernelKey, KernelSpec] = {}
 
 
-def make_session(model: Any, options: Any) -> Any:
-    options = onnxruntime.SessionOptions() if options is None else options
-    if not isinstance(options, onnxruntime.SessionOptions):
-        raise TypeError(f"options: got {type(options).__name__}, expected SessionOptions or None")
-    source, target = files.read(model), current_target()
-    threads = min(options.intra_op_num_threads or os.cpu_count() or 1, MAX_THREADS)
+class Session(InferenceSession):
+    report: Report
+    _given_options: SessionOptions
+
+    def get_session_options(self) -> SessionOptions:
+        """These are the caller's, which name no folder of weights, and so suit another model."""
+        return self._given_options
+
+
+def make_session(model: Any, options: SessionOptions | None) -> Session:
+    given = SessionOptions() if options is None else options
+    if not isinstance(given, SessionOptions):
+        raise TypeError(f"options: got {type(given).__name__}, expected SessionOptions or None")
+    source = files.read(model, weights_folder(given))
     with _lock:
-        rewritten, report = rewrite(source, lambda site: _register(site, target, threads))
-        if report.fused and options not in _registered:
-            options.register_custom_ops_library(_library()._name)
-            _registered.add(options)
-    external = (x for x in files.tensors_of(rewritten.graph) if x.external_data)
-    folders = {source.follow_links(x) for x in external} if source.path else set()
+        rewritten, report = rewrite(source, min(max(given.intra_op_num_threads, 0), MAX_THREADS))
+        used = given if weights_folder(given) else _locate_weights(source, rewritten, given)
+        for node in files.nodes_of(rewritten.graph):
+            if node.domain == DOMAIN:
+                _load_kernel(kernel_key(node))
+                _register(given)
+                _register(used)
+    session = Session(rewritten.SerializeToString(), used, providers=["CPUExecutionProvider"])
+    session.report, session._given_options = report, given
+    return session
+
+
+def _locate_weights(source: files.Source, model: Any, options: SessionOptions) -> SessionOptions:
+    """The options with which ONNX Runtime finds the external weights of `model`."""
+    external = [x for x in files.tensors_of(model.graph) if x.external_data]
+    if not external:
+        return options
+    if not {files.domain_of(x) for x in files.nodes_of(model.graph)} <= _KNOWN_DOMAINS:
+        # Only the caller's own options have the caller's operators, so the weights move inside.
+        for tensor in external:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(source.array(tensor), tensor.name))
+        return options
+    folders = {source.follow_links(x) for x in external}
     if len(folders) > 1:
         raise ValueError(f"{source.path}: its weights are links into several folders")
-    if folders:
-        options.add_session_config_entry(_WEIGHTS_FOLDER, str(*folders))
-    content = rewritten.SerializeToString()
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    session.report = report
-    return session
+    return with_weights_in(folders.pop(), options)
+
+
+def _register(options: SessionOptions) -> None:
+    if options not in _registered:
+        options.register_custom_ops_library(_library()._name)
+        _registered.add(options)
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """From memory, under a path that lasts as long as the process."""
-    descriptor = os.memfd_create("tvm_attn")
-    os.write(descriptor, native.build(Path(__file__).with_name("custom_op.c"), "-ldl"))
-    library = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
-    library.tvm_attn_add_site.argtypes = c_void_p, c_char_p, c_int64, c_int64, c_void_p
-    library.tvm_attn_add_site.restype = c_char_p
+    library = memory_library.load(native.build(Path(__file__).with_name("custom_op.c"), "-ldl"))
+    library.tvm_attn_add_kernel.argtypes = c_void_p, c_char_p, c_int64
+    library.tvm_attn_add_kernel.restype = c_char_p
     return library
 
 
-@functools.cache
-def _register(site: Site, target: Target, threads: int) -> int:
-    words, code, number = site.words(), native.kernel_code(site.spec(target)), c_int64()
-    packed = (c_int64 * len(words))(*words)
-    if failure := _library().tvm_attn_add_site(
-        packed, code, len(code), threads, ctypes.byref(number)
-    ):
-        raise RuntimeError(failure.decode())
-    return number.value
+def _load_kernel(key: KernelKey) -> None:
+    spec = key.spec(current_target())
+    if _loaded.get(key) != spec:
+        code = native.kernel_code(spec)
+        if failure := _library().tvm_attn_add_kernel((c_int64 * len(key))(*key), code, len(code)):
+            raise RuntimeError(failure.decode())
+        _loaded[key] = spec

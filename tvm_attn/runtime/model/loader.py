@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import platform
 import re
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tvm_attn.runtime import memory_library
 from tvm_attn.runtime.cpu import runs, supported_tiers
 from tvm_attn.runtime.dlpack import aligned_empty
 from tvm_attn.runtime.model import container
@@ -38,12 +38,9 @@ def load(path: str | os.PathLike[str]) -> Model:
     return Model(Path(path))
 
 
-@functools.cache
 def _driver(code: bytes) -> ctypes.CDLL:
-    """Models of one release share it, and so share its threads. Its descriptor stays open."""
-    descriptor = os.memfd_create("tvm_attn")
-    os.write(descriptor, code)
-    driver = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+    """Models of one release share it, and so share its threads."""
+    driver = memory_library.load(code)
     driver.tvm_attn_model_load.argtypes = c_void_p, c_void_p, c_int64
     driver.tvm_attn_model_free.argtypes = (c_void_p, c_int64) * 2
     driver.tvm_attn_model_run.argtypes = c_void_p, c_void_p, c_int64, *[c_void_p] * 3, c_int64
@@ -110,8 +107,15 @@ class Model:
         finally:
             self._idle.append(slots)
             del held
+        if not output_names:
+            return results
+        named = {
+            x["name"]: array for x, array in zip(self._manifest["outputs"], results, strict=True)
+        }
+        # No two results share memory, even if they have one name.
         return [
-            results[name] for name in output_names or [x["name"] for x in self._manifest["outputs"]]
+            named[name].copy() if name in output_names[:n] else named[name]
+            for n, name in enumerate(output_names)
         ]
 
     def _feed(self, feeds: Mapping[str, Any], registers: np.ndarray) -> list[np.ndarray]:
@@ -150,7 +154,7 @@ class Model:
             held.append(array)
         return held
 
-    def _follow_plan(self, registers: np.ndarray, slots: Any) -> dict[str, np.ndarray]:
+    def _follow_plan(self, registers: np.ndarray, slots: Any) -> list[np.ndarray]:
         (offset, length), threads = self._manifest["plan"], get_num_threads()
         position = c_int64()
         state = registers.ctypes.data, self._kernels, slots, threads
@@ -165,15 +169,14 @@ class Model:
                 kind = MemoryError if failure == b"out of memory" else ValueError
                 raise kind(": ".join(filter(None, (label, failure.decode()))))
 
-        results = {}
-        for one in sorted(self._manifest["outputs"], key=lambda x: x["pause"]):
+        outputs, results = self._manifest["outputs"], {}
+        for place, one in sorted(enumerate(outputs), key=lambda x: x[1]["pause"]):
             run_to(one["pause"])
-            results[one["name"]] = array = aligned_empty(
-                registers[one["shape"]].tolist(), numpy_dtype(one["dtype"])
-            )
-            registers[one["address"]] = array.ctypes.data
+            shape = registers[one["shape"]].tolist()
+            results[place] = aligned_empty(shape, numpy_dtype(one["dtype"]))
+            registers[one["address"]] = results[place].ctypes.data
         run_to(length)
-        return results
+        return [results[place] for place in range(len(outputs))]
 
 
 def _argument(one: Mapping[str, Any]) -> Argument:

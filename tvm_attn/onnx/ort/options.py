@@ -1,0 +1,41 @@
+"""Tells ONNX Runtime where a model's weights are, and leaves no trace in the caller's options."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+import onnx
+from onnxruntime import SessionOptions
+from onnxruntime.capi import _pybind_state
+
+# While it is set, ONNX Runtime reads the external weights of every model from this folder.
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+def weights_folder(options: SessionOptions) -> Path | None:
+    with suppress(RuntimeError):  # which says that there is no such entry
+        if folder := options.get_session_config_entry(_WEIGHTS_FOLDER):
+            return Path(folder).absolute()
+    return None
+
+
+def with_weights_in(folder: Path, options: SessionOptions) -> SessionOptions:
+    """A copy of the options, which lacks only their custom operators.
+
+    An entry can never be removed, and options have no method that copies them. But a session that
+    is never initialized gives a copy of those that it was made with.
+    """
+    model = onnx.helper.make_model_gen_version(
+        onnx.helper.make_graph([], "empty", [], []),
+        opset_imports=[onnx.helper.make_opsetid("", 17)],
+    )
+    profiles, options.enable_profiling = options.enable_profiling, False  # or it starts a file
+    try:
+        session = _pybind_state.InferenceSession(options, model.SerializeToString(), False, False)
+    finally:
+        options.enable_profiling = profiles
+    copy = session.session_options
+    copy.enable_profiling = profiles
+    copy.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
+    return copy
