@@ -9,8 +9,8 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tvm_attn.kernels import ir
-from tvm_attn.kernels.ir import Expr, let
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr, let
 
 WARP = 32
 GRID, ON_HOST = "grid", "tvm_attn_host_"  # names that lowering looks for

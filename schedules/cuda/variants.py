@@ -9,21 +9,22 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from tvm_attn.kernels import ir
-from tvm_attn.kernels.backward import backward as plain_backward
-from tvm_attn.kernels.call import Tiling
-from tvm_attn.kernels.dynamic import dynamic
-from tvm_attn.kernels.forward import forward as plain_forward
-from tvm_attn.kernels.ir import Expr
-from tvm_attn.kernels.linear import Part, linear
-from tvm_attn.kernels.partitions import SplitTiling
-from tvm_attn.kernels.quantized import quantized
-from tvm_attn.kernels.recompute import probabilities
-from tvm_attn.kernels.row_kernels import row_kernel
-from tvm_attn.kernels.rows import RowTiling
+from tvm_attn.kernels.backward.gradients import backward as plain_backward
+from tvm_attn.kernels.backward.probabilities import probabilities
+from tvm_attn.kernels.common.context import Tiling
+from tvm_attn.kernels.common.splits import SplitTiling
+from tvm_attn.kernels.int8.dynamic import dynamic
+from tvm_attn.kernels.int8.static import quantized
+from tvm_attn.kernels.model.linear import Part, linear
+from tvm_attn.kernels.prefill.forward import forward as plain_forward
+from tvm_attn.kernels.rowwise.catalog import row_kernel
+from tvm_attn.kernels.rowwise.rows import RowTiling
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr
 from tvm_attn.parameters import TYPE_CODES
-from tvm_attn.schedules.cuda import copies, forward, hopper, split, streaming
-from tvm_attn.schedules.cuda.backward import backward
+from tvm_attn.schedules.cuda.kernels import copies, forward_sm80, forward_sm90, split_kv, streaming
+from tvm_attn.schedules.cuda.kernels.backward import backward
+from tvm_attn.schedules.cuda.passes.sums import DOT_DEPTH
 from tvm_attn.schedules.cuda.space import (
     MANY_ROW_WARPS,
     MMA_ROWS,
@@ -33,7 +34,6 @@ from tvm_attn.schedules.cuda.space import (
     uses_tensor_cores,
     uses_warpgroups,
 )
-from tvm_attn.schedules.cuda.sums import DOT_DEPTH
 from tvm_attn.schedules.cuda.threads import WARP
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.spec import INTEGER_FAMILIES, KernelSpec
@@ -81,11 +81,11 @@ def _tiled(spec: KernelSpec, decisions: TileDecisions) -> Variant:
                 decisions, key_tile=max(keys // 2, 32 if uses_warpgroups(spec) else 16)
             )
         kernel = (
-            hopper.forward
+            forward_sm90.forward
             if uses_warpgroups(spec)
             else backward
             if spec.family == "backward"
-            else forward.forward
+            else forward_sm80.forward
         )
         return Variant(kernel(spec, decisions), threads)
     if spec.op == "linear":
@@ -111,12 +111,12 @@ def _split(spec: KernelSpec, decisions: SplitDecisions) -> list[Variant]:
 
     def multiplied(warps: int) -> Variant:
         tiles = TileDecisions(warps, 1, decisions.key_tile, decisions.stages)
-        work = partial(split.on_tensor_cores, decisions=tiles)
+        work = partial(split_kv.on_tensor_cores, decisions=tiles)
         return variant(tiles.rows, warps * WARP, work, _splits)
 
     def variant(rows: int, threads: int, work: Any, suits: Any) -> Variant:
         tiling = SplitTiling(rows, rows, decisions.partition, decisions.key_tile)
-        return Variant(split.split(spec, tiling, threads, work), _MERGING_THREADS, suits)
+        return Variant(split_kv.split(spec, tiling, threads, work), _MERGING_THREADS, suits)
 
     most = streaming.most_rows(spec)
     if not uses_tensor_cores(replace(spec, op="decode")):

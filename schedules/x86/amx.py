@@ -15,8 +15,8 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tvm_attn.kernels import ir
-from tvm_attn.kernels.ir import Expr
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr
 from tvm_attn.schedules.x86.microkernels import repeated, substitute
 
 ROWS = 16

@@ -10,10 +10,10 @@ import math
 
 from tvm import s_tir
 
-from tvm_attn.kernels.backward import backward
-from tvm_attn.kernels.call import Tiling
-from tvm_attn.kernels.linear import linear
-from tvm_attn.kernels.recompute import probabilities
+from tvm_attn.kernels.backward.gradients import backward
+from tvm_attn.kernels.backward.probabilities import probabilities
+from tvm_attn.kernels.common.context import Tiling
+from tvm_attn.kernels.model.linear import linear
 from tvm_attn.schedules.x86 import microkernels
 from tvm_attn.schedules.x86.dots import dot_for
 from tvm_attn.schedules.x86.primitives import (

@@ -10,9 +10,9 @@ from tvm import s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from tvm_attn.kernels import ir
-from tvm_attn.kernels.elements import ELEMENTS
-from tvm_attn.kernels.ir import Buffer, Expr
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.dtypes import ELEMENTS
+from tvm_attn.kernels.tir.ir import Buffer, Expr
 from tvm_attn.schedules.x86 import amx
 from tvm_attn.schedules.x86.microkernels import ramp
 from tvm_attn.spec import INTEGER_FAMILIES, TIERS, KernelSpec, on_x86

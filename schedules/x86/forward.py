@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from tvm import s_tir
 
-from tvm_attn.kernels.call import Tiling
-from tvm_attn.kernels.dynamic import dynamic
-from tvm_attn.kernels.forward import forward
-from tvm_attn.kernels.grouped import GroupedTiling
-from tvm_attn.kernels.quantized import quantized
-from tvm_attn.kernels.split import split
+from tvm_attn.kernels.common.context import Tiling
+from tvm_attn.kernels.decode.grouped import GroupedTiling
+from tvm_attn.kernels.decode.split_kv import split
+from tvm_attn.kernels.int8.dynamic import dynamic
+from tvm_attn.kernels.int8.static import quantized
+from tvm_attn.kernels.prefill.forward import forward
 from tvm_attn.schedules.x86 import microkernels
 from tvm_attn.schedules.x86.dots import dot_for
 from tvm_attn.schedules.x86.primitives import (

@@ -15,7 +15,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tvm_attn.kernels import ir
+from tvm_attn.kernels.tir import ir
 from tvm_attn.parameters import SCRATCH_SYMBOL
 from tvm_attn.schedules.x86 import amx, microkernels, names
 from tvm_attn.schedules.x86.variants import Variant

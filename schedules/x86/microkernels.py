@@ -10,8 +10,8 @@ from typing import Any
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tvm_attn.kernels import ir
-from tvm_attn.kernels.ir import Expr
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr
 
 _TRANSPOSE, _PACK, _PEEL = "tvm_attn.transpose", "tvm_attn.pack", "tvm_attn.peel"
 _VECTORIZE, _FOLD, _KEEP_LOADS = "tvm_attn.vectorize", "tvm_attn.fold", "tvm_attn.keep_loads"

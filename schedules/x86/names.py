@@ -11,7 +11,7 @@ import itertools
 import tvm
 from tvm import tirx
 
-from tvm_attn.kernels import ir
+from tvm_attn.kernels.tir import ir
 from tvm_attn.schedules.x86.microkernels import ramp
 
 

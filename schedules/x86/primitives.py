@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import s_tir
 
-from tvm_attn.kernels import ir
+from tvm_attn.kernels.tir import ir
 from tvm_attn.schedules.x86 import microkernels
 from tvm_attn.spec import TIERS, KernelSpec
 

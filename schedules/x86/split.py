@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from tvm import s_tir
 
-from tvm_attn.kernels.partitions import Columns, SplitTiling
-from tvm_attn.kernels.split import split
+from tvm_attn.kernels.common.splits import Columns, SplitTiling
+from tvm_attn.kernels.decode.split_kv import split
 from tvm_attn.schedules.x86 import microkernels
 from tvm_attn.schedules.x86.primitives import (
     loops,

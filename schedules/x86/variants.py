@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from tvm import s_tir, tirx
 
-from tvm_attn.kernels.ir import Arguments, Expr
-from tvm_attn.kernels.row_kernels import row_kernel
-from tvm_attn.kernels.rows import RowTiling
+from tvm_attn.kernels.rowwise.catalog import row_kernel
+from tvm_attn.kernels.rowwise.rows import RowTiling
+from tvm_attn.kernels.tir.ir import Arguments, Expr
 from tvm_attn.parameters import TYPE_CODES
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.x86.backward import schedule_backward

@@ -7,9 +7,9 @@ from itertools import product
 
 import pytest
 
-from tvm_attn.schedules.cuda import fragments
-from tvm_attn.schedules.cuda.hopper import descriptor
-from tvm_attn.schedules.cuda.tiles import swizzled
+from tvm_attn.schedules.cuda.kernels import fragments
+from tvm_attn.schedules.cuda.kernels.forward_sm90 import descriptor
+from tvm_attn.schedules.cuda.kernels.tiles import swizzled
 
 LANES = range(32)
 

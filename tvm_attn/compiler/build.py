@@ -25,7 +25,7 @@ def build(spec: KernelSpec, path: Path, *decisions: Decisions) -> None:
 
 
 def tvm_target(spec: KernelSpec) -> tvm.target.Target:
-    from tvm_attn.schedules.cuda.lowering import cuda_target
+    from tvm_attn.schedules.cuda.passes.lowering import cuda_target
 
     return (cuda_target if spec.is_cuda else llvm_target)(spec.target)
 

@@ -9,7 +9,7 @@ from tvm_attn.compiler import nvcc
 from tvm_attn.compiler.folders import PACKAGE
 from tvm_attn.compiler.link import link
 from tvm_attn.parameters import CUDA_PARAMETERS, PARAMETERS
-from tvm_attn.schedules.cuda.lowering import Generated, generate
+from tvm_attn.schedules.cuda.passes.lowering import Generated, generate
 from tvm_attn.schedules.cuda.variants import variants
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.x86.lowering import llvm_target

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tvm_attn.kernels import functions
-from tvm_attn.kernels.ir import Expr, dtype_of, is_nan, let, like
+from tvm_attn.kernels.tir import functions
+from tvm_attn.kernels.tir.ir import Expr, dtype_of, is_nan, let, like
 
 _SMALL = 0.25  # below this, erf takes its own series, to keep its relative error small
 _ERF_SERIES = tuple((-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5))

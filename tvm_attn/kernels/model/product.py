@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_attn.kernels import ir
-from tvm_attn.kernels.ir import Buffer, Expr, assign, block, let, like
 from tvm_attn.kernels.model.steps import TERM_MULTIPLE, Group, arithmetic_of
 from tvm_attn.kernels.model.values import Index, Values, kernel
-from tvm_attn.kernels.products import Entry, multiply, whole
+from tvm_attn.kernels.prefill.products import Entry, multiply, whole
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block, let, like
 
 _ROWS, _COLUMNS, _DEPTH = 96, 384, 384  # of a task's part of the result, and the terms in one pass
 _SPARE = 16  # spreads a tile's rows over the cache's sets

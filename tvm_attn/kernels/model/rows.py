@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from tvm_attn.kernels import ir
-from tvm_attn.kernels.ir import let
 from tvm_attn.kernels.model.steps import Group
 from tvm_attn.kernels.model.values import Values, kernel
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import let
 
 
 def rows(group: Group, task_elements: int) -> tirx.PrimFunc:

@@ -13,12 +13,12 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from tvm_attn.kernels import ir
-from tvm_attn.kernels.elements import ELEMENTS, Element
-from tvm_attn.kernels.ir import Expr, assign, let, like
 from tvm_attn.kernels.model.operations import OPERATIONS, maximum, minimum, vectorizes
 from tvm_attn.kernels.model.steps import REDUCTIONS, Extent, Group, Step, arithmetic_of
-from tvm_attn.kernels.operands import Status
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.dtypes import ELEMENTS, Element
+from tvm_attn.kernels.tir.ir import Expr, assign, let, like
+from tvm_attn.kernels.tir.operands import Status
 from tvm_attn.parameters import COMMON_PARAMETERS
 
 Index = Sequence[Any]  # of expressions and integers. None stands for a column that is still to come

@@ -1,0 +1,1 @@
+"""The loops that are written for single GPU threads."""

@@ -1,0 +1,283 @@
+"""The backward pass on `mma.sync`, in two walks, so that no block adds to another's gradients.
+
+In the first, a block owns some rows and their dq, and walks the keys. In the second it owns some
+keys and their dk and dv, and walks the rows, whose lse and delta the first has left for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from tvm import tirx
+
+from tvm_attn.kernels.backward.probabilities import Lse
+from tvm_attn.kernels.common.context import Call
+from tvm_attn.kernels.common.sequences import Packed, Strided
+from tvm_attn.kernels.common.visibility import Band
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr, assign, let, like
+from tvm_attn.kernels.tir.operands import Operand, Status
+from tvm_attn.schedules.cuda.kernels import tiles
+from tvm_attn.schedules.cuda.kernels.forward_sm80 import open_call
+from tvm_attn.schedules.cuda.kernels.fragments import QUAD, Fragment, column_of
+from tvm_attn.schedules.cuda.kernels.gradients import Record, differentiate
+from tvm_attn.schedules.cuda.kernels.pairs import Entries, Pair, Pairs
+from tvm_attn.schedules.cuda.kernels.rows import OwnRows, Rows, each_block
+from tvm_attn.schedules.cuda.kernels.tiles import Tile, Walk
+from tvm_attn.schedules.cuda.space import MOST_SUMS, TileDecisions
+from tvm_attn.schedules.cuda.threads import (
+    LANE,
+    THREAD,
+    WARP,
+    across_lanes,
+    grid,
+    registers,
+    shared_address,
+    synchronize,
+    u32,
+    unrolled,
+    wide,
+)
+from tvm_attn.spec import KernelSpec
+
+_MOD_REGISTERS = 32
+_RECORD = 4  # of a row, as float32: the two parts of its lse, its delta, and the bits of its query
+
+
+def backward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
+    def body(args: ir.Arguments) -> None:
+        walks = _Walks(open_call(spec, decisions, args), decisions)
+        with each_block(walks.call, "dq", walks.threads) as rows:
+            walks.over_keys(rows)
+        sums = (spec.head_dim + spec.value_dim) // 2 + decisions.key_tile
+        sums += _MOD_REGISTERS * bool(spec.score_mod or spec.mask_mod)
+        for names in [("dk", "dv")] if sums <= MOST_SUMS else [("dk",), ("dv",)]:
+            walks.over_rows(names)
+
+    return ir.kernel(spec.op, body)
+
+
+class _Walks:
+    def __init__(self, call: Call, decisions: TileDecisions) -> None:
+        self.call, self.decisions, args, spec = call, decisions, call.args, call.spec
+        self.threads, self.size, self.lse = decisions.warps * WARP, decisions.key_tile, Lse(call)
+        widths = {
+            "dout": spec.value_dim,
+            "dq": spec.head_dim,
+            "dk": spec.head_dim,
+            "dv": spec.value_dim,
+        }
+        self.tensors = {x: Operand(args, x, [spec.dtype], width) for x, width in widths.items()}
+        tiles.require_aligned(*self.tensors.values())
+        self.scale = let("scale", args.scale.astype(call.real))
+        self.records = ir.memory(args.shared, call.real)
+        Status(args).need_shared(call.source.all_rows * (4 * _RECORD))
+
+        # The gradient of K or V of batch 1 sums over all sequences, which one block then takes.
+        is_shared = tirx.any(*(self.tensors[x].strides[0].equal(0) for x in ("dk", "dv")))
+        self.sequences = let(
+            "sequences",
+            tirx.Select(tirx.all(is_shared, not spec.is_packed), args.batch, ir.index(1)),
+        )
+        # The keys are cut into blocks as the rows are.
+        swapped = {
+            "queries": args.keys,
+            "keys": args.queries,
+            "batch": ir.quotient(args.batch, self.sequences),
+        }
+        for own, other in ("qk", "kq"):
+            swapped |= {
+                f"{own}_offsets{x}": getattr(args, f"{other}_offsets{x}")
+                for x in ("", "_type", "_stride0")
+            }
+        self.keys = (Packed if spec.is_packed else Strided)(
+            ir.Arguments(**vars(args) | swapped), ir.index(1)
+        )
+
+    def over_keys(self, rows: Rows) -> None:
+        call, size, stages = self.call, self.size, self.decisions.stages
+        q, dout = self._tiles(self.decisions.rows)
+        k, v = self._tiles(size, stages)
+        self._load_rows(rows, q, dout, 0)
+        own, dq = OwnRows(rows, 1), Fragment.of("dq", 1, k.width)
+        record = self._make_records(own)
+        dq.clear()
+
+        def fetch(origin: Expr, stage: Expr) -> None:
+            tiles.load(
+                [(k, call.k), (v, call.v)], stage, self.threads, rows.place_keys(origin, size)
+            )
+
+        with tiles.pipeline(rows.walk(size), stages, fetch) as (origin, stage):
+            p, ds = Fragment.of("p", 1, size), Fragment.of("ds", 1, size)
+            p.multiply(q, k, stage)
+            ds.multiply(dout, v, stage)
+            differentiate(
+                rows.pairs, p, ds, own.at(origin), rows.is_cut(origin, size), record, adds=True
+            )
+            dq.add_weighted(ds, k, stage)
+        with unrolled(own.count) as r, ir.when(own.exists(r)):
+            out = self.tensors["dq"]
+            dq.store_row(r, out, own.offset(out, r), call.spec.dtype, lambda x: x * self.scale)
+
+    def over_rows(self, names: Sequence[str]) -> None:
+        call, most = self.call, self.decisions.rows
+        tasks = let("tasks", self.keys.count_tasks(ir.index(most)))
+        with grid("_".join(names), tasks, self.threads) as task:
+            swapped = self.keys.locate(task, ir.index(most))
+            first = let("first_key", swapped.block * most)
+            keys = first, let("stop", tirx.min(first + most, swapped.queries))
+            sums = {name: Fragment.of(name, 1, self.tensors[name].width) for name in names}
+            for one in sums.values():
+                one.clear()
+            with (
+                ir.when(first < keys[1]),
+                ir.loop("sequence", self.sequences) as n,
+                ir.stage("sequence"),
+            ):
+                band = Band.aligned(call.args, swapped.keys, swapped.queries)
+                pairs = Pairs(call, let("b", swapped.batch + n), swapped.kv_head, band)
+                tokens = swapped.first_key, swapped.first_query
+                self._add_rows(pairs, keys, swapped.keys, tokens, sums)
+                for name, one in sums.items():
+                    out, factor = (
+                        self.tensors[name],
+                        self.scale if name == "dk" else like(self.scale, 1),
+                    )
+                    with ir.when(tirx.any(out.strides[0] != 0, n.equal(self.sequences - 1))):
+                        with unrolled(one.rows) as r, ir.when(first + wide(one.row(r)) < keys[1]):
+                            start = let(
+                                "start",
+                                out.offset(
+                                    pairs.batch, pairs.kv_head, tokens[1] + first + wide(one.row(r))
+                                ),
+                            )
+                            one.store_row(r, out, start, call.spec.dtype, factor.__mul__)
+                        one.clear()
+                synchronize()
+
+    def _add_rows(
+        self,
+        pairs: Pairs,
+        keys: tuple[Expr, Expr],
+        queries: Expr,
+        tokens: Sequence[Expr],
+        sums: dict[str, Fragment],
+    ) -> None:
+        call, size, stages, band = self.call, self.size, self.decisions.stages, pairs.band
+        k, v = self._tiles(self.decisions.rows)
+        q, dout = self._tiles(size, stages)
+        held = ir.allocate("records", (stages, size, _RECORD), call.real, "shared")
+
+        def key(row: Expr) -> tuple[Expr, Expr]:
+            return tirx.min(keys[0] + wide(row), keys[1] - 1), keys[0] + wide(row) < keys[1]
+
+        def place(row: Expr) -> tuple[Sequence[Expr], Expr]:
+            return (pairs.batch, pairs.kv_head, tokens[1] + key(row)[0]), key(row)[1]
+
+        tiles.load([(k, call.k), (v, call.v)], 0, self.threads, place)
+
+        def rows_seeing(start: Expr, stop: Expr) -> list[Expr]:
+            edges = start - band.after + 1, stop - band.before
+            return [let("edge", ir.clamp(x, 0, queries) * call.group) for x in edges]
+
+        start, stop = rows_seeing(*keys)
+
+        def rows_at(origin: Expr) -> Rows:
+            return Rows(
+                pairs, origin, let("count", tirx.min(stop - origin, ir.index(size))), tokens
+            )
+
+        def fetch(origin: Expr, stage: Expr) -> None:
+            rows = rows_at(origin)
+            self._load_rows(rows, q, dout, stage)
+            with ir.when(size > THREAD):
+                record = self.records[self._record_at(rows, tirx.min(wide(THREAD), rows.count - 1))]
+                tiles.copy(shared_address(held[stage, THREAD, 0]), record, tirx.const(True, "bool"))
+
+        shows = (lambda origin: pairs.shows(rows_at(origin).queries, keys)) if call.blocks else None
+        walk = Walk(tirx.Select(start < stop, ir.round_down(start, size), stop), stop, size, shows)
+        with tiles.pipeline(walk, stages, fetch) as (origin, stage):
+            rows, p, ds = rows_at(origin), Fragment.of("p", 1, size), Fragment.of("ds", 1, size)
+
+            def pair(r: Expr, c: Expr) -> Pair:
+                row = column_of(LANE, c)
+                query = let("query", wide(tirx.reinterpret("uint32", held[stage, row, 3])))
+                last = origin + tirx.min(wide(row), rows.count - 1)
+                return Pair((pairs.kv_head - query) * call.group + last, query, key(p.row(r))[0])
+
+            def seen(r: Expr) -> tuple[Expr, Expr]:
+                j, exists = key(p.row(r))
+                low, high = rows_seeing(j, j + 1)
+                return low - origin, tirx.Select(exists, high, origin) - origin
+
+            at = Entries(pair, seen, column_of(LANE, 0), partial(column_of, 0))
+            is_short = tirx.any(rows.count < size, keys[1] - keys[0] < k.rows)
+            is_cut = let("is_cut", tirx.any(is_short, pairs.is_cut(rows.queries, keys)))
+            p.multiply(k, q, stage)
+            if "dk" in sums:
+                ds.multiply(v, dout, stage)
+            else:
+                ds.clear()
+            differentiate(
+                pairs,
+                p,
+                ds,
+                at,
+                is_cut,
+                lambda _, c: [held[stage, column_of(LANE, c), n] for n in range(3)],
+            )
+            for name, one in sums.items():
+                one.add_weighted(*((ds, q) if name == "dk" else (p, dout)), stage)
+
+    def _tiles(self, rows: int, stages: int = 1) -> list[Tile]:
+        call = self.call
+        return [Tile("tile", rows, x.width, call.spec.dtype, stages) for x in (call.k, call.v)]
+
+    def _load_rows(self, rows: Rows, q: Tile, dout: Tile, stage: Expr) -> None:
+        """One that does not count becomes zeros, whatever NaN it holds."""
+
+        def place(row: Expr) -> tuple[Sequence[Expr], Expr]:
+            indices, exists = rows.place(row)
+            return indices, self.lse.counts(self.lse.rest.offset(*indices), exists)
+
+        tiles.load([(q, self.call.q), (dout, self.tensors["dout"])], stage, self.threads, place)
+
+    def _record_at(self, rows: Rows, row: Expr) -> Expr:
+        call, args = self.call, self.call.args
+        head = rows.pairs.kv_head + (0 if call.spec.is_packed else rows.pairs.batch * args.kv_heads)
+        return let(
+            "record",
+            ((head * args.queries + rows.tokens[0]) * call.group + rows.first + row) * _RECORD,
+        )
+
+    def _make_records(self, own: OwnRows) -> Record:
+        call, dout = self.call, self.tensors["dout"]
+        dlse, deltas = (Operand(call.args, name, [call.real]) for name in ("dlse", "delta"))
+        record = registers("record", call.real, own.count, 3)
+        with unrolled(own.count) as r:
+            offset, delta = own.offset(self.lse.rest, r), record[r, 2]
+            counts, starts = (
+                self.lse.counts(offset, own.exists(r)),
+                [own.offset(x, r) for x in (dout, call.out)],
+            )
+            for n, part in enumerate(self.lse.parts(offset, counts)):
+                assign(record[r, n], part)
+            assign(delta, 0)
+            with ir.when(counts), unrolled(dout.width // QUAD) as c:
+                d = wide(column_of(LANE, c))
+                assign(delta, delta + dout.read_at(starts[0] + d) * call.out.read_at(starts[1] + d))
+            assign(delta, across_lanes(delta, QUAD))
+            with ir.when(tirx.all(counts, dlse.given)):
+                assign(delta, delta - dlse.data[offset])
+            with ir.when(tirx.all(own.exists(r), (LANE & 3).equal(0))):
+                with ir.when(tirx.all(counts, deltas.given)):
+                    assign(deltas.data[offset], delta)
+                start, query = (
+                    self._record_at(own.rows, wide(own.row(r))),
+                    tirx.reinterpret(call.real, u32(own.query[r])),
+                )
+                for n, value in enumerate([*(record[r, n] for n in range(3)), query]):
+                    assign(self.records[start + n], value)
+        return lambda r, _: [record[r, n] for n in range(3)]

@@ -1,0 +1,142 @@
+"""Sums in the registers of a warp, as `mma.sync` and `wgmma` both hold them, and `mma.sync` itself.
+
+Four neighbouring lanes share a row, each with two of every eight columns. Its rows are 8 apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tvm import tirx
+
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
+from tvm_attn.kernels.tir.operands import Operand
+from tvm_attn.schedules.cuda.kernels.tiles import Tile
+from tvm_attn.schedules.cuda.threads import (
+    LANE,
+    WARP_INDEX,
+    ptx,
+    registers,
+    result_of,
+    unrolled,
+    wide,
+)
+
+QUAD = 4
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+
+
+def row_of(lane: Expr, r: Expr) -> Expr:
+    return r * 8 + (lane >> 2)
+
+
+def column_of(lane: Expr, c: Expr) -> Expr:
+    return (c >> 1) * 8 + (lane & 3) * 2 + (c & 1)
+
+
+def sum_registers(m: Expr, n: Expr) -> list[tuple[Expr, Expr]]:
+    """The (r, c) of the four sums of an instruction's 16 rows by 8 columns."""
+    return [(2 * m + half, 2 * n + odd) for half in (0, 1) for odd in (0, 1)]
+
+
+def weight_registers(m: Expr, k: Expr) -> list[tuple[Expr, Expr]]:
+    """The (r, c / 2) of the four pairs of a left factor's 16 rows by 16 terms."""
+    return [(2 * m + half, 2 * k + upper) for upper in (0, 1) for half in (0, 1)]
+
+
+def along_rows(lane: Expr) -> tuple[Expr, Expr]:
+    """The row and chunk that a lane points `ldmatrix` to: for a left factor, or for values."""
+    return lane & 15, lane >> 4
+
+
+def along_terms(lane: Expr) -> tuple[Expr, Expr]:
+    """The same for keys, of which two registers go to each of two instructions."""
+    return (lane >> 4) * 8 + (lane & 7), (lane >> 3) & 1
+
+
+class Fragment:
+    """`values[r, c]`, for a thread's `rows` and `columns`."""
+
+    def __init__(self, name: str, rows: int, columns: int) -> None:
+        self.rows, self.columns = rows, columns
+        self.values = registers(name, "float32", rows, columns)
+
+    @classmethod
+    def of(cls, name: str, row_tiles: int, width: int) -> Fragment:
+        return cls(name, 2 * row_tiles, -(-width // 16) * 4)
+
+    def __getitem__(self, place: tuple[Expr, Expr]) -> Expr:
+        return self.values[place]
+
+    def row(self, r: Expr) -> Expr:
+        """In the block."""
+        return WARP_INDEX * (self.rows * 8) + row_of(LANE, r)
+
+    @contextmanager
+    def each(self) -> Iterator[tuple[Expr, Expr]]:
+        with unrolled(self.rows) as r, unrolled(self.columns) as c:
+            yield r, c
+
+    def clear(self) -> None:
+        with self.each() as place:
+            assign(self[place], 0)
+
+    def round_into(self, pairs: Buffer, dtype: str) -> None:
+        with unrolled(self.rows) as r, unrolled(self.columns // 2) as c:
+            assign(pairs[r, c], packed(dtype, self[r, 2 * c], self[r, 2 * c + 1]))
+
+    def store_row(
+        self, r: Expr, out: Operand, start: Expr, dtype: str, change: Callable[[Expr], Expr]
+    ) -> None:
+        words = ir.memory(out.pointer, "uint32")
+        first = let("first_word", (start >> 1) + wide(LANE & 3))
+        with unrolled(out.width // 8) as n:
+            assign(
+                words[first + wide(n * QUAD)],
+                packed(dtype, change(self[r, 2 * n]), change(self[r, 2 * n + 1])),
+            )
+
+    def multiply(self, left: Tile, right: Tile, stage: Expr) -> None:
+        """Become the warp's rows of `left` times the transpose of `right`."""
+        row_tiles = self.rows // 2
+        a, b = registers("a", "uint32", row_tiles, 4), registers("b", "uint32", 1, 4)
+        self.clear()
+        with unrolled(left.steps) as k:
+            with unrolled(row_tiles) as m:
+                row, chunk = along_rows(LANE)
+                _load(a, m, left.address(0, (WARP_INDEX * row_tiles + m) * 16 + row, 2 * k + chunk))
+            with unrolled(self.columns // 4) as n:
+                row, chunk = along_terms(LANE)
+                _load(b, 0, right.address(stage, n * 16 + row, 2 * k + chunk))
+                self._add(right.dtype, n, lambda m: [a[m, x] for x in range(4)], b)
+
+    def add_weighted(self, weights: Fragment, values: Tile, stage: Expr) -> None:
+        """Add `weights`, rounded to the tile's dtype, times its rows."""
+        a = registers("a", "uint32", self.rows, weights.columns // 2)
+        b = registers("b", "uint32", 1, 4)
+        weights.round_into(a, values.dtype)
+        with unrolled(weights.columns // 4) as k, unrolled(values.steps) as n:
+            row, chunk = along_rows(LANE)
+            _load(b, 0, values.address(stage, k * 16 + row, 2 * n + chunk), ".trans")
+            self._add(values.dtype, n, lambda m: [a[x] for x in weight_registers(m, k)], b)
+
+    def _add(self, dtype: str, n: Expr, a: Callable[[Expr], list[Expr]], b: Buffer) -> None:
+        kind = PTX_TYPES[dtype]
+        with unrolled(self.rows // 2) as m, unrolled(2) as half:
+            sums = [self[x] for x in sum_registers(m, 2 * n + half)]
+            instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+            ptx(instruction, *sums, *a(m), b[0, 2 * half], b[0, 2 * half + 1], *sums)
+
+
+def packed(dtype: str, low: Expr, high: Expr) -> Expr:
+    return result_of(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", "uint32", high, low)
+
+
+def exp(x: Expr) -> Expr:
+    return result_of("ex2.approx.ftz.f32", "float32", x * tirx.const(1.4426950408889634, "float32"))
+
+
+def _load(into: Buffer, m: Expr, address: Expr, form: str = "") -> None:
+    ptx(f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16", *(into[m, x] for x in range(4)), address)

@@ -1,0 +1,61 @@
+"""From a tile's two products to its probabilities and the gradients of its scores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from tvm_attn.kernels.backward.probabilities import Lse
+from tvm_attn.kernels.flex.derivatives import backpropagate
+from tvm_attn.kernels.flex.mods import Known
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr, assign, let, like
+from tvm_attn.kernels.tir.operands import Operand
+from tvm_attn.schedules.cuda.kernels.fragments import Fragment, exp
+from tvm_attn.schedules.cuda.kernels.pairs import Entries, Pairs
+from tvm_attn.spec import FLOAT_KINDS
+
+Record = Callable[[Expr, Expr], Sequence[Expr]]  # an entry's two parts of the lse, and its delta
+
+
+def differentiate(
+    pairs: Pairs,
+    p: Fragment,
+    ds: Fragment,
+    at: Entries,
+    is_cut: Expr,
+    record: Record,
+    adds: bool = False,
+) -> None:
+    """`p` holds q.k and `ds` dout.v. With `adds`, the mask and the mod's tensors get their part."""
+    call = pairs.call
+    scores = Fragment("scores", p.rows, p.columns)
+    pairs.make_logits(p, at, is_cut, scores if call.score_mod or call.spec.softcap else None)
+    known = call.score_mod and call.score_mod.given(b=pairs.batch)
+    dmask = Operand(call.args, "dmask", [call.real])
+    with p.each() as place:
+        (peak, rest, delta), pair = record(*place), at.pair(*place)
+        weight = exp(Lse.bounded(p[place], peak, rest) - rest)
+        kept = pairs.kept(pair) if call.spec.dropout else like(weight, 1)
+        assign(p[place], weight * kept)
+        assign(ds[place], weight * (kept * ds[place] - delta))
+        counts = tirx.Not(weight.equal(like(weight, 0)))
+        if adds and call.mask:
+            with ir.when(tirx.all(dmask.given, counts)):
+                ir.add_to(dmask.data[dmask.offset(pairs.batch, *pair)], ds[place])
+        if known:
+            given = pairs.given(known, pair, score=scores[place])
+            assign(ds[place], _through_mod(call.args, given, let("ds", ds[place]), adds and counts))
+        assign(ds[place], call.score.chain(ds[place], scores[place]))
+
+
+def _through_mod(args: ir.Arguments, known: Known, gradient: Expr, adds: Expr) -> Expr:
+    program, found, zero = known.mod.program, backpropagate(known, gradient), like(gradient, 0)
+    addresses = ir.memory(args.table_gradients, "int64")
+    for m, n in enumerate(n for n, x in enumerate(program) if x.op == "load"):
+        if adds is not False and n in found and program[n].kind in FLOAT_KINDS:
+            address, term = let("address", addresses[ir.index(m)]), let("term", found[n])
+            with ir.when(tirx.all(adds, address != 0, tirx.Not(term.equal(zero)))):
+                ir.add_to(ir.memory_at(address, known.mod.real)[known.values[n].place], term)
+    return next((x for n, x in found.items() if program[n].op == "score"), zero)

@@ -1,0 +1,168 @@
+"""The call's scores, masks and mods, over the pairs of a row and a key that one thread holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tvm import tirx
+
+from tvm_attn.kernels.common.context import Call
+from tvm_attn.kernels.common.dropout import Draws
+from tvm_attn.kernels.common.splits import SplitCall
+from tvm_attn.kernels.common.visibility import Band
+from tvm_attn.kernels.flex.mods import Known, is_poison, poison
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr, assign, let, like
+from tvm_attn.kernels.tir.operands import Status
+from tvm_attn.parameters import FAULTED
+from tvm_attn.schedules.cuda.kernels.fragments import Fragment
+from tvm_attn.schedules.cuda.threads import pipelined, registers, unrolled, wide
+
+_COLUMNS_IN_FLIGHT = 2
+Span = tuple[Expr, Expr]  # a start and a stop
+
+
+class Pair(NamedTuple):
+    """One that does not exist has the indices of one that does."""
+
+    head: Expr
+    query: Expr
+    key: Expr
+
+
+class Entries(NamedTuple):
+    """What a fragment stands for. Its entry c lies in the tile's column `first + offset(c)`."""
+
+    pair: Callable[[Expr, Expr], Pair]
+    seen: Callable[[Expr], Span]  # the columns that exist and lie in the band, for each row
+    first: Expr
+    offset: Callable[[Expr], Expr]
+
+
+class Pairs:
+    """Of one KV head of one sequence. The heads of its group take turns along the rows."""
+
+    def __init__(self, call: Call | SplitCall, batch: Expr, kv_head: Expr, band: Band) -> None:
+        self.call, self.batch, self.kv_head, self.band = call, batch, kv_head, band
+
+    def head_and_query(self, row: Expr) -> tuple[Expr, Expr]:
+        query = let("query", ir.quotient(row, self.call.group))
+        return let("head", (self.kv_head - query) * self.call.group + row), query
+
+    def queries(self, rows: Span) -> tuple[Expr, Expr]:
+        """The first and the last."""
+        first, last = (
+            let("query", ir.quotient(x, self.call.group)) for x in (rows[0], rows[1] - 1)
+        )
+        return first, last
+
+    def shows(self, queries: tuple[Expr, Expr], keys: Span) -> Expr:
+        low, high, _ = self._survey(queries, keys)
+        return low < high
+
+    def is_cut(self, queries: tuple[Expr, Expr], keys: Span) -> Expr:
+        """Whether the band or a mask mod may hide any of these pairs."""
+        band, call = self.band, self.call
+        reasons = [keys[0] < band.start(queries[1]), keys[1] > band.stop(queries[0])]
+        if call.blocks:
+            low, high, hides = self._survey(queries, (keys[0], tirx.min(keys[1], band.keys)))
+            reasons += [hides, low > keys[0], high < keys[1]]
+        return tirx.any(*reasons, bool(call.mask_mod and not call.blocks))
+
+    def _survey(self, queries: tuple[Expr, Expr], keys: Span) -> tuple[Expr, Expr, Expr]:
+        call, blocks = self.call, self.call.blocks
+        assert blocks
+        first, last = (let("block", ir.quotient(x, call.args.query_block)) for x in queries)
+        heads = let(
+            "heads", tirx.Select(blocks.states.strides[1].equal(0), ir.index(1), call.group)
+        )
+
+        def row(n: Expr) -> Expr:
+            head = self.kv_head * call.group + ir.remainder(n, heads)
+            return blocks.states.offset(self.batch, head, first + ir.quotient(n, heads))
+
+        return blocks.survey(row, (last - first + 1) * heads, *keys)
+
+    def make_logits(
+        self, x: Fragment, at: Entries, is_cut: Expr, scores: Fragment | None = None
+    ) -> None:
+        """From products. Hidden pairs get -inf, and `scores` what the score mod is given."""
+        call, b = self.call, self.batch
+        with x.each() as place:
+            assign(x[place], call.score.logit(x[place]))
+            if scores:
+                assign(scores[place], x[place])
+        if call.score_mod:
+            known = call.score_mod.given(b=b)
+            with _each(x, at) as (logit, pair):
+                assign(logit, self.given(known, pair, score=logit).logit())
+        if call.mask_mod:
+            with ir.when(is_cut):
+                self._apply_mask_mod(x, at, call.mask_mod.given(b=b))
+        if call.mask:
+            with _each(x, at) as (logit, pair):
+                bias = let("bias", call.mask.bias(call.mask.entry(b, *pair)))
+                if self._can_fault():  # a GPU's sum does not keep the mark of a NaN
+                    keeps = tirx.all(is_poison(logit), bias > like(bias, -math.inf))
+                    assign(logit, tirx.Select(keeps, logit, call.mask.apply(logit, bias)))
+                else:
+                    assign(logit, call.mask.apply(logit, bias))
+        with ir.when(is_cut), unrolled(x.rows) as r:
+            # In 32 bits and against constants, which takes few registers.
+            low, high = (
+                let("edge", ir.clamp(n, 0, 2**30).astype("int32") - at.first) for n in at.seen(r)
+            )
+            with unrolled(x.columns) as c:
+                is_seen = tirx.all(at.offset(c) >= low, at.offset(c) < high)
+                assign(x[r, c], tirx.Select(is_seen, x[r, c], like(x[r, c], -math.inf)))
+        if self._can_fault():
+            found = ir.variable("poisoned", "int32")
+            assign(found, 0)
+            with x.each() as place:
+                assign(found, found | is_poison(x[place]).astype("int32"))
+            Status(call.args).refuse(found != 0, FAULTED)
+
+    def given(self, known: Known, pair: Pair, **score: Expr) -> Known:
+        # An idle row's position is negative, and the band hides all its keys.
+        position = tirx.max(self.band.first_position + pair.query, ir.index(0))
+        return known.given(h=pair.head, i=position, j=pair.key, **score)
+
+    def kept(self, pair: Pair) -> Expr:
+        """Dropout's factor."""
+        draws = Draws(self.call.args, self.call.real)
+        return draws.factor(
+            draws.column(pair.key), *draws.row_keys(self.batch, pair.head, pair.query)
+        )
+
+    def _apply_mask_mod(self, x: Fragment, at: Entries, known: Known) -> None:
+        """Into a bit for each entry first, in a loop that takes fewer registers than its copies."""
+        blocks = self.call.blocks
+        hidden, faulty = (registers(name, "int64", x.rows) for name in ("hidden", "faulty"))
+        with unrolled(x.rows) as r:
+            assign(hidden[r], 0)
+            assign(faulty[r], 0)
+        with pipelined(ir.index(x.columns), _COLUMNS_IN_FLIGHT) as c, unrolled(x.rows) as r:
+            pair = at.pair(r, c.astype("int32"))
+            bias = self.given(known, pair).bias()
+            if blocks:
+                row = blocks.row(self.batch, pair.head, pair.query)
+                state = let("state", blocks.state(row, ir.quotient(pair.key, blocks.size)))
+                bias = blocks.bias(state, bias)
+            bias = let("bias", bias)
+            assign(hidden[r], hidden[r] | wide(bias < like(bias, 0)) << c)
+            assign(faulty[r], faulty[r] | wide(is_poison(bias)) << c)
+        with x.each() as (r, c):
+            for bits, value in ((hidden, like(x[r, c], -math.inf)), (faulty, poison("float32"))):
+                assign(x[r, c], tirx.Select((bits[r] >> wide(c) & 1).equal(0), x[r, c], value))
+
+    def _can_fault(self) -> bool:
+        return any(mod and mod.can_fault for mod in (self.call.score_mod, self.call.mask_mod))
+
+
+@contextmanager
+def _each(x: Fragment, at: Entries) -> Iterator[tuple[Expr, Pair]]:
+    with x.each() as place:
+        yield x[place], at.pair(*place)

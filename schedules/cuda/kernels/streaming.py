@@ -1,0 +1,198 @@
+"""A partition without tensor cores: a group of lanes takes a key, 16 bytes to a lane.
+
+K and V go straight into registers. Each group keeps its own softmax, and they merge at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tvm import tirx
+
+from tvm_attn.kernels.common.cache import is_bad_scale
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.dtypes import ELEMENTS
+from tvm_attn.kernels.tir.ir import Expr, assign, let, like
+from tvm_attn.parameters import ALIGNMENT
+from tvm_attn.schedules.cuda.kernels.fragments import Fragment, exp
+from tvm_attn.schedules.cuda.kernels.rows import Softmax
+from tvm_attn.schedules.cuda.kernels.split_kv import Partition
+from tvm_attn.schedules.cuda.threads import (
+    THREAD,
+    WARP,
+    across_lanes,
+    ptx,
+    registers,
+    synchronize,
+    u32,
+    unrolled,
+    wide,
+)
+from tvm_attn.spec import ITEM_BYTES, KernelSpec
+
+_MOST_ROWS, _MOST_HELD = 4, 128  # and the most registers for q and the weighted values
+_MOST_IN_FLIGHT = 144  # registers for those and for the keys in flight
+
+
+class Columns:
+    """How a row of K or V is dealt out to a group's lanes."""
+
+    def __init__(self, width: int, dtype: str, lanes: int = WARP) -> None:
+        self.width, self.element, self.bits, self.lanes = (
+            width,
+            ELEMENTS[dtype],
+            8 * ITEM_BYTES[dtype],
+            lanes,
+        )
+        per_load = ALIGNMENT // ITEM_BYTES[dtype]
+        self.run = per_load if width % per_load == 0 else 1
+        self.loads = -(-width // (self.run * lanes))
+        self.count, self.words = self.loads * self.run, self.loads * (4 if self.run > 1 else 1)
+
+    def column(self, c: Expr) -> Expr:
+        load, n = tirx.truncdiv(c, self.run), tirx.truncmod(c, self.run)
+        return wide((load * self.lanes + (THREAD & (self.lanes - 1))) * self.run + n)
+
+    def has(self, c: Expr) -> Expr:
+        return self.count * self.lanes == self.width or self.column(c) < self.width
+
+    def registers(self, keys: int) -> ir.Buffer:
+        return registers("row", "uint32" if self.run > 1 else "float32", keys, self.words)
+
+    def load(self, held: ir.Buffer, j: Expr, data: ir.Buffer, start: Expr, exists: Expr) -> None:
+        """Zeros for a key or a column that does not exist."""
+        with unrolled(int(held.shape[1])) as n:
+            assign(held[j, n], 0)
+        with unrolled(self.loads) as n, ir.when(tirx.all(exists, self.has(n * self.run))):
+            first = data[start + self.column(n * self.run)]
+            if self.run > 1:
+                ptx(
+                    "ld.global.v4.b32",
+                    *(held[j, 4 * n + x] for x in range(4)),
+                    tirx.address_of(first),
+                )
+            else:
+                assign(held[j, n], self.element.widen(first))
+
+    def value(self, held: ir.Buffer, j: Expr, c: Expr) -> Expr:
+        if self.run == 1:
+            return held[j, c]
+        word = held[j, tirx.truncdiv(c * self.bits, 32)] >> u32(c * self.bits & 31)
+        stored = tirx.reinterpret(self.element.storage, word.astype(f"uint{self.bits}"))
+        return let("value", self.element.widen(stored))
+
+
+def deal(spec: KernelSpec) -> tuple[Columns, Columns]:
+    """For K and V, with the fewest lanes that take the wider in one load, if a warp can."""
+    widths = spec.head_dim, spec.value_dim
+    runs = max(width // Columns(width, spec.dtype).run for width in widths)
+    lanes = min(1 << (runs - 1).bit_length(), WARP)
+    return Columns(widths[0], spec.dtype, lanes), Columns(widths[1], spec.dtype, lanes)
+
+
+def most_rows(spec: KernelSpec) -> int:
+    return max(min(_MOST_HELD // sum(x.count for x in deal(spec)), _MOST_ROWS), 1)
+
+
+def stream(partition: Partition, threads: int, depth: int) -> None:
+    """Each group has up to `depth` keys in flight."""
+    call, rows = partition.call, partition.call.tiling.task_rows
+    of_k, of_v = deal(call.spec)
+    spare = _MOST_IN_FLIGHT - rows * (of_k.count + of_v.count)
+    depth = max(min(depth, spare // (of_k.words + of_v.words)), 1)
+    groups, group = threads // of_k.lanes, THREAD >> (of_k.lanes.bit_length() - 1)
+    head, query = (registers(x, "int64", rows) for x in ("head", "query"))
+    q, sums = (
+        registers("q", "float32", rows, of_k.count),
+        Softmax(Fragment("weighted", rows, of_v.count), lanes=1),
+    )
+    with unrolled(rows) as r:
+        for known, value in zip((head, query), partition.head_and_query(r), strict=True):
+            assign(known[r], value)
+        with unrolled(of_k.count) as c:
+            assign(q[r, c], 0)
+        start = let("start", call.q.offset(partition.pairs.batch, head[r], query[r]))
+        for element, data in call.q.cases():
+            with unrolled(of_k.count) as c, ir.when(of_k.has(c)):
+                assign(q[r, c], element.widen(data[start + of_k.column(c)]))
+
+    walk = partition.walk(groups * depth)
+    cursor = walk.cursor()
+    with ir.repeat_while(cursor < walk.stop), ir.stage("keys"):
+        origin, x = let("origin", cursor), Fragment("logits", rows, depth)
+        k, v, scales = (
+            of_k.registers(depth),
+            of_v.registers(depth),
+            registers("scales", "float32", 2, depth),
+        )
+        with unrolled(depth) as j:
+            key, exists = partition.key(origin, j * groups + group)
+            place = partition.locate(key)
+            for columns, held, operand in ((of_k, k, call.k), (of_v, v, call.v)):
+                columns.load(held, j, operand.data, let("start", operand.offset(*place)), exists)
+            for n, source in enumerate(call.scales):
+                assign(scales[n, j], source.read(*place, dtype="float32"))
+        x.clear()
+        for j, r, c, value in _each_term(of_k, k, rows):
+            assign(x[r, j], x[r, j] + q[r, c] * value)
+        with x.each() as (r, j):
+            product = across_lanes(x[r, j], of_k.lanes)
+            assign(x[r, j], product * scales[0, j] if call.scales else product)
+        partition.pairs.make_logits(
+            x,
+            partition.entries(head, query, origin, group, lambda j: j * groups),
+            partition.is_cut(origin, walk.size),
+        )
+        sums.weigh(x)
+        sums.rescale()
+        if call.scales:
+            with unrolled(depth) as j:
+                call.status.refuse(tirx.any(is_bad_scale(scales[0, j]), is_bad_scale(scales[1, j])))
+            with x.each() as (r, j):
+                assign(x[r, j], x[r, j] * scales[1, j])
+        for j, r, c, value in _each_term(of_v, v, rows):
+            assign(sums.weighted[r, c], sums.weighted[r, c] + x[r, j] * value)
+        walk.advance(cursor)
+    _merge_groups(partition, sums, of_v, (group, groups))
+
+
+def _each_term(
+    columns: Columns, held: ir.Buffer, rows: int
+) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+    """A key, a row, a column, and the key's value there, which is widened once for all rows."""
+    with unrolled(int(held.shape[0])) as j, unrolled(columns.count) as c:
+        value = columns.value(held, j, c)
+        with unrolled(rows) as r:
+            yield j, r, c, value
+
+
+def _merge_groups(
+    partition: Partition, sums: Softmax, columns: Columns, own: tuple[Expr, int]
+) -> None:
+    (group, groups), width, data = own, columns.width, partition.results.data
+    parts = ir.allocate("parts", (groups, width + 2), "float32", "shared")
+    peak, total = (ir.variable(x, "float32") for x in ("peak", "total"))
+    threads = groups * columns.lanes
+    with unrolled(sums.weighted.rows) as r, ir.when(wide(r) < partition.count):
+        with unrolled(columns.count) as c, ir.when(columns.has(c)):
+            # A group that saw no key may hold a hidden NaN.
+            is_empty = sums.total[r].equal(like(total, 0))
+            assign(
+                parts[group, columns.column(c)],
+                tirx.Select(is_empty, like(total, 0), sums.weighted[r, c]),
+            )
+        assign(parts[group, width], sums.maximum[r])
+        assign(parts[group, width + 1], sums.total[r])
+        synchronize()
+        assign(peak, sums.maximum[r])
+        with ir.loop("group", groups) as g:
+            assign(peak, tirx.max(peak, parts[g, width]))
+        start = partition.result(r)
+        with ir.loop("pass", -(-(width + 2) // threads)) as n:
+            d = let("column", n * threads + wide(THREAD))
+            with ir.when(d < width + 2):
+                assign(total, 0)
+                with ir.loop("group", groups) as g:
+                    assign(total, total + parts[g, d] * exp(parts[g, width] - peak))
+                assign(data[start + d], tirx.Select(d.equal(width), peak, total))
+        synchronize()

@@ -1,0 +1,1 @@
+"""The passes that turn a kernel into launches of CUDA code."""

@@ -1,0 +1,144 @@
+"""A launch as a function of the device."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from tvm import s_tir, tirx
+from tvm.tirx.script import builder as T
+
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Buffer, Expr
+from tvm_attn.schedules.cuda.passes import statements as st
+from tvm_attn.schedules.cuda.passes.barriers import Team, private_buffers
+from tvm_attn.schedules.cuda.passes.launches import Launch, Outline, needed_by
+from tvm_attn.schedules.cuda.passes.placement import Placement
+from tvm_attn.schedules.cuda.passes.statements import Stmt
+from tvm_attn.schedules.cuda.passes.sums import summed_axes
+from tvm_attn.schedules.cuda.threads import BLOCK, TENSOR_MAPS, THREAD, barrier
+from tvm_attn.schedules.cuda.variants import Variant
+
+REPORT = tirx.Var("report", T.handle().ty)
+GRID_SIZE = tirx.Var("grid_size", "int64")
+_CHECKING_THREADS = 256
+_KERNEL_LAUNCH = 2  # TVM's calling convention of a `__global__` function
+
+
+class DeviceFunction:
+    def __init__(self, outline: Outline, launch: Launch, variant: Variant, number: int) -> None:
+        self.outline, self.launch, self.placement = outline, launch, Placement()
+        self.resident = 1 if launch.grid else variant.resident
+        self.threads = variant.threads if launch.task is not None else _CHECKING_THREADS
+        kind = launch.grid["name"] if launch.grid else "checks" if launch.task is None else "tasks"
+        self.name = f"tvm_attn_{getattr(kind, 'value', kind)}_{number}"
+        callees = {st.callee(x) for x in st.find(launch.body, tirx.Evaluate)}
+        self.has_queue = ir.WAIT_FOR in callees
+        self._is_worker = any(x.var.name == ir.WORKER for x in st.find(launch.body, tirx.Bind))
+        buffers = [x for block in st.find(launch.body, s_tir.SBlock) for x in block.alloc_buffers]
+        body = self._per_thread(buffers) if launch.grid else self._shared(buffers)
+        body = st.sequence([*needed_by([body], launch.definitions), body])
+        self.uses_status = any(outline.is_status(x.buffer) for x in st.accesses(body))
+        self.function = self._wrap(self.placement.around(self._with_status(body)))
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether it has to be launched with no more blocks than `args.threads`."""
+        return self.has_queue or self._is_worker or self.placement.scratch_bytes > 0
+
+    def _per_thread(self, buffers: list[Buffer]) -> Stmt:
+        launch, tiles = self.launch, [x for x in buffers if x.scope() == "shared"]
+        assert launch.grid
+        self.threads = int(launch.grid["threads"])  # type: ignore[call-overload]
+        self.placement.place_exactly(tiles)
+        body = st.without_blocks(launch.body, lambda x: x.scope() != "shared")
+        body = st.only_if(launch.task < launch.count, st.rewrite(body, tirx.BufferStore, _atomic))
+        return st.sequence([tirx.Bind(launch.task, BLOCK.astype("int64")), body])
+
+    def _shared(self, buffers: list[Buffer]) -> Stmt:
+        launch, outline = self.launch, self.outline
+        buffers = buffers + outline.variables
+        private = private_buffers(launch.body, buffers)
+
+        def memory_of(buffer: Buffer) -> Hashable:
+            return None if buffer in private else outline.memories.get(buffer, hash(buffer))
+
+        team, tiles = Team(self.threads, memory_of), [x for x in buffers if x not in private]
+        if launch.task is None:
+            body = team.run(launch.body)
+        elif self.has_queue:
+            tiles.append(slot := st.local("taken", "int64", 1))
+            body = self._from_queue(team.run(launch.body), slot)
+        else:
+            body = st.loop(launch.task, launch.count, team.repeated(launch.body), BLOCK, GRID_SIZE)
+        self.placement.place_padded(
+            tiles, summed_axes(launch.body), outline.parameters["workspace"]
+        )
+        body = st.rewrite(body, tirx.BufferStore, _atomic)
+        worker = BLOCK.astype("int64")
+        body = st.rewrite(
+            body, tirx.Bind, lambda x: tirx.Bind(x.var, worker) if x.var.name == ir.WORKER else x
+        )
+        self.placement.keep_in_threads([x for x in buffers if x in private])
+        return body
+
+    def _from_queue(self, body: Stmt, slot: Buffer) -> Stmt:
+        """Tasks start in order, so the one that a task waits for is always running or done."""
+        header, declaration = st.view(self.outline.parameters["workspace"], "uint32")
+        taken = tirx.call_extern(
+            "uint32", "atomicAdd", tirx.address_of(header[2]), tirx.const(1, "uint32")
+        )
+        first = st.only_if(THREAD.equal(0), tirx.BufferStore(slot, taken.astype("int64"), [0]))
+        take = [barrier(), first, barrier()]
+        task = st.sequence([tirx.Bind(self.launch.task, slot[0]), body, *take])
+        return st.sequence([declaration, *take, tirx.While(slot[0] < self.launch.count, task)])
+
+    def _with_status(self, body: Stmt) -> Stmt:
+        """A refusal also goes to the host's memory. Tasks all see the status as it was when their
+        block started, or its threads could part ways."""
+        is_status = self.outline.is_status
+        report, declaration = st.view(REPORT, "int64")
+
+        def reported(store: tirx.BufferStore) -> Stmt:
+            if not is_status(store.buffer):
+                return store
+            copy = st.only_if(
+                tirx.Not(tirx.isnullptr(REPORT)), tirx.BufferStore(report, store.value, [0])
+            )
+            return st.sequence([store, copy])
+
+        first, body = [declaration], st.rewrite(body, tirx.BufferStore, reported)
+        if self.launch.task is not None and any(
+            is_status(x.source) for x in st.find(body, st.Load)
+        ):
+            word, declaration = st.view(self.outline.parameters["status"], "int64")
+            seen = tirx.Var("refused", "int64")
+            agreed = tirx.call_extern("int32", "__syncthreads_or", tirx.NE(word[0], ir.index(0)))
+            first += [declaration, tirx.Bind(seen, agreed.astype("int64"))]
+            body = st.rewrite(body, st.Load, lambda x: seen if is_status(x.source) else x)
+        return st.sequence([*first, body])
+
+    def _wrap(self, body: Stmt) -> tirx.PrimFunc:
+        used = set(st.find(body, tirx.Var))
+        maps = TENSOR_MAPS * any(x in used for x in TENSOR_MAPS)
+        for var, extent in ((THREAD, self.threads), (BLOCK, 2**31 - 1)):
+            body = tirx.AttrStmt(
+                tirx.IterVar(None, var, 1, var.name), "thread_extent", extent, body
+            )
+        attributes = {
+            "global_symbol": self.name,
+            "calling_conv": _KERNEL_LAUNCH,
+            "tirx.kernel_launch_params": [],
+        }
+        attributes["tirx.launch_bounds_min_blocks_per_sm"] = self.resident
+        parameters = [*self.outline.parameters.values(), REPORT, GRID_SIZE, *maps]
+        return tirx.PrimFunc(parameters, body).with_attr(attributes)
+
+
+def _atomic(store: tirx.BufferStore) -> Stmt:
+    """See `ir.add_to`."""
+    term: Expr = getattr(store.value, "b", None)
+    if not isinstance(term, tirx.Var) or term.name != ir.ADDED:
+        return store
+    return tirx.Evaluate(
+        tirx.call_extern(ir.dtype_of(term), "atomicAdd", tirx.address_of(store.value.a), term)
+    )

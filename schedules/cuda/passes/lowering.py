@@ -1,0 +1,156 @@
+"""From a spec's variants to CUDA source, and to the host's plan for launching it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import tvm
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr
+from tvm_attn.schedules.cuda.passes import statements as st
+from tvm_attn.schedules.cuda.passes.device import DeviceFunction
+from tvm_attn.schedules.cuda.passes.launches import Launch, Outline, needed_by
+from tvm_attn.schedules.cuda.passes.placement import HEADER_BYTES
+from tvm_attn.schedules.cuda.passes.statements import Stmt
+from tvm_attn.schedules.cuda.threads import ON_HOST
+from tvm_attn.schedules.cuda.variants import Variant
+from tvm_attn.spec import CUDA_TARGETS
+
+_MOST_BLOCKS = 2**20  # of a launch whose blocks go on to further tasks
+
+
+class Generated(NamedTuple):
+    source: str
+    names: list[str]  # of the device's functions, by the numbers that the plan launches
+    plan: tvm.runtime.Module  # `tvm_attn_plan`, which `entry.c` calls
+
+
+def cuda_target(name: str) -> tvm.target.Target:
+    return tvm.target.Target({"kind": "cuda", "arch": CUDA_TARGETS[name]})
+
+
+def generate(variants: Sequence[Variant], target: str, host: tvm.target.Target) -> Generated:
+    pointer = tirx.Var("values", T.handle().ty)
+    values, declaration = st.view(pointer, "int64")
+    functions: list[DeviceFunction] = []
+    plans = [_plan(variant, values, functions) for variant in variants]
+    body = plans[-1][1]
+    for condition, plan in reversed(plans[:-1]):
+        body = tirx.IfThenElse(condition, plan, body)
+    plan = tirx.PrimFunc([pointer], st.sequence([declaration, body]))
+    plan = plan.with_attr("global_symbol", "tvm_attn_plan")
+    with _source_only():
+        device = _build({x.name: x.function for x in functions}, cuda_target(target))
+    names = [x.name for x in functions]
+    return Generated(device.inspect_source("cuda"), names, _build({"tvm_attn_plan": plan}, host))
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where TVM finds a GPU, it would compile the source itself."""
+    name = "TVM_COMPILE_FORCE_FALLBACK"
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})
+
+
+def _plan(
+    variant: Variant, values: ir.Buffer, functions: list[DeviceFunction]
+) -> tuple[Expr, Stmt]:
+    """When a call takes this variant, and what the host then does."""
+    outline = Outline(variant.function)
+    args, steps, own = ir.Arguments(**outline.parameters), [], []
+    for step in outline.steps:
+        if isinstance(step, Launch):
+            own.append(one := DeviceFunction(outline, step, variant, len(functions)))
+            most = (
+                args.threads
+                if one.is_persistent
+                else ir.index(2**31 if step.grid else _MOST_BLOCKS)
+            )
+            sizes = (
+                len(functions),
+                tirx.min(step.count, most),
+                one.threads,
+                one.placement.shared_bytes,
+            )
+            step = tirx.Evaluate(_call("launch", *sizes))
+            functions.append(one)
+        steps.append(step)
+    scratch = max(x.placement.scratch_bytes for x in own)
+    has_header = scratch or any(x.uses_status or x.has_queue for x in own)
+    asked = (
+        x.var for x in outline.definitions if isinstance(x, tirx.Bind) and x.var.name == ir.NEEDED
+    )
+    reserve = _call(
+        "reserve", args.threads * scratch + HEADER_BYTES * bool(has_header), next(asked, 0)
+    )
+    body = st.only_if(reserve.equal(0), *steps)
+
+    def cleared(node: Any) -> Any:
+        return st.rewrite(
+            node, st.Load, lambda x: ir.index(0) if outline.is_status(x.source) else x
+        )
+
+    body = st.sequence([*needed_by([body], cleared(outline.definitions)), body])
+    assert not st.find(body, st.Load), "the host cannot read the device's memory"
+    given = {var: _read(values[n], var) for n, var in enumerate(outline.parameters.values())}
+    return st.substitute(variant.suits(args), given), st.substitute(body, given)
+
+
+def _call(function: str, *arguments: Expr) -> Expr:
+    return tirx.call_extern("int32", ON_HOST + function, *map(ir.index, arguments))
+
+
+def _read(word: Expr, var: Expr) -> Expr:
+    is_pointer = isinstance(var.ty, tvm.ir.PointerType)
+    return tirx.reinterpret(var.ty, word.astype("uint64") if is_pointer else word)
+
+
+def _build(functions: dict[str, tirx.PrimFunc], target: tvm.target.Target) -> tvm.runtime.Module:
+    """Values are sealed throughout, since TVM's analyzer would expand each into all its uses."""
+    numbers = itertools.count()
+
+    def seal(bind: tirx.Bind) -> Stmt:
+        if not isinstance(bind.var.ty, tvm.ir.PrimType) or _is_sealed(bind.value):
+            return bind
+        sealed = tirx.call_extern(ir.dtype_of(bind.var), ir.SEALED, bind.value, next(numbers))
+        return tirx.Bind(bind.var, sealed)
+
+    def unseal(bind: tirx.Bind) -> Stmt:
+        return tirx.Bind(bind.var, bind.value.args[1]) if _is_sealed(bind.value) else bind
+
+    def each_node(kind: type, change: Any) -> Any:
+        return tirx.transform.Apply(lambda x: x.with_body(st.rewrite(x.body, kind, change)))
+
+    module = tvm.IRModule({name: x.with_attr("target", target) for name, x in functions.items()})
+    for apply in (
+        each_node(tirx.Bind, seal),
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.LowerIntrin(),
+        each_node(tirx.Bind, unseal),
+        each_node(tvm.ir.Call, _without_literal),
+    ):
+        module = apply(module)
+    return tvm.get_global_func(f"target.build.{target.kind.name}")(module, target)
+
+
+def _without_literal(call: Expr) -> Expr:
+    """The C generator may take the address of a literal that it reinterprets."""
+    if call.op.name != "tirx.reinterpret" or not isinstance(call.args[0], tirx.IntImm):
+        return call
+    return tirx.reinterpret(call.ty, tirx.Max(call.args[0], call.args[0]))
+
+
+def _is_sealed(value: Expr) -> bool:
+    return st.callee(tirx.Evaluate(value)) == ir.SEALED

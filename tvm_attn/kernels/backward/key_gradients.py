@@ -1,0 +1,104 @@
+"""dk and dv: a task sums them for a tile, and adds that to the other tasks' sums in its turn."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tvm_attn.kernels.backward.ordering import Turn
+from tvm_attn.kernels.common.context import Call
+from tvm_attn.kernels.prefill.products import RealProducts, multiply, whole
+from tvm_attn.kernels.prefill.step import Step
+from tvm_attn.kernels.prefill.tiles import Tile
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block, let
+from tvm_attn.kernels.tir.operands import Operand
+
+
+class KeyGradient:
+    """Between tasks, 16-bit gradients are held as float32 in shared memory, from `start` on."""
+
+    def __init__(self, call: Call, name: str, width: int, start: Expr) -> None:
+        self.call, self.name, args = call, name, call.args
+        self.result, self.start = Operand(args, name, [call.spec.dtype], width), start
+        self.is_narrow = call.spec.dtype != call.real
+        keys = args.kv_heads * args.keys * (1 if call.spec.is_packed else args.batch)
+        self.stop = let("stop", start + keys * width * self.is_narrow)
+        self.held = ir.memory(args.shared, call.real) if self.is_narrow else self.result.data
+
+    def held_at(self, tile: Tile, j: Expr) -> Expr:
+        if not self.is_narrow:
+            return tile.offset(self.result, j)
+        args, sequence = self.call.args, tile.sequence
+        b = tirx.Select(self.result.strides[0].equal(0), ir.index(0), sequence.batch)
+        key = (b * args.kv_heads + sequence.kv_head) * args.keys + sequence.first_key + tile.origin
+        return self.start + (key + j) * self.result.width
+
+
+class TileSums:
+    """A task's sums for one gradient: weights, by row and key, times the `rows` of an operand."""
+
+    def __init__(
+        self, gradient: KeyGradient, products: RealProducts, turn: Turn, scale: Expr
+    ) -> None:
+        self.products, rows = products, products.rows
+        call, self.gradient, self.scale = rows.call, gradient, scale
+        self.width, self.columns = gradient.result.width, whole(gradient.result.width, rows.strip)
+        self.rows = self._entries = ir.allocate(
+            "plain_rows", (*rows.shape, self.columns), call.real
+        )
+        if products.is_narrow:
+            self._entries = ir.allocate("narrow_rows", self.rows.shape, products.element.storage)
+        self.sums = ir.allocate("key_sums", (call.tiling.key_tile, self.columns), call.real)
+        self.is_first, self.is_last = turn.ends(gradient.result)
+
+    def load_row(self, s: Expr, i: Expr, source: Operand, start: Expr, counts: Expr) -> None:
+        """One that does not count becomes zeros, whatever NaN it holds."""
+        with ir.row(self.columns) as d:
+            assign(self.rows[s, i, d], 0)
+        with ir.when(counts):
+            source.each_in_row(start, self.width, lambda d, x: assign(self.rows[s, i, d], x))
+
+    def narrow_rows(self, s: Expr) -> None:
+        if self.products.is_narrow:
+            with block(f"narrow_{self.gradient.name}", *self.rows.shape[1:]) as (i, d):
+                assign(
+                    self._entries[s, i, d], self.products.element.narrow_weight(self.rows[s, i, d])
+                )
+
+    def clear(self, tile: Tile) -> None:
+        keys = ir.round_up(tile.count, self.gradient.call.tiling.key_multiple)
+        with ir.each("key", keys) as j, ir.row(self.columns) as d:
+            assign(self.sums[j, d], 0)
+
+    def add(self, step: Step, weights: Buffer) -> None:
+        name, strip, group = self.gradient.name, step.strip, step.tiling.key_group
+        widen, weights = (
+            self.products.widen,
+            self.products.as_entries(f"round_{name}", weights, step.padded),
+        )
+        with ir.loop("key_group", ir.quotient(step.padded, group)) as g:
+            with ir.loop("part", self.columns // strip) as c, ir.stage(f"{name}_part"):
+                part = ir.allocate(name, (strip, group), step.call.real, "local")
+                multiply(
+                    name,
+                    part,
+                    strip,
+                    lambda d, i: widen(self._entries[step.s, i, c * strip + d]),
+                    lambda j, i: widen(weights[i, g * group + j]),
+                )
+                with block(f"add_{name}", strip, group) as (d, j):
+                    total = self.sums[step.slot + g * group + j, c * strip + d]
+                    assign(total, total + part[d, j])
+
+    def hand_on(self, tile: Tile) -> None:
+        gradient, result = self.gradient, self.gradient.result
+        with ir.each("key", tile.count) as j:
+            held, total = let("held", gradient.held_at(tile, j)), self.sums
+            with ir.when(self.is_first), ir.row(self.width) as d:
+                assign(total[j, d], total[j, d] * self.scale)
+            with ir.when(tirx.Not(self.is_first)), ir.row(self.width) as d:
+                assign(total[j, d], total[j, d] * self.scale + gradient.held[held + d])
+            with ir.when(self.is_last):
+                result.store_row(tile.offset(result, j), self.width, lambda d: total[j, d])
+            with ir.when(tirx.Not(self.is_last)), ir.row(self.width) as d:
+                assign(gradient.held[held + d], total[j, d])

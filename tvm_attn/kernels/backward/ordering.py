@@ -1,0 +1,72 @@
+"""Orders the backward kernel's tasks, so that their sums have the same bits on any threads.
+
+Tasks that add to the same gradients form a chain, and each adds to a tile only after the one before
+it has. The queue hands out one task of every chain before the next of any, so a task's predecessor
+is always running or done, and with enough chains none waits.
+"""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tvm_attn.kernels.common.context import Call
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr, let
+from tvm_attn.kernels.tir.operands import Operand
+from tvm_attn.parameters import UNBOUNDED
+
+DONE = UNBOUNDED
+
+
+class Chains:
+    """A chain is a KV head of a sequence. It spans all heads or sequences if a gradient does."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, args, one = call, call.args, ir.index(1)
+        self.tasks = let("tasks", call.count_tasks())
+        self.batch = one if call.spec.is_packed else args.batch
+        self.sequences = let("sequences", tirx.Select(args.shares_batch != 0, self.batch, one))
+        self.heads = let("heads", tirx.Select(args.shares_heads != 0, args.kv_heads, one))
+        kv_heads = let("all_heads", self.batch * args.kv_heads)
+        self.count = let("chains", ir.quotient(kv_heads, self.sequences * self.heads))
+        self.blocks = let("blocks", ir.quotient(self.tasks, kv_heads))
+        self.progress = ir.memory(args.shared, "int64")  # each task is past so many tiles
+
+    def reset(self, tasks: Expr) -> None:
+        with ir.each("task", tasks) as task:
+            ir.assign(self.progress[task], 0)
+
+
+class Turn:
+    def __init__(self, chains: Chains, task: Expr) -> None:
+        self.chains, self.task, call, args = chains, task, chains.call, chains.call.args
+        position, chain = ir.divide(task, chains.count)
+        member, block = ir.divide(position, chains.blocks)
+        outer = ir.divide(chain, ir.quotient(args.kv_heads, chains.heads))
+        inner = ir.divide(member, chains.heads)
+        head = (outer[0] + inner[0]) * args.kv_heads + outer[1] + inner[1]
+        # Last rows first: under `causal` they see every key, and cost most.
+        self.sequence = call.source.locate((head + 1) * chains.blocks - 1 - block, call.task_rows)
+        self.first, self.count = call.rows_of(self.sequence)
+        self.has_work = let("has_work", tirx.any(self.count > 0, self.sequence.block.equal(0)))
+        self.opens = let("opens", self.first + call.task_rows >= self.sequence.queries * call.group)
+        self.closes = let("closes", self.sequence.block.equal(0))
+        self._follows = let("follows", tirx.any(tirx.Not(self.opens), member > 0))
+
+    def ends(self, gradient: Operand) -> tuple[Expr, Expr]:
+        """Whether this task is the first to add to dk or dv, and whether the last."""
+        if self.chains.call.spec.is_packed:
+            return self.opens, self.closes
+        is_own, b = gradient.strides[0] != 0, self.sequence.batch
+        return (
+            let("is_first", tirx.all(self.opens, tirx.any(is_own, b.equal(0)))),
+            let("is_last", tirx.all(self.closes, tirx.any(is_own, b.equal(self.chains.batch - 1)))),
+        )
+
+    def wait(self, tiles: Expr) -> None:
+        with ir.when(self._follows):
+            ir.wait_for(self.chains.progress[self.task - self.chains.count], tiles)
+
+    def passed(self, tiles: Expr) -> None:
+        """Only after waiting for as many, so that it speaks for the whole chain."""
+        ir.publish(self.chains.progress[self.task], tiles)

@@ -1,0 +1,1 @@
+"""The parts that all attention kernels are put together from."""

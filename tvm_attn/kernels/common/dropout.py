@@ -1,0 +1,63 @@
+"""Dropout from a counter-based generator, so that any kernel can draw any pair's number again.
+
+A row's seed, sequence, head and query hash to two 32-bit keys, which then scramble the key's index.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from tvm_attn.kernels.prefill.tiles import Rows
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr, assign, like
+
+_STRIDES = (0x5851F42D4C957F2D, 0x14057B7EF767814F, 0x2545F4914F6CDD1D)  # of b, h and i
+_WIDE, _NARROW = (0x3C79AC492BA7B653, 0x1C69B3F74AC4AE35), (0x7FEB352D, 0x846CA68B)
+
+
+def _stir(x: Expr, factor: int) -> Expr:
+    x = ir.opaque("product", x * like(x, factor))
+    return ir.opaque("stirred", x ^ (x >> (x.ty.dtype.bits // 2 - 1)))
+
+
+class Draws:
+    def __init__(self, args: ir.Arguments, real: str) -> None:
+        self.seed, self.gain = args.seed, ir.let("gain", args.keep_gain.astype(real))
+        self.threshold = ir.let("threshold", args.drop_threshold.astype("int32"))
+
+    def row_keys(self, *place: Expr) -> tuple[Expr, Expr]:
+        """For a sequence, a head and a query."""
+        key = ir.unsigned(self.seed)
+        for index, stride in zip(place, _STRIDES, strict=True):
+            key = ir.opaque("key", key + ir.unsigned(index) * like(key, stride))
+        key = _stir(_stir(key ^ (key >> 32), _WIDE[0]), _WIDE[1])
+        return key.astype("uint32"), (key >> 32).astype("uint32")
+
+    @staticmethod
+    def column(j: Expr) -> Expr:
+        return _stir(ir.unsigned(j).astype("uint32"), _NARROW[1])
+
+    def factor(self, column: Expr, first: Expr, second: Expr) -> Expr:
+        """0, or one over the chance to be kept."""
+        mixed = ir.opaque("mixed", _stir(column ^ first, _NARROW[0]) + second)
+        number = tirx.reinterpret("int32", ir.opaque("n", mixed * like(mixed, _NARROW[1])))
+        return tirx.Select(number >= self.threshold, self.gain, like(self.gain, 0))
+
+
+class Dropout:
+    """For one strip."""
+
+    def __init__(self, rows: Rows, s: Expr) -> None:
+        self.draws = Draws(rows.call.args, rows.call.real)
+        self.keys = [ir.allocate("row_key", (rows.strip,), "uint32") for _ in range(2)]
+        with ir.each("row", rows.strip) as i:
+            keys = self.draws.row_keys(rows.sequence.batch, rows.head[s, i], rows.query[s, i])
+            for buffer, key in zip(self.keys, keys, strict=True):
+                assign(buffer[i], key)
+
+    def at_key(self, j: Expr) -> Callable[[Expr], Expr]:
+        """Gives each row's factor."""
+        column = self.draws.column(j)
+        return lambda i: self.draws.factor(column, *(buffer[i] for buffer in self.keys))

@@ -1,0 +1,102 @@
+"""Which keys a query sees: by position (length, causal, window), and by a mask tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tvm import tirx
+
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.dtypes import ELEMENTS
+from tvm_attn.kernels.tir.ir import Arguments, Expr
+from tvm_attn.kernels.tir.operands import Operand
+
+
+class Band:
+    """Query i sees the keys in `[start(i), stop(i))`. Neither end falls as i grows."""
+
+    def __init__(self, keys: Expr, first_position: Expr, left: Expr, right: Expr) -> None:
+        self.keys, self.first_position = keys, first_position
+        self.before = ir.let("before", first_position - left)
+        self.after = ir.let("after", first_position + right + 1)
+
+    @classmethod
+    def aligned(cls, args: Arguments, queries: Expr, keys: Expr) -> Band:
+        return cls(keys, args.bottom_right * (keys - queries), args.left, args.right)
+
+    def start(self, i: Expr) -> Expr:
+        return tirx.max(i + self.before, ir.index(0))
+
+    def stop(self, i: Expr) -> Expr:
+        return ir.clamp(i + self.after, 0, self.keys)
+
+    def sees(self, i: Expr, j: Expr) -> Expr:
+        """For a key `j` that exists."""
+        return tirx.all(i > j - self.after, i <= j - self.before)
+
+
+class Mask:
+    """A tensor over (b, h, i, j) whose entries add a bias to the score. -inf hides a key."""
+
+    def __init__(self, args: Arguments, dtype: str, real: str) -> None:
+        self.tensor, self.element, self.real = Operand(args, "mask", [dtype]), ELEMENTS[dtype], real
+        self.same_for_all_rows = tirx.all(*(step.equal(0) for step in self.tensor.strides[1:3]))
+
+    def entry(self, b: Expr, h: Expr, i: Expr, j: Expr) -> Expr:
+        return self.tensor.data[self.tensor.offset(b, h, i, j)]
+
+    def scan(self, entry: Callable[[Expr, Expr], Expr], rows: int, keys: Expr) -> tuple[Expr, Expr]:
+        """Whether any `entry(row, key)` shows its key, and whether any alters its score."""
+        shown, altered = ir.variable("shown", "uint8"), ir.variable("altered", "uint8")
+        ir.assign(shown, 0)
+        ir.assign(altered, 0)
+        distinct = tirx.Select(self.same_for_all_rows, ir.index(1), ir.index(rows))
+        undecided = (shown & altered).equal(ir.like(shown, 0))
+        with ir.loop("row", distinct) as i, ir.when(undecided), ir.loop("key", keys) as j:
+            ir.assign(shown, shown | self.shows(entry(i, j)).astype("uint8"))
+            ir.assign(altered, altered | self.alters(entry(i, j)).astype("uint8"))
+        return shown.astype("bool"), altered.astype("bool")
+
+    def bias(self, entry: Expr) -> Expr:
+        raise NotImplementedError
+
+    def shows(self, entry: Expr) -> Expr:
+        return tirx.Not(self.bias(entry).equal(tirx.const(-math.inf, self.real)))
+
+    def alters(self, entry: Expr) -> Expr:
+        return tirx.Not(self.bias(entry).equal(tirx.const(0, self.real)))
+
+    @staticmethod
+    def apply(score: Expr, bias: Expr) -> Expr:
+        """A hidden score is replaced, not added to, so that its NaN goes no further."""
+        return tirx.Select(bias.equal(ir.like(bias, -math.inf)), bias, score + bias)
+
+
+class BoolMask(Mask):
+    def bias(self, entry: Expr) -> Expr:
+        zero = tirx.const(0, self.real)
+        return tirx.Select(self.shows(entry), zero, ir.like(zero, -math.inf))
+
+    def shows(self, entry: Expr) -> Expr:
+        return entry != ir.like(entry, 0)
+
+    def alters(self, entry: Expr) -> Expr:
+        return entry.equal(ir.like(entry, 0))
+
+
+class AdditiveMask(Mask):
+    def bias(self, entry: Expr) -> Expr:
+        bias = self.element.widen(entry)
+        if (self.element.real, self.real) == ("float64", "float32"):
+            # A finite entry has to stay finite, or the lowest float64 would hide its key.
+            lowest = tirx.min_value(self.real).astype("float64")
+            too_low = tirx.all(bias < lowest, bias > ir.like(bias, -math.inf))
+            bias = tirx.Select(too_low, lowest, bias)
+        return bias.astype(self.real)
+
+
+def make_mask(args: Arguments, dtype: str | None, real: str) -> Mask | None:
+    if dtype is None:
+        return None
+    return (BoolMask if dtype == "bool" else AdditiveMask)(args, dtype, real)

@@ -1,0 +1,1 @@
+"""Split-KV, and the loop for few query rows."""

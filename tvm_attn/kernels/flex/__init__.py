@@ -1,0 +1,1 @@
+"""Score mods, mask mods and block masks."""

@@ -1,0 +1,1 @@
+"""Attention with both products in 8 bits."""

@@ -1,0 +1,1 @@
+"""The tiled walk, for many query rows."""

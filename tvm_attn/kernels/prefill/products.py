@@ -1,0 +1,135 @@
+"""The tiles of q, k and v as the two products take them, for real numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from tvm_attn.kernels.prefill.tiles import Rows, Tile
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.dtypes import ELEMENTS
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block
+from tvm_attn.kernels.tir.operands import Operand
+
+Entry = Callable[[Expr, Expr], Expr]
+
+
+def multiply(name: str, sums: Buffer, terms: Expr, own: Entry, shared: Entry) -> None:
+    """`sums[i, j]` = the sum over n of `own(i, n) * shared(j, n)`. All products have this form."""
+    with block(name, *sums.shape, terms, reduces=True) as (i, j, n):
+        ir.reduce_into(sums[i, j], 0, sums[i, j] + shared(j, n) * own(i, n))
+
+
+def whole(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def fill_up(tile: Buffer, rows: Expr, width: int, *outer: Expr) -> None:
+    """Zeros after the first `width` columns, for a product that sums whole runs of terms."""
+    if spare := int(tile.shape[-1]) - width:
+        with ir.each("filled", rows) as i, ir.row(spare) as d:
+            assign(tile[*outer, i, width + d], 0)
+
+
+class Products:
+    """Copying a tile converts it once for all strips, and keeps large strides out of the loops."""
+
+    sum_dtype: str
+    q: Buffer  # [strip, row, column]
+    k: Buffer  # [key, column]
+    v: Buffer
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.call, self.tiling = rows, rows.call, rows.call.tiling
+
+    def load_queries(self, s: Expr) -> None:
+        raise NotImplementedError
+
+    def load_keys(self, tile: Tile) -> None:
+        raise NotImplementedError
+
+    def load_values(self, tile: Tile) -> None:
+        raise NotImplementedError
+
+    def widen(self, entry: Expr) -> Expr:
+        """An entry of a tile, in the dtype of the sums."""
+        raise NotImplementedError
+
+    def real_qk(self, total: Expr, s: Expr, i: Expr, j: Expr) -> Expr:
+        """The product of a query and the tile's key j, given that of their entries."""
+        return total
+
+    def real_pv(self, weights: Buffer, slot: Expr, keys: Expr) -> Entry:
+        """Multiply these weights by the values from `slot` on."""
+        raise NotImplementedError
+
+    def pv(self, weights: Buffer, slot: Expr, keys: Expr) -> Buffer:
+        pv = ir.allocate("pv", (self.rows.strip, int(self.v.shape[1])), self.sum_dtype, "local")
+        multiply(
+            "pv",
+            pv,
+            keys,
+            lambda i, j: self.widen(weights[i, j]),
+            lambda d, j: self.widen(self.v[slot + j, d]),
+        )
+        return pv
+
+
+class RealProducts(Products):
+    def __init__(self, rows: Rows, sums_values: bool = False) -> None:
+        """With `sums_values`, a product sums along the rows of V."""
+        super().__init__(rows)
+        call, tiling, self._sums_values = self.call, self.tiling, sums_values
+        self.is_narrow, self.sum_dtype = tiling.depth > 1, call.real
+        self.element = call.element if self.is_narrow else ELEMENTS[call.real]
+        storage, width = self.element.storage, whole(call.q.width, tiling.terms)
+        columns = whole(call.v.width, tiling.terms if sums_values else tiling.value_multiple)
+        self.q = ir.allocate("q_tile", (*rows.shape, width), storage)
+        keys = whole(tiling.key_tile + tiling.spare_keys, tiling.depth)
+        self.k = ir.allocate("k_tile", (keys, width), storage)
+        self.v = ir.allocate("v_tile", (keys, columns), storage)
+
+    def load_queries(self, s: Expr) -> None:
+        q = self.call.q
+        offsets = self.rows.offsets(q, s)
+        with block("load_q", self.rows.strip, q.width) as (i, d):
+            assign(self.q[s, i, d], self._read(q, offsets[i] + d))
+        fill_up(self.q, self.rows.strip, q.width, s)
+
+    def load_keys(self, tile: Tile) -> None:
+        k, count = self.call.k, self.tiling.keys_to_load(tile.count)
+        with ir.stage("keys"), block("load_k", count, k.width) as (j, d):
+            assign(self.k[j, d], self._read(k, tile.offset(k, j) + d))
+        fill_up(self.k, count, k.width)
+
+    def load_values(self, tile: Tile) -> None:
+        v, count = self.call.v, ir.round_up(tile.count, self.tiling.key_multiple)
+        with ir.stage("values"), block("load_v", count, v.width) as (j, d):
+            value = self._read(v, tile.offset(v, j) + d)
+            # Padding meets a weight of 0, which would turn an infinite value into NaN.
+            assign(self.v[j, d], tirx.Select(j < tile.count, value, ir.like(value, 0)))
+        if self._sums_values:
+            fill_up(self.v, count, v.width)
+
+    def widen(self, entry: Expr) -> Expr:
+        return self.element.widen(entry)
+
+    def real_pv(self, weights: Buffer, slot: Expr, keys: Expr) -> Entry:
+        pv = self.pv(self.as_entries("round", weights, keys), slot, keys)
+        return lambda i, d: pv[i, d]
+
+    def as_entries(self, name: str, weights: Buffer, keys: Expr) -> Buffer:
+        """A step's weights as a product takes them. Any rounding is a block of this name."""
+        if not self.is_narrow:
+            return weights
+        rounded = ir.allocate(
+            "rounded", (self.rows.strip, self.tiling.key_tile), self.element.storage
+        )
+        with ir.stage("rounding"), block(name, self.rows.strip, keys) as (i, j):
+            assign(rounded[i, j], self.element.narrow_weight(weights[i, j]))
+        return rounded
+
+    def _read(self, operand: Operand, offset: Expr) -> Expr:
+        stored = operand.data[offset]
+        return stored if self.is_narrow else self.call.element.widen(stored)

@@ -1,0 +1,1 @@
+"""Kernels that load a row, change it and store it."""

@@ -1,0 +1,24 @@
+"""The kernels of the family "rows", by name."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tvm_attn.kernels.common.merge import merge_states
+from tvm_attn.kernels.flex.blocks import sort_blocks
+from tvm_attn.kernels.rowwise.activation import activation
+from tvm_attn.kernels.rowwise.convert import convert
+from tvm_attn.kernels.rowwise.padding import padding
+from tvm_attn.kernels.rowwise.rotary import rotary
+from tvm_attn.kernels.rowwise.rows import RowTiling
+from tvm_attn.kernels.rowwise.write_cache import write_cache
+from tvm_attn.kernels.tir import ir
+from tvm_attn.spec import KernelSpec
+
+_BODIES = {x.__name__: x for x in (activation, convert, merge_states, padding, rotary, write_cache)}
+
+
+def row_kernel(spec: KernelSpec, tiling: RowTiling) -> tirx.PrimFunc:
+    if spec.op == "sort_blocks":
+        return sort_blocks(spec)
+    return ir.kernel(spec.op, lambda args: _BODIES[spec.op](args, spec.real, tiling))

@@ -1,0 +1,56 @@
+"""Finishes a projection's heads: scales, bias, and a rotary embedding of the first ones."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tvm_attn.kernels.rowwise.rows import Projection, RowTiling, Token, Tokens, each_token, load
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Arguments, Buffer, Expr, assign, let
+from tvm_attn.kernels.tir.operands import Operand, Status, floats
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM
+
+
+def rotary(args: Arguments, real: str, tiling: RowTiling) -> None:
+    status, projection = Status(args), Projection(args, real)
+    tokens, out = Tokens(args, status), Operand(args, "out", floats(real))
+    tables = [Operand(args, name, FLOAT_DTYPES) for name in ("cos", "sin")]
+    positions, active = Operand(args, "positions", INDICES), Operand(args, "active", ["bool"])
+
+    def position(token: Token, part: Expr) -> Expr:
+        return positions.read_or(token.position, token.batch, token.index, part)
+
+    with ir.when(status.is_clear), ir.each("sequence", args.batch) as b:
+        with ir.when(active.read_or(1, b) != 0), ir.each("token", tokens.length(b)) as t:
+            with ir.loop("part", args.parts) as part:
+                token = Token(b, t, tokens.first(b) + t)
+                status.refuse_outside(position(token, part), 0, args.max_positions - 1)
+
+    count = status.if_clear(args.tokens)
+    with each_token(count, args.heads, args.width, tiling) as (n, first, heads):
+        cos, sin, row = (ir.allocate(x, (MAX_HEAD_DIM,), real) for x in ("cos", "sin", "head"))
+        token = tokens.locate(n)
+        with ir.when(active.read_or(1, token.batch) != 0):
+            with ir.loop("part", args.parts) as part:
+                for angles, table in zip((cos, sin), tables, strict=True):
+                    start = table.offset(position(token, part), part * args.table_step)
+                    load(angles, table, start, args.pairs, at=part * args.pairs)
+            with ir.loop("head", heads) as m:
+                h = first + m
+                place = token.batch, h, token.index
+                projection.load(row, projection.x.offset(*place), h, args.width)
+                with ir.when(h < args.rotated_heads), ir.loop("part", args.parts) as part:
+                    _turn(args, part, row, cos, sin)
+                out.store_row(out.offset(*place), args.width, lambda d: row[d])
+
+
+def _turn(args: Arguments, part: Expr, row: Buffer, cos: Buffer, sin: Buffer) -> None:
+    start = let("start", part * ir.quotient(args.width, args.parts))
+    angle = let("angle", part * args.pairs)
+    is_interleaved = args.interleaved != 0
+    for chosen, step, gap in ((is_interleaved, 2, 1), (tirx.Not(is_interleaved), 1, args.pairs)):
+        with ir.when(chosen), ir.row(args.pairs) as i:
+            first, second = row[start + i * step], row[start + i * step + gap]
+            x, y = let("x", first), let("y", second)
+            assign(first, x * cos[angle + i] - y * sin[angle + i])
+            assign(second, y * cos[angle + i] + x * sin[angle + i])

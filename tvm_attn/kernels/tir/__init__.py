@@ -1,0 +1,1 @@
+"""The builder, dtypes, arithmetic and operands that all kernels are written with."""

@@ -1,0 +1,116 @@
+"""The exponential and its relatives in plain arithmetic, so that they vectorise on every target."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tvm import tirx
+
+from tvm_attn.kernels.tir.ir import Expr, dtype_of, let, like
+
+
+class _Format(NamedTuple):
+    integer: str
+    mantissa_bits: int
+    exponent_bias: int
+    series: tuple[float, ...]  # (2^r - 1) / r for |r| <= 1/2, constant term first
+
+
+_FORMATS = {
+    # A minimax fit, within 5e-7.
+    "float32": _Format(
+        "int32", 23, 127, (0.693147144, 0.240223513, 0.0555050021, 0.00966624542, 0.00133335385)
+    ),
+    "float64": _Format(
+        "int64", 52, 1023, tuple(math.log(2) ** n / math.factorial(n) for n in range(1, 13))
+    ),
+}
+# The normal tail beyond x, over t * exp(-x^2 / 2), in powers of t = 1 / (1 + 0.28 x).
+_TAIL_STEP = 0.28
+_TAIL_SERIES = (
+    0.111556418,
+    0.114277318,
+    0.0842194816,
+    0.159195466,
+    -0.108741281,
+    0.262012088,
+    -0.147000841,
+    0.0244808597,
+)
+
+
+def _polynomial(coefficients: tuple[float, ...], x: Expr) -> Expr:
+    value = like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = value * x + like(x, coefficient)
+    return value
+
+
+def _split_exp(x: Expr, base: float = math.e) -> tuple[Expr, Expr, Expr]:
+    """(power, r, series) with base^x = power * (1 + r * series), for x <= 0. NaN stays NaN."""
+    form = _FORMATS[dtype_of(x)]
+    log2e = like(x, math.log2(base))
+    # At the floor the exponent field is zero, so -inf gives exactly 0.
+    floor = like(x, -form.exponent_bias / math.log2(base))
+    x = tirx.Select(floor > x, floor, x)
+    # Adding this rounds to an integer and leaves the biased exponent in the low bits.
+    rounder = like(x, 1.5 * 2.0**form.mantissa_bits + form.exponent_bias)
+    rounded = x * log2e + rounder
+    r = x * log2e + (rounder - rounded)
+    exponent = tirx.reinterpret(form.integer, rounded) << form.mantissa_bits
+    return tirx.reinterpret(dtype_of(x), exponent), r, _polynomial(form.series, r)
+
+
+def nearest_even(x: Expr) -> Expr:
+    """For an `x` far below the size at which all floats are integers."""
+    rounder = like(x, 1.5 * 2.0 ** _FORMATS[dtype_of(x)].mantissa_bits)
+    return x + rounder - rounder
+
+
+def exp_nonpositive(x: Expr, base: float = math.e) -> Expr:
+    power, r, series = _split_exp(x, base)
+    return power * (r * series + like(x, 1))
+
+
+def exp(x: Expr, base: float = math.e) -> Expr:
+    small = let("small", exp_nonpositive(let("negative", like(x, 0) - tirx.abs(x)), base))
+    return tirx.Select(x > like(x, 0), like(x, 1) / small, small)
+
+
+def log(x: Expr, base: float = math.e) -> Expr:
+    """With x = 2^n * m and m near 1, log(m) = 2 atanh((m - 1) / (m + 1))."""
+    real, zero = dtype_of(x), like(x, 0)
+    form, is_tiny = _FORMATS[real], let("is_tiny", x < like(x, 2.0**-100))  # maybe subnormal
+    bits = tirx.reinterpret(form.integer, tirx.Select(is_tiny, x * like(x, 2.0**60), x))
+    lowest = tirx.reinterpret(form.integer, like(x, math.sqrt(0.5)))
+    n = let("n", (bits - lowest) >> form.mantissa_bits)
+    m = let("m", tirx.reinterpret(real, bits - (n << form.mantissa_bits)))
+    s = let("s", (m - like(x, 1)) / (m + like(x, 1)))
+    series = tuple(2 / (2 * k + 1) / math.log(base) for k in range(form.mantissa_bits // 5 + 1))
+    power = n.astype("int32").astype(real) - tirx.Select(is_tiny, like(x, 60), zero)
+    value = s * _polynomial(series, let("square", s * s)) + power * like(x, 1 / math.log2(base))
+    special = tirx.Select(x.equal(zero), like(x, -math.inf), tirx.sqrt(x))  # NaN or infinity
+    return tirx.Select(tirx.all(x > zero, x < like(x, math.inf)), value, special)
+
+
+def tanh(x: Expr) -> Expr:
+    """Through e^y - 1, which keeps the relative error small near 0, where a large cap works."""
+    power, r, series = _split_exp(tirx.abs(x) * like(x, -2))
+    expm1 = power * (r * series) + (power - like(x, 1))
+    magnitude = (like(x, 0) - expm1) / (like(x, 2) + expm1)
+    return tirx.Select(x < like(x, 0), like(x, 0) - magnitude, magnitude)
+
+
+def sigmoid(x: Expr) -> Expr:
+    small = let("small", exp_nonpositive(let("negative", like(x, 0) - tirx.abs(x))))
+    return tirx.Select(x < like(x, 0), small, like(x, 1)) / (small + like(x, 1))
+
+
+def normal_cdf(x: Expr) -> Expr:
+    if dtype_of(x) == "float64":  # no short series is accurate enough
+        return (tirx.erf(x * like(x, math.sqrt(0.5))) + like(x, 1)) * like(x, 0.5)
+    t = let("t", like(x, 1) / (tirx.abs(x) * like(x, _TAIL_STEP) + like(x, 1)))
+    density = exp_nonpositive(let("exponent", x * x * like(x, -0.5)))
+    tail = let("tail", t * _polynomial(_TAIL_SERIES, t) * density)
+    return tirx.Select(x < like(x, 0), tail, like(x, 1) - tail)

@@ -1,0 +1,117 @@
+"""A kernel's tensor arguments, and its status word."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count, takewhile, zip_longest
+
+from tvm import tirx
+
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.dtypes import ELEMENTS, Element
+from tvm_attn.kernels.tir.ir import Arguments, Buffer, Expr
+from tvm_attn.parameters import REFUSED, TYPE_CODES
+
+_CACHE_LINE_BITS = 512
+
+
+def floats(real: str) -> tuple[str, ...]:
+    """The float dtypes whose arithmetic is done in `real`."""
+    return ("float64",) if real == "float64" else ("float32", "bfloat16", "float16")
+
+
+def storable(real: str) -> tuple[str, ...]:
+    return floats(real) + ("int8",) * (real == "float32")
+
+
+class Operand:
+    """A pointer and its strides. Of several dtypes, the call's type code chooses one.
+
+    That costs a branch for each row, and saves a kernel for each mix of dtypes.
+    """
+
+    def __init__(self, args: Arguments, name: str, dtypes: Sequence[str], width: int = 1) -> None:
+        self.pointer = pointer = getattr(args, name)
+        self.width, self.given = width, tirx.Not(tirx.isnullptr(pointer))
+        self._code: Expr = getattr(args, f"{name}_type", None)
+        self._views = {dtype: ir.memory(pointer, ELEMENTS[dtype].storage) for dtype in dtypes}
+        self.data = self._views[dtypes[0]]
+        names = takewhile(vars(args).__contains__, (f"{name}_stride{n}" for n in count()))
+        self.strides = [getattr(args, stride) for stride in names]
+
+    def offset(self, *indices: Expr) -> Expr:
+        pairs = zip_longest(indices, self.strides[: len(indices)], fillvalue=1)
+        return sum((ir.index(index) * stride for index, stride in pairs), ir.index(0))
+
+    def cases(self) -> Iterator[tuple[Element, Buffer]]:
+        """Each dtype in turn. What the loop's body emits runs if the tensor has that one."""
+        for dtype, data in self._views.items():
+            with ir.when(self._is(dtype)):
+                yield ELEMENTS[dtype], data
+
+    def read(self, *indices: Expr, dtype: str = "int64") -> Expr:
+        offset, value = self.offset(*indices), None
+        for name, data in self._views.items():
+            case = ELEMENTS[name].widen(data[offset]).astype(dtype)
+            value = case if value is None else tirx.if_then_else(self._is(name), case, value)
+        return value
+
+    def read_at(self, offset: Expr) -> Expr:
+        """For an operand of one dtype."""
+        (dtype,) = self._views
+        return ELEMENTS[dtype].widen(self.data[offset])
+
+    def read_or(self, absent: Expr, *indices: Expr) -> Expr:
+        return tirx.if_then_else(self.given, self.read(*indices), ir.index(absent))
+
+    def each_in_row(self, start: Expr, width: Expr, use: Callable[[Expr, Expr], None]) -> None:
+        """`use(column, value)` for the row that begins at the offset `start`."""
+        start = ir.let("start", start)
+        for element, data in self.cases():
+            with ir.row(width) as d:
+                use(d, element.widen(data[start + d]))
+
+    def store_row(
+        self, start: Expr, width: Expr, value: Callable[[Expr], Expr], scale: Expr | None = None
+    ) -> None:
+        """Store `value(column)`. In int8, one step stands for `scale`."""
+        start = ir.let("start", start)
+        for element, data in self.cases():
+            with ir.row(width) as d:
+                exact = value(d) / scale if element.storage == "int8" else value(d)
+                ir.assign(data[start + d], element.narrow(exact))
+
+    def prefetch(self, offset: Expr, cache: int) -> None:
+        start = ir.let("start", offset)
+        for column in range(0, self.width, _CACHE_LINE_BITS // self.data.ty.dtype.dtype.bits):
+            ir.prefetch(self.data[start + column], cache)
+
+    def _is(self, dtype: str) -> Expr:
+        return self._code.equal(TYPE_CODES[dtype]) if len(self._views) > 1 else True
+
+
+class Status:
+    """How a kernel turns a call down. It has to do so before it writes any result."""
+
+    def __init__(self, args: Arguments) -> None:
+        self._word, self._shared_bytes = ir.memory(args.status, "int64"), args.shared_bytes
+
+    @property
+    def is_clear(self) -> Expr:
+        return self._word[ir.index(0)].equal(0)
+
+    def if_clear(self, tasks: Expr) -> Expr:
+        return ir.let("tasks", tirx.Select(self.is_clear, tasks, ir.index(0)))
+
+    def refuse(self, condition: Expr, code: int = REFUSED) -> None:
+        with ir.when(condition):
+            ir.assign(self._word[ir.index(0)], code)
+
+    def refuse_outside(self, value: Expr, low: Expr, high: Expr) -> None:
+        value = ir.let("checked", value)
+        self.refuse(tirx.any(value < low, value > high))
+
+    def need_shared(self, size: Expr) -> None:
+        size = ir.let(ir.NEEDED, size)
+        with ir.when(tirx.all(self.is_clear, size > self._shared_bytes)):
+            ir.assign(self._word[ir.index(0)], -size)
