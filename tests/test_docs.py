@@ -9,12 +9,16 @@ from tests.support import ROOT
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{x}.md" for x in ("decoding", "flex", "quantized", "training"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{x}.md" for x in ("decoding", "flex", "pytorch", "quantized", "training")),
+    ],
 )
 def test_the_first_example_runs(page):
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1], names)
-    assert names["out"].shape[:2] == (1, 8) and np.isfinite(names["out"]).all()
+    assert names["out"].shape[:2] == (1, 8) and np.isfinite(np.asarray(names["out"])).all()
 
 
 @pytest.mark.hub

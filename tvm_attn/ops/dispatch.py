@@ -39,8 +39,12 @@ def autograd_for(first: Any, *others: Any) -> Any:
 
 
 def _is_watched(torch: Any, first: Any, others: tuple[Any, ...]) -> bool:
-    if type(first) is not torch.Tensor or first.is_meta:
+    plain = torch.Tensor
+    if type(first) is not plain or first.is_meta:
         return True
+    for tensor in others:
+        if tensor is not None and type(tensor) is not plain and _is_subclass(torch, tensor):
+            return True
     state = torch._C
     if state._len_torch_dispatch_stack() or state._is_tracing():
         return True
@@ -50,4 +54,17 @@ def _is_watched(torch: Any, first: Any, others: tuple[Any, ...]) -> bool:
         for tensor in (first, *others):
             if tensor is not None and getattr(tensor, "requires_grad", False):
                 return True
-    return False
+    return torch.autograd.forward_ad._current_level >= 0 and _has_tangent(torch, (first, *others))
+
+
+def _has_tangent(torch: Any, tensors: tuple[Any, ...]) -> bool:
+    """The tensors that `torch.compile` traces with have lost their tangents."""
+    if torch.compiler.is_compiling():
+        return True
+    unpack = torch.autograd.forward_ad.unpack_dual
+    return any(unpack(x).tangent is not None for x in tensors if isinstance(x, torch.Tensor))
+
+
+def _is_subclass(torch: Any, tensor: Any) -> bool:
+    """A parameter, such as a model's sinks, behaves as a plain tensor does."""
+    return isinstance(tensor, torch.Tensor) and type(tensor) is not torch.nn.Parameter

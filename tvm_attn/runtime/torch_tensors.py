@@ -19,6 +19,10 @@ NO_GRADIENT = (
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 _is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
+_PLAIN_HANDLERS = (
+    vars(torch.Tensor)["__torch_function__"].__func__,
+    torch._C._disabled_torch_function_impl,
+)
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
@@ -33,7 +37,8 @@ class TorchView(View):
                 "expected a plain one, or tvm_attn.torch.scaled_dot_product_attention"
             )
         self.tensor = tensor
-        self.described = described = tensor.resolve_neg() if tensor.is_neg() else tensor
+        plain = tensor if type(tensor) is torch.Tensor else _plain(name, tensor)
+        self.described = described = plain.resolve_neg() if plain.is_neg() else plain
         try:
             self.pointer = described.data_ptr()
             self.shape = (*described.shape,)  # a torch.Size is slow to index
@@ -43,7 +48,7 @@ class TorchView(View):
         if not self.pointer and tensor.numel():
             kind = type(tensor).__name__
             raise TypeError(f"{name}: got a {kind} with no memory, expected a plain strided tensor")
-        self.dtype = _NAMES[tensor.dtype]
+        self.dtype = _NAMES[described.dtype]
         if self.device:
             self.set_axes(self.shape, self.strides)
 
@@ -67,13 +72,40 @@ class TorchView(View):
     def tracks_gradient(self) -> bool:
         if self.tensor.requires_grad and torch.is_grad_enabled():
             return True
-        return forward_ad._current_level >= 0 and forward_ad.unpack_dual(self.tensor)[1] is not None
+        if forward_ad._current_level < 0:
+            return False
+        if torch.compiler.is_compiling():  # which traces with tensors that have lost their tangents
+            raise NotImplementedError(NO_GRADIENT)
+        return forward_ad.unpack_dual(self.tensor).tangent is not None
 
     def draw_seed(self) -> int:
         return int(torch.randint(2**62, (), device=_CPU))
 
     def mark_written(self) -> None:
         torch.autograd.graph.increment_version(self.tensor)
+
+
+def redefines_functions(tensor: torch.Tensor) -> bool:
+    """Whether its class has a `__torch_function__` of its own."""
+    handler = type(tensor).__torch_function__
+    return getattr(handler, "__func__", handler) not in _PLAIN_HANDLERS
+
+
+def _plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor whose memory holds the values that this instance of a subclass stands for."""
+    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    # A subclass that has already seen the operator passes itself on with Python's key turned off.
+    has_seen_it = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    if dispatches and not has_seen_it:
+        raise TypeError(
+            f"{name}: got a {type(tensor).__name__}, whose __torch_dispatch__ would miss this "
+            "call; expected a plain strided tensor"
+        )
+    if not redefines_functions(tensor):
+        return tensor
+    values = tensor.detach()  # for which the subclass may compute a new tensor
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor if values.is_set_to(tensor) else values.as_subclass(torch.Tensor)
 
 
 _CPU = torch.device("cpu")

@@ -11,6 +11,7 @@ from torch import Tensor
 from tvm_attn.ops import scalars
 from tvm_attn.ops.autograd import common
 from tvm_attn.ops.autograd.common import Results
+from tvm_attn.ops.autograd.seed import draw_seed
 from tvm_attn.ops.backward import Backward
 from tvm_attn.ops.call import Call, packed_call, strided_call
 
@@ -64,17 +65,14 @@ def _apply(
         is_eager_on_gpu = tensors[0].is_cuda and not torch.compiler.is_compiling()
         if seed is None and is_eager_on_gpu and torch.cuda.is_current_stream_capturing():
             raise ValueError(scalars.SEED_IN_GRAPH)
-        key = (
-            torch.randint(2**62, (), device="cpu")
-            if seed is None
-            else torch.tensor(scalars.seed(seed), device="cpu")
-        )
+        key = draw_seed() if seed is None else torch.tensor(scalars.seed(seed), device="cpu")
     band = bool(causal), left, right, align
     results = _forward(*tensors, key, *band, *numbers, dropout_p, layout, quantize)
     return common.joined(results, scalars.flag("return_lse", return_lse))
 
 
 def _open(*arguments: Any) -> Call:
+    common.refuse_forward_mode()
     q, k, v, mask, sinks, q_offsets, k_offsets, seed, causal, left, right, align = arguments[:12]
     scale, softcap, dropout_p, layout, _ = arguments[12:]
     if q_offsets is None:

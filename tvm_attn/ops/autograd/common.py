@@ -12,6 +12,9 @@ from torch.autograd import forward_ad
 from tvm_attn.runtime.tensors import describe
 
 Results = tuple[Tensor, Tensor, Tensor]  # the output, and each row's log of its sum and its maximum
+_NO_OTHER_DERIVATIVES = (
+    "tvm_attn has no forward-mode or torch.func derivatives; use backward() or torch.autograd.grad"
+)
 
 
 def as_tensor(name: str, value: Any) -> Any:
@@ -43,17 +46,22 @@ def refuse_second_derivative(*arguments: Any) -> NoReturn:
 
 def refuse_other_derivatives() -> None:
     """These would take the derivative of an operator that has no rule for them for zero."""
+    refuse_forward_mode()
     if torch.compiler.is_compiling():
         return
     transforms = _functorch.get_interpreter_stack() or ()
-    if forward_ad._current_level >= 0 or any(x.key().name in ("Grad", "Jvp") for x in transforms):
-        raise NotImplementedError(
-            "tvm_attn has no forward-mode or torch.func derivatives; use backward() or "
-            "torch.autograd.grad"
-        )
+    if any(x.key().name in ("Grad", "Jvp") for x in transforms):
+        raise NotImplementedError(_NO_OTHER_DERIVATIVES)
+
+
+def refuse_forward_mode() -> None:
+    """Each operator asks too, because a graph that was recorded earlier calls it directly."""
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError(_NO_OTHER_DERIVATIVES)
 
 
 def empty_results(q: Tensor, v: Tensor, rows: tuple[int, ...]) -> Results:
+    refuse_forward_mode()
     real = torch.float64 if q.dtype == torch.float64 else torch.float32
     out = q.new_empty((*q.shape[:-1], v.shape[-1]))
     return out, q.new_empty(rows, dtype=real), q.new_empty(rows, dtype=real)

@@ -47,6 +47,7 @@ def _own_copy(states: View, query: View) -> Tensor:
 def _open(
     q: Tensor, k: Tensor, v: Tensor, tables: list[Tensor], blocks: Any, text: str, scale: float
 ) -> tuple[Call, int]:
+    common.refuse_forward_mode()
     call = strided_call(q, k, v)
     call.set_scores(scale)
     call.mods = mods = Mods(call.inputs, call.real, call.sizes, None)

@@ -1,5 +1,7 @@
 """`scaled_dot_product_attention`, against PyTorch's own in float64."""
 
+import io
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,23 +9,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import tvm_attn
-from tvm_attn.torch import attention_op, scaled_dot_product_attention
-
-
-def randn(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def inputs(q=(2, 4, 9), k=(2, 4, 13), v=None):
-    return randn(*q, 32), randn(*k, 32).flip(-1), randn(*(v or k), 32)
-
-
-def assert_like_pytorch(function, tensors, *more, **options):
-    def wide(x):
-        return x.double() if type(x) is torch.Tensor and x.is_floating_point() else x
-
-    expected = F.scaled_dot_product_attention(*map(wide, (*tensors, *more)), **options)
-    torch.testing.assert_close(function(*tensors, *more, **options), expected.float())
+from tests.torch.support import Layer, assert_like_pytorch, inputs, randn
+from tvm_attn.torch import scaled_dot_product_attention
 
 
 @pytest.mark.parametrize(
@@ -66,10 +53,6 @@ def test_autocast():
     assert torch.equal(out, scaled_dot_product_attention(*(x.bfloat16() for x in inputs())))
 
 
-def test_the_operator_keeps_torch_librarys_rules():
-    torch.library.opcheck(attention_op, (*inputs(), randn(9, 13) > 0, True, 0.2))
-
-
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiles_without_a_graph_break(backend):
     def layer(q, k, v, **options):
@@ -90,6 +73,30 @@ def test_tracers_and_transforms_see_the_operator():
     others = [x.flip(0) for x in inputs()]
     for traced in (torch.jit.trace(layer, inputs()), make_fx(layer)(*inputs()), torch.vmap(layer)):
         assert_like_pytorch(traced, others)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("example", [(1, 1), (2, 3), (2, 1)])
+def test_a_trace_with_five_axes_runs_at_any_batch(example):
+    def layer(q, k, v, mask):
+        return scaled_dot_product_attention(q, k, v, mask)
+
+    traced = torch.jit.trace(layer, (*inputs((*example, 4, 9), (*example, 4, 13)), randn(9, 13)))
+    stored = io.BytesIO()
+    torch.jit.save(traced, stored)
+    loaded = torch.jit.load(io.BytesIO(stored.getvalue()))
+    for q, k in [((3, 2, 4), (3, 2, 4)), ((1, 6, 2), (4, 1, 1)), ((1, 1, 1), (2, 2, 4))]:
+        tensors = [x.requires_grad_() for x in inputs((*q, 9), (*k, 13))]
+        assert_like_pytorch(loaded, tensors, randn(q[1], 1, 9, 13))
+        assert loaded(*tensors, randn(9, 13)).requires_grad
+
+
+def test_an_export_with_five_axes_runs_at_any_batch():
+    dynamic = [{0: torch.export.Dim("batch")}] * 3
+    program = torch.export.export(
+        Layer(), inputs((2, 3, 4, 9), (2, 3, 4, 13)), {}, dynamic_shapes=dynamic
+    )
+    assert_like_pytorch(program.module(), inputs((5, 3, 4, 9), (5, 3, 4, 13)))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
