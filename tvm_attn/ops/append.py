@@ -14,6 +14,11 @@ from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES, real_of
 
+_REACH_THE_CACHE = (
+    *("k", "v", "qkv", "qkv_bias", "qkv_scale", "cos", "sin"),
+    *("k_cache", "v_cache", "k_scale", "v_scale"),
+)
+
 
 def write_cache(
     k: Tensor,
@@ -55,6 +60,7 @@ def write_cache(
 
 def append(cache: KVCache, device: Device | None, tokens: Tokens, k: View, v: View) -> None:
     inputs = cache.inputs
+    _refuse_gradients(inputs)
     computed = [name for name in ("k_scale", "v_scale") if _is_per_slot(cache, name)]
     for name in ("k_cache", "v_cache", *computed):
         checks.writable(name, inputs[name], inputs)
@@ -80,6 +86,16 @@ def append(cache: KVCache, device: Device | None, tokens: Tokens, k: View, v: Vi
     write_back(inputs["v_cache"], cache.v)
     for name in computed:
         write_back(inputs[name], inputs[name])
+
+
+def _refuse_gradients(inputs: dict[str, View]) -> None:
+    """Autograd would take what is later read from the cache for a constant."""
+    for name in _REACH_THE_CACHE:
+        if name in inputs and inputs[name].tracks_gradient():
+            raise ValueError(
+                f"{name}: got a tensor that requires grad, but no gradient passes through a "
+                "cache; expected a detached one, or torch.no_grad()"
+            )
 
 
 def _is_per_slot(cache: KVCache, name: str) -> bool:

@@ -167,6 +167,8 @@ def out(tensor: Any, shape: Ints, dtype: str, inputs: Mapping[str, View]) -> Vie
 
 
 def writable(name: str, view: View, inputs: Mapping[str, View]) -> None:
+    if view.is_exported_copy():
+        raise ValueError(f"{name}: got a tensor that DLPack exports as a copy, expected its memory")
     if not view.is_writable():
         raise ValueError(f"{name}: got a read-only tensor, expected a writable one")
     if overlaps_itself(view.shape, view.strides):

@@ -62,6 +62,10 @@ class ForeignView(View):
     def is_writable(self) -> bool:
         return self._held.flags.writeable
 
+    def is_exported_copy(self) -> bool:
+        assert self.device
+        return dlpack.exports_a_copy(self.tensor, self._held, self.device.stream or _LEGACY_STREAM)
+
     def export(self, result: View) -> Any:
         assert self.device
         if self.device.is_capturing:  # its memory would be the graph's

@@ -14,6 +14,7 @@ _CPU, CUDA = 1, 2
 _UINT, _BFLOAT = 1, 4
 _DEVICE_OFFSET, _DTYPE_CODE_OFFSET = 8, 20  # in a DLTensor
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_FLAGS_OFFSET, _IS_COPIED = 24, 2  # in a versioned capsule
 _ALIGNMENT = 64  # TVM and JAX refuse or copy tensors that have less. Compiled models need it too
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -37,22 +38,37 @@ class _Relabelled:
     ) -> None:
         self.tensor, self.old, self.new, self.device, self.stream = tensor, old, new, device, stream
         self.changed = False
+        self.is_copy = False  # by the producer's own word
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device
 
     def __dlpack__(self, **options: Any) -> Any:
         options = {name: x for name, x in options.items() if name not in ("stream", "dl_device")}
-        capsule = self.tensor.__dlpack__(
-            **options, **{"stream": self.stream} if self.stream else {}
-        )
+        if self.stream:
+            options["stream"] = self.stream
+        capsule = self._export(options)
         name = _capsule_name(capsule)
+        if name == b"dltensor_versioned":
+            flags = ctypes.c_uint64.from_address(_capsule_pointer(capsule, name) + _FLAGS_OFFSET)
+            self.is_copy |= bool(flags.value & _IS_COPIED)
         tensor = _capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name]
         (ctypes.c_int32 * 2).from_address(tensor + _DEVICE_OFFSET)[:] = [*self.device]
         code = ctypes.c_uint8.from_address(tensor + _DTYPE_CODE_OFFSET)
         if code.value == self.old:
             code.value, self.changed = self.new, True
         return capsule
+
+    def _export(self, options: dict[str, Any]) -> Any:
+        """Asks for the tensor's own memory first, where the choice is left to the producer."""
+        if options.get("copy", True) is None:
+            try:
+                return self.tensor.__dlpack__(**options | {"copy": False})
+            except NotImplementedError:  # it takes no such wish
+                pass
+            except (BufferError, ValueError, RuntimeError):
+                self.is_copy = True
+        return self.tensor.__dlpack__(**options)
 
 
 def to_numpy(name: str, tensor: Any) -> np.ndarray:
@@ -76,6 +92,16 @@ def addresses_of(name: str, tensor: Any, stream: int | None = None) -> np.ndarra
 
         return array.view(ml_dtypes.bfloat16)
     return array
+
+
+def exports_a_copy(tensor: Any, held: np.ndarray, stream: int | None = None) -> bool:
+    """Whether `held`, an earlier export that is still alive, is not the tensor's own memory.
+
+    A producer that copies without saying so gives itself away by a second address.
+    """
+    source = _Relabelled(tensor, _BFLOAT, _UINT, stream=stream)
+    again = np.from_dlpack(source)
+    return held.size > 0 and (source.is_copy or again.ctypes.data != held.ctypes.data)
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:

@@ -128,6 +128,10 @@ class View:
         """Whether `pointer` addresses the caller's memory rather than a copy."""
         return True
 
+    def is_exported_copy(self) -> bool:
+        """Whether its library has handed over a copy, so that nothing can write the tensor."""
+        return False
+
     def tracks_gradient(self) -> bool:
         return False
 
@@ -167,6 +171,9 @@ class DLPackView(NumpyView):
     def __init__(self, tensor: Any, array: np.ndarray) -> None:
         super().__init__(array)
         self.tensor = tensor
+
+    def is_exported_copy(self) -> bool:
+        return dlpack.exports_a_copy(self.tensor, self.array)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> View:
         array = dlpack.aligned_empty(shape, numpy_dtype(dtype))
