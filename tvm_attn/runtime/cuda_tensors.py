@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from tvm_attn.runtime import dlpack, driver
-from tvm_attn.runtime.device import Device
-from tvm_attn.runtime.tensors import NumpyView, View, dense_strides, numpy_dtype
+from tvm_attn.runtime.strides import dense_strides, numpy_dtype
+from tvm_attn.runtime.views import Device, NumpyView, View
 
 _LEGACY_STREAM = 1  # DLPack's name for stream 0
 _unfreed: list[tuple[Device, int]] = []

@@ -1,14 +1,11 @@
-"""A stream of a GPU, and calls of CUDA kernels on it."""
+"""Calls CUDA kernels on a stream, and raises what they have refused."""
 
 from __future__ import annotations
 
 import ctypes
-import os
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tvm_attn.parameters import (
     CUDA_PARAMETERS,
@@ -20,9 +17,7 @@ from tvm_attn.parameters import (
 )
 from tvm_attn.runtime import driver
 from tvm_attn.runtime.library import FFI_TYPES, FORMATS
-
-if TYPE_CHECKING:
-    from tvm_attn.runtime.tensors import View
+from tvm_attn.runtime.views import Device as Device
 
 _NO_REPORT = bytes(8 * len(PARAMETERS))
 _CAUSES = {
@@ -33,47 +28,6 @@ _CAUSES = {
     "padding": "offsets that do not rise from 0 to the token count, or too short a length",
     "rotary": "a position outside the rotary table, or bad offsets",
 }
-
-
-@dataclass(frozen=True)
-class Device:
-    """`allocate` makes a dense tensor that is freed in the stream's order. Without `is_callers`,
-    the caller's library does not say which stream it uses. Calls that share a `status` stop at the
-    first refusal."""
-
-    gpu: driver.Gpu
-    stream: int
-    allocate: Callable[[Device, tuple[int, ...], str], View] = field(compare=False)
-    is_callers: bool = True
-    owner: object = field(default=None, compare=False)  # of the stream, which it keeps alive
-    status: View | None = field(default=None, compare=False)
-
-    def __str__(self) -> str:
-        return f"cuda:{self.gpu.index}" + f" (stream {self.stream:#x})" * bool(self.stream)
-
-    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
-        return self.allocate(self, shape, dtype)
-
-    @property
-    def waits(self) -> bool:
-        """Whether a call waits for its kernels, and so can say at once what they refused."""
-        is_blocking = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
-        return not self.is_callers or (is_blocking and not self.is_capturing)
-
-    @property
-    def is_capturing(self) -> bool:
-        state = ctypes.c_int()
-        self.gpu.call("cuStreamIsCapturing", self.stream, ctypes.byref(state))
-        return bool(state.value)
-
-    def wait(self) -> None:
-        self.gpu.call("cuStreamSynchronize", self.stream)
-
-    def download(self, start: int, size: int) -> bytes:
-        copy = ctypes.create_string_buffer(size)
-        self.gpu.call("cuMemcpyDtoHAsync_v2", copy, start, size, self.stream)
-        self.wait()
-        return copy.raw
 
 
 class DeviceKernel:

@@ -9,8 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from tvm_attn.runtime import driver
-from tvm_attn.runtime.device import Device
-from tvm_attn.runtime.tensors import View
+from tvm_attn.runtime.views import Device, View
 
 NO_GRADIENT = (
     "this result of tvm_attn has no backward pass and no forward-mode derivative; attention, "
