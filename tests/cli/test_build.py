@@ -212,7 +212,7 @@ def test_the_users_records_shape_a_build(tmp_path, monkeypatch):
     command = "--target", "generic", "--spec", ATTENTION.replace(":32", ":8")
     build(*command, "-o", tmp_path / "bundle")
     (before,) = bundle.Bundle(tmp_path / "bundle").entries.values()
-    log = shutil.copytree(ROOT / "tests/compiler/format_1", tmp_path / "tuning_logs")
+    log = shutil.copytree(ROOT / "tests/tuning/format_1", tmp_path / "tuning_logs")
     log /= "generic/database_tuning_record.json"
     log.write_text(log.read_text().replace("[[4,4],[6,3],", "[[4,4],[6,0],"))  # another key tile
     build(*command, "-o", tmp_path / "bundle")

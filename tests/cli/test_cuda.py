@@ -6,10 +6,10 @@ import pytest
 
 from tests.gpu.machine import emulated_driver, using_gpu
 from tests.support import run_python
-from tvm_attn import measure
 from tvm_attn.cli.main import main
 from tvm_attn.compiler import catalog, records
 from tvm_attn.spec import KernelSpec
+from tvm_attn.tuning import measure
 
 ONE_KERNEL = "--target", "cuda-sm80", "--op", "decode", "--dtype", "float16", "--head-dim", "32"
 NO_TVM = "import sys; sys.modules.update(dict.fromkeys(['tvm', 'tvm_ffi', 'tvm_attn.compiler']))\n"

@@ -16,12 +16,12 @@ from tests.gpu.machine import emulated_driver, using_gpu
 from tvm_attn import mods
 from tvm_attn.compiler import build_cuda, nvcc
 from tvm_attn.compiler.link import NoCompiler
-from tvm_attn.compiler.measure import Bench
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.spaces import space_of
 from tvm_attn.spec import CUDA_TARGETS, KernelSpec
 from tvm_attn.tracing.trace import trace
-from tvm_attn.trials import GpuMachine
+from tvm_attn.tuning.bench import Bench
+from tvm_attn.tuning.trials import GpuMachine
 
 SM80, SM90 = CUDA_TARGETS
 FLEX = {

@@ -16,12 +16,12 @@ from rich.console import Console
 from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
 from tvm_attn.compiler import catalog, folders, nvcc, records
-from tvm_attn.compiler.machines import LocalMachine
 from tvm_attn.runtime import recording
 from tvm_attn.runtime.cpu import require_tier
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.spec import CUDA_TARGETS, TIERS, KernelSpec
-from tvm_attn.trials import GpuMachine, Machine
+from tvm_attn.tuning.machines import LocalMachine
+from tvm_attn.tuning.trials import GpuMachine, Machine
 
 _TRIALS, _MOST_SHAPES = 32, 4
 _FEW_ROWS = 16  # for a KV head. `attention` then takes the schedule of `decode`
@@ -85,7 +85,7 @@ def run(options: argparse.Namespace) -> Report:
     kernels = []
     with common.progress(trials and len(work) * trials + 1) as step:
         step("loading TVM and MetaSchedule")
-        from tvm_attn.compiler.tuning import Budget, tune
+        from tvm_attn.tuning.tuner import Budget, tune
 
         for done, (spec, shapes) in enumerate(work.items()):
             budget = Budget(trials, (end - time.monotonic()) / (len(work) - done))
@@ -110,7 +110,7 @@ def _export(options: argparse.Namespace, logs: Path) -> Report:
         raise ValueError("--minutes: expected --trials with --export, which times nothing")
     work, trials = _work(options, options.target), options.trials or _TRIALS
     nvcc.command()
-    from tvm_attn.compiler import exchange
+    from tvm_attn.tuning import exchange
 
     with common.progress(None) as step:
         count = exchange.export(options.export, work, trials, logs, options.seed, step)
@@ -118,7 +118,7 @@ def _export(options: argparse.Namespace, logs: Path) -> Report:
 
 
 def _import(folder: Path, logs: Path) -> Report:
-    from tvm_attn.compiler import exchange
+    from tvm_attn.tuning import exchange
 
     gpu, outcomes = exchange.import_times(folder, logs)
     about = {"cpu": gpu, "tier": next(iter(outcomes)).target, "threads": None, "log_dir": str(logs)}
@@ -140,7 +140,7 @@ def _machine_and_tier(options: argparse.Namespace) -> tuple[Machine, str]:
         return local, local.tier if is_host else require_tier(options.target, "--target")
     if options.target not in ("host", *TIERS):
         require_tier(options.target, "--target")
-    from tvm_attn.compiler.remote import RemoteMachine
+    from tvm_attn.tuning.remote import RemoteMachine
 
     remote = RemoteMachine(*options.rpc)
     tier = remote.tiers[-1] if options.target == "host" else options.target

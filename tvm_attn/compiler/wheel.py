@@ -14,7 +14,7 @@ from tvm_attn.compiler.folders import PACKAGE, write_whole
 from tvm_attn.runtime.bundle import MANIFEST, Bundle
 
 _NAME = "tvm_attn_runtime"
-_SOURCES = ("*.py", "py.typed", "ops/**/*.py", "runtime/**/*.py", "tracing/*.py")
+_SOURCES = ("*.py", "py.typed", "ops/**/*.py", "runtime/**/*.py", "tracing/*.py", "tuning/*.py")
 _NEEDS = ("numpy>=2.0", "apache-tvm-ffi==0.1.14.post1")
 
 

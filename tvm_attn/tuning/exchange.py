@@ -10,17 +10,18 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tvm_attn.compiler import build, records, search
-from tvm_attn.compiler.database import Log
+from tvm_attn.compiler import build, records
 from tvm_attn.compiler.folders import write_whole
-from tvm_attn.compiler.tuning import Outcome, name_winner
-from tvm_attn.measure import CANDIDATES, DAMAGE, FORMAT, TIMES, Field, read_fields, read_json
 from tvm_attn.parameters import REVISION
 from tvm_attn.runtime.bundle import Entry
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.spaces import space_of
 from tvm_attn.spec import KernelSpec
+from tvm_attn.tuning import search
+from tvm_attn.tuning.database import Log
+from tvm_attn.tuning.measure import CANDIDATES, DAMAGE, FORMAT, TIMES, Field, read_fields, read_json
+from tvm_attn.tuning.tuner import Outcome, name_winner
 
 _DRAWS = 16  # for each trial. The spaces are small, so many draws repeat or do not fit
 

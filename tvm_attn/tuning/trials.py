@@ -14,13 +14,13 @@ import numpy as np
 
 from tvm_attn import reference
 from tvm_attn.parameters import REVISION, parameters_of
-from tvm_attn.problems import Problem, problems
 from tvm_attn.runtime import driver
 from tvm_attn.runtime.cuda_tensors import allocate
 from tvm_attn.runtime.device import Device, DeviceKernel, synchronize
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import KernelSpec
+from tvm_attn.tuning.problems import Problem, problems
 
 Candidate = Callable[[Problem], float]  # runs it, and gives the seconds
 _LAUNCHES = 8  # in a row, so that the GPU does not wait for the host

@@ -17,11 +17,11 @@ import tvm_ffi.libinfo
 
 from tvm_attn.compiler.link import link
 from tvm_attn.parameters import COMMON_PARAMETERS, PARAMETERS
-from tvm_attn.problems import Problem
 from tvm_attn.runtime import cpu
 from tvm_attn.runtime.library import FFI_TYPES, LAUNCHER_OPTIONS
 from tvm_attn.spec import KernelSpec
-from tvm_attn.trials import Candidate
+from tvm_attn.tuning.problems import Problem
+from tvm_attn.tuning.trials import Candidate
 
 _CONNECT_SECONDS, _CPUINFO_BYTES, _ALIGNMENT = 10, 16384, 64
 

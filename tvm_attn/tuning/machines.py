@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tvm_attn.compiler import cache
 from tvm_attn.parameters import PARAMETERS
-from tvm_attn.problems import Problem
 from tvm_attn.runtime.cpu import cpu_name, current_target
 from tvm_attn.runtime.library import Kernel
 from tvm_attn.runtime.threads import get_num_threads
 from tvm_attn.spec import KernelSpec
-from tvm_attn.trials import Candidate
+from tvm_attn.tuning.problems import Problem
+from tvm_attn.tuning.trials import Candidate
 
 
 class LocalMachine:

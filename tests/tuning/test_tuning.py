@@ -16,12 +16,13 @@ from tvm.s_tir import meta_schedule as ms
 from tests.support import run_python, start_python
 from tvm_attn.cli import tune as command
 from tvm_attn.cli.main import main
-from tvm_attn.compiler import folders, measure, records, search, tuning
-from tvm_attn.compiler.machines import LocalMachine
+from tvm_attn.compiler import build, folders, records
 from tvm_attn.runtime.cpu import cpu_name
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.x86.space import SPACES
 from tvm_attn.spec import KernelSpec, code_tier
+from tvm_attn.tuning import search, tuner
+from tvm_attn.tuning.machines import LocalMachine
 
 SPEC = KernelSpec("attention", "float32", 8, 8, "generic")
 FORMAT_1 = Path(__file__).with_name("format_1")
@@ -155,15 +156,15 @@ def test_a_stopped_run_resumes(tmp_path, capsys, stop):
 
 
 def test_a_wrong_candidate_cannot_win(tmp_path, monkeypatch, capsys):
-    standing, export = records.decisions_for(SPEC), measure.build.build_module
+    standing, export = records.decisions_for(SPEC), build.build_module
 
     def broken(spec, decisions):  # every other kernel skips half of the head, and so is faster
         return export(
             spec if decisions == standing else dataclasses.replace(spec, head_dim=4), standing
         )
 
-    monkeypatch.setattr(measure.build, "build_module", broken)
-    outcome = tuning.tune(SPEC, tuning.Budget(2), tmp_path, LocalMachine(), is_random=True)
+    monkeypatch.setattr(build, "build_module", broken)
+    outcome = tuner.tune(SPEC, tuner.Budget(2), tmp_path, LocalMachine(), is_random=True)
     assert (
         outcome.decisions == standing and capsys.readouterr().err.count("dropped a candidate") == 2
     )

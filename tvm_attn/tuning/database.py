@@ -18,10 +18,11 @@ from filelock import FileLock
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_attn.compiler import records, search
+from tvm_attn.compiler import records
 from tvm_attn.compiler.build import tvm_target
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.spec import KernelSpec
+from tvm_attn.tuning import search
 
 _WORKLOAD_FILE = "database_workload.json"
 

@@ -12,13 +12,14 @@ from pathlib import Path
 
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_attn.compiler import records, search
-from tvm_attn.compiler.database import Log
-from tvm_attn.compiler.measure import Bench
+from tvm_attn.compiler import records
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.spec import KernelSpec
-from tvm_attn.trials import Candidate, Machine, WrongResult, time_ratio
+from tvm_attn.tuning import search
+from tvm_attn.tuning.bench import Bench
+from tvm_attn.tuning.database import Log
+from tvm_attn.tuning.trials import Candidate, Machine, WrongResult, time_ratio
 
 _TRIAL_ROUNDS, _FINAL_ROUNDS = 11, 41
 _FINALISTS = 4

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from tvm_attn.compiler import build
 from tvm_attn.compiler.folders import explaining_noexec
-from tvm_attn.compiler.machines import LocalMachine
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.spec import KernelSpec
-from tvm_attn.trials import Candidate, Course, Machine
+from tvm_attn.tuning.machines import LocalMachine
+from tvm_attn.tuning.trials import Candidate, Course, Machine
 
 
 class Bench(Course):

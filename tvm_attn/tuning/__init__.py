@@ -1,0 +1,1 @@
+"""Searches for the fastest schedules. `measure`, `trials` and `problems` need only the runtime."""

@@ -1,0 +1,116 @@
+"""Times the candidates of `tvm-attn tune --export DIR` on this GPU, and writes DIR/times.json."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tvm_attn.parameters import REVISION
+from tvm_attn.runtime.bundle import Entry
+from tvm_attn.runtime.recording import Shape
+from tvm_attn.spec import KernelSpec
+from tvm_attn.tuning.trials import Candidate, Course, GpuMachine, WrongResult
+
+FORMAT = 1
+CANDIDATES, TIMES = "candidates.json", "times.json"
+DAMAGE = (ValueError, TypeError, LookupError, AttributeError)
+
+
+@dataclass(frozen=True)
+class Field:
+    """The candidates of one kernel. The first is the one in use."""
+
+    spec: KernelSpec
+    shapes: list[Shape]
+    decisions: list[dict[str, int]]
+    files: list[Entry]
+    revision: int  # of their calling convention
+
+
+def read_json(path: Path) -> tuple[Any, str]:
+    """One of the two files, and its digest."""
+    content = path.read_bytes()
+    try:
+        found = json.loads(content)
+        version = found["format"]
+    except DAMAGE as error:
+        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
+    if version != FORMAT:
+        raise ValueError(f"{path} has format {version!r}, but this release reads {FORMAT}")
+    return found, hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest()
+
+
+def read_fields(folder: Path) -> tuple[list[Field], str]:
+    found, digest = read_json(folder / CANDIDATES)
+    if (revision := found.get("revision", 1)) not in range(1, REVISION + 1):
+        raise ValueError(f"{folder / CANDIDATES} lists kernels of a later release")
+    try:
+        fields = [
+            Field(
+                KernelSpec.from_json(one["spec"]),
+                [*map(_shape, one["shapes"])],
+                [dict(x["decisions"]) for x in one["candidates"]],
+                [Entry(**x["library"]) for x in one["candidates"]],
+                revision,
+            )
+            for one in found["kernels"]
+        ]
+        if not fields or not all(one.spec.is_cuda and one.files for one in fields):
+            raise ValueError("a kernel with no candidate for a GPU")
+    except DAMAGE as error:
+        raise ValueError(
+            f"{folder / CANDIDATES} is damaged ({type(error).__name__}: {error})"
+        ) from None
+    return fields, digest
+
+
+def _shape(values: Any) -> Shape:
+    shape = Shape(*values)
+    if (
+        not all(type(size) is int and size > 0 for size in shape[:5])
+        or shape.heads % shape.kv_heads
+    ):
+        raise ValueError(f"no call has the shape {values}")
+    return shape
+
+
+def measure(folder: Path, rounds: int, output: Path) -> None:
+    (fields, digest), kernels = read_fields(folder), []
+    for entry in (entry for field in fields for entry in field.files):
+        if Entry.of(entry.file, (folder / Path(entry.file).name).read_bytes()) != entry:
+            raise ValueError(f"{folder / entry.file} does not match its checksum")
+    for field in fields:
+        print(field.spec.name, file=sys.stderr, flush=True)
+        course = Course(field.spec, GpuMachine(field.spec.target, field.revision), field.shapes)
+        candidates = [_admit(course, folder / Path(entry.file).name) for entry in field.files]
+        times = iter(course.race([x for x in candidates if x], rounds))
+        kernels.append([next(times) if x else None for x in candidates])
+    report = {"format": FORMAT, "candidates": digest, "gpu": course.machine.cpu, "seconds": kernels}
+    output.write_text(json.dumps(report))
+
+
+def _admit(course: Course, library: Path) -> Candidate | None:
+    try:
+        return course.admit(library.absolute(), library.name)
+    except WrongResult as error:
+        print(f"dropped a candidate: {error}", file=sys.stderr)
+        return None
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m tvm_attn.measure", description=__doc__)
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("--rounds", type=int, default=21, choices=range(1, 1000), metavar="N")
+    parser.add_argument("-o", "--output", type=Path, help="another place for the times")
+    options = parser.parse_args(arguments)
+    try:
+        measure(options.folder, options.rounds, options.output or options.folder / TIMES)
+    except (ValueError, RuntimeError, OSError) as error:
+        print(f"tvm_attn.measure: {error}", file=sys.stderr)
+        return 1
+    return 0
