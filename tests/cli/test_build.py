@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
@@ -105,7 +106,9 @@ def test_a_wheel_runs_every_operator_with_no_compiler(recorded, deployed):
     assert "No module named 'tvm'" in run("import tvm").stderr
     assert sum(x.stat().st_size for x in (site / "tvm_attn").rglob("*")) < 10 * 2**20
     needs = (next(site.glob("tvm_attn*info")) / "METADATA").read_text().split("Requires-Dist: ")
-    assert [x.split("=")[0] for x in needs[1:]] == ["numpy>", "apache-tvm-ffi"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert [x.strip() for x in needs[1:]] == [x for x in project["dependencies"] if "numpy" in x]
+    assert run("import tvm_attn.measure").returncode == 0
 
 
 def test_a_missing_kernel_gives_the_line_that_adds_it(deployed, every_tier, tmp_path):

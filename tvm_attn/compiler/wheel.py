@@ -15,7 +15,7 @@ from tvm_attn.runtime.bundle import MANIFEST, Bundle
 
 _NAME = "tvm_attn_runtime"
 _SOURCES = ("*.py", "py.typed", "ops/**/*.py", "runtime/**/*.py", "tracing/*.py", "tuning/*.py")
-_NEEDS = ("numpy>=2.0", "apache-tvm-ffi==0.1.14.post1")
+_NEEDS = ("numpy>=2.2.5",)
 
 
 def write(bundle: Bundle, version: str) -> Path:
