@@ -28,9 +28,11 @@ def assert_same_order(function, *tensors, **options):
         torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("needs_gradient", [False, True])
 @pytest.mark.parametrize("sizes", [(2, 4, 9), (1, 4, 9), (2, 1, 9), (2, 4, 1)])
-def test_every_order_of_q(sizes):
+def test_every_order_of_q(sizes, needs_gradient):
     q, k, v = inputs(sizes, (*sizes[:2], 13))
+    k.requires_grad_(needs_gradient)
     for order in itertools.permutations(range(4)):
         laid_out = in_order(q, order)
         assert_same_order(sdpa, laid_out, k, v, is_causal=True)

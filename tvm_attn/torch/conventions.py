@@ -22,6 +22,7 @@ def attend(
     layout: str = "bhld",
     quantize: str | None = None,
     dropout_p: float = 0.0,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`attention`, with PyTorch's top-left alignment."""
     result: Tensor = forward.attention(
@@ -37,6 +38,7 @@ def attend(
         dropout_p=dropout_p,
         layout=layout,
         quantize=quantize,
+        out=out,
     )
     return result
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
+from tvm_attn.ops.dispatch import autograd_for
 from tvm_attn.torch.conventions import attend
 
 _HEADS_FIRST = [0, 1, 2]
@@ -19,10 +21,13 @@ def attend_in_order(
     scale: float | None,
     dropout_p: float,
 ) -> Tensor:
-    """`attend` on four axes. The kernels write the two usual orders, and any other takes a copy."""
-    order = _HEADS_FIRST
-    if not q.is_contiguous() and _keeps_order(q, k, v, mask, dropout_p):
-        order = _order_of(q)
+    """`attend` on four axes."""
+    if q.is_contiguous() or not _keeps_order(q, k, v, mask, dropout_p):
+        return attend(q, k, v, mask, causal, scale, dropout_p=dropout_p)
+    if not autograd_for(q, k, v, mask) and q.shape[3] == v.shape[3]:
+        return attend(q, k, v, mask, causal, scale, dropout_p=dropout_p, out=torch.empty_like(q))
+    # The operator writes the two usual orders, and any other takes a copy.
+    order = _order_of(q)
     if order == _TOKENS_FIRST:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         out = attend(q, k, v, mask, causal, scale, layout="blhd", dropout_p=dropout_p)
