@@ -32,6 +32,7 @@ REFUSED, FAULTED = 1, 2
 SHOWS, HIDES = 1, 2  # the bits of a block's state: a partial block has both
 MOST_POSITIONS = 2**30  # with a mod, so that the difference of two fits 32 bits
 UNBOUNDED = 2**60  # a `left` or `right` that hides nothing and overflows nothing
+SERIAL_WORK = 2**18  # So many multiply-adds take less time than waking another thread.
 TYPE_CODES = {
     dtype: code
     for code, dtype in enumerate(
@@ -91,7 +92,8 @@ def _flat(*arguments: Argument) -> tuple[Parameter, ...]:
 # Every kernel starts with these. `workspace` holds SCRATCH_SYMBOL bytes for each thread, and
 # `shared` is for all of them; both are 64-byte aligned. The caller zeroes `status`. Before it
 # writes any result, a kernel may set it to REFUSED, or to minus the `shared_bytes` that it needs.
-# It sets FAULTED, at any time, if a mod has no value for a visible pair.
+# It sets FAULTED, at any time, if a mod has no value for a visible pair. In a second word after the
+# status, it may limit the threads of its next parallel loop.
 COMMON_PARAMETERS = _flat(
     *_scalars("int64", "threads shared_bytes"),
     *_scalars("pointer", "workspace shared status"),
@@ -160,15 +162,22 @@ _CACHE = (
 
 # `lengths` leaves out the last `appended` keys, and the `later` ones that another cache holds.
 # `earlier` and its lse are a result over other keys, to merge with this one. `earlier_peak` has the
-# strides of that lse, and `peak` those of `lse`.
+# strides of that lse, and `peak` those of `lse`. With `holds_queries`, a sequence is refused if it
+# has fewer keys than queries.
 _DECODE = (
     *_CACHE,
     *_tensors(q=3, out=3, lse=2, mask=4, later=1, earlier=3, earlier_lse=3, sinks=0),
     *_scalars("int64", "heads queries appended partition_size"),
     *_scalars("float64", "scale softcap out_scale"),
     *_MODS,
-    *_since(2, *_scalars("pointer", "peak earlier_peak"), *_scalars("int64", "right")),
+    *_since(
+        2, *_scalars("pointer", "peak earlier_peak"), *_scalars("int64", "right holds_queries")
+    ),
 )
+
+# The queries are packed, and `queries` counts all of them. A mask is a tree: it is indexed by packed
+# query, on its third axis, and by `tree_width` new tokens.
+_PAGED = (*_DECODE, *_tensors(q_offsets=1), *_scalars("int64", "tree_width"))
 
 # `tokens` counts all of them. Without `offsets`, each sequence has `length`.
 _TOKENS = (*_tensors(offsets=1), *_scalars("int64", "tokens length"))
@@ -243,6 +252,7 @@ ARGUMENTS = {
     "merge_states": _MERGE,
     "copy": _COPY,
     "upload": _UPLOAD,
+    "paged_attention": _PAGED,
 }
 
 

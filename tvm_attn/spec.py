@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
+SCALED_DTYPES = ("int8",)  # of a cache whose rows have scales
 INDICES = ("int32", "int64")
 FLOAT_KINDS = ("float", "double")  # in a mod: the dtype of the sums, and float64
 ITEM_BYTES = {"int8": 1, "uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
@@ -23,12 +24,14 @@ _FAMILIES = {
     "probabilities": "backward",
     "linear": "backward",
     "decode": "decode",
+    "paged_attention": "decode",
     "quantized_attention": "quantized",
     "dynamic_attention": "dynamic",
 }
 _PLAIN_OPS = {
     "forward": "attention",
     "backward": "attention_backward",
+    "decode": "decode",
     "rows": "rotary",
 }
 INTEGER_FAMILIES = ("quantized", "dynamic")
@@ -112,6 +115,7 @@ class KernelSpec:
     dropout: bool = False
     score_mod: Program = ()
     mask_mod: Program = ()
+    mixed: bool = False  # q has another dtype than its 16-bit cache, and must not be rounded to it
 
     @property
     def family(self) -> str:
@@ -119,7 +123,16 @@ class KernelSpec:
 
     @property
     def is_packed(self) -> bool:
-        return self.op.startswith("varlen")
+        """Whether the queries of all sequences lie end to end."""
+        return self.op.startswith("varlen") or self.op == "paged_attention"
+
+    @property
+    def is_cached(self) -> bool:
+        return self.family == "decode"
+
+    @property
+    def has_tree(self) -> bool:
+        return self.op == "paged_attention" and self.mask is not None
 
     @property
     def is_cuda(self) -> bool:
@@ -139,6 +152,7 @@ class KernelSpec:
             f"{self.mask}_mask": self.mask,
             "softcap": self.softcap,
             "dropout": self.dropout,
+            "mixed": self.mixed,
             f"mod_{mods:08x}": self.score_mod or self.mask_mod,
             self.target: True,
             "modelled": self.modelled,
@@ -165,7 +179,7 @@ class KernelSpec:
             and spec.mask in (None, "bool", *FLOAT_DTYPES)
             and spec.target in TARGETS
             and all(type(size) is int and size in sizes for size in (spec.head_dim, spec.value_dim))
-            and type(spec.softcap) is type(spec.dropout) is bool
+            and type(spec.softcap) is type(spec.dropout) is type(spec.mixed) is bool
             and not spec.modelled
         ):
             raise TypeError(f"no kernel has the spec {values}")
@@ -179,8 +193,8 @@ class KernelSpec:
         return KernelSpec(op, dtype, self.head_dim, self.value_dim, tier)
 
     def on_lowest_tier(self) -> KernelSpec:
-        # Decoding takes the forward kernel's products for large groups of heads.
-        family = "forward" if self.family == "decode" else self.family
+        # Decoding takes the forward kernel's products for many rows, unless they would round q.
+        family = "forward" if self.is_cached and not self.mixed else self.family
         tier = code_tier(self.target, family, self.dtype)
         if tier == "amx" and self.op in ("linear", "probabilities"):  # which multiply in float32
             tier = "avx512_bf16"

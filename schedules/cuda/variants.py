@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tvm import tirx
 
 from tvm_attn.kernels.backward.gradients import backward as plain_backward
 from tvm_attn.kernels.backward.probabilities import probabilities
-from tvm_attn.kernels.common.context import Tiling
-from tvm_attn.kernels.common.splits import SplitTiling
+from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.int8.dynamic import dynamic
 from tvm_attn.kernels.int8.static import quantized
 from tvm_attn.kernels.model.linear import Part, linear
@@ -104,35 +103,39 @@ def _tiled(spec: KernelSpec, decisions: TileDecisions) -> Variant:
 def _split(spec: KernelSpec, decisions: SplitDecisions) -> list[Variant]:
     """From the fewest rows to the most. `attention` has its forward schedule for many."""
 
-    def streamed(rows: int, suits: Callable[[ir.Arguments], Expr]) -> Variant:
+    def streamed(rows: int) -> split_kv.Loop:
         threads = decisions.warps * WARP
         work = partial(streaming.stream, threads=threads, depth=decisions.stages)
-        return variant(rows, threads, work, suits)
+        return split_kv.Loop(rows, threads, work)
 
-    def multiplied(warps: int) -> Variant:
+    def multiplied(warps: int) -> split_kv.Loop:
         tiles = TileDecisions(warps, 1, decisions.key_tile, decisions.stages)
-        work = partial(split_kv.on_tensor_cores, decisions=tiles)
-        return variant(tiles.rows, warps * WARP, work, _splits)
+        return split_kv.Loop(
+            tiles.rows, warps * WARP, partial(split_kv.on_tensor_cores, decisions=tiles)
+        )
 
-    def variant(rows: int, threads: int, work: Any, suits: Any) -> Variant:
-        tiling = SplitTiling(rows, rows, decisions.partition, decisions.key_tile)
-        return Variant(split_kv.split(spec, tiling, threads, work), _MERGING_THREADS, suits)
+    def variant(suits: Callable[[ir.Arguments], Expr], *loops: split_kv.Loop) -> Variant:
+        return Variant(split_kv.split(spec, decisions, *loops), _MERGING_THREADS, suits)
 
-    most = streaming.most_rows(spec)
+    def splits(args: ir.Arguments) -> Expr:
+        is_asked = spec.op == "flex_attention" and args.partition_size > 0
+        return tirx.any(_has_rows(MMA_ROWS, args), is_asked)
+
+    most = streamed(streaming.most_rows(spec))
     if not uses_tensor_cores(replace(spec, op="decode")):
-        return [streamed(1, partial(_has_rows, 1)), streamed(most, _splits)]
-    if spec.op != "decode":
-        return [multiplied(1)]
+        if spec.is_packed:
+            return [variant(splits, most)]
+        return [variant(partial(_has_rows, 1), streamed(1)), variant(splits, most)]
+    few, many = multiplied(1), multiplied(MANY_ROW_WARPS)
+    if not spec.is_cached:
+        return [variant(splits, few)]
+    if spec.is_packed:  # Each sequence takes a loop by its own rows.
+        few = few._replace(takes=lambda sequence: sequence.rows <= MMA_ROWS)
+        return [variant(splits, many._replace(takes=lambda x: x.rows > MMA_ROWS), few)]
     # Weights of 16 bits would move a result of 8 across a tie.
-    to_int8 = streamed(most, lambda args: args.out_type.equal(TYPE_CODES["int8"]))
-    few = multiplied(1)._replace(suits=partial(_has_rows, MMA_ROWS))
-    return [to_int8, few, multiplied(MANY_ROW_WARPS)]
+    to_int8 = variant(lambda args: args.out_type.equal(TYPE_CODES["int8"]), most)
+    return [to_int8, variant(partial(_has_rows, MMA_ROWS), few), variant(splits, many)]
 
 
 def _has_rows(most: int, args: ir.Arguments) -> Expr:
     return args.queries * args.heads <= most * args.kv_heads
-
-
-def _splits(args: ir.Arguments) -> Expr:
-    is_asked = hasattr(args, "partition_size") and args.partition_size > 0
-    return tirx.any(_has_rows(MMA_ROWS, args), is_asked)

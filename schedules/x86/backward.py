@@ -12,10 +12,11 @@ from tvm import s_tir
 
 from tvm_attn.kernels.backward.gradients import backward
 from tvm_attn.kernels.backward.probabilities import probabilities
-from tvm_attn.kernels.common.context import Tiling
+from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.model.linear import linear
 from tvm_attn.schedules.x86 import microkernels
 from tvm_attn.schedules.x86.dots import dot_for
+from tvm_attn.schedules.x86.prefetch import prefetcher
 from tvm_attn.schedules.x86.primitives import (
     largest_divisor,
     lay_out,
@@ -26,7 +27,7 @@ from tvm_attn.schedules.x86.primitives import (
     vectorize,
 )
 from tvm_attn.schedules.x86.products import arrange_across_keys, schedule_logits, schedule_product
-from tvm_attn.schedules.x86.space import CACHE_LEVELS, BackwardDecisions
+from tvm_attn.schedules.x86.space import BackwardDecisions
 from tvm_attn.spec import KernelSpec
 
 
@@ -47,7 +48,7 @@ def schedule_backward(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.S
         value_multiple=decisions.value_rows if dot else 1,  # `tensorize` takes whole tiles
         depth=depth,
         depths=depths,
-        prefetch=CACHE_LEVELS[decisions.prefetch],
+        prefetch=prefetcher(decisions.prefetch),
     )
     sch = s_tir.Schedule((probabilities if spec.op == "probabilities" else backward)(spec, tiling))
     spread_tasks_and_rows(sch, lanes)

@@ -1,4 +1,4 @@
-"""The CPU schedule of the forward kernel, its two integer forms and grouped decoding.
+"""The CPU schedule of the tiled walk, in floats and in 8 bits.
 
 Query rows lie along the vector. Keys and values are then broadcast one element at a time, so any
 head size fills the lanes, and the softmax has no horizontal step.
@@ -6,16 +6,14 @@ head size fills the lanes, and the softmax has no horizontal step.
 
 from __future__ import annotations
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 
-from tvm_attn.kernels.common.context import Tiling
-from tvm_attn.kernels.decode.grouped import GroupedTiling
-from tvm_attn.kernels.decode.split_kv import split
+from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.int8.dynamic import dynamic
 from tvm_attn.kernels.int8.static import quantized
-from tvm_attn.kernels.prefill.forward import forward
 from tvm_attn.schedules.x86 import microkernels
 from tvm_attn.schedules.x86.dots import dot_for
+from tvm_attn.schedules.x86.prefetch import prefetcher
 from tvm_attn.schedules.x86.primitives import (
     allow_in_place,
     lay_out,
@@ -26,35 +24,16 @@ from tvm_attn.schedules.x86.primitives import (
     vectorize,
 )
 from tvm_attn.schedules.x86.products import arrange_across_keys, schedule_logits, schedule_product
-from tvm_attn.schedules.x86.space import CACHE_LEVELS, DecodeDecisions, ForwardDecisions
-from tvm_attn.spec import INTEGER_FAMILIES, TIERS, KernelSpec
-
-_KERNELS = {"forward": forward, "quantized": quantized, "dynamic": dynamic}
+from tvm_attn.schedules.x86.space import ForwardDecisions
+from tvm_attn.spec import INTEGER_FAMILIES, KernelSpec
 
 
-def schedule_forward(spec: KernelSpec, decisions: ForwardDecisions) -> s_tir.Schedule:
-    tiling = _tiling(spec, decisions)
-    sch = s_tir.Schedule(_KERNELS[spec.family](spec, tiling))
-    _schedule_steps(sch, spec, decisions, tiling)
-    microkernels.transpose(sch, rows_innermost(sch, "store")[0], vector_lanes(spec))
-    return sch
+def schedule_integer(spec: KernelSpec, decisions: ForwardDecisions) -> s_tir.Schedule:
+    kernel = quantized if spec.family == "quantized" else dynamic
+    return schedule_tiled(kernel(spec, tiling_for(spec, decisions)), spec, decisions)
 
 
-def schedule_grouped(spec: KernelSpec, split_decisions: DecodeDecisions) -> s_tir.Schedule:
-    """Decoding with narrow strips, and small groups of keys: the CPU drops prefetches that
-    come in long bursts."""
-    if dot_for(spec):
-        rows, unroll = (32, 1) if TIERS[spec.target].tiles else (16, 4)
-        decisions = ForwardDecisions(64, 64, 1, rows // 2, rows, unroll, 1, prefetch=2)
-    else:
-        decisions = ForwardDecisions(64, 48, 2, 6, 6, 4, 1, prefetch=1)
-    tiling = GroupedTiling(**vars(_tiling(spec, decisions)), partition=split_decisions.partition)
-    sch = s_tir.Schedule(split(spec, tiling))
-    _schedule_steps(sch, spec, decisions, tiling)
-    return sch
-
-
-def _tiling(spec: KernelSpec, decisions: ForwardDecisions) -> Tiling:
+def tiling_for(spec: KernelSpec, decisions: ForwardDecisions) -> Tiling:
     lanes, dot = vector_lanes(spec), dot_for(spec)
     strip, (depth, depths) = decisions.vectors * lanes, (dot.depth, dot.depths) if dot else (1, 1)
     return Tiling(
@@ -67,13 +46,14 @@ def _tiling(spec: KernelSpec, decisions: ForwardDecisions) -> Tiling:
         head_multiple=lanes * depth,
         depth=depth,
         depths=depths,
-        prefetch=CACHE_LEVELS[decisions.prefetch],
+        prefetch=prefetcher(decisions.prefetch),
     )
 
 
-def _schedule_steps(
-    sch: s_tir.Schedule, spec: KernelSpec, decisions: ForwardDecisions, tiling: Tiling
-) -> None:
+def schedule_tiled(
+    function: tirx.PrimFunc, spec: KernelSpec, decisions: ForwardDecisions
+) -> s_tir.Schedule:
+    sch, tiling = s_tir.Schedule(function), tiling_for(spec, decisions)
     lanes, dot, depth = vector_lanes(spec), dot_for(spec), tiling.depth
     spread_tasks_and_rows(sch, lanes)
     schedule_logits(sch, spec, decisions, dot)
@@ -106,3 +86,5 @@ def _schedule_steps(
     for name in ("clear_state", "absorb"):
         allow_in_place(sch, name)
         vectorize(sch, loops(sch, name)[0], lanes)
+    microkernels.transpose(sch, rows_innermost(sch, "store")[0], lanes)
+    return sch

@@ -18,7 +18,7 @@ from tvm import s_tir, tirx
 from tvm_attn.kernels.tir import ir
 from tvm_attn.parameters import SCRATCH_SYMBOL
 from tvm_attn.schedules.x86 import amx, microkernels, names
-from tvm_attn.schedules.x86.variants import Variant
+from tvm_attn.schedules.x86.routines import Routine
 from tvm_attn.spec import TIERS, KernelSpec, on_x86
 
 _AVX512 = {"mcpu": "x86-64-v4", "mattr": ["-prefer-256-bit"]}
@@ -31,6 +31,7 @@ _X86_OPTIONS: dict[str, dict[str, Any]] = {
     "amx": {**_AVX512, "mattr": [*_AVX512["mattr"], "+avx512bf16", "+amx-bf16", "+amx-int8"]},
 }
 _CACHE_LINE = 64
+_ZERO, _PARALLEL = ir.index(0), tirx.ForKind.PARALLEL
 
 
 def llvm_target(tier: str) -> tvm.target.Target:
@@ -39,17 +40,19 @@ def llvm_target(tier: str) -> tvm.target.Target:
 
 
 def generate(
-    variants: Sequence[Variant], spec: KernelSpec, target: tvm.target.Target
+    routines: Sequence[Routine], spec: KernelSpec, target: tvm.target.Target
 ) -> tvm.runtime.Module:
-    """One function that runs the first variant that suits the call."""
-    function = variants[0].schedule.mod["main"]
+    """One function that runs the routines in order."""
+    function, tier = routines[0].schedule.mod["main"], TIERS[spec.target]
     args = ir.Arguments(**{parameter.name: parameter for parameter in function.params})
-    scratch, body = _Scratch(args), None
-    for variant in reversed(variants):
-        own = _flattened(variant, args, scratch, target, spec.modelled)
-        body = own if body is None else tirx.IfThenElse(variant.suits(args), own, body)
-    tier = TIERS[spec.target]
-    if has_tiles := tier.tiles and not spec.modelled:
+    scratch, has_tiles = _Scratch(args), tier.tiles and not spec.modelled
+    phases: list[list[tirx.Stmt]] = []
+    for routine in routines:
+        if not routine.joins:
+            phases.append([])
+        phases[-1].append(_flattened(routine, args, scratch, target, spec.modelled))
+    body = tirx.stmt_seq(*(_on_threads(bodies, scratch, has_tiles) for bodies in phases))
+    if has_tiles:
         body = amx.if_permitted(body)
     wrappers = ["bf16_dot"] * tier.bf16_dot + ["amx"] * tier.tiles
     imports = ["support", *(name + "_model" * spec.modelled for name in wrappers)]
@@ -59,7 +62,6 @@ def generate(
     module = _run(
         tvm.IRModule({"main": function.with_body(body)}),
         tirx.transform.BindTarget(target.with_host(target)),
-        _rewrite(tirx.For, lambda loop: _share_out(loop, scratch, has_tiles)),
         tirx.transform.ConvertSSA(),
         tirx.transform.VectorizeLoop(),
         _rewrite(tirx.Bind, names.seal),
@@ -75,16 +77,16 @@ def generate(
 
 
 def _flattened(
-    variant: Variant,
+    routine: Routine,
     args: ir.Arguments,
     scratch: _Scratch,
     target: tvm.target.Target,
     is_modelled: bool,
 ) -> tirx.Stmt:
     """The body as plain loops over flat buffers, in terms of `args`."""
-    function = variant.schedule.mod["main"]
+    function = routine.schedule.mod["main"]
     renamed = dict(zip(function.params, vars(args).values(), strict=True))
-    scratch.start_variant()
+    scratch.start_routine()
     concealer = names.Concealer()
     module = _run(
         tvm.IRModule({"main": function}),
@@ -93,9 +95,9 @@ def _flattened(
         _rewrite(tirx.Bind, concealer.conceal),
         _rewrite(s_tir.SBlock, scratch.place),
         # The first and the last of these three are slow, and run only where they are needed.
-        *[s_tir.transform.PlanAndUpdateBufferAllocationLocation()] * variant.shrinks_sums,
+        *[s_tir.transform.PlanAndUpdateBufferAllocationLocation()] * routine.shrinks_sums,
         s_tir.transform.ConvertBlocksToOpaque(),
-        *[s_tir.transform.CompactBufferAllocation()] * variant.shrinks_sums,
+        *[s_tir.transform.CompactBufferAllocation()] * routine.shrinks_sums,
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.FlattenBuffer(),
@@ -127,8 +129,8 @@ class _Scratch:
         self.start = tirx.Var("scratch_start", "int64")
         self.bytes = self._used = 0
 
-    def start_variant(self) -> None:
-        """A call runs only one, so they share the same memory."""
+    def start_routine(self) -> None:
+        """A thread runs one task at a time, so all routines share the same memory."""
         self._used = 0
 
     def place(self, block: s_tir.SBlock) -> s_tir.SBlock:
@@ -149,28 +151,49 @@ class _Scratch:
         return tirx.DeclBuffer(tile, data=tirx.reinterpret(tile.data.ty, address))
 
 
-def _share_out(loop: tirx.For, scratch: _Scratch, has_tiles: bool) -> tirx.Stmt:
-    """Turn the parallel loop into one worker per thread, each taking tasks until none is left."""
-    if loop.kind != tirx.ForKind.PARALLEL:
-        return loop
-    zero = ir.index(0)
-    queue, task = (
-        tirx.decl_buffer((ir.index(1),), "int64", name, scope="local", layout=None)
-        for name in ("queue", "task")
-    )
+def _on_threads(bodies: list[tirx.Stmt], scratch: _Scratch, has_tiles: bool) -> tirx.Stmt:
+    """Turn each parallel loop into a queue, from which one worker for each thread takes tasks.
+
+    The loops of several bodies share one launch, so that no thread waits between them. Each worker
+    then runs what comes before those loops too, which must therefore only read.
+    """
+    worker, queues = tirx.Var("worker", "int64"), list[ir.Buffer]()
+
+    def drained(loop: tirx.For) -> tirx.Stmt:
+        queues.append(_counter("queue"))
+        return _take_tasks(loop, queues[-1], worker)
+
+    def launched(work: tirx.Stmt) -> tirx.Stmt:
+        work = tirx.SeqStmt([tirx.Bind(scratch.start, worker * scratch.bytes), work])
+        work = amx.configured(work) if has_tiles else work
+        before = []
+        while queues:
+            queue = queues.pop()
+            before += [tirx.AllocBuffer(queue), tirx.BufferStore(queue, _ZERO, [_ZERO])]
+        return tirx.SeqStmt([*before, tirx.For(worker, _ZERO, scratch.threads, _PARALLEL, work)])
+
+    def each_loop(body: tirx.Stmt, change: Callable[[tirx.For], tirx.Stmt]) -> tirx.Stmt:
+        return tvm_ffi.structural_map(
+            body, (tirx.For, lambda loop: change(loop) if loop.kind == _PARALLEL else loop)
+        )
+
+    if len(bodies) == 1:
+        return each_loop(bodies[0], lambda loop: launched(drained(loop)))
+    return launched(tirx.SeqStmt([each_loop(body, drained) for body in bodies]))
+
+
+def _take_tasks(loop: tirx.For, queue: ir.Buffer, worker: tirx.Var) -> tirx.Stmt:
+    task = _counter("task")
     taken = tirx.call_extern("int64", "tvm_attn_take_task", queue.data)
-    take = tirx.BufferStore(task, taken, [zero])
-    worker = tirx.Var("worker", "int64")
+    take = tirx.BufferStore(task, taken, [_ZERO])
     body = tvm_ffi.structural_map(
         loop.body, (tirx.Bind, lambda x: tirx.Bind(x.var, worker) if x.var.name == ir.WORKER else x)
     )
-    one_task = tirx.SeqStmt([tirx.Bind(loop.loop_var, task[zero]), body, take])
-    work = [
-        tirx.Bind(scratch.start, worker * scratch.bytes),
-        tirx.AllocBuffer(task),
-        take,
-        tirx.While(task[zero] < loop.extent, one_task),
-    ]
-    body = amx.configured(tirx.SeqStmt(work)) if has_tiles else tirx.SeqStmt(work)
-    launch = tirx.For(worker, zero, scratch.threads, loop.kind, body)
-    return tirx.SeqStmt([tirx.AllocBuffer(queue), tirx.BufferStore(queue, zero, [zero]), launch])
+    one_task = tirx.SeqStmt([tirx.Bind(loop.loop_var, task[_ZERO]), body, take])
+    return tirx.SeqStmt(
+        [tirx.AllocBuffer(task), take, tirx.While(task[_ZERO] < loop.extent, one_task)]
+    )
+
+
+def _counter(name: str) -> ir.Buffer:
+    return tirx.decl_buffer((ir.index(1),), "int64", name, scope="local", layout=None)

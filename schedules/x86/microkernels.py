@@ -14,7 +14,7 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
 
 _TRANSPOSE, _PACK, _PEEL = "tvm_attn.transpose", "tvm_attn.pack", "tvm_attn.peel"
-_VECTORIZE, _FOLD, _KEEP_LOADS = "tvm_attn.vectorize", "tvm_attn.fold", "tvm_attn.keep_loads"
+_VECTORIZE = "tvm_attn.vectorize"
 
 
 def transpose(sch: s_tir.Schedule, outer: Any, lanes: int, depth: int = 1) -> None:
@@ -37,16 +37,6 @@ def vectorize(sch: s_tir.Schedule, loop: Any, lanes: int) -> None:
     sch.annotate(loop, _VECTORIZE, lanes)
 
 
-def fold(sch: s_tir.Schedule, outer: Any) -> None:
-    """Mark a sum over the lanes of each of several vectors."""
-    sch.annotate(outer, _FOLD, 1)
-
-
-def keep_loads(sch: s_tir.Schedule, loop: Any) -> None:
-    """Mark a loop with more invariant loads than registers, which LLVM would copy to the stack."""
-    sch.annotate(loop, _KEEP_LOADS, 1)
-
-
 def expand(loop: tirx.For) -> tirx.Stmt:
     """Replace a marked loop by its micro-kernel. Buffers have to be flat by now."""
     if _TRANSPOSE in loop.annotations:
@@ -55,13 +45,6 @@ def expand(loop: tirx.For) -> tirx.Stmt:
         return _packed(loop, int(loop.annotations[_PACK]))
     if _VECTORIZE in loop.annotations:
         return _vectorized(loop, int(loop.annotations[_VECTORIZE]))
-    if _FOLD in loop.annotations:
-        return _folded(loop)
-    if _KEEP_LOADS in loop.annotations:
-        body = tirx.SeqStmt(
-            [tirx.Evaluate(tirx.call_extern("int32", "tvm_attn_keep_loads")), loop.body]
-        )
-        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
     if _PEEL in loop.annotations and int(loop.extent) > 1:
         last = ir.index(int(loop.extent) - 1)
         rest = tirx.For(loop.loop_var, loop.min, last, loop.kind, loop.body)
@@ -127,46 +110,6 @@ def _packed(outer: tirx.For, lanes: int) -> tirx.Stmt:
     parts = [repeated(runs, lambda n: run(n * lanes, lanes), kind)] if runs else []
     parts += [run(ir.index(runs * lanes), rest)] if rest else []
     return tirx.SeqStmt(parts) if len(parts) > 1 else parts[0]
-
-
-def _folded(outer: tirx.For) -> tirx.Stmt:
-    """Two vectors become one of half sums, until each lane is a whole sum. Lanes are first added
-    within 128 bits, where shuffles are cheapest."""
-    inner = outer.body
-    update = inner.body.seq[-1]
-    count, lanes, term = int(outer.extent), int(inner.extent), update.value.b
-    block = min(lanes, 128 // term.ty.dtype.bits)
-
-    def at(index: Expr, n: int) -> Expr:
-        return substitute(index, {outer.loop_var: ir.index(n), inner.loop_var: ir.index(0)})
-
-    body: list[tirx.Stmt] = []
-
-    def halved(a: Expr, b: Expr, unit: int, span: int) -> Expr:
-        evens = [
-            which * lanes + run + start + lane
-            for run in range(0, lanes, span)
-            for which in (0, 1)
-            for start in range(0, span, 2 * unit)
-            for lane in range(unit)
-        ]
-        result = tirx.Var("halved", a.ty)
-        odds = [n + unit for n in evens]
-        body.append(tirx.Bind(result, tirx.Shuffle([a, b], evens) + tirx.Shuffle([a, b], odds)))
-        return result
-
-    vectors = [term.source[ramp(at(term.indices[0], n), lanes)] for n in range(count)]
-    for unit, span in ((1, block), (block, lanes)):
-        for _ in range((span // unit).bit_length() - 1):
-            pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
-            vectors = [halved(a, b, unit, span) for a, b in pairs]
-    used = min(count, lanes)
-    for n, vector in enumerate(vectors):
-        place = ramp(at(update.indices[0], n * lanes), used)
-        body.append(
-            tirx.BufferStore(update.buffer, tirx.Shuffle([vector], [*range(used)]), [place])
-        )
-    return tirx.SeqStmt(body)
 
 
 def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.Stmt:

@@ -9,8 +9,8 @@ from tvm_attn.kernels.model.rows import rows
 from tvm_attn.kernels.model.steps import Group
 from tvm_attn.schedules.x86.primitives import spread_tasks_and_rows, vector_lanes
 from tvm_attn.schedules.x86.products import schedule_product
+from tvm_attn.schedules.x86.routines import Routine
 from tvm_attn.schedules.x86.space import Decisions, ForwardDecisions, RowDecisions
-from tvm_attn.schedules.x86.variants import Variant
 from tvm_attn.spec import KernelSpec
 
 
@@ -20,17 +20,17 @@ def register_tile(spec: KernelSpec, decisions: Decisions) -> RegisterTile:
     return RegisterTile(decisions.vectors * vector_lanes(spec), decisions.key_rows)
 
 
-def schedule_group(group: Group, spec: KernelSpec, decisions: Decisions) -> Variant:
+def schedule_group(group: Group, spec: KernelSpec, decisions: Decisions) -> Routine:
     """`spec` is the library's kernel whose decisions this one takes."""
     lanes = vector_lanes(spec)
     if isinstance(decisions, RowDecisions):
         sch = s_tir.Schedule(rows(group, decisions.task_elements))
         spread_tasks_and_rows(sch, lanes * decisions.vectors)
-        return Variant(sch)
+        return Routine(sch)
     assert isinstance(decisions, ForwardDecisions)
     tile = register_tile(spec, decisions)
     sch = s_tir.Schedule(product(group, tile))
     spread_tasks_and_rows(sch, lanes)
     for name, height in (("rows", tile.group), ("one_row", 1)):
         schedule_product(sch, name, f"add_{name}", height, lanes, decisions.qk_unroll)
-    return Variant(sch, shrinks_sums=True)
+    return Routine(sch, shrinks_sums=True)

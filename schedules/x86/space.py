@@ -8,7 +8,6 @@ from typing import ClassVar, Self
 from tvm_attn.schedules.decisions import Candidates, Decisions
 from tvm_attn.spec import ITEM_BYTES, TIERS, KernelSpec
 
-CACHE_LEVELS = (0, 2, 1)  # what each value of `prefetch` fetches into
 _TASK_BYTES = 320 * 1024  # a task's rows of Q and of the output should stay in L2
 # A register tile is one or two by two matrix tiles, and no loop of a product is unrolled.
 _TILE_CANDIDATES: Candidates = {
@@ -125,24 +124,36 @@ class BackwardDecisions(ForwardDecisions):
 
 @dataclass(frozen=True)
 class DecodeDecisions(Decisions):
-    partition: int  # the fewest keys in one. Small enough to leave work for many cores
+    """The first seven shape the few-row loop, and the others the tiled walk. Older records lack
+    those, and 0 stands for the default."""
+
+    partition: int  # the keys in a split. It is small enough to leave work for many cores
     key_tile: int
-    qk_sums: int  # vectors in the register tile of q.k
+    qk_sums: int  # the most vectors in the register tile of q.k
     pv_sums: int  # the most vectors in that of p.v
     qk_unroll: int  # of the loop over the head
     pv_unroll: int  # of the loop over keys
     prefetch: int  # of each product's operand, during the product before
+    tiled_query_tile: int = 0
+    tiled_key_tile: int = 0
+    tiled_vectors: int = 0
+    tiled_rows: int = 0  # the height of both register tiles
 
     @staticmethod
     def candidates(tier: str) -> Candidates:
+        is_wide = _is_wide(tier)
         return {
             "partition": (256, 384, 512),
-            "key_tile": (16, 32, 48, 64),
-            "qk_sums": (8, 16) if _is_wide(tier) else (8,),
-            "pv_sums": (8, 16, 24) if _is_wide(tier) else (8, 12),
+            "key_tile": (16, 32, 48, 64, 96, 128),
+            "qk_sums": (8, 16, 24) if is_wide else (8, 12),
+            "pv_sums": (8, 16, 24) if is_wide else (8, 12),
             "qk_unroll": (1, 2, 4, 8, 16),
             "pv_unroll": (1, 2, 4, 8),
             "prefetch": (0, 1, 2),
+            "tiled_query_tile": (0, 128, 256, 384),
+            "tiled_key_tile": (0, 48, 96, 192),
+            "tiled_vectors": (0, 1, 2) if is_wide else (0,),
+            "tiled_rows": (0, 6, 8, 12) if is_wide else (0, 4, 6),
         }
 
     @classmethod
@@ -157,6 +168,23 @@ class DecodeDecisions(Decisions):
             qk_unroll=4,
             pv_unroll=4,
             prefetch=2 if _is_wide(spec.target) else 1,
+        )
+
+    def for_tiled_walk(self, spec: KernelSpec) -> ForwardDecisions:
+        """The tiers with a dot instruction share these records, but keep their own register tile.
+        Its strips are one vector wide, for the head groups that it takes over so early."""
+        plain = ForwardDecisions.default(spec)
+        plain = replace(plain, query_tile=self.tiled_query_tile or plain.query_tile)
+        if TIERS[spec.target].tiles:
+            return replace(plain, key_tile=64, vectors=1, key_rows=16, prefetch=2)
+        if TIERS[spec.target].bf16_dot:
+            return replace(plain, key_tile=64, vectors=1, value_rows=16, prefetch=2)
+        return replace(
+            plain,
+            key_tile=self.tiled_key_tile or plain.key_tile,
+            vectors=self.tiled_vectors or plain.vectors,
+            key_rows=self.tiled_rows or plain.key_rows,
+            value_rows=self.tiled_rows or plain.value_rows,
         )
 
 

@@ -9,8 +9,8 @@ import tvm
 from tvm_attn.compiler import build, records
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.schedules.x86.lowering import generate
+from tvm_attn.schedules.x86.routines import routines
 from tvm_attn.schedules.x86.space import SPACES
-from tvm_attn.schedules.x86.variants import variants
 from tvm_attn.spec import KernelSpec
 from tvm_attn.tuning.bench import Bench
 
@@ -117,7 +117,7 @@ def test_generic_needs_no_avx():
 def test_generic_builds_for_arm(name):
     spec = KernelSpec("attention", name, 64, 64, "generic", mask="bool")
     arm = tvm.target.Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
-    module = generate(variants(spec, *map(records.decisions_for, spec.tuned_as())), spec, arm)
+    module = generate(routines(spec, *map(records.decisions_for, spec.tuned_as())), spec, arm)
     assert len(product_loops(module.inspect_source("asm"), r"fmla\s+v\d+\.4s")) >= 2
 
 

@@ -10,7 +10,7 @@ from tvm_attn.compiler.link import link
 from tvm_attn.runtime.cpu import supported_tiers
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.x86.lowering import generate, llvm_target
-from tvm_attn.schedules.x86.variants import variants
+from tvm_attn.schedules.x86.routines import routines
 from tvm_attn.spec import KernelSpec
 
 
@@ -33,7 +33,7 @@ def tvm_target(spec: KernelSpec) -> tvm.target.Target:
 def build_module(spec: KernelSpec, *decisions: Decisions) -> tvm.runtime.Module:
     """`decisions` go with `spec.tuned_as()`. Tuning passes only the first."""
     target = llvm_target(instruction_tier(spec))
-    return generate(variants(spec, *decisions), spec, target)
+    return generate(routines(spec, *decisions), spec, target)
 
 
 def instruction_tier(spec: KernelSpec) -> str:

@@ -103,9 +103,9 @@ def _parse(line: str, tier: str, path: Path) -> Record:
     if notes["format"] != FORMAT:
         raise ValueError(f"format {notes['format']}, but this release reads format {FORMAT}")
     family, _dtype, *_ = notes["kernel"].split("/")
-    decisions = space_of(family, tier)(
-        **{name: notes[name] for name in space_of(family, tier).candidates(tier)}
-    )
+    space = space_of(family, tier)
+    # A decision that is newer than the record has a default.
+    decisions = space(**{name: notes[name] for name in space.candidates(tier) if name in notes})
     if not decisions.is_valid(tier):
         raise ValueError(f"{decisions} is outside the search space of {tier}")
     return Record(notes["kernel"], notes["cpu"], decisions, float(seconds), "winner" in notes, path)

@@ -11,12 +11,11 @@ import numpy as np
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand
-from tvm_attn.ops.call import SERIAL_WORK
 from tvm_attn.ops.dispatch import uncompiled
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import clear, copy_into, placed, require_device
 from tvm_attn.ops.mods import Captures
-from tvm_attn.parameters import HIDES, MOST_POSITIONS, SHOWS
+from tvm_attn.parameters import HIDES, MOST_POSITIONS, SERIAL_WORK, SHOWS
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import Ints, NumpyView, View, describe

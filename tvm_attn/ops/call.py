@@ -10,12 +10,11 @@ from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import copied, dense_rows, device_of
 from tvm_attn.ops.mods import Mods
-from tvm_attn.parameters import FAULTED
+from tvm_attn.parameters import FAULTED, SERIAL_WORK
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
-SERIAL_WORK = 2**18  # multiply-adds that take less time than waking another thread
 _FEWEST_ROWS = 16  # fewer query rows cost as much as this many
 _MOST_FLOAT_ROWS = 16  # for a KV head. So few are done before K and V would be quantized
 

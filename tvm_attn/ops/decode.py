@@ -9,14 +9,13 @@ import numpy as np
 
 from tvm_attn.ops import checks, refusals, scalars
 from tvm_attn.ops.arguments import operand
-from tvm_attn.ops.call import SERIAL_WORK
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import dense_rows, device_of, placed, reshaped
 from tvm_attn.ops.mods import Mods
 from tvm_attn.ops.results import finish, make_output
-from tvm_attn.parameters import FAULTED
+from tvm_attn.parameters import FAULTED, SERIAL_WORK
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES, real_of
 

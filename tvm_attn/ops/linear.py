@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from tvm_attn.ops.arguments import operand
-from tvm_attn.ops.call import SERIAL_WORK
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import copied, dense_rows, device_of, placed, reshaped
 from tvm_attn.ops.results import write_back
+from tvm_attn.parameters import SERIAL_WORK
 from tvm_attn.runtime.tensors import View, numpy_dtype
 from tvm_attn.spec import LINEAR_DIMS, real_of
 

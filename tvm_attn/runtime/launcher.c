@@ -37,6 +37,9 @@ typedef struct Job {
 
 static _Thread_local const Call *current_call;
 
+// The two words that a kernel gets. It may limit the threads of its next parallel loop.
+static _Thread_local struct { int64_t status, most_threads; } words;
+
 static void run_share(Job *job, int id) {
   if (job->share(id, &job->group, job->closure)) job->failed = 1;
   job->finished++;  // the job may be gone after this
@@ -111,9 +114,12 @@ static void run_on_pool(Job *job) {
 
 int tvm_attn_parallel_launch(Share share, void *closure, int requested) {
   (void)requested;
-  Job job = {share, closure, {NULL, (int32_t)current_call->threads}, 0, 0, 0, NULL};
+  const int64_t threads = current_call->threads, most = words.most_threads;
+  words.most_threads = 0;
+  Job job = {share, closure, {NULL, (int32_t)(most && most < threads ? most : threads)}, 0, 0, 0, NULL};
   if (job.group.count == 1) run_share(&job, 0);
-  else if (current_call->openmp) current_call->openmp(run_on_team, &job, job.group.count, 0);
+  // OpenMP would stop the threads that a smaller team leaves out.
+  else if (current_call->openmp) current_call->openmp(run_on_team, &job, threads, 0);
   else run_on_pool(&job);
   return -job.failed;
 }
@@ -133,25 +139,25 @@ static char *resize_workspace(size_t bytes) {
 // Returns the kernel's status word, or one of the negative codes above.
 int64_t tvm_attn_call(const Call *call) {
   const size_t scratch = call->threads * call->scratch_bytes;
-  int64_t status = -1;  // a negative status asks for shared memory
-  while (status < 0) {
-    const size_t needed = scratch + (-status + 63) / 64 * 64;
+  words.status = -1;  // a negative status asks for shared memory
+  while (words.status < 0) {
+    const size_t needed = scratch + (-words.status + 63) / 64 * 64;
     char *memory = pthread_getspecific(workspace_key);
     if (needed > workspace_bytes && !(memory = resize_workspace(needed))) return OUT_OF_MEMORY;
     const int64_t common[COMMON_PARAMETERS] = {
         call->threads, workspace_bytes - scratch, (intptr_t)memory, (intptr_t)(memory + scratch),
-        (intptr_t)&status};
+        (intptr_t)&words};
     Value args[call->count], result = {0, 0, 0};
     for (int n = 0; n < call->count; n++) {
       int64_t bits = n < COMMON_PARAMETERS ? common[n] : call->values[n - COMMON_PARAMETERS];
       args[n] = (Value){call->types[n], 0, bits};
     }
-    status = 0;
+    words.status = words.most_threads = 0;
     current_call = call;
     if (call->entry(NULL, args, (int32_t)call->count, &result)) return KERNEL_FAILED;
   }
   if (workspace_bytes > scratch + KEPT_BYTES) resize_workspace(0);
-  return status;
+  return words.status;
 }
 
 // A forked child has none of the parent's workers, and its locks may have been held.

@@ -12,14 +12,15 @@ from functools import partial
 from tvm import tirx
 
 from tvm_attn.kernels.backward.probabilities import Lse
-from tvm_attn.kernels.common.context import Call
-from tvm_attn.kernels.common.sequences import Packed, Strided
-from tvm_attn.kernels.common.visibility import Band
+from tvm_attn.kernels.common.context import Context
+from tvm_attn.kernels.common.kv import PlainKV
+from tvm_attn.kernels.common.tasks import RowBlocks
+from tvm_attn.kernels.common.tokens import DenseTokens
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, let, like
-from tvm_attn.kernels.tir.operands import Operand, Status
+from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.schedules.cuda.kernels import tiles
-from tvm_attn.schedules.cuda.kernels.forward_sm80 import open_call
+from tvm_attn.schedules.cuda.kernels.forward_sm80 import open_context
 from tvm_attn.schedules.cuda.kernels.fragments import QUAD, Fragment, column_of
 from tvm_attn.schedules.cuda.kernels.gradients import Record, differentiate
 from tvm_attn.schedules.cuda.kernels.pairs import Entries, Pair, Pairs
@@ -47,8 +48,8 @@ _RECORD = 4  # of a row, as float32: the two parts of its lse, its delta, and th
 
 def backward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
     def body(args: ir.Arguments) -> None:
-        walks = _Walks(open_call(spec, decisions, args), decisions)
-        with each_block(walks.call, "dq", walks.threads) as rows:
+        walks = _Walks(open_context(spec, args), decisions)
+        with each_block(RowBlocks(walks.context, decisions.rows), "dq", walks.threads) as rows:
             walks.over_keys(rows)
         sums = (spec.head_dim + spec.value_dim) // 2 + decisions.key_tile
         sums += _MOD_REGISTERS * bool(spec.score_mod or spec.mask_mod)
@@ -59,9 +60,9 @@ def backward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
 
 
 class _Walks:
-    def __init__(self, call: Call, decisions: TileDecisions) -> None:
-        self.call, self.decisions, args, spec = call, decisions, call.args, call.spec
-        self.threads, self.size, self.lse = decisions.warps * WARP, decisions.key_tile, Lse(call)
+    def __init__(self, context: Context, decisions: TileDecisions) -> None:
+        self.context, self.decisions, args, spec = context, decisions, context.args, context.spec
+        self.threads, self.size, self.lse = decisions.warps * WARP, decisions.key_tile, Lse(context)
         widths = {
             "dout": spec.value_dim,
             "dq": spec.head_dim,
@@ -70,9 +71,9 @@ class _Walks:
         }
         self.tensors = {x: Operand(args, x, [spec.dtype], width) for x, width in widths.items()}
         tiles.require_aligned(*self.tensors.values())
-        self.scale = let("scale", args.scale.astype(call.real))
-        self.records = ir.memory(args.shared, call.real)
-        Status(args).need_shared(call.source.all_rows * (4 * _RECORD))
+        self.scale = let("scale", args.scale.astype(context.real))
+        self.records = ir.memory(args.shared, context.real)
+        context.status.need_shared(context.queries.total * args.heads * (4 * _RECORD))
 
         # The gradient of K or V of batch 1 sums over all sequences, which one block then takes.
         is_shared = tirx.any(*(self.tensors[x].strides[0].equal(0) for x in ("dk", "dv")))
@@ -81,22 +82,13 @@ class _Walks:
             tirx.Select(tirx.all(is_shared, not spec.is_packed), args.batch, ir.index(1)),
         )
         # The keys are cut into blocks as the rows are.
-        swapped = {
-            "queries": args.keys,
-            "keys": args.queries,
-            "batch": ir.quotient(args.batch, self.sequences),
-        }
-        for own, other in ("qk", "kq"):
-            swapped |= {
-                f"{own}_offsets{x}": getattr(args, f"{other}_offsets{x}")
-                for x in ("", "_type", "_stride0")
-            }
-        self.keys = (Packed if spec.is_packed else Strided)(
-            ir.Arguments(**vars(args) | swapped), ir.index(1)
-        )
+        assert isinstance(context.kv, PlainKV)
+        self.keys = context.kv.tokens
+        if not spec.is_packed:
+            self.keys = DenseTokens(ir.quotient(args.batch, self.sequences), args.keys)
 
     def over_keys(self, rows: Rows) -> None:
-        call, size, stages = self.call, self.size, self.decisions.stages
+        context, size, stages = self.context, self.size, self.decisions.stages
         q, dout = self._tiles(self.decisions.rows)
         k, v = self._tiles(size, stages)
         self._load_rows(rows, q, dout, 0)
@@ -106,7 +98,7 @@ class _Walks:
 
         def fetch(origin: Expr, stage: Expr) -> None:
             tiles.load(
-                [(k, call.k), (v, call.v)], stage, self.threads, rows.place_keys(origin, size)
+                [(k, context.k), (v, context.v)], stage, self.threads, rows.place_keys(origin, size)
             )
 
         with tiles.pipeline(rows.walk(size), stages, fetch) as (origin, stage):
@@ -119,15 +111,16 @@ class _Walks:
             dq.add_weighted(ds, k, stage)
         with unrolled(own.count) as r, ir.when(own.exists(r)):
             out = self.tensors["dq"]
-            dq.store_row(r, out, own.offset(out, r), call.spec.dtype, lambda x: x * self.scale)
+            dq.store_row(r, out, own.offset(out, r), context.spec.dtype, lambda x: x * self.scale)
 
     def over_rows(self, names: Sequence[str]) -> None:
-        call, most = self.call, self.decisions.rows
-        tasks = let("tasks", self.keys.count_tasks(ir.index(most)))
+        context, most = self.context, self.decisions.rows
+        layout = context.args.kv_heads, ir.index(1), ir.index(most)
+        tasks = let("tasks", self.keys.count_blocks(*layout))
         with grid("_".join(names), tasks, self.threads) as task:
-            swapped = self.keys.locate(task, ir.index(most))
-            first = let("first_key", swapped.block * most)
-            keys = first, let("stop", tirx.min(first + most, swapped.queries))
+            block = self.keys.locate_block(task, *layout)
+            first = let("first_key", block.number * most)
+            keys = first, let("stop", tirx.min(first + most, self.keys.length(block.batch)))
             sums = {name: Fragment.of(name, 1, self.tensors[name].width) for name in names}
             for one in sums.values():
                 one.clear()
@@ -136,10 +129,8 @@ class _Walks:
                 ir.loop("sequence", self.sequences) as n,
                 ir.stage("sequence"),
             ):
-                band = Band.aligned(call.args, swapped.keys, swapped.queries)
-                pairs = Pairs(call, let("b", swapped.batch + n), swapped.kv_head, band)
-                tokens = swapped.first_key, swapped.first_query
-                self._add_rows(pairs, keys, swapped.keys, tokens, sums)
+                pairs = Pairs(context, context.sequence(let("b", block.batch + n)), block.kv_head)
+                self._add_rows(pairs, keys, sums)
                 for name, one in sums.items():
                     out, factor = (
                         self.tensors[name],
@@ -150,10 +141,12 @@ class _Walks:
                             start = let(
                                 "start",
                                 out.offset(
-                                    pairs.batch, pairs.kv_head, tokens[1] + first + wide(one.row(r))
+                                    pairs.batch,
+                                    pairs.kv_head,
+                                    pairs.sequence.first_key + first + wide(one.row(r)),
                                 ),
                             )
-                            one.store_row(r, out, start, call.spec.dtype, factor.__mul__)
+                            one.store_row(r, out, start, context.spec.dtype, factor.__mul__)
                         one.clear()
                 synchronize()
 
@@ -161,33 +154,31 @@ class _Walks:
         self,
         pairs: Pairs,
         keys: tuple[Expr, Expr],
-        queries: Expr,
-        tokens: Sequence[Expr],
         sums: dict[str, Fragment],
     ) -> None:
-        call, size, stages, band = self.call, self.size, self.decisions.stages, pairs.band
+        context, size, stages, band = self.context, self.size, self.decisions.stages, pairs.band
         k, v = self._tiles(self.decisions.rows)
         q, dout = self._tiles(size, stages)
-        held = ir.allocate("records", (stages, size, _RECORD), call.real, "shared")
+        held = ir.allocate("records", (stages, size, _RECORD), context.real, "shared")
 
         def key(row: Expr) -> tuple[Expr, Expr]:
             return tirx.min(keys[0] + wide(row), keys[1] - 1), keys[0] + wide(row) < keys[1]
 
         def place(row: Expr) -> tuple[Sequence[Expr], Expr]:
-            return (pairs.batch, pairs.kv_head, tokens[1] + key(row)[0]), key(row)[1]
+            return (pairs.batch, pairs.kv_head, pairs.sequence.first_key + key(row)[0]), key(row)[1]
 
-        tiles.load([(k, call.k), (v, call.v)], 0, self.threads, place)
+        tiles.load([(k, context.k), (v, context.v)], 0, self.threads, place)
 
         def rows_seeing(start: Expr, stop: Expr) -> list[Expr]:
             edges = start - band.after + 1, stop - band.before
-            return [let("edge", ir.clamp(x, 0, queries) * call.group) for x in edges]
+            return [
+                let("edge", ir.clamp(x, 0, pairs.sequence.queries) * context.group) for x in edges
+            ]
 
         start, stop = rows_seeing(*keys)
 
         def rows_at(origin: Expr) -> Rows:
-            return Rows(
-                pairs, origin, let("count", tirx.min(stop - origin, ir.index(size))), tokens
-            )
+            return Rows(pairs, origin, let("count", tirx.min(stop - origin, ir.index(size))))
 
         def fetch(origin: Expr, stage: Expr) -> None:
             rows = rows_at(origin)
@@ -196,7 +187,9 @@ class _Walks:
                 record = self.records[self._record_at(rows, tirx.min(wide(THREAD), rows.count - 1))]
                 tiles.copy(shared_address(held[stage, THREAD, 0]), record, tirx.const(True, "bool"))
 
-        shows = (lambda origin: pairs.shows(rows_at(origin).queries, keys)) if call.blocks else None
+        shows = (
+            (lambda origin: pairs.shows(rows_at(origin).queries, keys)) if context.blocks else None
+        )
         walk = Walk(tirx.Select(start < stop, ir.round_down(start, size), stop), stop, size, shows)
         with tiles.pipeline(walk, stages, fetch) as (origin, stage):
             rows, p, ds = rows_at(origin), Fragment.of("p", 1, size), Fragment.of("ds", 1, size)
@@ -205,7 +198,7 @@ class _Walks:
                 row = column_of(LANE, c)
                 query = let("query", wide(tirx.reinterpret("uint32", held[stage, row, 3])))
                 last = origin + tirx.min(wide(row), rows.count - 1)
-                return Pair((pairs.kv_head - query) * call.group + last, query, key(p.row(r))[0])
+                return Pair((pairs.kv_head - query) * context.group + last, query, key(p.row(r))[0])
 
             def seen(r: Expr) -> tuple[Expr, Expr]:
                 j, exists = key(p.row(r))
@@ -232,8 +225,10 @@ class _Walks:
                 one.add_weighted(*((ds, q) if name == "dk" else (p, dout)), stage)
 
     def _tiles(self, rows: int, stages: int = 1) -> list[Tile]:
-        call = self.call
-        return [Tile("tile", rows, x.width, call.spec.dtype, stages) for x in (call.k, call.v)]
+        context = self.context
+        return [
+            Tile("tile", rows, x.width, context.spec.dtype, stages) for x in (context.k, context.v)
+        ]
 
     def _load_rows(self, rows: Rows, q: Tile, dout: Tile, stage: Expr) -> None:
         """One that does not count becomes zeros, whatever NaN it holds."""
@@ -242,32 +237,37 @@ class _Walks:
             indices, exists = rows.place(row)
             return indices, self.lse.counts(self.lse.rest.offset(*indices), exists)
 
-        tiles.load([(q, self.call.q), (dout, self.tensors["dout"])], stage, self.threads, place)
+        tiles.load([(q, self.context.q), (dout, self.tensors["dout"])], stage, self.threads, place)
 
     def _record_at(self, rows: Rows, row: Expr) -> Expr:
-        call, args = self.call, self.call.args
-        head = rows.pairs.kv_head + (0 if call.spec.is_packed else rows.pairs.batch * args.kv_heads)
+        context, args = self.context, self.context.args
+        head = rows.pairs.kv_head + (
+            0 if context.spec.is_packed else rows.pairs.batch * args.kv_heads
+        )
         return let(
             "record",
-            ((head * args.queries + rows.tokens[0]) * call.group + rows.first + row) * _RECORD,
+            ((head * args.queries + rows.sequence.first_query) * context.group + rows.first + row)
+            * _RECORD,
         )
 
     def _make_records(self, own: OwnRows) -> Record:
-        call, dout = self.call, self.tensors["dout"]
-        dlse, deltas = (Operand(call.args, name, [call.real]) for name in ("dlse", "delta"))
-        record = registers("record", call.real, own.count, 3)
+        context, dout = self.context, self.tensors["dout"]
+        dlse, deltas = (Operand(context.args, name, [context.real]) for name in ("dlse", "delta"))
+        record = registers("record", context.real, own.count, 3)
         with unrolled(own.count) as r:
             offset, delta = own.offset(self.lse.rest, r), record[r, 2]
             counts, starts = (
                 self.lse.counts(offset, own.exists(r)),
-                [own.offset(x, r) for x in (dout, call.out)],
+                [own.offset(x, r) for x in (dout, context.out)],
             )
             for n, part in enumerate(self.lse.parts(offset, counts)):
                 assign(record[r, n], part)
             assign(delta, 0)
             with ir.when(counts), unrolled(dout.width // QUAD) as c:
                 d = wide(column_of(LANE, c))
-                assign(delta, delta + dout.read_at(starts[0] + d) * call.out.read_at(starts[1] + d))
+                assign(
+                    delta, delta + dout.read_at(starts[0] + d) * context.out.read_at(starts[1] + d)
+                )
             assign(delta, across_lanes(delta, QUAD))
             with ir.when(tirx.all(counts, dlse.given)):
                 assign(delta, delta - dlse.data[offset])
@@ -276,7 +276,7 @@ class _Walks:
                     assign(deltas.data[offset], delta)
                 start, query = (
                     self._record_at(own.rows, wide(own.row(r))),
-                    tirx.reinterpret(call.real, u32(own.query[r])),
+                    tirx.reinterpret(context.real, u32(own.query[r])),
                 )
                 for n, value in enumerate([*(record[r, n] for n in range(3)), query]):
                     assign(self.records[start + n], value)

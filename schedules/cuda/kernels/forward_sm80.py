@@ -5,7 +5,8 @@ from __future__ import annotations
 from tvm import tirx
 
 from tvm_attn.kernels.common import softmax
-from tvm_attn.kernels.common.context import Call, Tiling
+from tvm_attn.kernels.common.context import Context
+from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
@@ -20,30 +21,30 @@ from tvm_attn.spec import KernelSpec
 
 def forward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
     def body(args: ir.Arguments) -> None:
-        call, threads = open_call(spec, decisions, args), decisions.warps * WARP
-        with each_block(call, "forward", threads) as rows:
+        context, threads = open_context(spec, args), decisions.warps * WARP
+        with each_block(RowBlocks(context, decisions.rows), "forward", threads) as rows:
             q = Tile("q", decisions.rows, spec.head_dim, spec.dtype)
-            tiles.load([(q, call.q)], 0, threads, rows.place)
-            finish(call, *attend(rows, q, decisions))
+            tiles.load([(q, context.q)], 0, threads, rows.place)
+            finish(context, *attend(rows, q, decisions))
 
     return ir.kernel(spec.op, body)
 
 
-def open_call(spec: KernelSpec, decisions: TileDecisions, args: ir.Arguments) -> Call:
-    call = Call(spec, Tiling(decisions.rows, 1, decisions.key_tile), args)
-    tiles.require_aligned(call.q, call.k, call.v, call.out)
-    return call
+def open_context(spec: KernelSpec, args: ir.Arguments) -> Context:
+    context = Context(spec, args)
+    tiles.require_aligned(context.q, context.k, context.v, context.out)
+    return context
 
 
 def attend(rows: Rows, q: Tile, decisions: TileDecisions) -> tuple[OwnRows, Softmax]:
-    call, size, stages = rows.call, decisions.key_tile, decisions.stages
-    k, v = (Tile("kv", size, x.width, q.dtype, stages) for x in (call.k, call.v))
+    context, size, stages = rows.context, decisions.key_tile, decisions.stages
+    k, v = (Tile("kv", size, x.width, q.dtype, stages) for x in (context.k, context.v))
     own = OwnRows(rows, decisions.row_tiles)
     sums = Softmax(Fragment.of("weighted", decisions.row_tiles, v.width))
 
     def fetch(origin: Expr, stage: Expr) -> None:
         place = rows.place_keys(origin, size)
-        tiles.load([(k, call.k), (v, call.v)], stage, decisions.warps * WARP, place)
+        tiles.load([(k, context.k), (v, context.v)], stage, decisions.warps * WARP, place)
 
     with tiles.pipeline(rows.walk(size), stages, fetch) as (origin, stage):
         weights = Fragment.of("weights", decisions.row_tiles, size)
@@ -60,21 +61,24 @@ def weigh(own: OwnRows, sums: Softmax, x: Fragment, origin: Expr) -> None:
     pairs, at = own.rows.pairs, own.at(origin)
     pairs.make_logits(x, at, own.rows.is_cut(origin, 4 * x.columns))
     sums.weigh(x)
-    if pairs.call.spec.dropout:  # after the sum, which counts the dropped keys too
+    if pairs.context.spec.dropout:  # after the sum, which counts the dropped keys too
         with x.each() as place:
             assign(x[place], x[place] * pairs.kept(at.pair(*place)))
 
 
-def finish(call: Call, own: OwnRows, sums: Softmax) -> None:
-    sinks, lse = Operand(call.args, "sinks", ["float64"]), Operand(call.args, "lse", [call.real])
+def finish(context: Context, own: OwnRows, sums: Softmax) -> None:
+    sinks, lse = (
+        Operand(context.args, "sinks", ["float64"]),
+        Operand(context.args, "lse", [context.real]),
+    )
     with unrolled(own.count) as r, ir.when(own.exists(r)):
         state, factor = sums.state(r), sums.factor[r]
         assign(factor, 1)
         with ir.when(sinks.given):
-            state.absorb_sink(let("sink", sinks.read(own.head[r], dtype=call.real)), factor)
+            state.absorb_sink(let("sink", sinks.read(own.head[r], dtype=context.real)), factor)
         with ir.when(tirx.all(lse.given, (LANE & 3).equal(0))):
-            state.store_lse(call.args, own.offset(lse, r))
-        normalizer, start = let("normalizer", state.normalizer(factor)), own.offset(call.out, r)
+            state.store_lse(context.args, own.offset(lse, r))
+        normalizer, start = let("normalizer", state.normalizer(factor)), own.offset(context.out, r)
         sums.weighted.store_row(
-            r, call.out, start, call.spec.dtype, lambda x: softmax.output(x, normalizer)
+            r, context.out, start, context.spec.dtype, lambda x: softmax.output(x, normalizer)
         )

@@ -11,12 +11,13 @@ from collections.abc import Callable
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tvm_attn.kernels.common.context import Call
+from tvm_attn.kernels.common.context import Context
+from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.schedules.cuda.kernels import tiles
-from tvm_attn.schedules.cuda.kernels.forward_sm80 import finish, open_call, weigh
+from tvm_attn.schedules.cuda.kernels.forward_sm80 import finish, open_context, weigh
 from tvm_attn.schedules.cuda.kernels.fragments import (
     PTX_TYPES,
     Fragment,
@@ -63,19 +64,19 @@ def descriptor(start: Expr, panel_bytes: int) -> Expr:
 
 def forward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
     def body(args: ir.Arguments) -> None:
-        call, workers = open_call(spec, decisions, args), decisions.warps * WARP
-        for n, operand in enumerate((call.k, call.v)):
+        context, workers = open_context(spec, args), decisions.warps * WARP
+        for n, operand in enumerate((context.k, context.v)):
             sizes = decisions.key_tile, operand.width, args.keys, args.kv_heads, args.batch
             strides = (2 * stride for stride in reversed(operand.strides))
             on_host("map", ir.index(n), operand.pointer, *map(ir.index, sizes), *strides)
-        with each_block(call, "warpgroups", workers + _GROUP) as rows:
+        with each_block(RowBlocks(context, decisions.rows), "warpgroups", workers + _GROUP) as rows:
             q = Tile("q", decisions.rows, spec.head_dim, spec.dtype)
-            k, v = (_Stream(x, spec.dtype, decisions) for x in (call.k, call.v))
+            k, v = (_Stream(x, spec.dtype, decisions) for x in (context.k, context.v))
             ptx("fence.proxy.async.shared::cta")
             synchronize()
             # Through a shuffle, so that the compiler knows that a whole warp takes one branch.
             group = from_lane(THREAD >> 7, 0)
-            spared = 56 if call.blocks else 24  # for the feeder, which may search a block mask
+            spared = 56 if context.blocks else 24  # for the feeder, which may search a block mask
             with either(group.equal(workers // _GROUP)) as (feeding, working):
                 with feeding, ir.stage("feed"):
                     if workers > _GROUP:
@@ -85,7 +86,7 @@ def forward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
                 with working, ir.stage("work"):
                     if workers > _GROUP:
                         ptx("setmaxnreg.inc.sync.aligned.u32", (_REGISTERS - spared) // 2)
-                    _Worker(call, rows, decisions, group, (q, k, v)).run()
+                    _Worker(context, rows, decisions, group, (q, k, v)).run()
 
     return ir.kernel(spec.op, body)
 
@@ -148,7 +149,7 @@ def _feed(rows: Rows, k: _Stream, v: _Stream) -> None:
     origin = walk.cursor()
     assign(turn, 0)
     with ir.repeat_while(origin < walk.stop):
-        place = rows.pairs.batch, rows.pairs.kv_head, rows.tokens[1] + origin
+        place = rows.pairs.batch, rows.pairs.kv_head, rows.sequence.first_key + origin
         for stream, tensor_map in zip((k, v), TENSOR_MAPS, strict=True):
             stream.fetch(turn, tensor_map, place)
         walk.advance(origin)
@@ -158,16 +159,16 @@ def _feed(rows: Rows, k: _Stream, v: _Stream) -> None:
 class _Worker:
     def __init__(
         self,
-        call: Call,
+        context: Context,
         rows: Rows,
         decisions: TileDecisions,
         group: Expr,
         held: tuple[Tile, _Stream, _Stream],
     ) -> None:
-        self.call, self.rows, self.group = call, rows, group
+        self.context, self.rows, self.group = context, rows, group
         self.workers, self.alternates = decisions.warps * WARP, decisions.alternates
         self.q, self.k, self.v = held
-        tiles.load([(self.q, call.q)], 0, self.workers, rows.place)
+        tiles.load([(self.q, context.q)], 0, self.workers, rows.place)
         self.own = OwnRows(rows, 1)
         self.sums = Softmax(Fragment.of("weighted", 1, self.v.tile.panels * PANEL))
         self.logits = Fragment.of("logits", 1, self.k.tile.rows)
@@ -193,12 +194,12 @@ class _Worker:
                 step(is_first=False)
             self._signal("bar.sync", self.group, self.group.equal(0))  # the other's last one
             stage = self.v.acquire(turn - 1)
-            if self.call.spec.is_packed:
+            if self.context.spec.is_packed:
                 self._clear_strangers(stage, let("last", last))
             self._start_pv(stage)
             self._wait(0, self.sums.weighted.values)
         self.sums.gather()
-        finish(self.call, self.own, self.sums)
+        finish(self.context, self.own, self.sums)
 
     def _step(self, turn: Expr, origin: Expr, is_first: bool) -> None:
         stage = self.k.acquire(turn)

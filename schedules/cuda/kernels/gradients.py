@@ -29,25 +29,27 @@ def differentiate(
     adds: bool = False,
 ) -> None:
     """`p` holds q.k and `ds` dout.v. With `adds`, the mask and the mod's tensors get their part."""
-    call = pairs.call
+    context = pairs.context
     scores = Fragment("scores", p.rows, p.columns)
-    pairs.make_logits(p, at, is_cut, scores if call.score_mod or call.spec.softcap else None)
-    known = call.score_mod and call.score_mod.given(b=pairs.batch)
-    dmask = Operand(call.args, "dmask", [call.real])
+    pairs.make_logits(p, at, is_cut, scores if context.score_mod or context.spec.softcap else None)
+    known = context.score_mod and context.score_mod.given(b=pairs.batch)
+    dmask = Operand(context.args, "dmask", [context.real])
     with p.each() as place:
         (peak, rest, delta), pair = record(*place), at.pair(*place)
         weight = exp(Lse.bounded(p[place], peak, rest) - rest)
-        kept = pairs.kept(pair) if call.spec.dropout else like(weight, 1)
+        kept = pairs.kept(pair) if context.spec.dropout else like(weight, 1)
         assign(p[place], weight * kept)
         assign(ds[place], weight * (kept * ds[place] - delta))
         counts = tirx.Not(weight.equal(like(weight, 0)))
-        if adds and call.mask:
+        if adds and context.mask:
             with ir.when(tirx.all(dmask.given, counts)):
                 ir.add_to(dmask.data[dmask.offset(pairs.batch, *pair)], ds[place])
         if known:
             given = pairs.given(known, pair, score=scores[place])
-            assign(ds[place], _through_mod(call.args, given, let("ds", ds[place]), adds and counts))
-        assign(ds[place], call.score.chain(ds[place], scores[place]))
+            assign(
+                ds[place], _through_mod(context.args, given, let("ds", ds[place]), adds and counts)
+            )
+        assign(ds[place], context.score.chain(ds[place], scores[place]))
 
 
 def _through_mod(args: ir.Arguments, known: Known, gradient: Expr, adds: Expr) -> Expr:

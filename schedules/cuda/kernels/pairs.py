@@ -9,14 +9,12 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvm_attn.kernels.common.context import Call
+from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.common.dropout import Draws
-from tvm_attn.kernels.common.splits import SplitCall
-from tvm_attn.kernels.common.visibility import Band
+from tvm_attn.kernels.common.tokens import Sequence
 from tvm_attn.kernels.flex.mods import Known, is_poison, poison
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, let, like
-from tvm_attn.kernels.tir.operands import Status
 from tvm_attn.parameters import FAULTED
 from tvm_attn.schedules.cuda.kernels.fragments import Fragment
 from tvm_attn.schedules.cuda.threads import pipelined, registers, unrolled, wide
@@ -45,17 +43,17 @@ class Entries(NamedTuple):
 class Pairs:
     """Of one KV head of one sequence. The heads of its group take turns along the rows."""
 
-    def __init__(self, call: Call | SplitCall, batch: Expr, kv_head: Expr, band: Band) -> None:
-        self.call, self.batch, self.kv_head, self.band = call, batch, kv_head, band
+    def __init__(self, context: Context, sequence: Sequence, kv_head: Expr) -> None:
+        self.context, self.sequence, self.kv_head = context, sequence, kv_head
+        self.batch, self.band = sequence.batch, sequence.band
 
     def head_and_query(self, row: Expr) -> tuple[Expr, Expr]:
-        query = let("query", ir.quotient(row, self.call.group))
-        return let("head", (self.kv_head - query) * self.call.group + row), query
+        return self.context.head_and_query(self.kv_head, row)
 
     def queries(self, rows: Span) -> tuple[Expr, Expr]:
         """The first and the last."""
         first, last = (
-            let("query", ir.quotient(x, self.call.group)) for x in (rows[0], rows[1] - 1)
+            let("query", ir.quotient(x, self.context.group)) for x in (rows[0], rows[1] - 1)
         )
         return first, last
 
@@ -65,23 +63,23 @@ class Pairs:
 
     def is_cut(self, queries: tuple[Expr, Expr], keys: Span) -> Expr:
         """Whether the band or a mask mod may hide any of these pairs."""
-        band, call = self.band, self.call
+        band, context = self.band, self.context
         reasons = [keys[0] < band.start(queries[1]), keys[1] > band.stop(queries[0])]
-        if call.blocks:
+        if context.blocks:
             low, high, hides = self._survey(queries, (keys[0], tirx.min(keys[1], band.keys)))
             reasons += [hides, low > keys[0], high < keys[1]]
-        return tirx.any(*reasons, bool(call.mask_mod and not call.blocks))
+        return tirx.any(*reasons, bool(context.mask_mod and not context.blocks))
 
     def _survey(self, queries: tuple[Expr, Expr], keys: Span) -> tuple[Expr, Expr, Expr]:
-        call, blocks = self.call, self.call.blocks
+        context, blocks = self.context, self.context.blocks
         assert blocks
-        first, last = (let("block", ir.quotient(x, call.args.query_block)) for x in queries)
+        first, last = (let("block", ir.quotient(x, context.args.query_block)) for x in queries)
         heads = let(
-            "heads", tirx.Select(blocks.states.strides[1].equal(0), ir.index(1), call.group)
+            "heads", tirx.Select(blocks.states.strides[1].equal(0), ir.index(1), context.group)
         )
 
         def row(n: Expr) -> Expr:
-            head = self.kv_head * call.group + ir.remainder(n, heads)
+            head = self.kv_head * context.group + ir.remainder(n, heads)
             return blocks.states.offset(self.batch, head, first + ir.quotient(n, heads))
 
         return blocks.survey(row, (last - first + 1) * heads, *keys)
@@ -90,26 +88,26 @@ class Pairs:
         self, x: Fragment, at: Entries, is_cut: Expr, scores: Fragment | None = None
     ) -> None:
         """From products. Hidden pairs get -inf, and `scores` what the score mod is given."""
-        call, b = self.call, self.batch
+        context, b = self.context, self.batch
         with x.each() as place:
-            assign(x[place], call.score.logit(x[place]))
+            assign(x[place], context.score.logit(x[place]))
             if scores:
                 assign(scores[place], x[place])
-        if call.score_mod:
-            known = call.score_mod.given(b=b)
+        if context.score_mod:
+            known = context.score_mod.given(b=b)
             with _each(x, at) as (logit, pair):
                 assign(logit, self.given(known, pair, score=logit).logit())
-        if call.mask_mod:
+        if context.mask_mod:
             with ir.when(is_cut):
-                self._apply_mask_mod(x, at, call.mask_mod.given(b=b))
-        if call.mask:
+                self._apply_mask_mod(x, at, context.mask_mod.given(b=b))
+        if context.mask:
             with _each(x, at) as (logit, pair):
-                bias = let("bias", call.mask.bias(call.mask.entry(b, *pair)))
+                bias = let("bias", context.mask.bias(context.mask.entry(self.sequence, *pair)))
                 if self._can_fault():  # a GPU's sum does not keep the mark of a NaN
                     keeps = tirx.all(is_poison(logit), bias > like(bias, -math.inf))
-                    assign(logit, tirx.Select(keeps, logit, call.mask.apply(logit, bias)))
+                    assign(logit, tirx.Select(keeps, logit, context.mask.apply(logit, bias)))
                 else:
-                    assign(logit, call.mask.apply(logit, bias))
+                    assign(logit, context.mask.apply(logit, bias))
         with ir.when(is_cut), unrolled(x.rows) as r:
             # In 32 bits and against constants, which takes few registers.
             low, high = (
@@ -123,23 +121,23 @@ class Pairs:
             assign(found, 0)
             with x.each() as place:
                 assign(found, found | is_poison(x[place]).astype("int32"))
-            Status(call.args).refuse(found != 0, FAULTED)
+            context.status.refuse(found != 0, FAULTED)
 
     def given(self, known: Known, pair: Pair, **score: Expr) -> Known:
-        # An idle row's position is negative, and the band hides all its keys.
-        position = tirx.max(self.band.first_position + pair.query, ir.index(0))
-        return known.given(h=pair.head, i=position, j=pair.key, **score)
+        i = self.context.query_position(self.sequence, pair.query)
+        j = self.context.key_position(self.sequence, pair.key)
+        return known.given(h=pair.head, i=i, j=j, **score)
 
     def kept(self, pair: Pair) -> Expr:
         """Dropout's factor."""
-        draws = Draws(self.call.args, self.call.real)
+        draws = Draws(self.context.args, self.context.real)
         return draws.factor(
             draws.column(pair.key), *draws.row_keys(self.batch, pair.head, pair.query)
         )
 
     def _apply_mask_mod(self, x: Fragment, at: Entries, known: Known) -> None:
         """Into a bit for each entry first, in a loop that takes fewer registers than its copies."""
-        blocks = self.call.blocks
+        blocks = self.context.blocks
         hidden, faulty = (registers(name, "int64", x.rows) for name in ("hidden", "faulty"))
         with unrolled(x.rows) as r:
             assign(hidden[r], 0)
@@ -159,7 +157,7 @@ class Pairs:
                 assign(x[r, c], tirx.Select((bits[r] >> wide(c) & 1).equal(0), x[r, c], value))
 
     def _can_fault(self) -> bool:
-        return any(mod and mod.can_fault for mod in (self.call.score_mod, self.call.mask_mod))
+        return any(mod and mod.can_fault for mod in (self.context.score_mod, self.context.mask_mod))
 
 
 @contextmanager

@@ -9,8 +9,7 @@ from functools import partial
 from tvm import tirx
 
 from tvm_attn.kernels.common import softmax
-from tvm_attn.kernels.common.context import Call
-from tvm_attn.kernels.common.visibility import Band
+from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
@@ -29,18 +28,11 @@ from tvm_attn.schedules.cuda.threads import (
 
 
 class Rows:
-    """`count` rows from `first` on. `tokens` are the sequence's first query and key in a pack."""
+    """A block's `count` rows, from `first` on."""
 
-    def __init__(
-        self, pairs: Pairs, first: Expr, count: Expr, tokens: Sequence[Expr] = (0, 0)
-    ) -> None:
-        self.pairs, self.call, self.first, self.count, self.tokens = (
-            pairs,
-            pairs.call,
-            first,
-            count,
-            tokens,
-        )
+    def __init__(self, pairs: Pairs, first: Expr, count: Expr) -> None:
+        self.pairs, self.context, self.sequence = pairs, pairs.context, pairs.sequence
+        self.first, self.count = first, count
         self.queries = pairs.queries((first, first + count))
         self.keys: Span = (
             let("start", pairs.band.start(self.queries[0])),
@@ -55,12 +47,12 @@ class Rows:
 
     def place(self, row: Expr) -> tuple[Sequence[Expr], Expr]:
         head, query = self.head_and_query(row)
-        return (self.pairs.batch, head, self.tokens[0] + query), wide(row) < self.count
+        return (self.pairs.batch, head, self.sequence.first_query + query), wide(row) < self.count
 
     def place_keys(self, origin: Expr, size: int) -> Place:
         def place(row: Expr) -> tuple[Sequence[Expr], Expr]:
             key, exists = self.key(origin, row)
-            return (self.pairs.batch, self.pairs.kv_head, self.tokens[1] + key), exists
+            return (self.pairs.batch, self.pairs.kv_head, self.sequence.first_key + key), exists
 
         return place
 
@@ -95,7 +87,7 @@ class Rows:
         def shows(origin: Expr) -> Expr:
             return self.pairs.shows(self.queries, (origin, tirx.min(origin + size, stop)))
 
-        return Walk(start, stop, size, shows if self.call.blocks else None)
+        return Walk(start, stop, size, shows if self.context.blocks else None)
 
     def is_cut(self, origin: Expr, size: int) -> Expr:
         is_short = origin + size > self.keys[1]
@@ -105,16 +97,12 @@ class Rows:
 
 
 @contextmanager
-def each_block(call: Call, name: str, threads: int) -> Iterator[Rows]:
-    tasks = let("tasks", call.count_tasks())
-    with grid(name, tasks, threads) as task:
-        # Last rows first: under `causal` they cost most, so the cheap blocks fill the gaps.
-        sequence = call.source.locate(tasks - 1 - task, call.task_rows)
-        first, count = call.rows_of(sequence)
-        with ir.when(count > 0), ir.stage("rows"):
-            band = Band.aligned(call.args, sequence.queries, sequence.keys)
-            pairs = Pairs(call, sequence.batch, sequence.kv_head, band)
-            yield Rows(pairs, first, count, (sequence.first_query, sequence.first_key))
+def each_block(blocks: RowBlocks, name: str, threads: int) -> Iterator[Rows]:
+    with grid(name, blocks.count, threads) as n:
+        # Last rows go first. Under `causal` they cost most, so the cheap blocks fill the gaps.
+        task = blocks.task(blocks.count - 1 - n)
+        with ir.when(task.rows > 0), ir.stage("rows"):
+            yield Rows(Pairs(task.context, task.sequence, task.kv_head), task.first_row, task.rows)
 
 
 class OwnRows:
@@ -136,7 +124,7 @@ class OwnRows:
         return wide(self.row(r)) < self.rows.count
 
     def offset(self, operand: Operand, r: Expr) -> Expr:
-        token = self.rows.tokens[0] + self.query[r]
+        token = self.rows.sequence.first_query + self.query[r]
         return let("offset", operand.offset(self.rows.pairs.batch, self.head[r], token))
 
     def at(self, origin: Expr) -> Entries:
@@ -146,26 +134,26 @@ class OwnRows:
 
 
 class Softmax:
-    """The running softmax of a fragment's rows, each of which `lanes` threads share. Until
+    """The online softmax of a fragment's rows, each of which `lanes` threads share. Until
     `gather`, each keeps its own part of the sum."""
 
     def __init__(self, weighted: Fragment, lanes: int = QUAD) -> None:
         self.weighted, self.lanes = weighted, lanes
-        self.maximum, self.total, self.factor = (
-            registers(name, "float32", weighted.rows) for name in ("maximum", "total", "factor")
+        self.row_max, self.row_sum, self.factor = (
+            registers(name, "float32", weighted.rows) for name in ("row_max", "row_sum", "factor")
         )
         weighted.clear()
         with unrolled(weighted.rows) as r:
             self.state(r).clear()
 
     def state(self, r: Expr) -> softmax.RowState:
-        return softmax.RowState(self.maximum[r], self.total[r])
+        return softmax.RowState(self.row_max[r], self.row_sum[r])
 
     def weigh(self, logits: Fragment) -> None:
         """Turn them into weights. The older weighted values then await `rescale`."""
         peak, mass = ir.variable("peak", "float32"), ir.variable("mass", "float32")
         with unrolled(logits.rows) as r:
-            assign(peak, self.maximum[r])
+            assign(peak, self.row_max[r])
             assign(mass, 0)
             with unrolled(logits.columns) as c:
                 assign(peak, tirx.max(peak, logits[r, c]))
@@ -181,4 +169,4 @@ class Softmax:
 
     def gather(self) -> None:
         with unrolled(self.weighted.rows) as r:
-            assign(self.total[r], across_lanes(self.total[r], self.lanes))
+            assign(self.row_sum[r], across_lanes(self.row_sum[r], self.lanes))

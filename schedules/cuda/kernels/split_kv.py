@@ -1,4 +1,4 @@
-"""Attention for few queries: a block takes a partition of the keys, and a launch merges them.
+"""Split-KV on a GPU: a block takes some rows and one split of their keys, and a launch merges them.
 
 Lengths and tables are checked where they are read. Only the merge writes a result, and it does not
 run after a refusal.
@@ -7,12 +7,15 @@ run after a refusal.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tvm import tirx
 
+from tvm_attn.kernels.common import tokens
+from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.common.merge import Merged
-from tvm_attn.kernels.common.splits import SplitCall, SplitTiling
-from tvm_attn.kernels.decode.split_kv import finish_row
+from tvm_attn.kernels.common.splits import SplitRule, Splits, asked_size
+from tvm_attn.kernels.decode.partials import finish_row
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, let, like
 from tvm_attn.parameters import ALIGNMENT
@@ -22,7 +25,7 @@ from tvm_attn.schedules.cuda.kernels.fragments import column_of, exp, packed
 from tvm_attn.schedules.cuda.kernels.pairs import Pairs
 from tvm_attn.schedules.cuda.kernels.rows import Rows
 from tvm_attn.schedules.cuda.kernels.tiles import CHUNK, Place, Tile, Walk
-from tvm_attn.schedules.cuda.space import TileDecisions
+from tvm_attn.schedules.cuda.space import SplitDecisions, TileDecisions
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     WARP,
@@ -37,39 +40,47 @@ from tvm_attn.schedules.cuda.threads import (
 from tvm_attn.spec import ITEM_BYTES, KernelSpec
 
 _LOADS_IN_FLIGHT = 16
+_MOST_SPLITS, _MOST_RESULTS = 64, 2048
+
+
+class Loop(NamedTuple):
+    """A launch whose blocks take `rows` rows each, of the sequences that it `takes`."""
+
+    rows: int
+    threads: int
+    work: Callable[[Partition], None]
+    takes: Callable[[tokens.Sequence], Expr] = lambda _: True
 
 
 class Partition(Rows):
-    """Some rows, and one partition of their keys."""
+    """Some rows, and one split of their keys. It may not exist."""
 
-    call: SplitCall
-
-    def __init__(self, results: Results, task: Expr) -> None:
-        call, self.results = results.call, results
-        task, block = ir.divide(task, call.row_blocks)
-        task, kv_head = ir.divide(task, call.args.kv_heads)
-        b, self.number = ir.divide(task, results.most)
-        band, first = call.keys.band(b), let("first_row", block * call.tiling.task_rows)
-        count = let("count", tirx.min(call.rows - first, ir.index(call.tiling.task_rows)))
-        super().__init__(Pairs(call, b, kv_head, band), first, count)
-        size = call.partition_size(band)
-        edge = let("edge", band.start(0) + self.number * size)
-        self.exists = self.number < call.count_partitions(band)
-        self.keys = (
-            let("start", tirx.max(edge, self.keys[0])),
-            let("stop", tirx.min(edge + size, self.keys[1])),
-        )
+    def __init__(self, results: Results, loop: Loop, task: Expr) -> None:
+        context, self.results, self.loop = results.context, results, loop
+        task, self.number = ir.divide(task, results.most)
+        block = context.queries.locate_block(task, *results.layout(loop.rows))
+        sequence, first = context.sequence(block.batch), let("first_row", block.number * loop.rows)
+        count = let("count", tirx.min(sequence.rows - first, ir.index(loop.rows)))
+        super().__init__(Pairs(context, sequence, block.kv_head), first, count)
+        if context.spec.is_cached:
+            is_short = sequence.keys < sequence.queries
+            context.status.refuse(tirx.all(context.args.holds_queries != 0, is_short))
+        splits = results.splits(sequence)
+        self.exists = tirx.all(count > 0, self.number < splits.count, loop.takes(sequence))
+        edge, end = splits.range_of(self.number)
+        start, stop = self.keys
+        self.keys = let("start", tirx.max(edge, start)), let("stop", tirx.min(end, stop))
 
     def walk(self, size: int) -> Walk:
         return self.walk_from(self.keys[0], size)
 
     def locate(self, key: Expr) -> tuple[Expr, Expr, Expr]:
-        page, slot, _ = self.call.keys.locate(self.pairs.batch, let("key", key), self.pairs.band)
+        page, slot, _ = self.context.kv.locate(self.sequence, let("key", key))
         return page, self.pairs.kv_head, slot
 
     def place_keys(self, origin: Expr, size: int) -> Place:
         """Each lane reads the tables for one key, and passes it on to those that copy it."""
-        if not self.call.is_cached:
+        if not self.context.spec.is_cached:
             return super().place_keys(origin, size)
         found = [self.locate(self.key(origin, n + LANE)[0]) for n in range(0, size, WARP)]
 
@@ -85,62 +96,107 @@ class Partition(Rows):
         return place
 
     def result(self, row: Expr) -> Expr:
-        return self.results.start(
-            self.pairs.batch, self.pairs.kv_head, self.first + wide(row), self.number
-        )
+        row = self.first + wide(row)
+        return self.results.start(self.sequence, self.pairs.kv_head, row, self.number)
 
 
 class Results:
-    """Each row's weighted values, maximum and sum, for as many partitions as any sequence has."""
+    """Each row's weighted values, maximum and sum, for each of its splits.
 
-    def __init__(self, call: SplitCall) -> None:
-        self.call, args = call, call.args
-        keys = tirx.min(args.keys, args.left + args.queries) if call.is_cached else args.keys
-        self.most = let("most", tirx.max(call.most_partitions(keys), ir.index(1)))
-        self.data, self.row_size = ir.memory(args.shared, call.real), call.v.width + 2
-        call.status.need_shared(self.start(args.batch, 0, 0, 0) * 4)
+    The host sizes them without seeing a length or an offset. Either every row gets room for the
+    `most` splits that any sequence has, or every sequence for the most results that the rule
+    allows it, whichever takes less.
+    """
 
-    def start(self, b: Expr, kv_head: Expr, row: Expr, partition: Expr) -> Expr:
-        row = (b * self.call.args.kv_heads + kv_head) * self.call.rows + row
-        return let("result", (row * self.most + partition) * self.row_size)
-
-
-def split(
-    spec: KernelSpec, tiling: SplitTiling, threads: int, work: Callable[[Partition], None]
-) -> tirx.PrimFunc:
-    def body(args: ir.Arguments) -> None:
-        call = SplitCall(spec, tiling, args, is_wary=True)
-        tiles.require_aligned(
-            *(x for x in (call.k, call.v) if x.width * ITEM_BYTES[spec.dtype] % ALIGNMENT == 0)
+    def __init__(self, context: Context, rule: SplitRule, key_tile: int) -> None:
+        self.context, self.rule, self.key_tile, args = context, rule, key_tile, context.args
+        keys, asked = (
+            tirx.min(args.keys, args.left + args.right + args.queries),
+            asked_size(context),
         )
-        results, heads = Results(call), args.batch * args.kv_heads
-        with grid("partitions", heads * results.most * call.row_blocks, threads) as task:
-            partition = Partition(results, task)
-            with ir.when(partition.exists), ir.stage("partition"):
-                work(partition)
-        with ir.tasks(call.status.if_clear(heads * call.rows)) as task:
-            task, row = ir.divide(task, call.rows)
-            _merge(results, *ir.divide(task, args.kv_heads), row)
+        if not context.spec.is_cached:
+            keys = args.keys
+        fewest_rows = context.group if context.spec.is_packed else args.queries * context.group
+        own = tirx.min(ir.ceil_div(keys, rule.keys), rule.limit(fewest_rows))
+        most = tirx.Select(asked > 0, ir.ceil_div(keys, tirx.max(asked, ir.index(1))), own)
+        self.most = let("most", tirx.max(most, ir.index(1)))
+        rows = context.queries.total * context.group
+        by_row, by_sequence = rows * self.most, rows + args.batch * rule.most_results
+        self._is_by_row = let("is_by_row", tirx.any(asked > 0, by_row <= by_sequence))
+        self._of_a_head = let("of_a_head", tirx.Select(self._is_by_row, by_row, by_sequence))
+        self.data, self.row_size = ir.memory(args.shared, context.real), context.v.width + 2
+        self._first = 2 * context.tree.words if context.tree else 0
+        size = self._first + args.kv_heads * self._of_a_head * self.row_size
+        context.status.need_shared(size * ITEM_BYTES[context.real])
+
+    def layout(self, rows: int) -> tuple[Expr, Expr, Expr]:
+        """How the queries are cut into blocks of so many rows."""
+        return self.context.args.kv_heads, self.context.group, ir.index(rows)
+
+    def splits(self, sequence: tokens.Sequence) -> Splits:
+        return Splits(self.context, sequence, self.rule, ir.index(self.key_tile))
+
+    def start(self, sequence: tokens.Sequence, kv_head: Expr, row: Expr, split: Expr) -> Expr:
+        context, b = self.context, sequence.batch
+        before = sequence.first_query if context.spec.is_packed else b * sequence.queries
+        before = before * context.group
+        in_sequence = before + b * self.rule.most_results + row * self.rule.limit(sequence.rows)
+        number = tirx.Select(self._is_by_row, (before + row) * self.most, in_sequence) + split
+        return let("result", self._first + (kv_head * self._of_a_head + number) * self.row_size)
+
+
+def split(spec: KernelSpec, decisions: SplitDecisions, *loops: Loop) -> tirx.PrimFunc:
+    rule = SplitRule(decisions.partition, _MOST_SPLITS, _MOST_RESULTS)
+
+    def body(args: ir.Arguments) -> None:
+        context = Context(spec, args, checks_reads=True)
+        tiles.require_aligned(
+            *(
+                x
+                for x in (context.k, context.v)
+                if x.width * ITEM_BYTES[spec.dtype] % ALIGNMENT == 0
+            )
+        )
+        results, queries, status = (
+            Results(context, rule, decisions.key_tile),
+            context.queries,
+            context.status,
+        )
+        context.check_offsets()
+        if context.tree:
+            with ir.when(status.is_clear), ir.loop("sequence", args.batch) as b:
+                context.tree.find_positions(context.sequence(b), status)
+        for loop in loops:
+            blocks = queries.count_blocks(*results.layout(loop.rows))
+            with grid("partitions", blocks * results.most, loop.threads) as task:
+                partition = Partition(results, loop, task)
+                with ir.when(partition.exists), ir.stage("partition"):
+                    loop.work(partition)
+        with ir.tasks(status.if_clear(queries.count_blocks(*results.layout(1)))) as task:
+            b, kv_head, row = queries.locate_block(task, *results.layout(1))
+            sequence = context.sequence(b)
+            with ir.when(row < sequence.rows if spec.is_packed else True):
+                _merge(results, sequence, kv_head, row)
 
     return ir.kernel(spec.op, body)
 
 
 def on_tensor_cores(partition: Partition, decisions: TileDecisions) -> None:
-    call, data = partition.call, partition.results.data
-    q = Tile("q", decisions.rows, call.q.width, call.spec.dtype)
+    context, data = partition.context, partition.results.data
+    q = Tile("q", decisions.rows, context.q.width, context.spec.dtype)
     _load_queries(partition, q, decisions.warps * WARP)
     own, sums = attend(partition, q, decisions)
     with unrolled(own.count) as r, ir.when(own.exists(r)):
         start = partition.result(own.row(r))
-        with unrolled(call.v.width // 4) as c:
+        with unrolled(context.v.width // 4) as c:
             assign(data[start + wide(column_of(LANE, c))], sums.weighted[r, c])
-        assign(data[start + call.v.width], sums.maximum[r])
-        assign(data[start + call.v.width + 1], sums.total[r])
+        assign(data[start + context.v.width], sums.row_max[r])
+        assign(data[start + context.v.width + 1], sums.row_sum[r])
 
 
 def _load_queries(partition: Partition, tile: Tile, threads: int) -> None:
     """Through registers, since a step's rotated queries come as float32."""
-    q = partition.call.q
+    q = partition.context.q
     with tiles.each_row(tile.rows, threads) as row:
         place, exists = partition.place(row)
         start = let("start", q.offset(*place))
@@ -156,11 +212,10 @@ def _load_queries(partition: Partition, tile: Tile, threads: int) -> None:
             ptx("st.shared.v4.b32", tile.address(0, row, chunk), *words)
 
 
-def _merge(results: Results, b: Expr, kv_head: Expr, row: Expr) -> None:
+def _merge(results: Results, sequence: tokens.Sequence, kv_head: Expr, row: Expr) -> None:
     """All partitions become one part first, in loops whose loads do not wait for each other."""
-    call, data, width = results.call, results.data, results.call.v.width
-    band, first = call.keys.band(b), results.start(b, kv_head, row, 0)
-    parts = let("parts", call.count_partitions(band))
+    context, data, width = results.context, results.data, results.context.v.width
+    first, parts = results.start(sequence, kv_head, row, 0), results.splits(sequence).count
 
     def read(p: Expr, column: Expr) -> Expr:
         return let("part", data[first + p * results.row_size + column])
@@ -171,7 +226,7 @@ def _merge(results: Results, b: Expr, kv_head: Expr, row: Expr) -> None:
         return tirx.Select(mass.equal(like(mass, 0)), mass, value * exp(maximum - peak))
 
     def over_lanes(start: Expr, term: Callable[[Expr], Expr], combine: Callable[..., Expr]) -> Expr:
-        found = ir.variable("found", call.real)
+        found = ir.variable("found", context.real)
         assign(found, start)
         with ir.loop("parts", ir.ceil_div(parts, WARP)) as n:
             p = let("p", n * WARP + wide(LANE))
@@ -179,12 +234,12 @@ def _merge(results: Results, b: Expr, kv_head: Expr, row: Expr) -> None:
             assign(found, tirx.Select(p < parts, combine(found, own), found))
         return across_lanes(found, WARP, combine)
 
-    peak = over_lanes(tirx.min_value(call.real), lambda p: read(p, width), tirx.max)
+    peak = over_lanes(tirx.min_value(context.real), lambda p: read(p, width), tirx.max)
     mass = over_lanes(0, lambda p: share(p, width + 1), tirx.Add)
-    merged, total = Merged(call.real, width, width), ir.variable("total", call.real)
+    merged, total = Merged(context.real, width, width), ir.variable("total", context.real)
     with merged.adding(peak, mass) as add, ir.row(width) as d:
         assign(total, 0)
         with pipelined(parts, _LOADS_IN_FLIGHT) as p:
             assign(total, total + share(p, d))
         add(d, total)
-    finish_row(call, merged, band, b, *call.head_and_query(kv_head, row))
+    finish_row(context, merged, sequence, *context.head_and_query(kv_head, row))

@@ -96,8 +96,9 @@ def most_rows(spec: KernelSpec) -> int:
 
 def stream(partition: Partition, threads: int, depth: int) -> None:
     """Each group has up to `depth` keys in flight."""
-    call, rows = partition.call, partition.call.tiling.task_rows
-    of_k, of_v = deal(call.spec)
+    context, rows = partition.context, partition.loop.rows
+    of_k, of_v = deal(context.spec)
+    sources = [x.scales for x in (context.k, context.v) if x.scales]
     spare = _MOST_IN_FLIGHT - rows * (of_k.count + of_v.count)
     depth = max(min(depth, spare // (of_k.words + of_v.words)), 1)
     groups, group = threads // of_k.lanes, THREAD >> (of_k.lanes.bit_length() - 1)
@@ -111,8 +112,13 @@ def stream(partition: Partition, threads: int, depth: int) -> None:
             assign(known[r], value)
         with unrolled(of_k.count) as c:
             assign(q[r, c], 0)
-        start = let("start", call.q.offset(partition.pairs.batch, head[r], query[r]))
-        for element, data in call.q.cases():
+        start = let(
+            "start",
+            context.q.offset(
+                partition.pairs.batch, head[r], partition.sequence.first_query + query[r]
+            ),
+        )
+        for element, data in context.q.cases():
             with unrolled(of_k.count) as c, ir.when(of_k.has(c)):
                 assign(q[r, c], element.widen(data[start + of_k.column(c)]))
 
@@ -128,16 +134,16 @@ def stream(partition: Partition, threads: int, depth: int) -> None:
         with unrolled(depth) as j:
             key, exists = partition.key(origin, j * groups + group)
             place = partition.locate(key)
-            for columns, held, operand in ((of_k, k, call.k), (of_v, v, call.v)):
+            for columns, held, operand in ((of_k, k, context.k), (of_v, v, context.v)):
                 columns.load(held, j, operand.data, let("start", operand.offset(*place)), exists)
-            for n, source in enumerate(call.scales):
+            for n, source in enumerate(sources):
                 assign(scales[n, j], source.read(*place, dtype="float32"))
         x.clear()
         for j, r, c, value in _each_term(of_k, k, rows):
             assign(x[r, j], x[r, j] + q[r, c] * value)
         with x.each() as (r, j):
             product = across_lanes(x[r, j], of_k.lanes)
-            assign(x[r, j], product * scales[0, j] if call.scales else product)
+            assign(x[r, j], product * scales[0, j] if sources else product)
         partition.pairs.make_logits(
             x,
             partition.entries(head, query, origin, group, lambda j: j * groups),
@@ -145,9 +151,11 @@ def stream(partition: Partition, threads: int, depth: int) -> None:
         )
         sums.weigh(x)
         sums.rescale()
-        if call.scales:
+        if sources:
             with unrolled(depth) as j:
-                call.status.refuse(tirx.any(is_bad_scale(scales[0, j]), is_bad_scale(scales[1, j])))
+                context.status.refuse(
+                    tirx.any(is_bad_scale(scales[0, j]), is_bad_scale(scales[1, j]))
+                )
             with x.each() as (r, j):
                 assign(x[r, j], x[r, j] * scales[1, j])
         for j, r, c, value in _each_term(of_v, v, rows):
@@ -176,15 +184,15 @@ def _merge_groups(
     with unrolled(sums.weighted.rows) as r, ir.when(wide(r) < partition.count):
         with unrolled(columns.count) as c, ir.when(columns.has(c)):
             # A group that saw no key may hold a hidden NaN.
-            is_empty = sums.total[r].equal(like(total, 0))
+            is_empty = sums.row_sum[r].equal(like(total, 0))
             assign(
                 parts[group, columns.column(c)],
                 tirx.Select(is_empty, like(total, 0), sums.weighted[r, c]),
             )
-        assign(parts[group, width], sums.maximum[r])
-        assign(parts[group, width + 1], sums.total[r])
+        assign(parts[group, width], sums.row_max[r])
+        assign(parts[group, width + 1], sums.row_sum[r])
         synchronize()
-        assign(peak, sums.maximum[r])
+        assign(peak, sums.row_max[r])
         with ir.loop("group", groups) as g:
             assign(peak, tirx.max(peak, parts[g, width]))
         start = partition.result(r)

@@ -11,72 +11,75 @@ from tvm import tirx
 from tvm_attn.kernels.backward.key_gradients import KeyGradient, TileSums
 from tvm_attn.kernels.backward.ordering import DONE, Chains, Turn
 from tvm_attn.kernels.backward.probabilities import Normalizers
-from tvm_attn.kernels.common.context import Call, Tiling
-from tvm_attn.kernels.common.dropout import Dropout
+from tvm_attn.kernels.common.context import Context
+from tvm_attn.kernels.common.dropout import Draws
+from tvm_attn.kernels.common.tasks import KeyRange
+from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.flex.derivatives import backpropagate
 from tvm_attn.kernels.prefill.products import RealProducts, fill_up, multiply, whole
+from tvm_attn.kernels.prefill.rows import Rows
 from tvm_attn.kernels.prefill.step import Step
-from tvm_attn.kernels.prefill.tiles import Rows, Tile, each_tile
+from tvm_attn.kernels.prefill.tiles import Tile, each_tile
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block, let
-from tvm_attn.kernels.tir.operands import Operand, Status
+from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.parameters import TAKES_TURNS
 from tvm_attn.spec import FLOAT_KINDS, KernelSpec
 
 
 def backward(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
     def body(args: ir.Arguments) -> None:
-        call, status = Call(spec, tiling, args), Status(args)
-        chains = Chains(call)
-        dk = KeyGradient(call, "dk", spec.head_dim, ir.round_up(chains.tasks * 2, 16))
-        dv = KeyGradient(call, "dv", spec.value_dim, dk.stop)
+        context = Context(spec, args)
+        status, chains = context.status, Chains(context, tiling)
+        dk = KeyGradient(context, "dk", spec.head_dim, ir.round_up(chains.tasks * 2, 16))
+        dv = KeyGradient(context, "dv", spec.value_dim, dk.stop)
         status.need_shared(dv.stop * 4)
         tasks = status.if_clear(chains.tasks)
         chains.reset(tasks)
         with ir.tasks(tasks) as task:
             turn = Turn(chains, task)
             with ir.when(turn.has_work), ir.stage("rows"):
-                _Task(Rows(call, turn.sequence, turn.first, turn.count), turn, dk, dv).run()
+                _Task(Rows(turn.task, tiling), turn, dk, dv).run()
 
     return ir.kernel(spec.op, body)
 
 
 class _Task:
     def __init__(self, rows: Rows, turn: Turn, dk: KeyGradient, dv: KeyGradient) -> None:
-        self.rows, self.turn, self.call = rows, turn, rows.call
-        call, real = rows.call, rows.call.real
+        self.rows, self.turn, self.context = rows, turn, rows.context
+        context, real = rows.context, rows.context.real
         self.products, self.normalizers = RealProducts(rows, sums_values=True), Normalizers(rows)
-        self.scale = let("scale", call.args.scale.astype(real))
+        self.scale = let("scale", context.args.scale.astype(real))
         self.dk = TileSums(dk, self.products, turn, self.scale)
         self.dv = TileSums(dv, self.products, turn, ir.like(self.scale, 1))
         v = self.products.v
         self.dout = ir.allocate("dout_tile", (*rows.shape, v.shape[1]), v.dtype)
         self.keys = self.products.k
         if self.products.is_narrow:  # q.k sums along a key, and dq across the keys
-            shape = call.tiling.key_tile, whole(call.k.width, call.tiling.value_multiple)
+            shape = rows.tiling.key_tile, whole(context.k.width, rows.tiling.value_multiple)
             self.keys = ir.allocate("across_keys", shape, self.products.element.storage)
-        self.dq = ir.allocate("dq_sums", (*rows.shape, call.q.width), real)
+        self.dq = ir.allocate("dq_sums", (*rows.shape, context.q.width), real)
         self.delta = ir.allocate("delta", rows.shape, real)
 
     def run(self) -> None:
-        rows, turn, order = self.rows, self.turn, self.call.args.takes_turns
+        rows, turn, order = self.rows, self.turn, self.context.args.takes_turns
         # The first and the last of a chain write every key's gradient, seen or not.
         ends = (x for sums in (self.dk, self.dv) for x in (sums.is_first, sums.is_last))
-        walks_all, (start, stop) = let("walks_all", tirx.any(*ends)), rows.keys()
+        walks_all, (start, stop) = let("walks_all", tirx.any(*ends)), rows.visible_keys()
         start = ir.opaque("start", tirx.Select(walks_all, ir.index(0), start))
         stop = ir.opaque("stop", tirx.Select(walks_all, rows.sequence.keys, stop))
         with ir.when(order.equal(TAKES_TURNS["task"])):
             turn.wait(DONE)
-        with each_tile(rows, start, stop) as tile:
-            passed = let("passed", ir.quotient(tile.origin, self.call.tiling.key_tile) + 1)
+        with each_tile(rows, KeyRange(start, stop)) as tile:
+            passed = let("passed", ir.quotient(tile.origin, self.rows.tiling.key_tile) + 1)
             with ir.when(order.equal(TAKES_TURNS["tile"])):
                 turn.wait(passed)
             with ir.loop("strip", rows.strips) as s:
                 self._visit(tile, s)
-            with ir.when(tirx.any(walks_all, tile.is_loaded)):
+            with ir.when(tirx.any(walks_all, tile.loaded.has_run)):
                 turn.wait(passed)
                 for sums in (self.dk, self.dv):
-                    with ir.when(tirx.Not(tile.is_loaded)):
+                    with ir.when(tirx.Not(tile.loaded.has_run)):
                         sums.clear(tile)
                     sums.hand_on(tile)
                 turn.passed(passed)
@@ -89,7 +92,7 @@ class _Task:
         with ir.stage("step"):
             step = Step(self.products, s, tile, keeps_scores=True)
             with ir.when(step.is_visible):
-                with tile.loading():
+                with tile.loaded.first_time():
                     self.products.load_keys(tile)
                     self.products.load_values(tile)
                     self._load_across(tile)
@@ -102,31 +105,38 @@ class _Task:
 
     def _load_across(self, tile: Tile) -> None:
         if self.products.is_narrow:
-            k, count = self.call.k, ir.round_up(tile.count, self.call.tiling.key_multiple)
+            k, count = self.context.k, ir.round_up(tile.count, self.rows.tiling.key_multiple)
             with ir.stage("across"), block("load_across", count, k.width) as (j, d):
                 assign(self.keys[j, d], k.data[tile.offset(k, j) + d])
 
     def _finish(self, s: Expr) -> None:
-        call, strip, real = self.call, self.rows.strip, let("real", self.rows.real_rows(s))
+        context, strip, real = self.context, self.rows.strip, let("real", self.rows.real_rows(s))
         # Filler rows are stored over the last real one.
-        with ir.each("filler", strip - real) as i, ir.each("column", call.q.width) as d:
+        with ir.each("filler", strip - real) as i, ir.each("column", context.q.width) as d:
             assign(self.dq[s, real + i, d], self.dq[s, real - 1, d])
-        dq = Operand(call.args, "dq", [call.spec.dtype])
+        dq = Operand(context.args, "dq", [context.spec.dtype])
         offsets = self.rows.offsets(dq, s)
-        with block("store", strip, call.q.width) as (i, d):
-            assign(dq.data[offsets[i] + d], call.element.narrow(self.dq[s, i, d] * self.scale))
+        with block("store", strip, context.q.width) as (i, d):
+            assign(dq.data[offsets[i] + d], context.element.narrow(self.dq[s, i, d] * self.scale))
 
     def _begin(self, s: Expr) -> None:
-        call, rows, args, width = self.call, self.rows, self.call.args, self.call.v.width
-        dout = Operand(args, "dout", [call.spec.dtype])
-        lse, dlse, delta = (Operand(args, name, [call.real]) for name in ("lse", "dlse", "delta"))
+        context, rows, args, width = (
+            self.context,
+            self.rows,
+            self.context.args,
+            self.context.v.width,
+        )
+        dout = Operand(args, "dout", [context.spec.dtype])
+        lse, dlse, delta = (
+            Operand(args, name, [context.real]) for name in ("lse", "dlse", "delta")
+        )
         self.products.load_queries(s)
         with ir.each("row", rows.strip) as i:
-            counts, out = self.normalizers.load(s, i), let("out", rows.offset(call.out, s, i))
-            self.dk.load_row(s, i, call.q, rows.offset(call.q, s, i), counts)
+            counts, out = self.normalizers.load(s, i), let("out", rows.offset(context.out, s, i))
+            self.dk.load_row(s, i, context.q, rows.offset(context.q, s, i), counts)
             self.dv.load_row(s, i, dout, rows.offset(dout, s, i), counts)
             total = ir.summed(
-                width, call.real, lambda d: self.dv.rows[s, i, d] * call.out.read_at(out + d)
+                width, context.real, lambda d: self.dv.rows[s, i, d] * context.out.read_at(out + d)
             )
             offset = let("offset", rows.offset(lse, s, i))
             assign(self.delta[s, i], tirx.Select(counts, total, ir.like(total, 0)))
@@ -139,27 +149,31 @@ class _Task:
         fill_up(self.dout, rows.strip, width, s)
         self.dk.narrow_rows(s)
         self.dv.narrow_rows(s)
-        with block("clear_dq", rows.strip, call.q.width) as (i, d):
+        with block("clear_dq", rows.strip, context.q.width) as (i, d):
             assign(self.dq[s, i, d], 0)
 
     def _step(self, step: Step) -> None:
-        call, s, strip = self.call, step.s, step.strip
+        context, s, strip = self.context, step.s, step.strip
         p = kept = self.normalizers.probabilities(step)
-        if call.spec.dropout:
-            kept, dropout = ir.allocate("kept", p.shape, call.real), Dropout(self.rows, s)
+        if context.spec.dropout:
+            kept, draws = (
+                ir.allocate("kept", p.shape, context.real),
+                Draws(context.args, context.real),
+            )
+            at_key = draws.for_rows(self.rows.sequence.batch, strip, self.rows.place(s))
             with ir.each("key", step.padded) as j:
-                factor = dropout.at_key(step.first + j)
+                factor = at_key(step.first + j)
                 with block("drop", strip) as (i,):
                     assign(kept[i, j], p[i, j] * factor(i))
         ds = self._logit_gradients(step, p, kept)
         self.dv.add(step, kept)
-        if call.mask:
+        if context.mask:
             _add_to_mask(step, ds)
-        if call.score_mod:
+        if context.score_mod:
             _through_mod(step, ds)
-        if call.spec.softcap:
+        if context.spec.softcap:
             with ir.each("key", step.count) as j, ir.row(strip) as i:
-                assign(ds[i, j], call.score.chain(ds[i, j], step.scores[j, i]))
+                assign(ds[i, j], context.score.chain(ds[i, j], step.scores[j, i]))
         self.dk.add(step, ds)
         with ir.stage("queries"):
             widen, k, ds = (
@@ -167,7 +181,7 @@ class _Task:
                 self.keys,
                 self.products.as_entries("round", ds, step.padded),
             )
-            dq = ir.allocate("dq", (strip, int(k.shape[1])), call.real, "local")
+            dq = ir.allocate("dq", (strip, int(k.shape[1])), context.real, "local")
             multiply(
                 "dq",
                 dq,
@@ -175,14 +189,14 @@ class _Task:
                 lambda i, j: widen(ds[i, j]),
                 lambda d, j: widen(k[step.slot + j, d]),
             )
-            with block("add_dq", strip, call.q.width) as (i, d):
+            with block("add_dq", strip, context.q.width) as (i, d):
                 assign(self.dq[s, i, d], self.dq[s, i, d] + dq[i, d])
 
     def _logit_gradients(self, step: Step, p: Buffer, kept: Buffer) -> Buffer:
-        call, s, strip, group = self.call, step.s, step.strip, step.tiling.key_group
-        ds = ir.allocate("ds", (strip, step.tiling.key_tile), call.real)
+        context, s, strip, group = self.context, step.s, step.strip, step.tiling.key_group
+        ds = ir.allocate("ds", (strip, step.tiling.key_tile), context.real)
         with ir.loop("key_group", ir.quotient(step.padded, group)) as g, ir.stage("gradients"):
-            dp = ir.allocate("dp", (strip, group), call.real, "local")
+            dp = ir.allocate("dp", (strip, group), context.real, "local")
             multiply(
                 "dp",
                 dp,
@@ -200,7 +214,7 @@ class _Task:
 
 
 def _add_to_mask(step: Step, ds: Buffer) -> None:
-    rows, s, dmask = step.rows, step.s, Operand(step.call.args, "dmask", [step.call.real])
+    rows, s, dmask = step.rows, step.s, Operand(step.context.args, "dmask", [step.context.real])
     with ir.when(dmask.given), ir.each("row", rows.real_rows(s)) as i:
         place = rows.sequence.batch, rows.head[s, i], rows.query[s, i], step.first
         start = let("start", dmask.offset(*place))
@@ -210,8 +224,8 @@ def _add_to_mask(step: Step, ds: Buffer) -> None:
 
 def _through_mod(step: Step, ds: Buffer) -> None:
     """Turn the logits' gradients into the scores', and add to those of the captured tensors."""
-    mod, real, strip = step.score_mod.mod, step.call.real, step.strip
-    addresses = ir.memory(step.call.args.table_gradients, "int64")
+    mod, real, strip = step.score_mod.mod, step.context.real, step.strip
+    addresses = ir.memory(step.context.args.table_gradients, "int64")
     loads = [n for n, x in enumerate(mod.program) if x.op == "load"]
     tables = {
         n: (

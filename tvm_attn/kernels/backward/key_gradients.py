@@ -5,7 +5,7 @@ from __future__ import annotations
 from tvm import tirx
 
 from tvm_attn.kernels.backward.ordering import Turn
-from tvm_attn.kernels.common.context import Call
+from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.prefill.products import RealProducts, multiply, whole
 from tvm_attn.kernels.prefill.step import Step
 from tvm_attn.kernels.prefill.tiles import Tile
@@ -17,20 +17,24 @@ from tvm_attn.kernels.tir.operands import Operand
 class KeyGradient:
     """Between tasks, 16-bit gradients are held as float32 in shared memory, from `start` on."""
 
-    def __init__(self, call: Call, name: str, width: int, start: Expr) -> None:
-        self.call, self.name, args = call, name, call.args
-        self.result, self.start = Operand(args, name, [call.spec.dtype], width), start
-        self.is_narrow = call.spec.dtype != call.real
-        keys = args.kv_heads * args.keys * (1 if call.spec.is_packed else args.batch)
+    def __init__(self, context: Context, name: str, width: int, start: Expr) -> None:
+        self.context, self.name, args = context, name, context.args
+        self.result, self.start = Operand(args, name, [context.spec.dtype], width), start
+        self.is_narrow = context.spec.dtype != context.real
+        keys = args.kv_heads * args.keys * (1 if context.spec.is_packed else args.batch)
         self.stop = let("stop", start + keys * width * self.is_narrow)
-        self.held = ir.memory(args.shared, call.real) if self.is_narrow else self.result.data
+        self.held = ir.memory(args.shared, context.real) if self.is_narrow else self.result.data
 
     def held_at(self, tile: Tile, j: Expr) -> Expr:
         if not self.is_narrow:
             return tile.offset(self.result, j)
-        args, sequence = self.call.args, tile.sequence
+        args, sequence = self.context.args, tile.rows.sequence
         b = tirx.Select(self.result.strides[0].equal(0), ir.index(0), sequence.batch)
-        key = (b * args.kv_heads + sequence.kv_head) * args.keys + sequence.first_key + tile.origin
+        key = (
+            (b * args.kv_heads + tile.rows.task.kv_head) * args.keys
+            + sequence.first_key
+            + tile.origin
+        )
         return self.start + (key + j) * self.result.width
 
 
@@ -41,14 +45,14 @@ class TileSums:
         self, gradient: KeyGradient, products: RealProducts, turn: Turn, scale: Expr
     ) -> None:
         self.products, rows = products, products.rows
-        call, self.gradient, self.scale = rows.call, gradient, scale
+        context, self.gradient, self.scale = rows.context, gradient, scale
         self.width, self.columns = gradient.result.width, whole(gradient.result.width, rows.strip)
         self.rows = self._entries = ir.allocate(
-            "plain_rows", (*rows.shape, self.columns), call.real
+            "plain_rows", (*rows.shape, self.columns), context.real
         )
         if products.is_narrow:
             self._entries = ir.allocate("narrow_rows", self.rows.shape, products.element.storage)
-        self.sums = ir.allocate("key_sums", (call.tiling.key_tile, self.columns), call.real)
+        self.sums = ir.allocate("key_sums", (rows.tiling.key_tile, self.columns), context.real)
         self.is_first, self.is_last = turn.ends(gradient.result)
 
     def load_row(self, s: Expr, i: Expr, source: Operand, start: Expr, counts: Expr) -> None:
@@ -66,7 +70,7 @@ class TileSums:
                 )
 
     def clear(self, tile: Tile) -> None:
-        keys = ir.round_up(tile.count, self.gradient.call.tiling.key_multiple)
+        keys = ir.round_up(tile.count, self.products.tiling.key_multiple)
         with ir.each("key", keys) as j, ir.row(self.columns) as d:
             assign(self.sums[j, d], 0)
 
@@ -78,7 +82,7 @@ class TileSums:
         )
         with ir.loop("key_group", ir.quotient(step.padded, group)) as g:
             with ir.loop("part", self.columns // strip) as c, ir.stage(f"{name}_part"):
-                part = ir.allocate(name, (strip, group), step.call.real, "local")
+                part = ir.allocate(name, (strip, group), step.context.real, "local")
                 multiply(
                     name,
                     part,

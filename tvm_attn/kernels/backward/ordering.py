@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from tvm_attn.kernels.common.context import Call
+from tvm_attn.kernels.common.context import Context
+from tvm_attn.kernels.common.tasks import RowBlocks
+from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, let
 from tvm_attn.kernels.tir.operands import Operand
@@ -21,10 +23,12 @@ DONE = UNBOUNDED
 class Chains:
     """A chain is a KV head of a sequence. It spans all heads or sequences if a gradient does."""
 
-    def __init__(self, call: Call) -> None:
-        self.call, args, one = call, call.args, ir.index(1)
-        self.tasks = let("tasks", call.count_tasks())
-        self.batch = one if call.spec.is_packed else args.batch
+    def __init__(self, context: Context, tiling: Tiling) -> None:
+        self.context, args, one = context, context.args, ir.index(1)
+        # The blocks' size is fixed, since the sums over tasks must not depend on the threads.
+        self.row_blocks = RowBlocks(context, tiling.strips * tiling.strip)
+        self.tasks = self.row_blocks.count
+        self.batch = one if context.spec.is_packed else args.batch
         self.sequences = let("sequences", tirx.Select(args.shares_batch != 0, self.batch, one))
         self.heads = let("heads", tirx.Select(args.shares_heads != 0, args.kv_heads, one))
         kv_heads = let("all_heads", self.batch * args.kv_heads)
@@ -38,26 +42,27 @@ class Chains:
 
 
 class Turn:
-    def __init__(self, chains: Chains, task: Expr) -> None:
-        self.chains, self.task, call, args = chains, task, chains.call, chains.call.args
-        position, chain = ir.divide(task, chains.count)
+    """A task's place in its chain. It `opens` its KV head's sums, or `closes` them."""
+
+    def __init__(self, chains: Chains, number: Expr) -> None:
+        self.chains, self.number, args = chains, number, chains.context.args
+        position, chain = ir.divide(number, chains.count)
         member, block = ir.divide(position, chains.blocks)
-        outer = ir.divide(chain, ir.quotient(args.kv_heads, chains.heads))
-        inner = ir.divide(member, chains.heads)
-        head = (outer[0] + inner[0]) * args.kv_heads + outer[1] + inner[1]
-        # Last rows first: under `causal` they see every key, and cost most.
-        self.sequence = call.source.locate((head + 1) * chains.blocks - 1 - block, call.task_rows)
-        self.first, self.count = call.rows_of(self.sequence)
-        self.has_work = let("has_work", tirx.any(self.count > 0, self.sequence.block.equal(0)))
-        self.opens = let("opens", self.first + call.task_rows >= self.sequence.queries * call.group)
-        self.closes = let("closes", self.sequence.block.equal(0))
+        chain_sequence, chain_head = ir.divide(chain, ir.quotient(args.kv_heads, chains.heads))
+        own_sequence, own_head = ir.divide(member, chains.heads)
+        head = (chain_sequence + own_sequence) * args.kv_heads + chain_head + own_head
+        # Last rows go first. Under `causal` they see every key, and cost most.
+        self.task = task = chains.row_blocks.task((head + 1) * chains.blocks - 1 - block)
+        self.closes = let("closes", task.first_row.equal(0))
+        self.opens = let("opens", task.first_row + chains.row_blocks.size >= task.sequence.rows)
+        self.has_work = let("has_work", tirx.any(task.rows > 0, self.closes))
         self._follows = let("follows", tirx.any(tirx.Not(self.opens), member > 0))
 
     def ends(self, gradient: Operand) -> tuple[Expr, Expr]:
         """Whether this task is the first to add to dk or dv, and whether the last."""
-        if self.chains.call.spec.is_packed:
+        if self.chains.context.spec.is_packed:
             return self.opens, self.closes
-        is_own, b = gradient.strides[0] != 0, self.sequence.batch
+        is_own, b = gradient.strides[0] != 0, self.task.sequence.batch
         return (
             let("is_first", tirx.all(self.opens, tirx.any(is_own, b.equal(0)))),
             let("is_last", tirx.all(self.closes, tirx.any(is_own, b.equal(self.chains.batch - 1)))),
@@ -65,8 +70,8 @@ class Turn:
 
     def wait(self, tiles: Expr) -> None:
         with ir.when(self._follows):
-            ir.wait_for(self.chains.progress[self.task - self.chains.count], tiles)
+            ir.wait_for(self.chains.progress[self.number - self.chains.count], tiles)
 
     def passed(self, tiles: Expr) -> None:
         """Only after waiting for as many, so that it speaks for the whole chain."""
-        ir.publish(self.chains.progress[self.task], tiles)
+        ir.publish(self.chains.progress[self.number], tiles)

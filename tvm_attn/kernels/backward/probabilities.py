@@ -7,10 +7,13 @@ import math
 from tvm import tirx
 
 from tvm_attn.kernels.common import softmax
-from tvm_attn.kernels.common.context import Call, Tiling
+from tvm_attn.kernels.common.context import Context
+from tvm_attn.kernels.common.tasks import RowBlocks
+from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.prefill.products import RealProducts
+from tvm_attn.kernels.prefill.rows import Rows, each_block
 from tvm_attn.kernels.prefill.step import Step
-from tvm_attn.kernels.prefill.tiles import Rows, each_task, each_tile
+from tvm_attn.kernels.prefill.tiles import each_tile
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
 from tvm_attn.kernels.tir.operands import Operand
@@ -20,8 +23,8 @@ from tvm_attn.spec import KernelSpec
 class Lse:
     """The rows' lse, in two parts. A row that sees no key, or is filler, gets no probability."""
 
-    def __init__(self, call: Call) -> None:
-        self.rest, self._peak = (Operand(call.args, x, [call.real]) for x in ("lse", "peak"))
+    def __init__(self, context: Context) -> None:
+        self.rest, self._peak = (Operand(context.args, x, [context.real]) for x in ("lse", "peak"))
 
     def counts(self, offset: Expr, is_real: Expr) -> Expr:
         lse = self.rest.data[offset]
@@ -44,13 +47,13 @@ class Normalizers:
     """The lse of a task's rows."""
 
     def __init__(self, rows: Rows) -> None:
-        self.rows, self._lse, real = rows, Lse(rows.call), rows.call.real
+        self.rows, self._lse, real = rows, Lse(rows.context), rows.context.real
         self.peak, self.rest = (ir.allocate(x, rows.shape, real) for x in ("peak", "rest"))
 
     def load(self, s: Expr, i: Expr) -> Expr:
         """Returns whether the row counts."""
         offset = let("offset", self.rows.offset(self._lse.rest, s, i))
-        counts = self._lse.counts(offset, s * self.rows.strip + i < self.rows.count)
+        counts = self._lse.counts(offset, s * self.rows.strip + i < self.rows.task.rows)
         peak, rest = self._lse.parts(offset, counts)
         assign(self.peak[s, i], peak)
         assign(self.rest[s, i], rest)
@@ -68,10 +71,10 @@ def probabilities(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
     """Writes the visible steps into `out`, which starts as zeros."""
 
     def body(args: ir.Arguments) -> None:
-        call = Call(spec, tiling, args)
-        with each_task(call, call.count_tasks()) as rows:
+        blocks = RowBlocks.for_threads(Context(spec, args), tiling, tiling.strips)
+        with each_block(blocks, tiling, blocks.count) as rows:
             products, normalizers = RealProducts(rows), Normalizers(rows)
-            with each_tile(rows, *rows.keys()) as tile, ir.loop("strip", rows.strips) as s:
+            with each_tile(rows, rows.visible_keys()) as tile, ir.loop("strip", rows.strips) as s:
                 with ir.when(tile.is_first), ir.stage("begin"):
                     products.load_queries(s)
                     with ir.each("row", rows.strip) as i:
@@ -79,7 +82,7 @@ def probabilities(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
                 with ir.stage("step"):
                     step = Step(products, s, tile)
                     with ir.when(step.is_visible):
-                        with tile.loading():
+                        with tile.loaded.first_time():
                             products.load_keys(tile)
                         with ir.stage("visible"):
                             _store(step, normalizers.probabilities(step))
@@ -88,7 +91,7 @@ def probabilities(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
 
 
 def _store(step: Step, p: Buffer) -> None:
-    rows, out = step.rows, step.call.out
+    rows, out = step.rows, step.context.out
     with ir.each("row", rows.real_rows(step.s)) as i:
         start = rows.offset(out, step.s, i) + step.first
         out.store_row(start, step.count, lambda j: p[i, j])

@@ -1,90 +1,99 @@
-"""What all tasks of one call share: the tiling, the arguments and the objects the spec selects."""
+"""The kernel context: the independent parts that a spec selects, which every loop works with.
+
+The parts emit expressions while the kernel is built, and so cost nothing when it runs.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from tvm import tirx
-
+from tvm_attn.kernels.common.band import Band
+from tvm_attn.kernels.common.kv import CachedKV, KVTensor, PlainKV
+from tvm_attn.kernels.common.masks import Mask, make_mask
 from tvm_attn.kernels.common.scores import make_score
-from tvm_attn.kernels.common.sequences import Packed, Sequence, Strided
-from tvm_attn.kernels.common.visibility import make_mask
+from tvm_attn.kernels.common.tokens import DenseTokens, PackedTokens, Sequence, Tokens
+from tvm_attn.kernels.common.tree import TreeMask
 from tvm_attn.kernels.flex.blocks import Blocks
 from tvm_attn.kernels.flex.mods import make_mod
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS
-from tvm_attn.kernels.tir.ir import Expr
-from tvm_attn.kernels.tir.operands import Operand
-from tvm_attn.parameters import UNBOUNDED
-from tvm_attn.spec import KernelSpec
-
-_TASKS_PER_THREAD = 4  # enough to even out the threads' loads
+from tvm_attn.kernels.tir.ir import Arguments, Expr, let
+from tvm_attn.kernels.tir.operands import Operand, Status, floats, storable
+from tvm_attn.spec import INDICES, KernelSpec
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """The sizes that a schedule chooses."""
+class Context:
+    """With `checks_reads`, nothing checks a cache beforehand: each value is checked as it is read."""
 
-    strip: int  # rows that step together
-    strips: int  # the most strips in a task
-    key_tile: int
-    key_group: int = 1  # q.k is computed for this many keys at a time
-    key_multiple: int = 1  # a step's keys start and end on a multiple of this; it divides the tile
-    value_multiple: int = 1  # p.v's columns are rounded up to this, and the excess is dropped
-    head_multiple: int = 1  # of the rows of integer q, which are filled up with zeros
-    depth: int = 1  # the terms that one instruction sums. Above 1, tiles hold narrow entries
-    depths: int = 1  # a matrix instruction sums so many times that, so rows are filled with zeros
-    prefetch: int = 0  # the level of the cache that rows are fetched into, if any
+    def __init__(self, spec: KernelSpec, args: Arguments, checks_reads: bool = False) -> None:
+        self.spec, self.args, self.real = spec, args, spec.real
+        self.status = Status(args)
+        self.element = ELEMENTS[spec.dtype]
+        self.group = let("group", ir.quotient(args.heads, args.kv_heads))
 
-    @property
-    def terms(self) -> int:
-        """Every product sums a multiple of this."""
-        return self.depth * self.depths
+        # The queries and their results. Beside a cache, a call chooses their dtypes.
+        self.queries = self._tokens("q_offsets", args.queries)
+        q_dtypes = floats(spec.real) if spec.is_cached else (spec.dtype,)
+        out_dtypes = storable(spec.real) if spec.is_cached else (spec.dtype,)
+        self.q = Operand(args, "q", q_dtypes, spec.head_dim)
+        self.out = Operand(args, "out", out_dtypes, spec.value_dim)
+        self.out_scale = args.out_scale.astype(spec.real) if spec.is_cached else None
+        self.lse = Operand(args, "lse", [spec.real])
+        self.sinks = Operand(args, "sinks", ["float64"])
 
-    @property
-    def spare_keys(self) -> int:
-        """Room after a tile for a last group of keys, unless steps take whole tiles."""
-        return self.key_group * (self.key_multiple < self.key_tile)
+        # The KV source.
+        self.k = KVTensor(args, "k", spec.dtype, spec.head_dim)
+        self.v = KVTensor(args, "v", spec.dtype, spec.value_dim)
+        self.kv: CachedKV | PlainKV
+        if spec.is_cached:
+            self.kv = CachedKV(args, self.status, checks_reads)
+        else:
+            self.kv = PlainKV(args, self._tokens("k_offsets", args.keys))
 
-    def keys_to_load(self, count: Expr) -> Expr:
-        return count + self.spare_keys if self.spare_keys else self.key_tile
+        # Visibility, beside each sequence's band.
+        self.tree = TreeMask(args, spec.real) if spec.has_tree else None
+        self.mask: Mask | None = self.tree or make_mask(args, spec.mask, spec.real)
+        self.mask_mod = make_mod(args, "mask", spec.mask_mod, spec.real)
+        self.blocks = Blocks(args) if spec.mask_mod and not spec.is_cached else None
 
+        # The score.
+        self.score = make_score(args, spec.softcap, spec.real)
+        self.score_mod = make_mod(args, "score", spec.score_mod, spec.real)
 
-class Call:
-    def __init__(
-        self, spec: KernelSpec, tiling: Tiling, args: ir.Arguments, most_strips: Expr = UNBOUNDED
-    ) -> None:
-        self.spec, self.tiling, self.args = spec, tiling, args
-        self.element, self.real = ELEMENTS[spec.dtype], spec.real
-        self.q, self.k = (Operand(args, name, [spec.dtype], spec.head_dim) for name in ("q", "k"))
-        self.v, self.out = (
-            Operand(args, name, [spec.dtype], spec.value_dim) for name in ("v", "out")
+    def check_offsets(self) -> None:
+        self.queries.check()
+        self.kv.check_offsets()
+
+    def sequence(self, b: Expr) -> Sequence:
+        args, queries, keys = self.args, self.queries.length(b), self.kv.length(b)
+        position = let("first_position", self.kv.first_position(b, queries, keys))
+        if self.tree:
+            band = self.tree.band(position, keys)
+        else:
+            band = Band.around(position, args.left, args.right, keys)
+        return Sequence(
+            batch=b,
+            queries=queries,
+            keys=keys,
+            rows=let("rows", queries * self.group),
+            first_query=self.queries.first(b),
+            first_key=self.kv.first(b),
+            first_position=position,
+            band=band,
         )
-        self.mask = make_mask(args, spec.mask, self.real)
-        self.score = make_score(args, spec.softcap, self.real)
-        self.score_mod = make_mod(args, "score", spec.score_mod, self.real)
-        self.mask_mod = make_mod(args, "mask", spec.mask_mod, self.real)
-        self.blocks = Blocks(args) if spec.mask_mod else None
-        self.group = ir.let("group", ir.quotient(args.heads, args.kv_heads))
-        self.source = (Packed if spec.is_packed else Strided)(args, self.group)
-        self.task_rows = ir.let("task_rows", self._strips_per_task(most_strips) * tiling.strip)
 
-    def count_tasks(self) -> Expr:
-        return self.source.count_tasks(self.task_rows)
+    def head_and_query(self, kv_head: Expr, row: Expr) -> tuple[Expr, Expr]:
+        """The heads that share a KV head alternate along its rows, query by query."""
+        query = let("query", ir.quotient(row, self.group))
+        return let("head", (kv_head - query) * self.group + row), query
 
-    def rows_of(self, sequence: Sequence) -> tuple[Expr, Expr]:
-        """A task's first row, and how many it has. That may be 0 or less."""
-        first = ir.let("first_row", sequence.block * self.task_rows)
-        rest = sequence.queries * self.group - first
-        return first, ir.let("count", tirx.min(rest, self.task_rows))
+    def key_position(self, sequence: Sequence, key: Expr) -> Expr:
+        """This is the index that a mod gets for a key."""
+        return self.tree.position(sequence, key) if self.tree else key
 
-    def _strips_per_task(self, most: Expr) -> Expr:
-        """As many as fit while every thread has work, evened out so that no task is a stub."""
-        strip, source = self.tiling.strip, self.source
-        # The backward kernel's sums over tasks must not depend on the threads.
-        if self.spec.family == "backward" or self.tiling.strips == 1:
-            return ir.index(self.tiling.strips)
-        share = ir.quotient(source.all_rows, self.args.threads * (strip * _TASKS_PER_THREAD))
-        strips = ir.let("all_strips", tirx.max(ir.ceil_div(source.rows, strip), ir.index(1)))
-        most = ir.clamp(tirx.min(share, ir.index(most)), 1, self.tiling.strips)
-        return ir.ceil_div(strips, ir.ceil_div(strips, most))
+    def query_position(self, sequence: Sequence, query: Expr) -> Expr:
+        return self.key_position(sequence, sequence.first_position + query)
+
+    def _tokens(self, offsets: str, count: Expr) -> Tokens:
+        if not self.spec.is_packed:
+            return DenseTokens(self.args.batch, count)
+        starts = Operand(self.args, offsets, INDICES)
+        return PackedTokens(self.args.batch, count, starts, self.status)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tvm_attn.kernels.prefill.tiles import Rows
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, like
 
@@ -45,19 +44,18 @@ class Draws:
         number = tirx.reinterpret("int32", ir.opaque("n", mixed * like(mixed, _NARROW[1])))
         return tirx.Select(number >= self.threshold, self.gain, like(self.gain, 0))
 
+    def for_rows(
+        self, b: Expr, count: int, place: Callable[[Expr], tuple[Expr, Expr]]
+    ) -> Callable[[Expr], Callable[[Expr], Expr]]:
+        """`place` gives each row's head and query. The result takes a key, then a row, and gives
+        that pair's factor."""
+        halves = [ir.allocate("row_key", (count,), "uint32") for _ in range(2)]
+        with ir.each("row", count) as i:
+            for half, key in zip(halves, self.row_keys(b, *place(i)), strict=True):
+                assign(half[i], key)
 
-class Dropout:
-    """For one strip."""
+        def at_key(j: Expr) -> Callable[[Expr], Expr]:
+            column = self.column(j)
+            return lambda i: self.factor(column, *(half[i] for half in halves))
 
-    def __init__(self, rows: Rows, s: Expr) -> None:
-        self.draws = Draws(rows.call.args, rows.call.real)
-        self.keys = [ir.allocate("row_key", (rows.strip,), "uint32") for _ in range(2)]
-        with ir.each("row", rows.strip) as i:
-            keys = self.draws.row_keys(rows.sequence.batch, rows.head[s, i], rows.query[s, i])
-            for buffer, key in zip(self.keys, keys, strict=True):
-                assign(buffer[i], key)
-
-    def at_key(self, j: Expr) -> Callable[[Expr], Expr]:
-        """Gives each row's factor."""
-        column = self.draws.column(j)
-        return lambda i: self.draws.factor(column, *(buffer[i] for buffer in self.keys))
+        return at_key

@@ -38,7 +38,7 @@ class Merged:
         maximum, total = let("maximum", maximum), let("total", total)
         # Only the sum tells: after a NaN logit, the maximum may be anything, -inf included.
         with ir.when(tirx.Not(total.equal(ir.like(total, 0)))):
-            peak = let("peak", tirx.max(maximum, self.state.maximum))
+            peak = let("peak", tirx.max(maximum, self.state.row_max))
             share = let("share", softmax.weight(maximum, peak))
             self.state.absorb(peak, total * share, self._factor)
             factor = let("factor", self._factor)

@@ -1,4 +1,4 @@
-"""The running softmax: a row's largest logit, its sum of weights and its weighted values.
+"""The online softmax. A row keeps its largest logit, its sum of weights and its weighted values.
 
 Logits stay in natural units and the maximum is subtracted before anything is multiplied. That
 keeps the lowest float from overflowing, and leaves no residue between equal, huge logits.
@@ -18,9 +18,9 @@ from tvm_attn.kernels.tir.ir import Expr
 from tvm_attn.kernels.tir.operands import Operand
 
 
-def weight(logit: Expr, maximum: Expr) -> Expr:
-    """A logit's weight. Given an older maximum, the factor that brings its sums up to date."""
-    return exp_nonpositive(logit - maximum)
+def weight(logit: Expr, row_max: Expr) -> Expr:
+    """A logit's weight. Given an older maximum, it is the factor that rescales the older sums."""
+    return exp_nonpositive(logit - row_max)
 
 
 def merge(old: Expr, factor: Expr, new: Expr) -> Expr:
@@ -31,57 +31,76 @@ def merge(old: Expr, factor: Expr, new: Expr) -> Expr:
 class RowState:
     """One row's maximum and sum, as buffer elements."""
 
-    maximum: Expr
-    total: Expr
+    row_max: Expr
+    row_sum: Expr
 
     def clear(self) -> None:
-        # Finite, so that a row that has seen nothing yet never computes -inf - -inf.
-        ir.assign(self.maximum, tirx.min_value(ir.dtype_of(self.maximum)))
-        ir.assign(self.total, 0)
+        # The maximum is finite, so that a row that has seen nothing never computes -inf - -inf.
+        ir.assign(self.row_max, tirx.min_value(ir.dtype_of(self.row_max)))
+        ir.assign(self.row_sum, 0)
 
     def absorb(
         self,
-        maximum: Expr,
-        total: Expr,
+        new_max: Expr,
+        new_sum: Expr,
         factor: Expr,
         exp: Callable[[Expr], Expr] = exp_nonpositive,
     ) -> None:
-        """Take in weights relative to `maximum`. `factor` gets the scale of the older sums."""
-        ir.assign(factor, exp(self.maximum - maximum))
-        ir.assign(self.total, merge(self.total, factor, total))
-        ir.assign(self.maximum, maximum)
+        """Take in weights that are relative to `new_max`. `factor` gets the older sums' scale."""
+        ir.assign(factor, exp(self.row_max - new_max))
+        ir.assign(self.row_sum, merge(self.row_sum, factor, new_sum))
+        ir.assign(self.row_max, new_max)
 
     def absorb_sink(self, sink: Expr, factor: Expr) -> None:
         """A sink is a key with no value. A row that saw no key keeps a factor of 0."""
         saw_none = ir.let("saw_none", self._is_empty())
-        maximum = ir.let("with_sink", tirx.max(sink, self.maximum))
-        self.absorb(maximum, weight(sink, maximum), factor)
+        new_max = ir.let("with_sink", tirx.max(sink, self.row_max))
+        self.absorb(new_max, weight(sink, new_max), factor)
         ir.assign(factor, tirx.Select(saw_none, ir.like(factor, 0), factor))
 
     def normalizer(self, factor: Expr) -> Expr:
-        return tirx.Select(self._is_empty(), ir.like(factor, 0), factor / self.total)
+        return tirx.Select(self._is_empty(), ir.like(factor, 0), factor / self.row_sum)
 
     def lse(self) -> Expr:
-        return self._or_nothing(self.maximum + tirx.log(self.total))
+        return self._or_nothing(self.row_max + tirx.log(self.row_sum))
 
     def store_lse(self, args: ir.Arguments, offset: Expr) -> None:
-        """In two parts if the caller wants `peak`: their sum would lose the smaller."""
-        real = ir.dtype_of(self.total)
-        lse = Operand(args, "lse", [real]).data[offset]
-        ir.assign(lse, self.lse())
-        peak = Operand(args, "peak", [real])
+        """If the caller gives `peak`, the maximum goes there and the lse leaves it out. Their sum
+        would lose the smaller."""
+        real = ir.dtype_of(self.row_sum)
+        lse, peak = Operand(args, "lse", [real]), Operand(args, "peak", [real])
+        ir.assign(lse.data[offset], self.lse())
         with ir.when(peak.given):
-            ir.assign(peak.data[offset], self.maximum)
-            ir.assign(lse, self._or_nothing(tirx.log(self.total)))
+            ir.assign(peak.data[offset], self.row_max)
+            ir.assign(lse.data[offset], self._or_nothing(tirx.log(self.row_sum)))
 
     def _or_nothing(self, logarithm: Expr) -> Expr:
         return tirx.Select(self._is_empty(), ir.like(logarithm, -math.inf), logarithm)
 
     def _is_empty(self) -> Expr:
-        return self.total.equal(ir.like(self.total, 0))
+        return self.row_sum.equal(ir.like(self.row_sum, 0))
+
+
+class Accumulator:
+    """The state and the weighted values of a task's rows, which are indexed by strip and row."""
+
+    def __init__(self, shape: tuple[int, int], width: int, real: str, dtype: str = "") -> None:
+        self.strip, self.width = shape[1], width
+        self.row_max = ir.allocate("row_max", shape, real)
+        self.row_sum = ir.allocate("row_sum", shape, real)
+        self.weighted = ir.allocate("weighted", (*shape, width), dtype or real)
+
+    def state(self, s: Expr, i: Expr) -> RowState:
+        return RowState(self.row_max[s, i], self.row_sum[s, i])
+
+    def clear(self, s: Expr) -> None:
+        with ir.block("clear_state", self.strip) as (i,):
+            self.state(s, i).clear()
+        with ir.block("clear_weighted", self.strip, self.width) as (i, d):
+            ir.assign(self.weighted[s, i, d], 0)
 
 
 def output(weighted: Expr, normalizer: Expr) -> Expr:
-    """A row with no weight is 0, even if a hidden NaN value reached its sum."""
+    """A row with no weight is 0, whatever its weighted values hold."""
     zero = ir.like(weighted, 0)
     return tirx.Select(normalizer.equal(zero), zero, weighted * normalizer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -16,6 +17,14 @@ from tvm_attn.spec import KernelSpec
 
 _FAULTS = 4
 _SORTED_ROWS = 32  # at a time
+
+
+class Survey(NamedTuple):
+    """The keys that any of some rows may see. With no such key, `start` equals `stop`."""
+
+    start: Expr
+    stop: Expr
+    hides: Expr  # whether any row does not see a key between the two
 
 
 class Blocks:
@@ -34,11 +43,8 @@ class Blocks:
         whole = tirx.Select(state.equal(SHOWS), like(of_mod, 0), like(of_mod, -math.inf))
         return tirx.Select(state.equal(SHOWS | HIDES), of_mod, whole)
 
-    def survey(
-        self, row: Callable[[Expr], Expr], rows: Expr, start: Expr, stop: Expr
-    ) -> tuple[Expr, Expr, Expr]:
-        """The start and stop of those keys that any row may see, and whether any row does not see
-        one between them. With no such key, the two are equal."""
+    def survey(self, row: Callable[[Expr], Expr], rows: Expr, start: Expr, stop: Expr) -> Survey:
+        """Look at the blocks between `start` and `stop`. `row(i)` is where row i's states start."""
         low, high = ir.variable("low"), ir.variable("high")
         state, hides, has_gap = (ir.variable(x, "int32") for x in ("state", "hides", "has_gap"))
         assign(low, stop)
@@ -56,7 +62,7 @@ class Blocks:
                 assign(low, tirx.min(low, tirx.max((first + n) * self.size, start)))
                 assign(high, tirx.min((first + n + 1) * self.size, stop))
                 assign(hides, hides | has_gap | (state & HIDES))
-        return let("low", low), let("high", high), let("hides", hides != 0)
+        return Survey(let("low", low), let("high", high), let("hides", hides != 0))
 
 
 def sort_blocks(spec: KernelSpec) -> tirx.PrimFunc:

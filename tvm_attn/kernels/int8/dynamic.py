@@ -1,6 +1,7 @@
 """The forward kernel on float tensors, with both products in 8 bits.
 
-As in SageAttention, the keys lose their mean first, since what they share would use up their steps.
+As in SageAttention, the keys lose their mean first, since what they share would use up their levels.
+A key that would grow by this keeps the mean, so that one huge key cannot spoil the others.
 Each row of q, k and v then gets its own scale. So do a row's weights in each tile, before they are
 normalised, so a long row keeps as many steps as a short one.
 """
@@ -8,18 +9,21 @@ normalised, so a long row keeps as many steps as a short one.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from tvm import tirx
 
-from tvm_attn.kernels.common.context import Call, Tiling
-from tvm_attn.kernels.common.visibility import Band
+from tvm_attn.kernels.common.context import Context
+from tvm_attn.kernels.common.nonfinite import NonFiniteValues
+from tvm_attn.kernels.common.tasks import RowBlocks
+from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.int8.products import MIDDLE, IntegerProducts, Steps, Zeros, nearest
 from tvm_attn.kernels.prefill.forward import attend
-from tvm_attn.kernels.prefill.products import Entry
-from tvm_attn.kernels.prefill.tiles import Rows, Tile, each_task
+from tvm_attn.kernels.prefill.rows import Rows, each_block
+from tvm_attn.kernels.prefill.tiles import Tile
 from tvm_attn.kernels.tir import ir
-from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
-from tvm_attn.kernels.tir.operands import Operand, Status
+from tvm_attn.kernels.tir.ir import Buffer, Entry, Expr, assign, let, like
+from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.spec import KernelSpec
 
 _SMALLEST_PEAK = 1e-35  # a row below this counts as zeros, since its inverse scale would overflow
@@ -28,30 +32,37 @@ _PADDING_BIAS = -1e3  # a lower bias marks padding
 
 def dynamic(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
     def body(args: ir.Arguments) -> None:
-        call, status = Call(spec, tiling, args), Status(args)
+        context = Context(spec, args)
+        status = context.status
         heads = let("heads", args.batch * args.kv_heads)
         status.need_shared(heads * spec.head_dim * 4)
         with ir.tasks(status.if_clear(heads)) as n:
-            _average_keys(call, ir.quotient(n, args.kv_heads), ir.remainder(n, args.kv_heads))
-        with each_task(call, status.if_clear(call.count_tasks())) as rows:
+            _average_keys(context, ir.quotient(n, args.kv_heads), ir.remainder(n, args.kv_heads))
+        blocks = RowBlocks.for_threads(context, tiling, tiling.strips)
+        with each_block(blocks, tiling, status.if_clear(blocks.count)) as rows:
             attend(_DynamicProducts(rows))
 
     return ir.kernel(spec.op, body)
 
 
-def _mean_of(call: Call, b: Expr, kv_head: Expr) -> Buffer:
-    start = (b * call.args.kv_heads + kv_head) * call.k.width * 4
-    return ir.view("mean", call.args.shared, start, (call.k.width,), "float32")
+def _mean_of(context: Context, b: Expr, kv_head: Expr) -> Buffer:
+    start = (b * context.args.kv_heads + kv_head) * context.k.width * 4
+    return ir.view("mean", context.args.shared, start, (context.k.width,), "float32")
 
 
 def _finite(x: Expr) -> Expr:
     return tirx.Select(tirx.abs(x) < like(x, math.inf), x, like(x, 0))
 
 
-def _average_keys(call: Call, b: Expr, kv_head: Expr) -> None:
+def _or_zero(x: Expr) -> Expr:
+    return tirx.Select(ir.is_nan(x), like(x, 0), x)
+
+
+def _average_keys(context: Context, b: Expr, kv_head: Expr) -> None:
     """Any vector would be exact. This one leaves out padding and NaN, which may hold anything."""
-    args, k, mask, last = call.args, call.k, call.mask, call.args.queries - 1
-    band = Band.aligned(args, args.queries, args.keys)
+    k, mask, last = context.k, context.mask, context.args.queries - 1
+    sequence = context.sequence(b)
+    band = sequence.band
     total, count = ir.allocate("total", (k.width,), "float32"), ir.variable("count", "float32")
     assign(count, 0)
     with ir.row(k.width) as d:
@@ -59,14 +70,18 @@ def _average_keys(call: Call, b: Expr, kv_head: Expr) -> None:
     with ir.loop("key", band.stop(last) - band.start(0)) as n:
         j, is_real = let("key", band.start(0) + n), True
         if mask:
-            queries = 0, ir.clamp(j - band.first_position, 0, last), last  # some may be padding too
-            entries = (mask.entry(b, kv_head * call.group, i, j) for i in queries)
+            queries = (
+                0,
+                ir.clamp(j - sequence.first_position, 0, last),
+                last,
+            )  # some may be padding too
+            entries = (mask.entry(sequence, kv_head * context.group, i, j) for i in queries)
             is_real = tirx.any(*(mask.bias(entry) > _PADDING_BIAS for entry in entries))
         with ir.when(is_real):
             assign(count, count + 1)
             start = k.offset(b, kv_head, j)
             k.each_in_row(start, k.width, lambda d, x: assign(total[d], total[d] + _finite(x)))
-    mean = _mean_of(call, b, kv_head)
+    mean = _mean_of(context, b, kv_head)
     with ir.row(k.width) as d:
         assign(mean[d], _finite(total[d] / count))
 
@@ -74,6 +89,15 @@ def _average_keys(call: Call, b: Expr, kv_head: Expr) -> None:
 def _magnitude(x: Expr) -> Expr:
     """As bits, whose maximum keeps a NaN."""
     return tirx.reinterpret("int32", x) & tirx.const(0x7FFFFFFF, "int32")
+
+
+def _largest(width: Expr, element: Callable[[Expr], Expr]) -> Expr:
+    """The largest `_magnitude` in a row."""
+    peak = ir.variable("peak", "int32")
+    assign(peak, 0)
+    with ir.loop("column", width) as d:
+        assign(peak, tirx.max(peak, _magnitude(element(d))))
+    return let("peak", peak)
 
 
 def _scale_and_inverse(magnitude: Expr, steps: int) -> tuple[Expr, Expr]:
@@ -86,30 +110,53 @@ def _scale_and_inverse(magnitude: Expr, steps: int) -> tuple[Expr, Expr]:
 class _DynamicProducts(IntegerProducts):
     def __init__(self, rows: Rows) -> None:
         super().__init__(rows, Zeros(MIDDLE, MIDDLE, MIDDLE))
-        self.mean = _mean_of(self.call, rows.sequence.batch, rows.sequence.kv_head)
+        self.mean = _mean_of(self.context, rows.sequence.batch, rows.task.kv_head)
         self.q_scale, self.q_mean = (ir.allocate(x, rows.shape, "float32") for x in ("qs", "qm"))
         self.k_scale, self.v_scale = (ir.allocate(x, self.k.shape[:1], "float32") for x in "kv")
+        self._value_scales = ir.allocate("own_scales", self.k.shape[:1], "float32")
+        self.is_centred = ir.allocate("is_centred", self.k.shape[:1], "float32")
 
     def query_steps(self, s: Expr, i: Expr) -> Steps:
-        q = self.call.q
+        q = self.context.q
         row = self._read(q, self.rows.offset(q, s, i))
-        assign(self.q_mean[s, i], ir.summed(q.width, "float32", lambda d: row[d] * self.mean[d]))
+        # An infinite product would reach the keys that keep the mean too, as NaN.
+        product = ir.summed(q.width, "float32", lambda d: row[d] * self.mean[d])
+        limit = tirx.max_value("float32")
+        assign(self.q_mean[s, i], tirx.max(tirx.min(_or_zero(product), limit), -limit))
         return self._steps(row, self.q_scale[s, i])
 
     def key_steps(self, tile: Tile, j: Expr) -> Steps:
-        k = self.call.k
-        return self._steps(self._read(k, tile.offset(k, j), self.mean), self.k_scale[j])
+        k = self.context.k
+        row = self._read(k, tile.offset(k, j))
+        is_closer = _largest(k.width, lambda d: row[d] - self.mean[d]) < _largest(
+            k.width, lambda d: row[d]
+        )
+        assign(self.is_centred[j], is_closer.astype("float32"))
+        with ir.row(k.width) as d:
+            assign(row[d], row[d] - self.mean[d] * self.is_centred[j])
+        return self._steps(row, self.k_scale[j])
 
     def value_steps(self, tile: Tile, j: Expr) -> Steps:
-        v = self.call.v
+        v = self.context.v
         steps = self._steps(self._read(v, tile.offset(v, j)), self.v_scale[j])
+        assign(self._value_scales[j], self.v_scale[j])
         with ir.when(j >= tile.count):  # an infinite scale would make the padding NaN
             assign(self.v_scale[j], 0)
         return steps
 
+    def nonfinite_values(self, tile: Tile) -> NonFiniteValues:
+        """One such element spoils its row's scale, and so stands for the whole row."""
+        scales, width = self._value_scales, self.context.v.width
+        return NonFiniteValues(lambda j, d: scales[j], tile.count, width, self.tiling.key_tile)
+
+    def set_aside(self, nonfinite: NonFiniteValues) -> None:
+        nonfinite.search()
+        with nonfinite.setting_aside() as (j, _):
+            assign(self.v_scale[j], 0)
+
     def real_qk(self, total: Expr, s: Expr, i: Expr, j: Expr) -> Expr:
         scale = self.q_scale[s, i] * self.k_scale[j]
-        return super().real_qk(total, s, i, j) * scale + self.q_mean[s, i]
+        return super().real_qk(total, s, i, j) * scale + self.q_mean[s, i] * self.is_centred[j]
 
     def real_pv(self, weights: Buffer, slot: Expr, keys: Expr) -> Entry:
         def scaled(i: Expr, j: Expr) -> Expr:
@@ -131,19 +178,13 @@ class _DynamicProducts(IntegerProducts):
         pv = self.rounded_pv(lambda i, j: scaled(i, j) * inverse[i], slot, keys)
         return lambda i, d: pv[i, d].astype("float32") * scale[i]
 
-    def _read(self, operand: Operand, start: Expr, less: Buffer | None = None) -> Buffer:
+    def _read(self, operand: Operand, start: Expr) -> Buffer:
         row = ir.allocate("row", (operand.width,), "float32")
-        operand.each_in_row(
-            start, operand.width, lambda d, x: assign(row[d], x if less is None else x - less[d])
-        )
+        operand.each_in_row(start, operand.width, lambda d, x: assign(row[d], x))
         return row
 
     def _steps(self, row: Buffer, scale: Expr) -> Steps:
-        peak = ir.variable("peak", "int32")
-        assign(peak, 0)
-        with ir.loop("column", row.shape[0]) as d:
-            assign(peak, tirx.max(peak, _magnitude(row[d])))
-        step, inverse = _scale_and_inverse(let("peak", peak), 127)
+        step, inverse = _scale_and_inverse(_largest(row.shape[0], lambda d: row[d]), 127)
         assign(scale, step)
         inverse = let("inverse", inverse)
         return lambda d: nearest(row[d] * inverse)

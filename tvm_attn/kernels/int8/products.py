@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvm_attn.kernels.prefill.products import Entry, Products, whole
-from tvm_attn.kernels.prefill.tiles import Rows, Tile
+from tvm_attn.kernels.prefill.products import Products, whole
+from tvm_attn.kernels.prefill.rows import Rows
+from tvm_attn.kernels.prefill.tiles import Tile
 from tvm_attn.kernels.tir import ir
-from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block
+from tvm_attn.kernels.tir.ir import Buffer, Entry, Expr, assign, block
 
 Steps = Callable[[Expr], Expr]  # a row's columns, as int32 less their zero point
 MIDDLE = 128
@@ -34,19 +35,19 @@ class IntegerProducts(Products):
 
     def __init__(self, rows: Rows, zeros: Zeros, sums_weights: bool = False) -> None:
         super().__init__(rows)
-        call, tiling = self.call, self.tiling
+        context, tiling = self.context, self.tiling
         self.in_bytes = tiling.depth == 4
         self.unsigned, self.signed = ("uint8", "int8") if self.in_bytes else ("int16", "int16")
         self.zeros = Zeros(0, 0, 0)
         if self.in_bytes:
             self.zeros = Zeros(zeros.q, zeros.k - MIDDLE, zeros.v - MIDDLE)
         # A column of ones after the values makes p.v sum the weights, for V's correction.
-        self.value_columns = call.v.width + (sums_weights and self.in_bytes)
+        self.value_columns = context.v.width + (sums_weights and self.in_bytes)
         keys, columns = tiling.key_tile + tiling.spare_keys, self.value_columns
         self.q = ir.allocate(
-            "q_tile", (*rows.shape, whole(call.q.width, tiling.head_multiple)), self.unsigned
+            "q_tile", (*rows.shape, whole(context.q.width, tiling.head_multiple)), self.unsigned
         )
-        self.k = ir.allocate("k_tile", (keys, whole(call.k.width, tiling.terms)), self.signed)
+        self.k = ir.allocate("k_tile", (keys, whole(context.k.width, tiling.terms)), self.signed)
         self.v = ir.allocate(
             "v_tile", (tiling.key_tile, whole(columns, tiling.value_multiple)), self.signed
         )
@@ -63,7 +64,7 @@ class IntegerProducts(Products):
         raise NotImplementedError
 
     def load_queries(self, s: Expr) -> None:
-        strip, zeros, width = self.rows.strip, self.zeros, self.call.q.width
+        strip, zeros, width = self.rows.strip, self.zeros, self.context.q.width
         staged = ir.allocate("q_rows", self.q.shape[1:], self.unsigned)
         with ir.each("row", strip) as i:
             self._fill(staged, i, width, self.query_steps(s, i), zeros.q)
@@ -75,7 +76,7 @@ class IntegerProducts(Products):
             assign(self.q[s, i, d], staged[i, d])
 
     def load_keys(self, tile: Tile) -> None:
-        width, count = self.call.k.width, self.tiling.keys_to_load(tile.count)
+        width, count = self.context.k.width, self.tiling.keys_to_load(tile.count)
         with ir.stage("keys"), ir.each("key", count) as j:
             self._fill(self.k, j, width, self.key_steps(tile, j), self.zeros.k)
         if self.in_bytes:
@@ -84,7 +85,7 @@ class IntegerProducts(Products):
                 assign(self._k_excess[j], self.zeros.q * total)
 
     def load_values(self, tile: Tile) -> None:
-        width, count = self.call.v.width, ir.round_up(tile.count, self.tiling.key_multiple)
+        width, count = self.context.v.width, ir.round_up(tile.count, self.tiling.key_multiple)
         with ir.stage("values"):
             staged = ir.allocate("v_rows", (self.tiling.key_tile, self.value_columns), self.signed)
             with ir.each("key", count) as j:

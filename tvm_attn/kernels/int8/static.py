@@ -10,11 +10,15 @@ from __future__ import annotations
 from tvm import tirx
 
 from tvm_attn.kernels.common import softmax
-from tvm_attn.kernels.common.context import Call, Tiling
+from tvm_attn.kernels.common.context import Context
+from tvm_attn.kernels.common.softmax import Accumulator
+from tvm_attn.kernels.common.tasks import RowBlocks
+from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.int8.products import IntegerProducts, Steps, Zeros
-from tvm_attn.kernels.prefill.forward import Sums
+from tvm_attn.kernels.prefill.forward import online_softmax
+from tvm_attn.kernels.prefill.rows import Rows, each_block
 from tvm_attn.kernels.prefill.step import Step
-from tvm_attn.kernels.prefill.tiles import Rows, Tile, each_task, each_tile
+from tvm_attn.kernels.prefill.tiles import Tile, each_tile
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.functions import nearest_even
 from tvm_attn.kernels.tir.ir import Expr, assign, block, is_nan, let
@@ -28,16 +32,17 @@ _HEADER = 16  # keeps the weights on a cache line
 def quantized(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
     def body(args: ir.Arguments) -> None:
         most_strips = ir.quotient(_MOST_KEPT_WEIGHTS // tiling.strip, args.keys + 1)
-        call, status = Call(spec, tiling, args, most_strips), Status(args)
-        kept = _Kept(call)
+        context = Context(spec, args)
+        status, blocks = context.status, RowBlocks.for_threads(context, tiling, most_strips)
+        kept = _Kept(blocks, tiling)
         status.need_shared(kept.per_thread * args.threads * 4)
-        with each_task(call, status.if_clear(call.count_tasks())) as rows:
-            products, keys = _StoredProducts(rows), rows.keys()
+        with each_block(blocks, tiling, status.if_clear(blocks.count)) as rows:
+            products, keys = _StoredProducts(rows), rows.visible_keys()
             # A tile's int32 sums are small. float64 adds them up exactly for any length.
-            sums = Sums(rows, products.value_columns, "float64")
-            with each_tile(rows, *keys) as tile, ir.loop("strip", rows.strips) as s:
+            sums = Accumulator(rows.shape, products.value_columns, context.real, "float64")
+            with each_tile(rows, keys) as tile, ir.loop("strip", rows.strips) as s:
                 _weigh(products, sums, kept, tile, s)
-            with each_tile(rows, *keys) as tile, ir.loop("strip", rows.strips) as s:
+            with each_tile(rows, keys) as tile, ir.loop("strip", rows.strips) as s:
                 with ir.stage("second_step"):
                     _multiply(products, sums, _KeptStep(kept, tile, s), tile, s)
                 with ir.when(tile.is_last), ir.stage("finish"):
@@ -48,18 +53,18 @@ def quantized(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
 
 class _StoredProducts(IntegerProducts):
     def __init__(self, rows: Rows) -> None:
-        args = rows.call.args
+        args = rows.context.args
         self.stored = Zeros(*(x.astype("int32") for x in (args.q_zero, args.k_zero, args.v_zero)))
         super().__init__(rows, self.stored, sums_weights=True)
 
     def query_steps(self, s: Expr, i: Expr) -> Steps:
-        return _steps(self.call.q, self.rows.offset(self.call.q, s, i), self.stored.q)
+        return _steps(self.context.q, self.rows.offset(self.context.q, s, i), self.stored.q)
 
     def key_steps(self, tile: Tile, j: Expr) -> Steps:
-        return _steps(self.call.k, tile.offset(self.call.k, j), self.stored.k)
+        return _steps(self.context.k, tile.offset(self.context.k, j), self.stored.k)
 
     def value_steps(self, tile: Tile, j: Expr) -> Steps:
-        return _steps(self.call.v, tile.offset(self.call.v, j), self.stored.v)
+        return _steps(self.context.v, tile.offset(self.context.v, j), self.stored.v)
 
 
 def _steps(operand: Operand, start: Expr, zero: Expr) -> Steps:
@@ -70,11 +75,11 @@ def _steps(operand: Operand, start: Expr, zero: Expr) -> Steps:
 class _Kept:
     """Each thread's memory for the steps of its task, in float32."""
 
-    def __init__(self, call: Call) -> None:
-        self.call, tiling = call, call.tiling
+    def __init__(self, blocks: RowBlocks, tiling: Tiling) -> None:
+        self.context, self.tiling = blocks.context, tiling
         self.per_step = _HEADER + (1 + tiling.key_tile) * tiling.strip
-        self.per_tile = let("per_tile", ir.quotient(call.task_rows, tiling.strip) * self.per_step)
-        tiles = ir.quotient(call.args.keys, tiling.key_tile) + 1
+        self.per_tile = let("per_tile", ir.quotient(blocks.size, tiling.strip) * self.per_step)
+        tiles = ir.quotient(self.context.args.keys, tiling.key_tile) + 1
         self.per_thread = let("per_thread", tiles * self.per_tile)
 
 
@@ -82,7 +87,7 @@ class _KeptStep:
     """Which of its tile's keys a step took, their weights, and the maxima that those refer to."""
 
     def __init__(self, kept: _Kept, tile: Tile, s: Expr) -> None:
-        tiling, shared = kept.call.tiling, kept.call.args.shared
+        tiling, shared = kept.tiling, kept.context.args.shared
         start = ir.worker() * kept.per_thread + tile.number * kept.per_tile + s * kept.per_step
         start = let("kept", start * 4)
         header = ir.view("header", shared, start, (2,), "int32")
@@ -97,7 +102,9 @@ class _KeptStep:
         return self._weights[j, i]
 
 
-def _weigh(products: _StoredProducts, sums: Sums, memory: _Kept, tile: Tile, s: Expr) -> None:
+def _weigh(
+    products: _StoredProducts, sums: Accumulator, memory: _Kept, tile: Tile, s: Expr
+) -> None:
     with ir.when(tile.is_first), ir.stage("begin"):
         products.load_queries(s)
         sums.clear(s)
@@ -105,25 +112,27 @@ def _weigh(products: _StoredProducts, sums: Sums, memory: _Kept, tile: Tile, s: 
         step, kept = Step(products, s, tile), _KeptStep(memory, tile, s)
         assign(kept.keys, 0)
         with ir.when(step.is_visible):
-            with tile.loading():
+            with tile.loaded.first_time():
                 products.load_keys(tile)
             with ir.stage("visible"):
-                sums.absorb(step, step.logits(), kept.weight)
+                online_softmax(step, sums, step.logits(), kept.weight)
             assign(kept.slot, step.slot.astype("int32"))
             assign(kept.keys, step.padded.astype("int32"))
             with ir.row(step.strip) as i:
-                assign(kept.maximum[i], sums.maximum[s, i])
+                assign(kept.maximum[i], sums.row_max[s, i])
 
 
-def _multiply(products: _StoredProducts, sums: Sums, kept: _KeptStep, tile: Tile, s: Expr) -> None:
-    args, strip, multiple = products.call.args, products.rows.strip, products.tiling.key_multiple
+def _multiply(
+    products: _StoredProducts, sums: Accumulator, kept: _KeptStep, tile: Tile, s: Expr
+) -> None:
+    args, strip, multiple = products.context.args, products.rows.strip, products.tiling.key_multiple
     slot, keys = (ir.round_up(x.astype("int64"), multiple) for x in (kept.slot, kept.keys))
     with ir.when(keys > 0):
-        with tile.loading():
+        with tile.loaded.first_time():
             products.load_values(tile)
         factor = ir.allocate("factor", (strip,), "float32", "local")
         with ir.row(strip) as i:
-            share = sums.state(s, i).normalizer(softmax.weight(kept.maximum[i], sums.maximum[s, i]))
+            share = sums.state(s, i).normalizer(softmax.weight(kept.maximum[i], sums.row_max[s, i]))
             steps = share / args.p_scale.astype("float32")
             assign(factor[i], tirx.min(steps, tirx.max_value("float32")))
         # No probability is negative, so its zero point only lowers the ceiling.
@@ -137,17 +146,19 @@ def _multiply(products: _StoredProducts, sums: Sums, kept: _KeptStep, tile: Tile
                 assign(weighted, weighted + pv[i, d].astype("float64"))
 
 
-def _finish(products: _StoredProducts, sums: Sums, status: Status, s: Expr) -> None:
-    rows, call, args = products.rows, products.call, products.call.args
-    if call.mask:  # uint8 has no NaN to pass on
+def _finish(products: _StoredProducts, sums: Accumulator, status: Status, s: Expr) -> None:
+    rows, context, args = products.rows, products.context, products.context.args
+    if context.mask:  # uint8 has no NaN to pass on
         with ir.each("row", rows.strip) as i:
-            status.refuse(is_nan(sums.total[s, i]))
-    offsets = rows.offsets(call.out, s)
+            status.refuse(is_nan(sums.row_sum[s, i]))
+    offsets = rows.offsets(context.out, s)
     low, high = (let("bound", (x - args.out_zero).astype("float64")) for x in (0, 255))
-    with block("store", rows.strip, call.out.width) as (i, d):
+    with block("store", rows.strip, context.out.width) as (i, d):
         total = sums.weighted[s, i, d]
         if products.in_bytes:
-            total = total - sums.weighted[s, i, call.out.width] * products.zeros.v.astype("float64")
+            total = total - sums.weighted[s, i, context.out.width] * products.zeros.v.astype(
+                "float64"
+            )
         steps = tirx.min(tirx.max(total * args.out_factor, low), high)
         stored = nearest_even(steps).astype("int32") + args.out_zero.astype("int32")
-        assign(call.out.data[offsets[i] + d], stored.astype("uint8"))
+        assign(context.out.data[offsets[i] + d], stored.astype("uint8"))

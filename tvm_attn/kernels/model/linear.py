@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvm_attn.kernels.common.context import Tiling
+from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.prefill.products import multiply, whole
 from tvm_attn.kernels.rowwise.rows import load
 from tvm_attn.kernels.tir import ir

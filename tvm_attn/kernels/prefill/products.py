@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from tvm import tirx
 
-from tvm_attn.kernels.prefill.tiles import Rows, Tile
+from tvm_attn.kernels.common.kv import KVTensor
+from tvm_attn.kernels.common.nonfinite import NonFiniteValues
+from tvm_attn.kernels.common.softmax import Accumulator
+from tvm_attn.kernels.prefill.rows import Rows
+from tvm_attn.kernels.prefill.tiles import Tile
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS
-from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block
-from tvm_attn.kernels.tir.operands import Operand
+from tvm_attn.kernels.tir.ir import Buffer, Entry, Expr, assign, block
 
-Entry = Callable[[Expr, Expr], Expr]
+if TYPE_CHECKING:
+    from tvm_attn.kernels.prefill.step import Step
 
 
 def multiply(name: str, sums: Buffer, terms: Expr, own: Entry, shared: Entry) -> None:
@@ -41,7 +45,7 @@ class Products:
     v: Buffer
 
     def __init__(self, rows: Rows) -> None:
-        self.rows, self.call, self.tiling = rows, rows.call, rows.call.tiling
+        self.rows, self.context, self.tiling = rows, rows.context, rows.tiling
 
     def load_queries(self, s: Expr) -> None:
         raise NotImplementedError
@@ -51,6 +55,35 @@ class Products:
 
     def load_values(self, tile: Tile) -> None:
         raise NotImplementedError
+
+    def nonfinite_values(self, tile: Tile) -> NonFiniteValues | None:
+        """What keeps the tile's NaN and infinite values from hidden rows, if V can hold any."""
+        v = self.context.v
+        if not v.element.has_nonfinite:
+            return None
+        return NonFiniteValues(
+            lambda j, d: v.read_at(tile.offset(v, j) + d), tile.count, v.width, self.tiling.key_tile
+        )
+
+    def set_aside(self, nonfinite: NonFiniteValues) -> None:
+        """Take the values that are not finite out of the tile."""
+        raise NotImplementedError
+
+    def add_back(
+        self,
+        nonfinite: NonFiniteValues,
+        step: Step,
+        logits: Buffer,
+        weights: Buffer,
+        accumulator: Accumulator,
+    ) -> None:
+        """Add the values that were set aside to the rows that see them."""
+        visible = nonfinite.adding_back(
+            step.strip, step.slot, step.count, lambda i, j: logits[i, j]
+        )
+        with visible as (i, j, d, value):
+            weighted = accumulator.weighted[step.s, i, d]
+            assign(weighted, weighted + weights[i, j] * value)
 
     def widen(self, entry: Expr) -> Expr:
         """An entry of a tile, in the dtype of the sums."""
@@ -80,37 +113,53 @@ class RealProducts(Products):
     def __init__(self, rows: Rows, sums_values: bool = False) -> None:
         """With `sums_values`, a product sums along the rows of V."""
         super().__init__(rows)
-        call, tiling, self._sums_values = self.call, self.tiling, sums_values
-        self.is_narrow, self.sum_dtype = tiling.depth > 1, call.real
-        self.element = call.element if self.is_narrow else ELEMENTS[call.real]
-        storage, width = self.element.storage, whole(call.q.width, tiling.terms)
-        columns = whole(call.v.width, tiling.terms if sums_values else tiling.value_multiple)
+        context, tiling, self._sums_values = self.context, self.tiling, sums_values
+        self.is_narrow, self.sum_dtype = tiling.depth > 1, context.real
+        self.element = context.element if self.is_narrow else ELEMENTS[context.real]
+        storage, width = self.element.storage, whole(context.q.width, tiling.terms)
+        columns = whole(context.v.width, tiling.terms if sums_values else tiling.value_multiple)
         self.q = ir.allocate("q_tile", (*rows.shape, width), storage)
         keys = whole(tiling.key_tile + tiling.spare_keys, tiling.depth)
         self.k = ir.allocate("k_tile", (keys, width), storage)
         self.v = ir.allocate("v_tile", (keys, columns), storage)
 
     def load_queries(self, s: Expr) -> None:
-        q = self.call.q
+        q, strip = self.context.q, self.rows.strip
         offsets = self.rows.offsets(q, s)
-        with block("load_q", self.rows.strip, q.width) as (i, d):
-            assign(self.q[s, i, d], self._read(q, offsets[i] + d))
-        fill_up(self.q, self.rows.strip, q.width, s)
+        if q.has_one_dtype:
+            with block("load_q", strip, q.width) as (i, d):
+                assign(self.q[s, i, d], self._as_entry(q.data[offsets[i] + d]))
+        else:
+            staged = ir.allocate("q_rows", (strip, q.width), self.element.storage)
+            with ir.each("row", strip) as i:
+                q.each_in_row(
+                    offsets[i], q.width, lambda d, x: assign(staged[i, d], self.element.narrow(x))
+                )
+            with block("load_q", strip, q.width) as (i, d):
+                assign(self.q[s, i, d], staged[i, d])
+        fill_up(self.q, strip, q.width, s)
 
     def load_keys(self, tile: Tile) -> None:
-        k, count = self.call.k, self.tiling.keys_to_load(tile.count)
+        k, count = self.context.k, self.tiling.keys_to_load(tile.count)
+        key = self._reader(tile, k)
         with ir.stage("keys"), block("load_k", count, k.width) as (j, d):
-            assign(self.k[j, d], self._read(k, tile.offset(k, j) + d))
+            assign(self.k[j, d], key(j, d))
         fill_up(self.k, count, k.width)
 
     def load_values(self, tile: Tile) -> None:
-        v, count = self.call.v, ir.round_up(tile.count, self.tiling.key_multiple)
+        v, count = self.context.v, ir.round_up(tile.count, self.tiling.key_multiple)
+        read = self._reader(tile, v)
         with ir.stage("values"), block("load_v", count, v.width) as (j, d):
-            value = self._read(v, tile.offset(v, j) + d)
+            value = read(j, d)
             # Padding meets a weight of 0, which would turn an infinite value into NaN.
             assign(self.v[j, d], tirx.Select(j < tile.count, value, ir.like(value, 0)))
         if self._sums_values:
             fill_up(self.v, count, v.width)
+
+    def set_aside(self, nonfinite: NonFiniteValues) -> None:
+        nonfinite.search()
+        with nonfinite.setting_aside() as (j, d):
+            assign(self.v[j, d], 0)
 
     def widen(self, entry: Expr) -> Expr:
         return self.element.widen(entry)
@@ -130,6 +179,15 @@ class RealProducts(Products):
             assign(rounded[i, j], self.element.narrow_weight(weights[i, j]))
         return rounded
 
-    def _read(self, operand: Operand, offset: Expr) -> Expr:
-        stored = operand.data[offset]
-        return stored if self.is_narrow else self.call.element.widen(stored)
+    def _reader(self, tile: Tile, tensor: KVTensor) -> Entry:
+        """Gives the entry for a key and a column of K or V."""
+        scales = tile.load_scales(tensor)
+
+        def read(j: Expr, d: Expr) -> Expr:
+            entry = self._as_entry(tensor.data[tile.offset(tensor, j) + d])
+            return entry if scales is None else entry * scales[j]
+
+        return read
+
+    def _as_entry(self, stored: Expr) -> Expr:
+        return stored if self.is_narrow else self.context.element.widen(stored)

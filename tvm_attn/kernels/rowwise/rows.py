@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_attn.kernels.common.sequences import checked_offsets
+from tvm_attn.kernels.common.tokens import check_offsets
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Arguments, Buffer, Expr, let
 from tvm_attn.kernels.tir.operands import Operand, Status, floats
 from tvm_attn.parameters import UNBOUNDED
-from tvm_attn.spec import FLOAT_DTYPES
+from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
 PIECE = 1024  # columns at a time
 
@@ -99,7 +99,8 @@ class Tokens:
 
     def __init__(self, args: Arguments, status: Status) -> None:
         self.args = args
-        self.offsets = checked_offsets(args, "offsets", args.tokens, status)
+        self.offsets = Operand(args, "offsets", INDICES)
+        check_offsets(self.offsets, args.batch, args.tokens, status)
 
     def first(self, b: Expr) -> Expr:
         """Where a sequence starts along the token axis."""

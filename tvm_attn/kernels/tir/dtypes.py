@@ -16,6 +16,10 @@ class Element:
     storage: str
     real: str
 
+    @property
+    def has_nonfinite(self) -> bool:
+        return "float" in self.real and self.storage != "int8"
+
     def widen(self, stored: Expr) -> Expr:
         return stored.astype(self.real)
 

@@ -17,6 +17,7 @@ from tvm_attn.parameters import COMMON_PARAMETERS, PARAMETERS
 Expr = Any
 Buffer = Any
 Arguments = SimpleNamespace
+Entry = Callable[[Expr, Expr], Expr]  # an element of a matrix, given its two indices
 repeat_while = T.While
 CALL, ROW, TASK = "call", "row", "task"  # the blocks that `kernel`, `row` and `tasks` make
 # Names that lowering looks for.
@@ -42,6 +43,12 @@ def is_nan(value: Expr) -> Expr:
     bits, infinity = (32, 0x7F8 << 20) if dtype_of(value) == "float32" else (64, 0x7FF << 52)
     word = tirx.reinterpret(f"int{bits}", value)
     return (word & like(word, 2 ** (bits - 1) - 1)) > like(word, infinity)
+
+
+def is_nonfinite(value: Expr) -> Expr:
+    bits, exponent = (32, 0x7F8 << 20) if dtype_of(value) == "float32" else (64, 0x7FF << 52)
+    word = tirx.reinterpret(f"int{bits}", value)
+    return (word & like(word, exponent)).equal(like(word, exponent))
 
 
 def unsigned(value: Expr) -> Expr:
@@ -133,17 +140,15 @@ def memory_at(address: Expr, dtype: str) -> Buffer:
     return memory(let("pointer", tirx.reinterpret(T.handle().ty, address.astype("uint64"))), dtype)
 
 
+def address_of(element: Expr) -> Expr:
+    return tirx.reinterpret("uint64", tirx.address_of(element)).astype("int64")
+
+
 def view(name: str, pointer: Expr, byte_offset: Expr, shape: Sequence[int], dtype: str) -> Buffer:
     """A dense buffer somewhere in the memory behind a pointer."""
     address = tirx.handle_add_byte_offset(pointer, byte_offset)
     typed = let(name, tirx.reinterpret(T.handle(dtype).ty, address))
     return T.decl_buffer([index(n) for n in shape], dtype, data=typed, align=1, layout=None)
-
-
-def prefetch(element: Expr, cache: int = 2) -> None:
-    for_reading, locality, data = 0, 4 - cache, 1
-    address = tirx.address_of(element)
-    T.evaluate(tirx.call_intrin("void", "tirx.prefetch", address, for_reading, locality, data))
 
 
 def wait_for(counter: Expr, least: Expr) -> None:
@@ -189,6 +194,24 @@ def when(condition: Expr) -> Iterator[None]:
         yield
     else:
         with T.If(condition), T.Then():
+            yield
+
+
+class Once:
+    """Runs some statements only the first time that they are reached."""
+
+    def __init__(self, name: str) -> None:
+        self._count = variable(name)
+        assign(self._count, 0)
+
+    @property
+    def has_run(self) -> Expr:
+        return self._count != 0
+
+    @contextmanager
+    def first_time(self) -> Iterator[None]:
+        with when(self._count.equal(0)):
+            assign(self._count, 1)
             yield
 
 

@@ -12,8 +12,6 @@ from tvm_attn.kernels.tir.dtypes import ELEMENTS, Element
 from tvm_attn.kernels.tir.ir import Arguments, Buffer, Expr
 from tvm_attn.parameters import REFUSED, TYPE_CODES
 
-_CACHE_LINE_BITS = 512
-
 
 def floats(real: str) -> tuple[str, ...]:
     """The float dtypes whose arithmetic is done in `real`."""
@@ -35,7 +33,7 @@ class Operand:
         self.width, self.given = width, tirx.Not(tirx.isnullptr(pointer))
         self._code: Expr = getattr(args, f"{name}_type", None)
         self._views = {dtype: ir.memory(pointer, ELEMENTS[dtype].storage) for dtype in dtypes}
-        self.data = self._views[dtypes[0]]
+        self.data, self.has_one_dtype = self._views[dtypes[0]], len(dtypes) == 1
         names = takewhile(vars(args).__contains__, (f"{name}_stride{n}" for n in count()))
         self.strides = [getattr(args, stride) for stride in names]
 
@@ -81,11 +79,6 @@ class Operand:
                 exact = value(d) / scale if element.storage == "int8" else value(d)
                 ir.assign(data[start + d], element.narrow(exact))
 
-    def prefetch(self, offset: Expr, cache: int) -> None:
-        start = ir.let("start", offset)
-        for column in range(0, self.width, _CACHE_LINE_BITS // self.data.ty.dtype.dtype.bits):
-            ir.prefetch(self.data[start + column], cache)
-
     def _is(self, dtype: str) -> Expr:
         return self._code.equal(TYPE_CODES[dtype]) if len(self._views) > 1 else True
 
@@ -110,6 +103,10 @@ class Status:
     def refuse_outside(self, value: Expr, low: Expr, high: Expr) -> None:
         value = ir.let("checked", value)
         self.refuse(tirx.any(value < low, value > high))
+
+    def limit_threads(self, count: Expr) -> None:
+        """The next loop of tasks wakes no more of the CPU's threads than this."""
+        ir.assign(self._word[ir.index(1)], tirx.max(count, ir.index(1)))
 
     def need_shared(self, size: Expr) -> None:
         size = ir.let(ir.NEEDED, size)

@@ -1,39 +1,16 @@
-"""Which keys a query sees: by position (length, causal, window), and by a mask tensor."""
+"""Visibility by a mask tensor."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from tvm import tirx
 
+from tvm_attn.kernels.common.tokens import Sequence
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS
 from tvm_attn.kernels.tir.ir import Arguments, Expr
 from tvm_attn.kernels.tir.operands import Operand
-
-
-class Band:
-    """Query i sees the keys in `[start(i), stop(i))`. Neither end falls as i grows."""
-
-    def __init__(self, keys: Expr, first_position: Expr, left: Expr, right: Expr) -> None:
-        self.keys, self.first_position = keys, first_position
-        self.before = ir.let("before", first_position - left)
-        self.after = ir.let("after", first_position + right + 1)
-
-    @classmethod
-    def aligned(cls, args: Arguments, queries: Expr, keys: Expr) -> Band:
-        return cls(keys, args.bottom_right * (keys - queries), args.left, args.right)
-
-    def start(self, i: Expr) -> Expr:
-        return tirx.max(i + self.before, ir.index(0))
-
-    def stop(self, i: Expr) -> Expr:
-        return ir.clamp(i + self.after, 0, self.keys)
-
-    def sees(self, i: Expr, j: Expr) -> Expr:
-        """For a key `j` that exists."""
-        return tirx.all(i > j - self.after, i <= j - self.before)
 
 
 class Mask:
@@ -43,15 +20,20 @@ class Mask:
         self.tensor, self.element, self.real = Operand(args, "mask", [dtype]), ELEMENTS[dtype], real
         self.same_for_all_rows = tirx.all(*(step.equal(0) for step in self.tensor.strides[1:3]))
 
-    def entry(self, b: Expr, h: Expr, i: Expr, j: Expr) -> Expr:
-        return self.tensor.data[self.tensor.offset(b, h, i, j)]
+    def entry(self, sequence: Sequence, head: Expr, query: Expr, key: Expr) -> Expr:
+        return self.tensor.data[self.tensor.offset(sequence.batch, head, query, key)]
 
-    def scan(self, entry: Callable[[Expr, Expr], Expr], rows: int, keys: Expr) -> tuple[Expr, Expr]:
+    def is_neutral(self, sequence: Sequence, first: Expr, count: Expr) -> Expr:
+        """Whether the mask is known, without a look, to leave these keys' scores as they are."""
+        return tirx.const(False, "bool")
+
+    def scan(self, entry: ir.Entry, rows: Expr, keys: Expr, is_neutral: Expr) -> tuple[Expr, Expr]:
         """Whether any `entry(row, key)` shows its key, and whether any alters its score."""
         shown, altered = ir.variable("shown", "uint8"), ir.variable("altered", "uint8")
-        ir.assign(shown, 0)
+        ir.assign(shown, is_neutral.astype("uint8"))
         ir.assign(altered, 0)
         distinct = tirx.Select(self.same_for_all_rows, ir.index(1), ir.index(rows))
+        distinct = tirx.Select(is_neutral, ir.index(0), distinct)
         undecided = (shown & altered).equal(ir.like(shown, 0))
         with ir.loop("row", distinct) as i, ir.when(undecided), ir.loop("key", keys) as j:
             ir.assign(shown, shown | self.shows(entry(i, j)).astype("uint8"))

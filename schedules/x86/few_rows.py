@@ -1,0 +1,172 @@
+"""The products of the few-row loop on the CPU.
+
+Few rows cannot fill a vector, so the head lies along it. K and V are widened in registers, straight
+from memory, and each q.k ends in a horizontal sum. Each height of a strip has register tiles of its
+own, which sum a pair's terms in the same order. While q.k runs, the tile's values are prefetched,
+and during p.v the next keys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tvm import tirx
+
+from tvm_attn.kernels.common import softmax
+from tvm_attn.kernels.common.context import Context
+from tvm_attn.kernels.decode.operands import Stream
+from tvm_attn.kernels.decode.plan import FewRowTiling
+from tvm_attn.kernels.decode.step import Combine, FewRowStep
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
+from tvm_attn.schedules.x86.columns import Columns
+from tvm_attn.schedules.x86.prefetch import prefetcher
+from tvm_attn.schedules.x86.primitives import largest_divisor, vector_lanes
+from tvm_attn.schedules.x86.space import DecodeDecisions
+from tvm_attn.schedules.x86.vectors import (
+    RegisterTile,
+    fold_into,
+    keep_order,
+    lanes_from,
+    splat,
+    unrolled,
+)
+from tvm_attn.spec import TIERS
+
+_MOST_KEYS = 8  # in a register tile, since each takes an address register
+
+
+class FloatProducts:
+    spare_keys = _MOST_KEYS
+
+    def __init__(self, context: Context, tiling: FewRowTiling, decisions: DecodeDecisions) -> None:
+        self.context, self.tiling, self.decisions = context, tiling, decisions
+        self.lanes = vector_lanes(context.spec)
+        self.head, self.value = Columns(context.k, self.lanes), Columns(context.v, self.lanes)
+        self.value_places = self.value.places
+        self.prefetcher = prefetcher(decisions.prefetch)
+        self.q = ir.allocate(
+            "q_rows", (tiling.strips, tiling.strip, self.head.places), context.real
+        )
+
+    def place_of(self, column: Expr) -> Expr:
+        return self.value.place_of(column)
+
+    def load_query(self, s: Expr, i: Expr, start: Expr) -> None:
+        head, q = self.head, self.context.q
+        row = ir.allocate("q_row", (q.width,), self.context.real)
+        q.each_in_row(start, q.width, lambda d, value: assign(row[d], value))
+        with ir.row(head.places) as n:
+            assign(self.q[s, i, n], 0)
+        with ir.loop("column", q.width) as d:
+            assign(self.q[s, i, head.place_of(d)], row[d])
+
+    def across_lanes(self, rows: Buffer, result: Buffer, combine: Combine) -> None:
+        vectors = [rows[i, lanes_from(0, self.lanes)] for i in range(self.tiling.strip)]
+        fold_into(result, [0], vectors, combine)
+
+    def multiply_keys(self, step: FewRowStep) -> None:
+        lanes, room = self.head.lanes, self.tiling.key_tile + self.spare_keys
+        by_lane = ir.allocate("qk", (self.tiling.strip, room * lanes), self.context.real)
+        for height in self._heights(step):
+            self._qk(step, height, by_lane)
+        with ir.loop("row", step.height) as i, ir.loop("vector", step.vectors) as n:
+            keys = [n * self.lanes + lane for lane in range(self.lanes)]
+            vectors = [by_lane[i, lanes_from(j * lanes, lanes)] for j in keys]
+            fold_into(step.logits, [i, keys[0]], vectors, tirx.Add)
+
+    def multiply_values(self, step: FewRowStep, values: Stream, factor: Buffer) -> None:
+        keep_order()
+        for height in self._heights(step):
+            most = self._fitting(self.decisions.pv_sums, height, self.value) // self.value.vectors
+            passes = -(-self.value.loads // max(most, 1))
+            # The passes are nearly equal: the first ones take one load more than the others.
+            fewest, wider = divmod(self.value.loads, passes)
+            if wider:
+                with ir.loop("pass", wider) as n, ir.stage("pass"):
+                    loads = n * (fewest + 1), fewest + 1
+                    self._pv(step, values, factor, height, loads, (n, passes))
+            with ir.loop("pass", passes - wider) as n, ir.stage("pass"):
+                loads = wider * (fewest + 1) + n * fewest, fewest
+                self._pv(step, values, factor, height, loads, (wider + n, passes))
+        keep_order()
+
+    def _heights(self, step: FewRowStep) -> Iterator[int]:
+        """Each height in turn. What the loop's body emits runs if the strip has that one."""
+        for height in range(1, self.tiling.strip + 1):
+            with ir.when(step.height.equal(height)), ir.stage("product"):
+                yield height
+
+    def _fitting(self, sums: int, height: int, columns: Columns) -> int:
+        """The columns of a register tile that has at most so many sums, and room for operands."""
+        registers = TIERS[self.context.spec.target].vector_registers
+        count = min(sums // height, _MOST_KEYS)
+        while count * height + min(count, height) + columns.vectors > registers:
+            count -= 1
+        return count
+
+    def _qk(self, step: FewRowStep, height: int, by_lane: Buffer) -> None:
+        head, tile, k = self.head, step.tile, step.tile.k
+        keys = self._fitting(self.decisions.qk_sums, height, head)
+        whole = head.width // head.size
+        unroll = largest_divisor(whole, max(self.decisions.qk_unroll // head.vectors, 1))
+        passes = whole // unroll
+        with (
+            ir.loop("key_group", ir.ceil_div(step.vectors * self.lanes, keys)) as g,
+            ir.stage("qk"),
+        ):
+            keep_order()
+            starts = [let("start", k.start(g * keys + j)) for j in range(keys)]
+            sums = RegisterTile(height, keys, head.lanes, self.context.real)
+
+            def add(n: Expr, is_moved_back: bool = False) -> None:
+                loaded = [head.load(k.data, start, n) for start in starts]
+                for m in range(head.vectors):
+                    place = lanes_from((n * head.vectors + m) * head.lanes, head.lanes)
+                    for i in range(height):
+                        q = let("q", self.q[step.s, i, place])
+                        for j, vectors in enumerate(loaded):
+                            key = head.only_fresh(vectors[m]) if is_moved_back else vectors[m]
+                            assign(sums[i, j], sums[i, j] + key * q)
+
+            with ir.loop("pass", passes) as n:
+                if self.prefetcher:
+                    for j in range(keys):
+                        start = tile.v.start(g * keys + j)
+                        self.prefetcher.part(tile.v.data, start, self.value.width, n, passes)
+                with unrolled(unroll) as m:
+                    add(n * unroll + m)
+            if head.loads > whole:
+                add(whole, is_moved_back=True)
+            with unrolled(height) as i, unrolled(keys) as j:
+                assign(by_lane[i, lanes_from((g * keys + j) * head.lanes, head.lanes)], sums[i, j])
+
+    def _pv(
+        self,
+        step: FewRowStep,
+        values: Stream,
+        factor: Buffer,
+        height: int,
+        loads: tuple[Expr, int],
+        part: tuple[Expr, int],
+    ) -> None:
+        """One pass over the keys. `loads` is its first load of a row and their count, and `part`
+        is its number and that of all passes."""
+        columns, lanes, (first, count) = self.value, self.value.lanes, loads
+        unroll = min(self.decisions.pv_unroll, self.lanes)
+        sums = RegisterTile(height, count * columns.vectors, lanes, self.context.real)
+        with ir.loop("keys", ir.ceil_div(step.tile.count, unroll)) as g, unrolled(unroll) as m:
+            j = g * unroll + m
+            if self.prefetcher:
+                ahead = step.tile.next_k
+                self.prefetcher.part(ahead.data, ahead.start(j), self.head.width, *part)
+            start = let("start", values.start(j))
+            loaded = [x for n in range(count) for x in columns.load(values.data, start, first + n)]
+            for i in range(height):
+                weight = let("weight", splat(step.weights[i, j], lanes))
+                for n, value in enumerate(loaded):
+                    assign(sums[i, n], sums[i, n] + value * weight)
+        with unrolled(height) as i, unrolled(sums.columns) as n:
+            place = lanes_from((first * columns.vectors + n) * lanes, lanes)
+            weighted = step.accumulator.weighted[step.s, i, place]
+            assign(weighted, softmax.merge(weighted, splat(factor[i], lanes), sums[i, n]))

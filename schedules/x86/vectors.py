@@ -1,0 +1,96 @@
+"""Whole vectors as values, for the products that are written by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Buffer, Expr, let
+
+
+def lanes_from(start: Expr, lanes: int) -> Expr:
+    """An index for so many consecutive elements."""
+    return tirx.Ramp(ir.index(start), ir.index(1), lanes) if lanes > 1 else ir.index(start)
+
+
+def vector_of(dtype: str, lanes: int) -> str:
+    return f"{dtype}x{lanes}" if lanes > 1 else dtype
+
+
+def splat(value: Expr, lanes: int) -> Expr:
+    return tirx.Broadcast(value, lanes) if lanes > 1 else value
+
+
+def constant(value: float, dtype: str, lanes: int) -> Expr:
+    return splat(tirx.const(value, dtype), lanes)
+
+
+@contextmanager
+def unrolled(extent: int) -> Iterator[Expr]:
+    with T.unroll(ir.index(0), ir.index(extent)) as counter:
+        yield counter
+
+
+def keep_order() -> None:
+    """LLVM moves no load or store across this. It would otherwise hoist more loads out of a loop
+    than there are registers, and take two views of one memory to be apart."""
+    T.evaluate(tirx.call_extern("int32", "tvm_attn_keep_loads"))
+
+
+class RegisterTile:
+    """Vectors of sums, by row and column, which start at 0."""
+
+    def __init__(self, rows: int, columns: int, lanes: int, dtype: str) -> None:
+        self.rows, self.columns, self.lanes = rows, columns, lanes
+        self._sums = ir.allocate("sums", (rows * columns * lanes,), dtype, "local")
+        with unrolled(rows * columns) as n:
+            ir.assign(self._sums[lanes_from(n * lanes, lanes)], constant(0, dtype, lanes))
+
+    def __getitem__(self, place: tuple[Expr, Expr]) -> Expr:
+        row, column = place
+        return self._sums[lanes_from((row * self.columns + column) * self.lanes, self.lanes)]
+
+
+def fold(vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> list[Expr]:
+    """Combine the lanes of each vector. Lane n of the results, taken in a row, is vector n's.
+
+    Two vectors become one of half results, until each lane is a whole one. Lanes first meet within
+    128 bits, where shuffles are cheapest.
+    """
+    kind = vectors[0].ty.dtype
+    lanes, block = kind.lanes, min(kind.lanes, 128 // kind.bits)
+
+    def halved(a: Expr, b: Expr, unit: int, span: int) -> Expr:
+        evens = [
+            which * lanes + run + start + lane
+            for run in range(0, lanes, span)
+            for which in (0, 1)
+            for start in range(0, span, 2 * unit)
+            for lane in range(unit)
+        ]
+        odds = [n + unit for n in evens]
+        return let("halved", combine(tirx.Shuffle([a, b], evens), tirx.Shuffle([a, b], odds)))
+
+    used = min(len(vectors), lanes)
+    for unit, span in ((1, block), (block, lanes)):
+        for _ in range((span // unit).bit_length() - 1):
+            pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+            vectors = [halved(a, b, unit, span) for a, b in pairs]
+    return [x if used == lanes else tirx.Shuffle([x], [*range(used)]) for x in vectors]
+
+
+def fold_into(
+    target: Buffer,
+    start: Sequence[Expr],
+    vectors: Sequence[Expr],
+    combine: Callable[[Expr, Expr], Expr],
+) -> None:
+    """Store the `fold` of the vectors from this place on, along the target's last axis."""
+    *outer, first = start
+    for n, vector in enumerate(fold(vectors, combine)):
+        lanes = vector.ty.dtype.lanes
+        ir.assign(target[*outer, lanes_from(first + n * lanes, lanes)], vector)

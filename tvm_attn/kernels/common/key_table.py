@@ -1,0 +1,79 @@
+"""A table of where each key of a tile lies, so that no loop has to know how a cache is laid out."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tvm_attn.kernels.common.cache import is_bad_scale
+from tvm_attn.kernels.common.kv import KVTensor
+from tvm_attn.kernels.common.tasks import Task
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
+from tvm_attn.kernels.tir.operands import Operand
+
+
+class KeyTable:
+    """It holds the offsets, for KV head 0, of the tile in use and of the next, which can then be
+    prefetched. A tile has `spare` entries after its own. Keys from `stop` on stand for the last."""
+
+    def __init__(self, task: Task, key_tile: int, spare: int, stop: Expr) -> None:
+        self.task, self.key_tile, self.stop = task, key_tile, stop
+        self.room = key_tile + spare
+        tensors = task.context.k, task.context.v
+        operands = [*tensors, *(x.scales for x in tensors if x.scales)]
+        self.offsets = {x: ir.allocate("offsets", (3 * self.room,), "int64") for x in operands}
+
+    def advance(self, number: Expr, origin: Expr) -> None:
+        """Move on to the walk's tile of this number, whose first key is `origin`."""
+        is_first = number.equal(0).astype("int64")
+        with ir.loop("tile", is_first + 1) as n:
+            ahead = let("ahead", n + 1 - is_first)
+            self._locate(self.half(number + ahead), let("first", origin + ahead * self.key_tile))
+
+    def half(self, number: Expr) -> Expr:
+        """Where the entries of a tile start."""
+        return let("half", (number & 1) * self.room)
+
+    def offset(self, operand: Operand, kv_head: Expr, entry: Expr) -> Expr:
+        return self.offsets[operand][entry] + kv_head * operand.strides[1]
+
+    def point_at_copy(self, operand: Operand) -> Expr:
+        """Fill in a third tile's entries, for a dense copy of a tile, and return where they start."""
+        with ir.loop("key", self.room) as j:
+            assign(self.offsets[operand][2 * self.room + j], j * operand.width)
+        return ir.index(2 * self.room)
+
+    def load_scales(self, tensor: KVTensor, kv_head: Expr, half: Expr) -> Buffer | None:
+        """The scales of a tile's rows, if the tensor has any. A bad one refuses the call."""
+        if tensor.scales is None:
+            return None
+        context = self.task.context
+        scales = ir.allocate("scales", (self.room,), context.real)
+        for element, data in tensor.scales.cases():
+            with ir.loop("key", self.room) as j:
+                stored = data[self.offset(tensor.scales, kv_head, half + j)]
+                assign(scales[j], element.widen(stored).astype(context.real))
+        bad = ir.variable("bad", "int32")
+        assign(bad, 0)
+        with ir.loop("key", self.room) as j:
+            assign(bad, bad | is_bad_scale(scales[j]).astype("int32"))
+        context.status.refuse(bad != 0)
+        return scales
+
+    def _locate(self, half: Expr, first: Expr) -> None:
+        """Fill in a tile by runs of keys that lie in consecutive slots."""
+        task, done = self.task, ir.variable("located")
+        assign(done, 0)
+        with ir.repeat_while(done < self.room):
+            at = let("at", done)
+            remaining = ir.opaque("remaining", self.stop - first - at)
+            key = let("key", tirx.min(first + at, self.stop - 1))
+            place = task.context.kv.locate(task.sequence, key)
+            run = tirx.Select(remaining > 0, tirx.min(place.adjacent, remaining), self.room - at)
+            run = ir.opaque("run", tirx.min(run, self.room - at))
+            for operand, offsets in self.offsets.items():
+                start = let("start", operand.offset(place.page, 0, place.slot))
+                stride = let("stride", tirx.Select(remaining > 0, operand.strides[2], ir.index(0)))
+                with ir.row(run) as n:
+                    assign(offsets[half + at + n], start + n * stride)
+            assign(done, at + run)

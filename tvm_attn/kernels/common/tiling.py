@@ -1,0 +1,39 @@
+"""The sizes that a schedule chooses for a tiled walk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tvm_attn.kernels.tir.ir import Expr
+
+if TYPE_CHECKING:
+    from tvm_attn.kernels.prefill.step import Step
+
+
+@dataclass(frozen=True)
+class Tiling:
+    strip: int  # rows that take a step together
+    strips: int  # the most strips in a task
+    key_tile: int
+    key_group: int = 1  # q.k is computed for this many keys at a time
+    key_multiple: int = 1  # a step's keys start and end on a multiple of this; it divides the tile
+    value_multiple: int = 1  # p.v's columns are rounded up to this, and the excess is dropped
+    head_multiple: int = 1  # the rows of integer q are filled up with zeros to this
+    depth: int = 1  # the terms that one instruction sums. Above 1, tiles hold narrow entries
+    depths: int = 1  # a matrix instruction sums so many times that, so rows are filled with zeros
+    prefetch: Callable[[Step, Expr], None] | None = None  # runs before each group of keys
+
+    @property
+    def terms(self) -> int:
+        """Every product sums a multiple of this many terms."""
+        return self.depth * self.depths
+
+    @property
+    def spare_keys(self) -> int:
+        """A step's last group of keys may pass the tile's end, unless steps take whole tiles."""
+        return self.key_group if self.key_multiple < self.key_tile else 0
+
+    def keys_to_load(self, count: Expr) -> Expr:
+        return count + self.spare_keys if self.spare_keys else self.key_tile

@@ -1,0 +1,123 @@
+"""A tiled task's query rows, in strips."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tvm import tirx
+
+from tvm_attn.kernels.common.tasks import KeyRange, RowBlocks, Task
+from tvm_attn.kernels.common.tiling import Tiling
+from tvm_attn.kernels.flex.blocks import Survey
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block, let
+from tvm_attn.kernels.tir.operands import Operand
+
+
+class Rows:
+    """The head and the query of each row, indexed by strip and by row within the strip.
+
+    The heads that share a KV head alternate along the rows, so they share each tile of K and V.
+    Filler rows past the end repeat the last one, so no load or store needs a guard.
+    """
+
+    next_task: Task | None = None  # a guess at what this thread takes next, for prefetching
+
+    def __init__(self, task: Task, tiling: Tiling) -> None:
+        self.task, self.context, self.sequence, self.tiling = (
+            task,
+            task.context,
+            task.sequence,
+            tiling,
+        )
+        self.strip, self.shape = tiling.strip, (tiling.strips, tiling.strip)
+        self.strips = let("strips", ir.ceil_div(task.rows, self.strip))
+        self.band = task.sequence.band.up_to(task.keys.stop)
+        self.head = ir.allocate("head", self.shape, "int64")
+        self.query = ir.allocate("query", self.shape, "int64")
+        self._count_out()
+        if blocks := self.context.blocks:
+            self.block_row = ir.allocate("block_row", self.shape, "int64")
+            with ir.loop("strip", self.strips) as s, ir.loop("row", self.strip) as i:
+                row = blocks.row(self.sequence.batch, self.head[s, i], self.query[s, i])
+                assign(self.block_row[s, i], row)
+
+    def first_query(self, s: Expr) -> Expr:
+        return self.query[s, 0]
+
+    def last_query(self, s: Expr) -> Expr:
+        return self.query[s, self.strip - 1]
+
+    def place(self, s: Expr) -> Callable[[Expr], tuple[Expr, Expr]]:
+        """Gives the head and the query of each row of a strip."""
+        return lambda i: (self.head[s, i], self.query[s, i])
+
+    def real_rows(self, s: Expr) -> Expr:
+        """So many rows of a strip are no filler."""
+        return tirx.min(self.task.rows - s * self.strip, ir.index(self.strip))
+
+    def offset(self, operand: Operand, s: Expr, i: Expr) -> Expr:
+        """Where a row starts in a tensor that is laid out as q is."""
+        token = self.sequence.first_query + self.query[s, i]
+        return operand.offset(self.sequence.batch, self.head[s, i], token)
+
+    def offsets(self, operand: Operand, s: Expr) -> Buffer:
+        """The `offset` of each row of a strip."""
+        offsets = ir.allocate("offsets", (self.strip,), "int64")
+        with block("locate", self.strip) as (i,):
+            assign(offsets[i], self.offset(operand, s, i))
+        return offsets
+
+    def visible_keys(self) -> KeyRange:
+        """The part of the task's keys that any of its rows may see."""
+        start = let("start", tirx.max(self.band.start(self.first_query(0)), self.task.keys.start))
+        stop = let("stop", self.band.stop(self.last_query(tirx.max(self.strips - 1, 0))))
+        if not self.context.blocks:
+            return KeyRange(start, stop)
+        low, high = ir.variable("lowest"), ir.variable("highest")
+        assign(low, stop)
+        assign(high, 0)
+        with ir.loop("strip", self.strips) as s:
+            shown = self.survey(s, start, stop)
+            with ir.when(shown.start < shown.stop):
+                assign(low, tirx.min(low, shown.start))
+                assign(high, tirx.max(high, shown.stop))
+        return KeyRange(let("start", tirx.min(low, high)), let("stop", high))
+
+    def survey(self, s: Expr, start: Expr, stop: Expr) -> Survey:
+        """What the block mask shows a strip. Its rows mostly share one row of blocks."""
+        blocks = self.context.blocks
+        assert blocks
+        is_one_head = tirx.any(blocks.states.strides[1].equal(0), self.context.group.equal(1))
+        is_one_row = self.block_row[s, 0].equal(self.block_row[s, self.strip - 1])
+        count = tirx.Select(tirx.all(is_one_head, is_one_row), ir.index(1), ir.index(self.strip))
+        return blocks.survey(lambda i: self.block_row[s, i], let("rows", count), start, stop)
+
+    def _count_out(self) -> None:
+        """This is `Context.head_and_query`, without a division for each row."""
+        task, group = self.task, self.context.group
+        query, member = ir.variable("next_query"), ir.variable("next_member")
+        assign(query, ir.quotient(task.first_row, group))
+        assign(member, ir.remainder(task.first_row, group))
+        with ir.loop("strip", self.strips) as s, ir.loop("row", self.strip) as i:
+            assign(self.query[s, i], query)
+            assign(self.head[s, i], task.kv_head * group + member)
+            has_next = s * self.strip + i + 1 < task.rows
+            advanced = let("advanced", member + has_next.astype("int64"))
+            assign(query, query + advanced.equal(group).astype("int64"))
+            assign(member, tirx.Select(advanced.equal(group), ir.index(0), advanced))
+
+
+@contextmanager
+def each_block(blocks: RowBlocks, tiling: Tiling, count: Expr) -> Iterator[Rows]:
+    """Run `count` tasks, which is all of the blocks or, after a refusal, none."""
+    with ir.tasks(count) as n:
+        # Last rows go first. Under `causal` they cost most, so the cheap tasks fill the gaps.
+        number = let("number", count - 1 - n)
+        task = blocks.task(number)
+        with ir.when(task.rows > 0), ir.stage("rows"):
+            rows = Rows(task, tiling)
+            if tiling.prefetch:
+                rows.next_task = blocks.task(tirx.max(number - task.context.args.threads, 0))
+            yield rows
