@@ -65,7 +65,9 @@ def long_rows() -> None:
     for keys in (128, 512, 2048, 8192, 32768):
         q, k = np.random.default_rng(0).standard_normal((2, 1, 1, keys, 64), "float32")
         q, v = q[:, :, :128], np.ones_like(k)
-        pairs = tvm_attn.calibrate(q, k, v)
+        # `calibrate` would refuse rows this long, so it gets the same keys in short sequences.
+        short = [x.reshape(-1, 1, 128, 64) for x in (k, v)]
+        pairs = tvm_attn.calibrate(q.repeat(keys // 128, 0), *short)
         pairs |= {"p_quant": (1 / 255, 0), "out_quant": (1 / 200, 0)}
         kept = static(q, k, v, pairs).mean(), tvm_attn.attention(q, k, v, quantize="int8").mean()
         print(f"{keys} keys: static keeps {kept[0]:.1%}, dynamic {kept[1]:.1%}")

@@ -6,6 +6,7 @@ from tvm_attn.ops.activation import bias_activation
 from tvm_attn.ops.append import write_cache
 from tvm_attn.ops.backward import attention_backward, varlen_attention_backward
 from tvm_attn.ops.block_mask import BlockMask, create_block_mask
+from tvm_attn.ops.copy_slots import copy_slots
 from tvm_attn.ops.decode import decode, decode_shared_prefix
 from tvm_attn.ops.flex import flex_attention
 from tvm_attn.ops.forward import attention, varlen_attention
@@ -20,6 +21,7 @@ from tvm_attn.ops.layer import (
 from tvm_attn.ops.lookup import load
 from tvm_attn.ops.merge import merge_states
 from tvm_attn.ops.padding import remove_padding, restore_padding
+from tvm_attn.ops.paged import paged_attention
 from tvm_attn.ops.probabilities import attention_probabilities
 from tvm_attn.ops.quantized import calibrate, dequantize, quantize, quantized_attention
 from tvm_attn.ops.step import decode_step
@@ -39,6 +41,7 @@ __all__ = [
     "bias_activation",
     "calibrate",
     "capture",
+    "copy_slots",
     "create_block_mask",
     "decode",
     "decode_shared_prefix",
@@ -51,6 +54,7 @@ __all__ = [
     "mods",
     "multi_head_attention",
     "or_masks",
+    "paged_attention",
     "project_kv",
     "projected_attention",
     "projected_attention_backward",

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.checks import Window
-from tvm_attn.ops.decode import Decoding, open_cache
+from tvm_attn.ops.decode import open_cache
+from tvm_attn.ops.decoding import Decoding
 from tvm_attn.ops.merge import merge_states
 from tvm_attn.ops.results import hand_over
 from tvm_attn.runtime.device import synchronize
@@ -63,6 +64,7 @@ def decode(
         call = Decoding(
             cache,
             rows,
+            query.dtype,
             mask=mask,
             window=window,
             scale=scale,

@@ -24,6 +24,7 @@ FIXES: dict[int, dict[str, tuple[str, ...]]] = {
         "a huge hidden key costs the other rows no precision": ("dynamic_attention",),
         "a shared prefix or a shard merges rightly beside huge logits": ("decode",),
         "a write into a slot that is in use is refused": ("write_cache",),
+        "an int8 scale that a token's heads share is computed": ("write_cache",),
     },
 }
 ENTRY_SYMBOL = "__tvm_ffi_main"
@@ -55,6 +56,7 @@ class Argument(NamedTuple):
     name: str
     parameters: tuple[Parameter, ...]
     since: int = 1  # the first revision that has it
+    is_check: bool = False  # It only steers a check, so an older kernel may run without it.
 
 
 def _scalars(kind: str, names: str) -> list[Argument]:
@@ -81,8 +83,8 @@ def _tensors(**strides: int) -> list[Argument]:
     return arguments
 
 
-def _since(revision: int, *arguments: Argument) -> list[Argument]:
-    return [argument._replace(since=revision) for argument in arguments]
+def _since(revision: int, *arguments: Argument, is_check: bool = False) -> list[Argument]:
+    return [argument._replace(since=revision, is_check=is_check) for argument in arguments]
 
 
 def _flat(*arguments: Argument) -> tuple[Parameter, ...]:
@@ -175,18 +177,31 @@ _DECODE = (
     ),
 )
 
-# The queries are packed, and `queries` counts all of them. A mask is a tree: it is indexed by packed
-# query, on its third axis, and by `tree_width` new tokens.
+# The queries are packed, and `queries` counts all of them. A mask is a tree: its third axis is that
+# of the packed queries, and its last has `tree_width` new tokens.
 _PAGED = (*_DECODE, *_tensors(q_offsets=1), *_scalars("int64", "tree_width"))
 
 # `tokens` counts all of them. Without `offsets`, each sequence has `length`.
 _TOKENS = (*_tensors(offsets=1), *_scalars("int64", "tokens length"))
 
+# `slots` gives each token's place, in place of the tables. A computed scale may be shared by all
+# heads. A sequence's last `in_use` tokens must not be overwritten by another sequence, nor, with
+# `attends`, by itself.
 _WRITE_CACHE = (
     *_CACHE,
     *_TOKENS,
     *_tensors(new_k=3, new_v=3, counts=1),
     *_scalars("int64", "k_width v_width computes_k_scale computes_v_scale"),
+    *_since(2, *_tensors(slots=1), *_scalars("int64", "shares_k_scale shares_v_scale keys_only")),
+    *_since(2, *_scalars("int64", "in_use attends"), is_check=True),
+)
+
+# Here strides and widths count bytes. A tensor that is absent has a width of 0.
+COPIED_TENSORS = ("k", "v", "k_scale", "v_scale")
+_COPY_SLOTS = (
+    *_tensors(**dict.fromkeys(COPIED_TENSORS, 3), source=1, target=1),
+    *_scalars("int64", " ".join(f"{name}_width" for name in COPIED_TENSORS)),
+    *_scalars("int64", "pairs pages kv_heads page_size"),
 )
 
 # Each of a head's `parts` has `pairs` that turn. Part n reads the tables from `n * table_step` on.
@@ -253,6 +268,7 @@ ARGUMENTS = {
     "copy": _COPY,
     "upload": _UPLOAD,
     "paged_attention": _PAGED,
+    "copy_slots": _COPY_SLOTS,
 }
 
 

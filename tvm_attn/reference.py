@@ -20,8 +20,14 @@ def attention(
     """(out, lse) for `[B,H,L,D]` operands, with the options of `probabilities`."""
     p, lse, seen = probabilities(q, k, **options)
     v = v.astype(np.float64).repeat(q.shape[1] // max(k.shape[1], 1), 1)
+    is_finite = np.isfinite(v)
     with np.errstate(all="ignore"):
-        return np.where(seen.any(-1, keepdims=True), p @ v, 0), lse
+        out = p @ np.where(is_finite, v, 0)
+        # A value that is not finite reaches only the rows that see it.
+        for j in np.flatnonzero(~is_finite.all((0, 1, 3))):
+            reaches = seen[..., j, None] & ~is_finite[:, :, None, j]
+            out += np.where(reaches, p[..., j, None] * v[:, :, None, j], 0)
+        return np.where(seen.any(-1, keepdims=True), out, 0), lse
 
 
 def probabilities(
@@ -37,17 +43,22 @@ def probabilities(
     sinks: np.ndarray | None = None,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
+    positions: np.ndarray | None = None,
     rounded: Callable[[np.ndarray], np.ndarray] = lambda exact: exact,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """With the lse, and which pairs are seen. `rounded` is applied to scores and probabilities.
 
-    Mods get arrays that broadcast, so they have to be written for NumPy.
+    Mods get arrays that broadcast, so they have to be written for NumPy. `positions` gives
+    each key another position than its index, and the queries are then the last keys.
     """
     group = q.shape[1] // max(k.shape[1], 1)
     q, k = (x.astype(np.float64) for x in (q, k.repeat(group, 1)))
     queries, keys = q.shape[2], k.shape[2]
     position = np.arange(queries)[:, None] + (keys - queries if align == "bottom_right" else 0)
-    ahead = np.arange(keys) - position
+    j = np.arange(keys)
+    if positions is not None:
+        position, j = positions[keys - queries :, None], positions
+    ahead = j - position
     left, right = window or (None, None)
     seen = (ahead <= 0) if causal else np.ones_like(ahead, bool)
     if left is not None:
@@ -59,7 +70,7 @@ def probabilities(
         scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
         if softcap is not None:
             scores = softcap * np.tanh(scores / softcap)
-        b, h, _, j = np.ix_(*map(range, scores.shape))
+        b, h, _, _ = np.ix_(*map(range, scores.shape))
         if score_mod:
             scores = np.broadcast_to(score_mod(scores, b, h, position, j), scores.shape) * 1.0
         if mask_mod:
@@ -144,6 +155,7 @@ def decode(
     mask: np.ndarray | None = None,
     k_scale: Any = 1,
     v_scale: Any = 1,
+    causal: bool = True,
     **options: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
     out, lse = np.zeros((*q.shape[:3], v_cache.shape[3])), np.zeros(q.shape[:3])
@@ -163,8 +175,39 @@ def decode(
         for name, mod in mods.items():
             options[name] = functools.partial(_in_sequence, mod, b)
         sequence = q[b : b + 1], k.swapaxes(0, 1)[None], v.swapaxes(0, 1)[None]
-        out[b], lse[b] = attention(*sequence, causal=True, align="bottom_right", **options)
-        lse[b, :, : max(q.shape[2] - length, 0)] = -np.inf
+        out[b], lse[b] = attention(*sequence, causal=causal, align="bottom_right", **options)
+        # A query that comes before all keys is idle, and has no sink either.
+        right = 0 if causal else (options.get("window") or (None, None))[1]
+        if right is not None or not length:
+            lse[b, :, : max(q.shape[2] - length - (right if length else 0), 0)] = -np.inf
+    return out, lse
+
+
+def paged_attention(
+    q: np.ndarray,
+    k_cache: np.ndarray,
+    v_cache: np.ndarray,
+    cu_seqlens_q: np.ndarray,
+    lengths: np.ndarray,
+    page_table: np.ndarray,
+    *,
+    tree_mask: np.ndarray | None = None,
+    **options: Any,
+) -> tuple[np.ndarray, np.ndarray]:
+    out, lse = np.zeros((*q.shape[:2], v_cache.shape[3])), np.zeros(q.shape[1::-1])
+    for b, (start, stop) in enumerate(pairwise(cu_seqlens_q)):
+        own: dict[str, Any] = options | {"page_table": page_table[b : b + 1]}
+        for name in ("score_mod", "mask_mod"):
+            if name in options:
+                own[name] = functools.partial(_in_sequence, options[name], b)
+        if tree_mask is not None:
+            tree, older = tree_mask[start:stop, : stop - start], lengths[b] - (stop - start)
+            own["mask"] = np.pad(tree, ((0, 0), (older, 0)), constant_values=True)
+            own["positions"] = np.concatenate([np.arange(older), older + tree.sum(1) - 1])
+            own["causal"] = False
+        queries = q[start:stop].swapaxes(0, 1)[None]
+        own_out, own_lse = decode(queries, k_cache, v_cache, lengths[b : b + 1], **own)
+        out[start:stop], lse[:, start:stop] = own_out[0].swapaxes(0, 1), own_lse[0]
     return out, lse
 
 

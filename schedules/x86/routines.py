@@ -18,6 +18,8 @@ from tvm_attn.schedules.x86.few_rows import FloatProducts
 from tvm_attn.schedules.x86.forward import schedule_integer, schedule_tiled, tiling_for
 from tvm_attn.schedules.x86.primitives import spread_tasks_and_rows, vector_lanes
 from tvm_attn.schedules.x86.space import (
+    FEW_ROW_STRIP,
+    MOST_FEW_ROWS,
     BackwardDecisions,
     DecodeDecisions,
     ForwardDecisions,
@@ -26,7 +28,7 @@ from tvm_attn.schedules.x86.space import (
 )
 from tvm_attn.spec import KernelSpec
 
-_FEW_ROW_STRIP, _FEW_ROW_STRIPS = 4, 16
+_FEW_ROW_STRIPS = 16
 _PARTITION = 512  # keys in a split, for a kernel that has no decision on it
 
 
@@ -77,12 +79,12 @@ def _few_row_tiling(spec: KernelSpec, decisions: DecodeDecisions, tiled_strip: i
     dot = dot_for(spec)
     most_rows = tiled_strip * 3 // 4
     if dot:
-        most_rows = tiled_strip // 2 if dot.depths == 1 else _FEW_ROW_STRIP
+        most_rows = tiled_strip // 2 if dot.depths == 1 else FEW_ROW_STRIP
     return FewRowTiling(
-        strip=_FEW_ROW_STRIP,
+        strip=FEW_ROW_STRIP,
         strips=_FEW_ROW_STRIPS,
         key_tile=decisions.key_tile,
-        most_rows=most_rows,
+        most_rows=min(most_rows, MOST_FEW_ROWS),
         takes_prefix=dot is None,
     )
 

@@ -8,6 +8,8 @@ from typing import ClassVar, Self
 from tvm_attn.schedules.decisions import Candidates, Decisions
 from tvm_attn.spec import ITEM_BYTES, TIERS, KernelSpec
 
+FEW_ROW_STRIP = 4  # So many rows for a KV head always take the few-row loop,
+MOST_FEW_ROWS = 48  # and more than these never do.
 _TASK_BYTES = 320 * 1024  # a task's rows of Q and of the output should stay in L2
 # A register tile is one or two by two matrix tiles, and no loop of a product is unrolled.
 _TILE_CANDIDATES: Candidates = {

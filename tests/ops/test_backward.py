@@ -188,3 +188,15 @@ def test_probabilities(dtype):
         q.swapaxes(1, 2), k.swapaxes(1, 2), **options, layout="blhd"
     )
     assert_same_bits(swapped, found)
+
+
+@pytest.mark.parametrize("number", [-1e9, -1e30, np.finfo(np.float32).min])
+def test_rows_that_a_large_number_masks(dtype, number):
+    q, k, v = operands(dtype)
+    mask = np.zeros((2, 1, 70, 150), "float32")
+    plain = gradients(q, k, v, mask=mask)[1]
+    q[1, :, :30], mask[1, :, :30] = 0, number  # Scores of 0 are not lost beside the number.
+    dout, found = gradients(q, k, v, mask=mask)
+    assert_right(found, dout, q, k, v)
+    for one, other in zip(found, plain, strict=True):
+        assert_same_bits(one[0], other[0])

@@ -248,7 +248,7 @@ BAD = [
     ({"v_cache": v[:, :, :7]}, ValueError, "v_cache: got shape"),
     ({"k_cache": k[..., :8]}, ValueError, "k_cache: got head size 8"),
     ({"q": q[:, :3]}, ValueError, "k_cache: got 2 heads"),
-    ({"q": q.astype(np.float16)}, TypeError, "k_cache: got dtype float32"),
+    ({"q": q.astype(np.float64)}, TypeError, "k_cache: got dtype float32"),
     ({"k_scale": 1.0}, ValueError, "k_scale: got a scale"),
     ({**INT8, "v_scale": None}, ValueError, "v_scale: got None"),
     ({**INT8, "k_scale": 0.0}, ValueError, "k_scale: got 0.0"),

@@ -79,12 +79,9 @@ def test_long_rows_keep_their_weight():
     q, v = q / 4, v + 1
     q[..., 0], k[..., 0], k[:, :, 0] = 8, 0, 0
     k[:, :, 0, 0] = 9 * 32**0.5 / 8  # a logit of 9
-    exact, pairs = reference.attention(q, k, v)[0], tvm_attn.calibrate(q, k, v)
-    steps = (
-        tvm_attn.quantize(x, pairs[f"{n}_quant"]) for n, x in zip("qkv", (q, k, v), strict=True)
-    )
-    static = tvm_attn.dequantize(tvm_attn.quantized_attention(*steps, **pairs), pairs["out_quant"])
-    assert np.abs(static - exact).mean() > 0.5
+    exact = reference.attention(q, k, v)[0]
+    with pytest.raises(ValueError, match="static scales get wrong"):
+        tvm_attn.calibrate(q, k, v)
     assert np.abs(tvm_attn.attention(q, k, v, quantize="int8") - exact).mean() < 0.02
 
 
@@ -93,3 +90,12 @@ def test_bad_modes():
         tvm_attn.attention(*operands(), quantize="int4")
     with pytest.raises(TypeError, match="None with float64"):
         tvm_attn.attention(*operands("float64"), quantize="int8")
+
+
+@pytest.mark.parametrize("size", [1e3, 1e30])
+def test_a_huge_key_does_not_spoil_the_rows_that_do_not_see_it(dtype, size):
+    q, k, v = operands(dtype, L=150)
+    k[:, :, 149] = min(size, 6e4) if dtype == np.float16 else size
+    out = tvm_attn.attention(q, k, v, causal=True, quantize="int8")[:, :, :149]
+    exact = reference.attention(q, k, v, causal=True)[0][:, :, :149]
+    assert reference.distance(out, exact) <= reference.dynamic_limit(exact)

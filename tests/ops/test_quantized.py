@@ -203,6 +203,12 @@ def test_calibration_covers_the_sample():
         tvm_attn.calibrate(q, k * np.nan, v)
 
 
+def test_calibration_refuses_a_sample_that_its_scales_get_wrong():
+    tvm_attn.calibrate(*operands(B=1, L=256, S=256), causal=True)
+    with pytest.raises(ValueError, match=r"4096 keys .* wrong by \d+%.*quantize='int8'"):
+        tvm_attn.calibrate(*operands(B=1, H=1, Hkv=1, L=4096, S=4096), causal=True)
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_torchaos_signature(is_compiled):
     inputs, pairs = problem(100, L=40)

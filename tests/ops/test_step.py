@@ -104,6 +104,7 @@ def test_an_inactive_row_writes_nothing_whatever_it_holds(dtype):
 def test_beams_read_their_ancestors_and_write_their_own_row(dtype):
     qkv, k, v, lengths = state(dtype)
     beams = np.random.default_rng(0).integers(0, B, (B, 39))
+    beams[:, 0], beams[:, 16] = 0, 0  # The other two write these slots of their own now.
     out = tvm_attn.decode_step(qkv, k, v, lengths, beam_table=beams)
     rows = np.pad(beams, [(0, 0), (0, 1)])
     rows[range(B), lengths] = range(B)

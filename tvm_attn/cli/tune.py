@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,13 @@ from tvm_attn.compiler import catalog, folders, nvcc, records
 from tvm_attn.runtime import recording
 from tvm_attn.runtime.cpu import require_tier
 from tvm_attn.runtime.recording import Shape
+from tvm_attn.schedules.x86.space import FEW_ROW_STRIP, MOST_FEW_ROWS
 from tvm_attn.spec import CUDA_TARGETS, TIERS, KernelSpec
 from tvm_attn.tuning.machines import LocalMachine
 from tvm_attn.tuning.trials import GpuMachine, Machine
 
 _TRIALS, _MOST_SHAPES = 32, 4
 _FEW_ROWS = 16  # for a KV head. `attention` then takes the schedule of `decode`
-_UNGROUPED_ROWS = 4  # `decode` may take the forward kernel's steps for more
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -175,13 +176,20 @@ def _work(options: argparse.Namespace, tier: str) -> dict[KernelSpec, list[Shape
         shapes += [x for x in options.shape or () if _is_few(x) == (spec.family == "decode")]
         largest = sorted(set(shapes), key=lambda x: (-x.batch * x.heads * x.queries * x.keys, x))
         shapes[:] = [x for x in largest if 0 not in x[:5]][:_MOST_SHAPES]
-        may_group = spec.family == "decode" and not spec.is_cuda
-        if may_group and shapes and not any(_is_few(x, _UNGROUPED_ROWS) for x in shapes):
-            # Those steps ignore most decisions, which would then be picked by noise.
-            shapes.append(shapes[0]._replace(heads=_UNGROUPED_ROWS * shapes[0].kv_heads, queries=1))
+        if spec.is_cached and not spec.is_cuda and shapes:
+            shapes += _for_the_other_loop(shapes)
     if not work:
         raise ValueError("--dtype: these functions have no kernel to tune in these dtypes")
     return work
+
+
+def _for_the_other_loop(shapes: list[Shape]) -> Iterator[Shape]:
+    """The decisions of a loop that no shape takes would be picked by noise."""
+    one = shapes[0]._replace(batch=1)
+    if not any(_is_few(x, FEW_ROW_STRIP) for x in shapes):
+        yield shapes[0]._replace(heads=FEW_ROW_STRIP * one.kv_heads, queries=1)
+    if all(_is_few(x, MOST_FEW_ROWS) for x in shapes):
+        yield one._replace(heads=1, kv_heads=1, queries=2 * MOST_FEW_ROWS)
 
 
 def _is_few(shape: Shape, rows: int = _FEW_ROWS) -> bool:

@@ -16,7 +16,8 @@ _OPTIONS = {
     "attention_backward": [*_MASKS, *_PACKED],
     "varlen_attention": _PACKED,
     "varlen_attention_backward": _PACKED,
-    "decode": [*_MASKS[:2], {"mask": "float32"}, {"softcap": True}],
+    "decode": [*_MASKS[:2], {"mask": "float32"}, {"softcap": True}, {"mixed": True}],
+    "paged_attention": [*_MASKS[:2], {"softcap": True}, {"mixed": True}],
     "dynamic_attention": _MASKS[:3],
     "probabilities": _MASKS[:3],
     "quantized_attention": [*_MASKS[:2], {"mask": "float32"}, {"mask": "bfloat16"}],
@@ -28,13 +29,16 @@ _LAYER_OPS = ("attention", "linear")
 # The first kernel of each is the one that tuning it means.
 FUNCTIONS: dict[str, tuple[str, ...]] = {
     **{x: (x,) for x in ("attention", "varlen_attention", "flex_attention", "decode")},
-    **{x: (x,) for x in ("attention_backward", "varlen_attention_backward", "merge_states")},
+    **{f"{x}_backward": (f"{x}_backward", x) for x in ("attention", "varlen_attention")},
+    "merge_states": ("merge_states",),
     "attention_probabilities": ("probabilities", "attention"),
     "multi_head_attention": ("attention",),
     "projected_attention": _LAYER_OPS,
     "projected_attention_backward": ("attention_backward", *_LAYER_OPS),
     "project_kv": ("linear",),
     "decode_step": _CACHE_OPS,
+    "paged_attention": ("paged_attention",),
+    "copy_slots": ("copy_slots",),
     "decode_shared_prefix": ("decode",),
     "split_qkv": ("rotary",),
     "apply_rotary": ("rotary",),
@@ -46,7 +50,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "dynamic_attention": ("dynamic_attention", "attention"),  # `attention` with `quantize="int8"`
     "quantize": ("convert",),
     "dequantize": ("convert",),
-    "calibrate": ("attention",),
+    "calibrate": ("attention", "quantized_attention", "convert"),
 }
 
 
@@ -56,13 +60,15 @@ def plain_spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec | None:
     if spec.is_cuda and dtype == "float64":
         return None
     if spec.family == "rows":
-        spec = KernelSpec(op, "float32" if op == "padding" else real_of(dtype), 0, 0, tier)
+        spec = KernelSpec(
+            op, "float32" if op in ("padding", "copy_slots") else real_of(dtype), 0, 0, tier
+        )
     elif spec.family == "quantized":
         spec = replace(spec, dtype="uint8")
     elif "int8" in dtype:
         if spec.family == "dynamic":
             spec = replace(spec, dtype="float32")
-        elif (op, dtype) != ("decode", "int8"):
+        elif not spec.is_cached or dtype != "int8":
             return None
     elif op == "linear":
         spec = KernelSpec(op, real_of(dtype), *LINEAR_DIMS, tier)
@@ -89,4 +95,6 @@ def common_specs(function: str, dtype: str, size: int, tier: str) -> Iterator[Ke
         if plain := plain_spec(op, dtype, size, tier):
             for options in _OPTIONS.get(op, [{}]):
                 spec = replace(plain, **options)
+                if spec.mixed and dtype not in ("bfloat16", "float16"):
+                    continue
                 yield replace(spec, mask=dtype) if spec.mask == _OWN else spec

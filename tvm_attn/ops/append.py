@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 from tvm_attn.ops import checks, refusals, scalars
 from tvm_attn.ops.arguments import Tokens, operand, run_rows
-from tvm_attn.ops.checks import Tensor
-from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.ops.checks import Tensor, Window
+from tvm_attn.ops.kv_cache import KVCache, has_slot_scales
 from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.results import write_back
 from tvm_attn.runtime.device import Device
@@ -22,9 +20,9 @@ _REACH_THE_CACHE = (
 
 def write_cache(
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | None,
     *,
     starts: Tensor | None = None,
     counts: Tensor | None = None,
@@ -33,74 +31,104 @@ def write_cache(
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     layout: str = "bhld",
+    slots: Tensor | None = None,
+    window: Window | None = None,
 ) -> None:
-    """Write a prompt's keys and values into the caches of `decode`.
+    """Write new keys and values into a cache.
 
     Args:
-        k, v: `[B,Hkv,L,D]`, or `[T,Hkv,D]` with `cu_seqlens`.
+        k, v: `[B,Hkv,L,D]`, or `[T,Hkv,D]` with `cu_seqlens` or `slots`. Where V is a slice of K's
+            cache, `v` and `v_cache` are None.
         starts: `[B]` keys that each sequence already holds; by default 0.
         counts: `[B]`; only so many of each sequence's first tokens are written.
-        k_scale, v_scale: of an int8 cache. With one entry for each slot, they are computed.
+        k_scale, v_scale: of an int8 cache. With an entry for each slot, they are computed.
+        slots: `[T]`; each token's `page * page_size + offset`, or -1 to leave it out.
+        window: the one that the sequences attend with. Other sequences may write over the tokens
+            behind it.
     """
     keys = checks.tensor("k", k, FLOAT_DTYPES)
     scalars.choice("layout", layout, scalars.LAYOUTS)
+    inputs, values = {"k": keys}, None
+    if v is not None or v_cache is not None:
+        values = checks.tensor(
+            "v", v, (keys.dtype,), "k's but for the last", *keys.shape[:-1], None
+        )
+        inputs["v"] = values
+    if slots is not None:
+        _refuse_beside_slots(
+            starts=starts,
+            counts=counts,
+            cu_seqlens=cu_seqlens,
+            page_table=page_table,
+            window=window,
+        )
+        layout = "lhd"
     tokens = Tokens("k", keys, layout, cu_seqlens)
-    values = checks.tensor("v", v, (keys.dtype,), "k's but for the last", *keys.shape[:-1], None)
-    inputs = {"k": keys, "v": values}
-    cache = KVCache(inputs, tokens.batch, k_cache, v_cache, page_table, k_scale, v_scale)
-    cache.require("k", keys.dtype, (tokens.width, values.shape[-1]))
+    if tokens.offsets:
+        inputs["cu_seqlens"] = tokens.offsets
+    if slots is not None:
+        inputs["slots"] = checks.tensor("slots", slots, INDICES, "[T]", tokens.count)
+    cache = KVCache(
+        inputs, tokens.batch, k_cache, v_cache, page_table, k_scale, v_scale, bool(values)
+    )
+    cache.require("k", keys.dtype, (tokens.width, values.shape[-1] if values else 0))
     if cache.kv_heads != tokens.heads:
         raise ValueError(f"k_cache: got {cache.kv_heads} heads, expected k's {tokens.heads}")
     for name, tensor in (("starts", starts), ("counts", counts)):
         if tensor is not None:
             cache.add(name, tensor, INDICES)
-    cache.left = 0  # no earlier key is needed
-    append(cache, device_of(inputs), tokens, keys, values)
+    cache.left = 0  # No earlier key is read.
+    in_use, _, _ = scalars.band(True, window, None, None)
+    append(cache, device_of(inputs), tokens, keys, values, in_use)
 
 
-def append(cache: KVCache, device: Device | None, tokens: Tokens, k: View, v: View) -> None:
+def append(
+    cache: KVCache, device: Device | None, tokens: Tokens, k: View, v: View | None, in_use: int
+) -> None:
+    """`in_use` is how many of a sequence's last tokens must not be overwritten."""
     inputs = cache.inputs
-    _refuse_gradients(inputs)
-    computed = [name for name in ("k_scale", "v_scale") if _is_per_slot(cache, name)]
-    for name in ("k_cache", "v_cache", *computed):
-        checks.writable(name, inputs[name], inputs)
-    k, v = dense_rows(k), dense_rows(v)
+    for name in _REACH_THE_CACHE:
+        if name in inputs:
+            checks.no_gradient(name, inputs[name])
+    scales = (name for name in ("k_scale", "v_scale") if name in inputs)
+    computed: list[str] = [name for name in scales if has_slot_scales(inputs[name], cache.slots)]
+    written = {name: inputs[name] for name in computed} | {"k_cache": cache.k}
+    if cache.v:
+        written["v_cache"] = cache.v
+    for name in written:
+        checks.writable(name, inputs[name], inputs, is_scale=name in computed)
+    k, v = dense_rows(k), v and dense_rows(v)
     arguments = {
         **cache.arguments(),
         **tokens.arguments,
         "new_k": tokens.operand(k),
-        "new_v": tokens.operand(v),
         "counts": operand(inputs.get("counts"), 1),
+        "slots": operand(inputs.get("slots"), 1),
         "k_width": cache.dims[0],
         "v_width": cache.dims[1],
-        "computes_k_scale": "k_scale" in computed,
-        "computes_v_scale": "v_scale" in computed,
+        "in_use": in_use,
+        "attends": "lengths" in inputs,
     }
+    if v:
+        arguments["new_v"] = tokens.operand(v)
+    else:
+        arguments["keys_only"] = True
+    for name in computed:
+        *_, by_head, _ = arguments[name]
+        arguments[f"computes_{name}"] = True
+        arguments[f"shares_{name}"] = cache.kv_heads > 1 and not by_head
     rows = tokens.count * cache.kv_heads
     checked = cache.capacity * cache.batch * cache.kv_heads if cache.dtype == "int8" else 0
-    if not run_rows(
-        "write_cache", real_of(k.dtype), device, rows * sum(cache.dims) + checked, arguments
-    ):
-        refusals.explain_append(cache, tokens, computed)
-    write_back(inputs["k_cache"], cache.k)
-    write_back(inputs["v_cache"], cache.v)
-    for name in computed:
-        write_back(inputs[name], inputs[name])
+    elements = rows * sum(cache.dims) + checked
+    if not run_rows("write_cache", real_of(k.dtype), device, elements, arguments):
+        refusals.explain_append(cache, tokens, computed, in_use)
+    for name, view in written.items():
+        write_back(inputs[name], view)
 
 
-def _refuse_gradients(inputs: dict[str, View]) -> None:
-    """Autograd would take what is later read from the cache for a constant."""
-    for name in _REACH_THE_CACHE:
-        if name in inputs and inputs[name].tracks_gradient():
+def _refuse_beside_slots(**others: object) -> None:
+    for name, value in others.items():
+        if value is not None:
             raise ValueError(
-                f"{name}: got a tensor that requires grad, but no gradient passes through a "
-                "cache; expected a detached one, or torch.no_grad()"
+                f"{name}: got a value beside slots, expected None, as those say it all"
             )
-
-
-def _is_per_slot(cache: KVCache, name: str) -> bool:
-    view = cache.inputs.get(name)
-    if view is None or not view.shape:
-        return False
-    distinct = (size for size, step in zip(view.shape, view.strides, strict=True) if step)
-    return math.prod(distinct) == math.prod(cache.slots)

@@ -39,19 +39,25 @@ def run_rows(
 
 
 class Tokens:
-    """How a tensor of heads holds its tokens: `[B,H,L,D]`, `[B,L,H,D]`, or packed as `[T,H,D]`."""
+    """How a tensor of heads holds its tokens: `[B,H,L,D]`, `[B,L,H,D]`, or packed as `[T,H,D]`.
+
+    Packed tokens with no offsets count as one sequence.
+    """
 
     def __init__(self, name: str, view: View, layout: str, cu_seqlens: Any = None) -> None:
         self.offsets = None if cu_seqlens is None else checks.offsets("cu_seqlens", cu_seqlens)
         self.layout = layout = "lhd" if self.offsets else layout
         if len(view.shape) != len(layout):
-            axes = "T, H, D" if self.offsets else ", ".join(layout.upper())
+            axes = "T, H, D" if layout == "lhd" else ", ".join(layout.upper())
             raise ValueError(f"{name}: got shape {view.shape}, expected [{axes}]")
         self.heads, self.length = view.shape[layout.index("h")], view.shape[layout.index("l")]
         self.width = checks.head_size(name, view)
-        self.batch = self.offsets.shape[0] - 1 if self.offsets else view.shape[0]
-        self.count = self.length if self.offsets else self.batch * self.length
-        self.shape = (self.length,) if self.offsets else (self.batch, self.length)
+        if layout == "lhd":
+            self.batch = self.offsets.shape[0] - 1 if self.offsets else 1
+            self.shape: Ints = (self.length,)
+        else:
+            self.batch, self.shape = view.shape[0], (view.shape[0], self.length)
+        self.count = math.prod(self.shape)
         self.arguments: Arguments = {
             "offsets": operand(self.offsets, 1),
             "tokens": self.count,

@@ -17,6 +17,8 @@ from tvm_attn.parameters import TAKES_TURNS
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import View
 
+_LARGEST_EXACT_LSE = 64  # Rounding one this large moves a probability by 4e-6.
+
 
 def attention_backward(
     dout: Tensor,
@@ -78,6 +80,7 @@ def _for_caller(call: Call, dout: Any, out: Any, lse: Any, dlse: Any, p: Any, se
         raise ValueError("seed: got None with dropout, expected the seed of the forward call")
     call.set_dropout(p, seed)
     backward = Backward(call, dout, out, lse, None, dlse)
+    backward.recover_sums()
     backward.run()
     return tuple(hand_over(x, call.query, call.inputs) for x in backward.gradients)
 
@@ -103,6 +106,25 @@ class Backward:
         batch = call.sizes[0]
         self._shares_batch = any(x.shape[0] != batch for x in self.gradients)
         self._shares_heads, self._turns = False, TAKES_TURNS["sums"]
+
+    def recover_sums(self) -> None:
+        """Where an lse is too large to hold its row's sum, get both parts from the forward kernel.
+
+        A call on a GPU cannot look at the lse without waiting, and so always does.
+        """
+        call = self.call
+        if 0 in call.out_shape:
+            return
+        if call.query.device:
+            _, self.lse, self.peak = call.run_in_parts(call.forward_op(None))
+            return
+        lse = self.lse.numpy()
+        has_lost_sum = np.isfinite(lse) & (np.abs(lse) > _LARGEST_EXACT_LSE)
+        if has_lost_sum.any():
+            _, self.lse, self.peak = call.run_in_parts(call.forward_op(None))
+            # The other rows keep their lse, so that their bits do not depend on the batch.
+            np.copyto(self.lse.numpy(), lse, where=~has_lost_sum)
+            np.copyto(self.peak.numpy(), 0, where=~has_lost_sum)
 
     def ask_for_delta(self) -> View:
         """Each row's dout.out, less its dlse."""

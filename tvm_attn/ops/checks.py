@@ -11,7 +11,7 @@ import numpy as np
 from tvm_attn.ops.memory import copied, device_of, require_device
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.tensors import Ints, View, describe, overlap, overlaps_itself
-from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM, SCALED_DTYPES
 
 Tensor = Any
 Window = tuple[int | None, int | None]
@@ -70,6 +70,24 @@ def is_scale(values: np.ndarray) -> np.ndarray:
     return (narrowed > 0) & (narrowed < np.inf)
 
 
+def has_scales(name: str, scale: Any, dtype: str) -> bool:
+    """Whether a cache of this dtype has scales. They have to be given just then."""
+    if dtype not in SCALED_DTYPES and scale is not None:
+        raise ValueError(f"{name}: got a scale, expected None with a {dtype} cache")
+    if dtype in SCALED_DTYPES and scale is None:
+        raise ValueError(f"{name}: got None, expected a scale with an {dtype} cache")
+    return dtype in SCALED_DTYPES
+
+
+def no_gradient(name: str, view: View) -> None:
+    """Autograd would take what is later read from a cache for a constant."""
+    if view.tracks_gradient():
+        raise ValueError(
+            f"{name}: got a tensor that requires grad, but no gradient passes through a cache; "
+            "expected a detached one, or torch.no_grad()"
+        )
+
+
 def can_read(view: View) -> bool:
     """Whether its values can be checked here, without a wait that the caller has not asked for."""
     return not view.device or view.device.waits
@@ -79,14 +97,14 @@ def scale_values(name: str, view: View) -> None:
     if not can_read(view):
         return
     values = view.numpy()
-    for bad in values[~is_scale(values)][:1]:
-        raise ValueError(f"{name}: got {bad}, expected finite scales above 0")
+    if len(bad := values[~is_scale(values)]):
+        raise ValueError(f"{name}: got {bad[0]}, expected finite scales above 0")
 
 
 def counts(name: str, view: View) -> None:
     values = view.numpy().astype(np.int64)
-    for bad in values[(values < 0) | (values > UNBOUNDED)][:1]:
-        raise ValueError(f"{name}: got {bad}, expected counts of 0 or more")
+    if len(bad := values[(values < 0) | (values > UNBOUNDED)]):
+        raise ValueError(f"{name}: got {bad[0]}, expected counts of 0 or more")
 
 
 def kv_heads(name: str, count: int, heads: int) -> None:
@@ -144,12 +162,16 @@ def offset_values(name: str, view: View, tokens: int) -> None:
     """The kernel makes this check itself, quicker. This one says what is wrong."""
     values = view.numpy()
     if values[0] != 0:
-        raise ValueError(f"{name}: got a first offset of {values[0]}, expected 0")
-    for n in np.flatnonzero(values[1:] < values[:-1])[:1]:
-        fall = f"{values[n]} then {values[n + 1]} at index {n + 1}"
+        raise ValueError(f"{name}: got a first offset of {values[0]}, expected 0 for sequence 0")
+    if len(falls := np.flatnonzero(values[1:] < values[:-1])):
+        b = falls[0]
+        fall = f"{values[b]} then {values[b + 1]} at index {b + 1}, where sequence {b} ends"
         raise ValueError(f"{name}: got {fall}, expected offsets that never fall")
     if values[-1] != tokens:
-        raise ValueError(f"{name}: got a last offset of {values[-1]}, expected the {tokens} tokens")
+        where = f", where sequence {len(values) - 2} ends" if len(values) > 1 else ""
+        raise ValueError(
+            f"{name}: got a last offset of {values[-1]}, expected the {tokens} tokens{where}"
+        )
 
 
 def out(tensor: Any, shape: Ints, dtype: str, inputs: Mapping[str, View]) -> View:
@@ -166,12 +188,16 @@ def out(tensor: Any, shape: Ints, dtype: str, inputs: Mapping[str, View]) -> Vie
     return view
 
 
-def writable(name: str, view: View, inputs: Mapping[str, View]) -> None:
+def writable(name: str, view: View, inputs: Mapping[str, View], is_scale: bool = False) -> None:
+    """A cache's scales may be expanded over its heads, which then share each one."""
+    shape = view.shape
+    if is_scale and len(shape) > 1 and not view.strides[-2]:
+        shape = (*shape[:-2], 1, shape[-1])
     if view.is_exported_copy():
         raise ValueError(f"{name}: got a tensor that DLPack exports as a copy, expected its memory")
     if not view.is_writable():
         raise ValueError(f"{name}: got a read-only tensor, expected a writable one")
-    if overlaps_itself(view.shape, view.strides):
+    if overlaps_itself(shape, view.strides):
         raise ValueError(f"{name}: got a tensor whose elements overlap, expected distinct ones")
     for other_name, other in inputs.items():
         if other is not view and overlap(view, other):

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tvm_attn.ops import checks, refusals, scalars
-from tvm_attn.ops.arguments import operand
+from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.checks import Tensor, Window
+from tvm_attn.ops.decoding import Decoding, Partial
 from tvm_attn.ops.kv_cache import KVCache
-from tvm_attn.ops.lookup import find_kernel, target_of, workers
-from tvm_attn.ops.memory import dense_rows, device_of, placed, reshaped
-from tvm_attn.ops.mods import Mods
+from tvm_attn.ops.memory import placed, reshaped
 from tvm_attn.ops.results import finish, make_output
-from tvm_attn.parameters import FAULTED, SERIAL_WORK
 from tvm_attn.runtime.tensors import View
-from tvm_attn.spec import FLOAT_DTYPES, INDICES, real_of
+from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
 _PREFIX_PARTITIONS, _PREFIX_PARTITION_SIZE = 16, 512  # the most, and the smallest
-_FEWEST_ROWS = 4  # fewer query rows take as long, because reading K and V dominates
 
 
 def decode(
@@ -66,6 +62,7 @@ def decode(
     call = Decoding(
         cache,
         query.shape[:3],
+        query.dtype,
         mask=mask,
         causal=causal,
         window=window,
@@ -76,7 +73,7 @@ def decode(
         score_mod=score_mod,
         mask_mod=mask_mod,
     )
-    return call.run_for_caller(query, return_lse, out)
+    return _run_for_caller(call, query, return_lse, out)
 
 
 def decode_shared_prefix(
@@ -107,19 +104,11 @@ def decode_shared_prefix(
     k = checks.tensor("k_prefix", k_prefix, dtypes, axes, *start, None, cache.dims[0])
     v = checks.tensor("v_prefix", v_prefix, dtypes, axes, *start, k.shape[2], cache.dims[1])
     cache.inputs.update(k_prefix=k, v_prefix=v)
-    options = {"scale": scale, "softcap": softcap, "partition_size": partition_size}
-    call = Decoding(cache, query.shape[:3], sinks=sinks, **options)
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "partition_size": partition_size}
+    call = Decoding(cache, query.shape[:3], query.dtype, sinks=sinks, **options)
     if 0 not in query.shape:
-        call.earlier = _attend_to_prefix(query, k, v, call)
-    return call.run_for_caller(query, return_lse, out)
-
-
-class Partial(NamedTuple):
-    """A result over some of the keys, unrounded. With `row_max`, the lse leaves that out."""
-
-    out: View
-    lse: View
-    row_max: View | None = None
+        call.take_in(_attend_to_prefix(query, k, v, call))
+    return _run_for_caller(call, query, return_lse, out)
 
 
 def _attend_to_prefix(query: View, k: View, v: View, rest: Decoding) -> Partial:
@@ -135,8 +124,10 @@ def _attend_to_prefix(query: View, k: View, v: View, rest: Decoding) -> Partial:
     prefix = KVCache({}, 1, k, v, None, None, None)
     for name, value in (("lengths", keys), ("later_keys", rows[2])):
         prefix.add(name, placed(np.array([value]), query.device), INDICES)
-    options = {"scale": rest.scale, "softcap": rest.softcap or None}
-    call = Decoding(prefix, rows, partition_size=rest.partition_size or even, **options)
+    options: dict[str, Any] = {"scale": rest.scale, "softcap": rest.softcap or None}
+    call = Decoding(
+        prefix, rows, query.dtype, partition_size=rest.options["partition_size"] or even, **options
+    )
     shapes = [(*rows, v.shape[3]), rows]
     if call.kernel.takes("peak") and rest.kernel.takes("earlier_peak"):
         shapes.append(rows)
@@ -157,107 +148,9 @@ def open_cache(
     return query, cache
 
 
-class Decoding:
-    """A call of the decode kernel whose options have been checked. `rows` is (B, H, L)."""
-
-    appended = 0
-    out_scale = 1.0
-    earlier: Partial | None = None
-
-    def __init__(
-        self,
-        cache: KVCache,
-        rows: tuple[int, ...],
-        *,
-        mask: Any = None,
-        causal: Any = True,
-        window: Any = None,
-        scale: Any = None,
-        softcap: Any = None,
-        sinks: Any = None,
-        partition_size: Any = None,
-        score_mod: Any = None,
-        mask_mod: Any = None,
-    ) -> None:
-        self.cache, self.rows, self.real = cache, rows, real_of(cache.dtype)
-        self.mask = self.sinks = self.mask_strides = None
-        self.right = 0
-        if window is not None or causal is not True:
-            cache.left, self.right, _ = scalars.band(causal, window, None, None)
-        if mask is not None:
-            self.mask, self.mask_strides = checks.mask(mask, rows, None)
-            cache.inputs["mask"] = self.mask
-            if self.mask.shape[-1:] not in ((), (1,)):
-                cache.limit(self.mask.shape[-1], "the keys that mask covers")
-        self.scale, self.softcap = scalars.scale_and_softcap(
-            scale, softcap, cache.dims[0], self.real
-        )
-        if sinks is not None:
-            cache.inputs["sinks"], self.sinks = checks.sinks(sinks, rows[1])
-        self.partition_size, self.mods = scalars.partition_size(partition_size), None
-        if score_mod is not None or mask_mod is not None:
-            extents = (*rows, cache.capacity)
-            self.mods = Mods(cache.inputs, self.real, extents, score_mod, mask_mod)
-        programs = self.mods.programs() if self.mods else {}
-        # Found now, so that a step that cannot compile has not yet written.
-        self.device = device_of(cache.inputs)
-        mask_dtype, capped = self.mask and self.mask.dtype, self.softcap > 0
-        self.kernel = find_kernel(
-            "decode",
-            cache.dtype,
-            cache.dims,
-            mask_dtype,
-            capped,
-            target_of(self.device),
-            **programs,
-        )
-
-    def run_for_caller(self, query: View, return_lse: Any, out: Any) -> Any:
-        inputs, shape = self.cache.inputs, (*self.rows, self.cache.dims[1])
-        lse = query.empty(self.rows, self.real) if scalars.flag("return_lse", return_lse) else None
-        result, written = make_output(out, query, shape, query.dtype, inputs)
-        self.run(query, written, lse)
-        return finish(out, result, written, query, inputs, lse)
-
-    def run(self, query: View, out: View, lse: View | None, row_max: View | None = None) -> None:
-        cache, (batch, heads, queries) = self.cache, self.rows
-        if 0 in self.rows:
-            return
-        query = dense_rows(query)
-        arguments = {
-            **cache.arguments(),
-            "q": operand(query, 3),
-            "out": operand(out, 3),
-            "heads": heads,
-            "queries": queries,
-            "right": self.right,
-            "appended": self.appended,
-            "partition_size": self.partition_size,
-            "scale": self.scale,
-            "softcap": self.softcap,
-            "out_scale": self.out_scale,
-        }
-        if lse:
-            arguments["lse"] = operand(lse, 2)
-        if self.mask:
-            arguments["mask"] = operand(self.mask, 4, self.mask_strides)
-        if later := cache.inputs.get("later_keys"):
-            arguments["later"] = operand(later, 1)
-        if self.earlier:
-            arguments["earlier"] = operand(self.earlier.out, 3)
-            arguments["earlier_lse"] = operand(self.earlier.lse, 3)
-            if self.earlier.row_max:
-                arguments["earlier_peak"] = self.earlier.row_max.pointer
-        if row_max:
-            arguments["peak"] = row_max.pointer
-        if self.sinks:
-            arguments["sinks"] = operand(self.sinks, 0)
-        if self.mods:
-            arguments |= self.mods.arguments()
-        rows = batch * max(heads * queries, cache.kv_heads * _FEWEST_ROWS)
-        is_large = rows * cache.capacity * sum(cache.dims) > SERIAL_WORK
-        status = self.kernel(workers(self.device, is_large), arguments)
-        if status == FAULTED and self.mods:
-            raise self.mods.fault()
-        if status:
-            refusals.explain_read(cache, queries, self.appended)
+def _run_for_caller(call: Decoding, query: View, return_lse: Any, out: Any) -> Any:
+    inputs, shape = call.cache.inputs, (*call.rows, call.cache.dims[1])
+    lse = query.empty(call.rows, call.real) if scalars.flag("return_lse", return_lse) else None
+    result, written = make_output(out, query, shape, query.dtype, inputs)
+    call.run(query, written, lse)
+    return finish(out, result, written, query, inputs, lse)

@@ -15,13 +15,21 @@ from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
-_STORED = (*FLOAT_DTYPES, "int8")
-_AXES = "[B or pages, Hkv, slots, D]"
-_SCALE_AXES = "the cache's first three axes"
+CACHE_DTYPES = (*FLOAT_DTYPES, "int8")
+CACHE_AXES = "[B or pages, Hkv, slots, D]"
+SCALE_AXES = "the cache's first three axes"
+
+
+def has_slot_scales(scales: View, slots: Ints) -> bool:
+    """Whether they have an entry for each slot, though a token's heads may share it."""
+    by_page, _, by_slot = checks.broadcast("scale", scales.shape, scales.strides, slots, SCALE_AXES)
+    pages, _, page_size = slots
+    return bool(scales.shape and (by_page or pages == 1) and (by_slot or page_size == 1))
 
 
 class KVCache:
-    """`inputs` gathers the call's views by name."""
+    """`inputs` gathers the call's views by name. A write may have no V, and with `slots` among
+    its inputs it needs no table."""
 
     def __init__(
         self,
@@ -32,23 +40,30 @@ class KVCache:
         page_table: Any,
         k_scale: Any,
         v_scale: Any,
+        has_values: bool = True,
     ) -> None:
         self.inputs, self.batch, self.left = inputs, batch, UNBOUNDED
-        k = inputs["k_cache"] = checks.tensor("k_cache", k_cache, _STORED, _AXES, *[None] * 4)
+        k = inputs["k_cache"] = checks.tensor(
+            "k_cache", k_cache, CACHE_DTYPES, CACHE_AXES, *[None] * 4
+        )
         self.slots = self.pages, self.kv_heads, self.page_size = k.shape[:3]
-        v = checks.tensor("v_cache", v_cache, (k.dtype,), _AXES, *self.slots, None)
-        inputs["v_cache"], self.dtype = v, k.dtype
-        self.dims = checks.head_size("k_cache", k), checks.head_size("v_cache", v)
-        self.k, self.v = dense_rows(k), dense_rows(v)
+        self.dtype, self.k, self.v = k.dtype, dense_rows(k), None
+        self.dims = checks.head_size("k_cache", k), 0
+        if has_values:
+            v = checks.tensor("v_cache", v_cache, (k.dtype,), CACHE_AXES, *self.slots, None)
+            inputs["v_cache"], self.v = v, dense_rows(v)
+            self.dims = self.dims[0], checks.head_size("v_cache", v)
         self.capacity, self.limited_by = self.page_size, ""
         if page_table is not None:
             table = self.add("page_table", page_table, INDICES, "[B, max_pages]", None)
             self.capacity *= table.shape[1]
-        elif self.pages != batch:
+        elif self.pages != batch and "slots" not in inputs:
             raise ValueError(
                 f"k_cache: got a batch of {self.pages}, expected {batch}, or a page_table"
             )
-        self._scales = self._scale("k_scale", k_scale) | self._scale("v_scale", v_scale)
+        self._scales = self._scale("k_scale", k_scale)
+        if has_values:
+            self._scales |= self._scale("v_scale", v_scale)
 
     def add(
         self, name: str, value: Any, dtypes: Any, axes: str = "[B]", *sizes: int | None
@@ -68,9 +83,11 @@ class KVCache:
 
     def require(self, name: str, dtype: str, dims: Ints) -> None:
         """That tokens of this dtype and these head sizes go with the cache."""
-        if dtype != self.dtype and (self.dtype != "int8" or dtype == "float64"):
-            also = "" if dtype == "float64" else " or int8"
-            raise TypeError(f"k_cache: got dtype {self.dtype}, expected {name}'s {dtype}{also}")
+        if (dtype == "float64") != (self.dtype == "float64"):
+            expected = "float64" if dtype == "float64" else "any other than float64"
+            raise TypeError(
+                f"k_cache: got dtype {self.dtype}, expected {expected} for {name}'s {dtype}"
+            )
         for cache, own, size in zip(("k_cache", "v_cache"), self.dims, dims, strict=False):
             if own != size:
                 raise ValueError(f"{cache}: got head size {own}, expected {size}")
@@ -95,12 +112,8 @@ class KVCache:
         return arguments
 
     def _scale(self, name: str, scale: Any) -> Arguments:
-        if self.dtype != "int8":
-            if scale is not None:
-                raise ValueError(f"{name}: got a scale, expected None with a {self.dtype} cache")
+        if not checks.has_scales(name, scale, self.dtype):
             return {}
-        if scale is None:
-            raise ValueError(f"{name}: got None, expected a scale with an int8 cache")
         if isinstance(scale, numbers.Number):
             view = placed(
                 np.array(scalars.quantization_step(name, scale), np.float32), self.k.device
@@ -108,5 +121,5 @@ class KVCache:
         else:
             view = checks.tensor(name, scale, FLOAT_DTYPES)
         self.inputs[name] = view
-        strides = checks.broadcast(name, view.shape, view.strides, self.slots, _SCALE_AXES)
+        strides = checks.broadcast(name, view.shape, view.strides, self.slots, SCALE_AXES)
         return {name: operand(view, 3, strides)}

@@ -14,12 +14,13 @@ from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import device_of
 from tvm_attn.ops.results import finish, hand_over, make_output
 from tvm_attn.runtime.calling import Arguments
-from tvm_attn.runtime.tensors import View
+from tvm_attn.runtime.tensors import View, describe
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 Quant = tuple[float, int]  # real = (stored - zero point) * scale
 
 _TOP = 255
+_LARGEST_ERROR = 0.25  # that `calibrate` accepts on its own sample
 _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
 
 
@@ -89,7 +90,8 @@ def calibrate(
 ) -> dict[str, Quant]:
     """`quantized_attention`'s five pairs, by their names, from a sample of float operands.
 
-    Each pair covers zero and the whole range that its tensor has in the sample.
+    Each pair covers zero and the whole range that its tensor has in the sample. A sample whose own
+    output they get badly wrong, as they do on long rows, is refused.
     """
     call = strided_call(q, k, v, mask, causal, None, align, layout)
     call.set_scores(scale)
@@ -101,7 +103,30 @@ def calibrate(
     # A row's largest probability is one over its sum of weights.
     seen = log_sums.numpy()[log_sums.numpy() != -np.inf]
     pairs["p_quant"] = _covering("mask or scale", np.exp(-seen))
-    return pairs | {"out_quant": _covering("the result", out.numpy())}
+    pairs["out_quant"] = _covering("the result", out.numpy())
+    q_levels, k_levels, v_levels = (
+        quantize(x, pairs[f"{name}_quant"]) for name, x in zip("qkv", (q, k, v), strict=True)
+    )
+    options: dict[str, Any] = {"mask": mask, "causal": causal, "align": align, "scale": scale}
+    options.update(pairs)
+    result = quantized_attention(q_levels, k_levels, v_levels, **options, layout=layout)
+    _require_fit(
+        describe("result", result).numpy(), pairs["out_quant"], out.numpy(), call.sizes.keys
+    )
+    return pairs
+
+
+def _require_fit(levels: np.ndarray, quant: Quant, exact: np.ndarray, keys: int) -> None:
+    """Errors are summed row by row, so that a few large rows cannot hide the many small ones."""
+    exact = exact.astype(np.float64)
+    found = (levels.astype(np.float64) - quant[1]) * quant[0]
+    error, size = (np.linalg.norm(x, axis=-1).sum() for x in (found - exact, exact))
+    if error > _LARGEST_ERROR * size:
+        raise ValueError(
+            f"q, k, v: got a sample of {keys} keys that static scales get wrong by "
+            f"{error / size:.0%} of its output, expected at most {_LARGEST_ERROR:.0%}. Small "
+            "probabilities round to 0 on long rows; attention(..., quantize='int8') keeps them"
+        )
 
 
 def _covering(name: str, values: np.ndarray) -> Quant:

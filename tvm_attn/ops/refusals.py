@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,17 +10,122 @@ import numpy as np
 from tvm_attn.ops import checks
 from tvm_attn.ops.arguments import Tokens
 from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.runtime.calling import Arguments
+from tvm_attn.runtime.tensors import View
 
 _CAPACITY = "the cache's capacity"
+_CHANGED = "got values that changed during the call, expected fixed ones"
 
 
-def explain_read(cache: KVCache, queries: int, appended: int) -> NoReturn:
-    later = cache.inputs.get("later_keys")
+def explain_read(cache: KVCache, options: Arguments) -> NoReturn:
+    later, offsets = cache.inputs.get("later_keys"), cache.inputs.get("cu_seqlens_q")
+    appended, counts = options.get("appended", 0), [options["queries"]] * cache.batch
+    if offsets:
+        checks.offset_values("cu_seqlens_q", offsets, options["queries"])
+        counts = np.diff(offsets.numpy()).tolist()
     for b in _active(cache):
         length = _checked_length(cache, b, "lengths", appended) + appended
-        position = length - queries + (int(later.numpy()[b]) if later else 0)
-        _explain_tokens(cache, b, max(position - cache.left, 0), length, length - appended, [])
-    raise ValueError("lengths: got values that changed during the call, expected fixed ones")
+        if options.get("holds_queries") and length < counts[b]:
+            raise ValueError(
+                f"lengths: got {length} for sequence {b}, expected at least its {counts[b]} queries"
+            )
+        if offsets and (tree := cache.inputs.get("tree_mask")):
+            _explain_tree(tree.numpy()[offsets.numpy()[b] :][: counts[b]], b, cache.left)
+        position = length - counts[b] + (int(later.numpy()[b]) if later else 0)
+        if counts[b]:
+            _explain_tokens(cache, b, max(position - cache.left, 0), length, length - appended, [])
+    raise ValueError(f"lengths: {_CHANGED}")
+
+
+def _explain_tree(rows: np.ndarray, b: int, left: int) -> None:
+    queries, width = rows.shape
+    if width < queries:
+        raise ValueError(f"tree_mask: got {width} columns, expected the {queries} of sequence {b}")
+    if left < UNBOUNDED and not rows[:, :queries].any(1).all():
+        raise ValueError(
+            f"tree_mask: got a row of False in sequence {b}, which has no position for the window; "
+            "expected each query to see itself"
+        )
+
+
+def explain_append(cache: KVCache, tokens: Tokens, computed: list[str], in_use: int) -> NoReturn:
+    """`in_use` is how many of a sequence's last tokens must not be overwritten."""
+    if slots := cache.inputs.get("slots"):
+        chosen = _explain_slots("slots", slots, cache.pages * cache.page_size, "token")
+        page, slot = np.divmod(chosen[chosen >= 0], cache.page_size)
+        _explain_scales(cache, page, slot, np.zeros(len(slot), bool), computed, "")
+    else:
+        _explain_sequences(cache, tokens, computed, in_use)
+    name = "qkv" if "qkv" in cache.inputs else "k, v"
+    raise ValueError(f"{name}: got NaN or infinity, expected finite values for an int8 cache")
+
+
+def explain_copy(source: View, target: View, capacity: int) -> NoReturn:
+    is_used, sources = _explain_slots("target", target, capacity, "pair") >= 0, source.numpy()
+    outside = np.flatnonzero(is_used & ((sources < 0) | (sources >= capacity)))
+    if len(outside):
+        expected = f"a slot from 0 to {capacity - 1}"
+        raise ValueError(
+            f"source: got {sources[outside[0]]} for pair {outside[0]}, expected {expected}"
+        )
+    raise ValueError(f"source, target: {_CHANGED}")
+
+
+def _explain_slots(name: str, view: View, capacity: int, item: str) -> np.ndarray:
+    slots, seen = view.numpy(), dict[int, int]()
+    for n, slot in enumerate(slots.tolist()):
+        if not -1 <= slot < capacity:
+            expected = f"a slot from 0 to {capacity - 1}, or -1"
+            raise ValueError(f"{name}: got {slot} for {item} {n}, expected {expected}")
+        if slot >= 0 and seen.setdefault(slot, n) != n:
+            raise ValueError(
+                f"{name}: got {slot} for both {item} {seen[slot]} and {item} {n}, expected it once"
+            )
+    return slots
+
+
+def _explain_sequences(cache: KVCache, tokens: Tokens, computed: list[str], in_use: int) -> None:
+    tokens.explain()
+    lengths = np.diff(tokens.offsets.numpy()) if tokens.offsets else [tokens.length] * cache.batch
+    is_step, writers, starts = "lengths" in cache.inputs, dict[int, int](), {}
+    for b in _active(cache):
+        count = int(cache.inputs["counts"].numpy()[b] if "counts" in cache.inputs else lengths[b])
+        if not 0 <= count <= lengths[b]:
+            raise ValueError(f"counts: got {count} for sequence {b}, expected 0 to {lengths[b]}")
+        start = starts[b] = _checked_length(cache, b, "lengths" if is_step else "starts", count)
+        _explain_tokens(cache, b, max(start - cache.left, 0), start + count, start, computed)
+        for slot in _slots_of(cache, b, start, start + count, start):
+            if slot in writers:
+                _refuse_slot(cache, slot, b, f"sequence {writers[slot]} writes another token to")
+            writers[slot] = b
+    for b, start in starts.items():
+        for slot in _slots_of(cache, b, max(start - in_use, 0), start, start):
+            if slot in writers and (is_step or writers[slot] != b):
+                _refuse_slot(
+                    cache, slot, writers[slot], f"holds a token that sequence {b} still uses"
+                )
+
+
+def _refuse_slot(cache: KVCache, slot: int, b: int, conflict: str) -> NoReturn:
+    name = "page_table" if "page_table" in cache.inputs else "beam_table"
+    page, offset = divmod(slot, cache.page_size)
+    raise ValueError(
+        f"{name}: sequence {b} would write to slot {offset} of page {page}, which {conflict}; "
+        "expected a slot of its own"
+    )
+
+
+def _slots_of(cache: KVCache, b: int, start: int, stop: int, own: int) -> list[int]:
+    """Where these tokens lie. One whose page is outside the cache has no slot that is."""
+    slot = np.arange(start, stop)
+    page = np.full_like(slot, b)
+    if beams := cache.inputs.get("beam_table"):
+        page[slot < own] = beams.numpy()[b, slot[slot < own]]
+    if table := cache.inputs.get("page_table"):
+        entry, slot = np.divmod(slot, max(cache.page_size, 1))
+        page = table.numpy()[page, entry].astype(np.int64).clip(-1, cache.pages)
+    return (page * cache.page_size + slot).tolist()
 
 
 def _active(cache: KVCache) -> Iterable[int]:
@@ -41,47 +146,53 @@ def _checked_length(cache: KVCache, b: int, name: str, new: int) -> int:
     return length
 
 
-def explain_append(cache: KVCache, tokens: Tokens, computed: list[str]) -> NoReturn:
-    tokens.explain()
-    counts = np.diff(tokens.offsets.numpy()) if tokens.offsets else [tokens.length] * cache.batch
-    for b in _active(cache):
-        count = int(cache.inputs["counts"].numpy()[b] if "counts" in cache.inputs else counts[b])
-        if not 0 <= count <= counts[b]:
-            raise ValueError(f"counts: got {count} for sequence {b}, expected 0 to {counts[b]}")
-        start = _checked_length(
-            cache, b, "lengths" if "lengths" in cache.inputs else "starts", count
-        )
-        _explain_tokens(cache, b, max(start - cache.left, 0), start + count, start, computed)
-    name = "qkv" if "qkv" in cache.inputs else "k, v"
-    raise ValueError(f"{name}: got NaN or infinity, expected finite values for an int8 cache")
-
-
 def _explain_tokens(
     cache: KVCache, b: int, start: int, stop: int, own: int, computed: list[str]
 ) -> None:
     """Raise for the first table entry or scale that is wrong for these tokens."""
+    whose = f" for sequence {b}"
 
-    def check(name: str, places: tuple[Any, ...], is_good: Any, expected: str) -> np.ndarray:
-        table = cache.inputs[name].numpy()
-        entries = (table if len(places) == 2 else np.broadcast_to(table, cache.slots))[places]
-        for bad in np.argwhere(~is_good(entries))[:1]:
-            place = [int(np.broadcast_to(x, entries.shape)[tuple(bad)]) for x in places]
-            raise ValueError(f"{name}: got {entries[tuple(bad)]} at {place}, expected {expected}")
-        return entries
-
-    def below(count: int) -> Any:
-        return lambda entries: (entries >= 0) & (entries < count)
+    def look_up(name: str, places: tuple[Any, Any], kind: str, count: int) -> np.ndarray:
+        table, expected = cache.inputs[name].numpy(), f"a {kind} from 0 to {count - 1}{whose}"
+        return _checked(name, table, places, lambda x: (x >= 0) & (x < count), expected)
 
     slot = np.arange(start, max(stop, start))
     page, is_old = np.full_like(slot, b), slot < own
     if "beam_table" in cache.inputs:
-        expected = f"a row from 0 to {cache.batch - 1}"
-        page[is_old] = check("beam_table", (b, slot[is_old]), below(cache.batch), expected)
+        page[is_old] = look_up("beam_table", (b, slot[is_old]), "row", cache.batch)
     if "page_table" in cache.inputs and len(slot):
         entry, slot = np.divmod(slot, cache.page_size)
-        expected = f"a page from 0 to {cache.pages - 1}"
-        page = check("page_table", (page, entry), below(cache.pages), expected)
-    for name in ("k_scale", "v_scale") * (cache.dtype == "int8"):
-        used = is_old if name in computed else slice(None)
-        places = page[used, None], np.arange(cache.kv_heads), slot[used, None]
-        check(name, places, checks.is_scale, "a finite scale above 0")
+        page = look_up("page_table", (page, entry), "page", cache.pages)
+    _explain_scales(cache, page, slot, is_old, computed, whose)
+
+
+def _explain_scales(
+    cache: KVCache,
+    page: np.ndarray,
+    slot: np.ndarray,
+    is_old: np.ndarray,
+    computed: list[str],
+    whose: str,
+) -> None:
+    for name in ("k_scale", "v_scale"):
+        if name in cache.inputs:
+            used = is_old if name in computed else slice(None)
+            places = page[used, None], np.arange(cache.kv_heads), slot[used, None]
+            scales = np.broadcast_to(cache.inputs[name].numpy(), cache.slots)
+            _checked(name, scales, places, checks.is_scale, f"a finite scale above 0{whose}")
+
+
+def _checked(
+    name: str,
+    table: np.ndarray,
+    places: tuple[Any, ...],
+    is_good: Callable[[np.ndarray], np.ndarray],
+    expected: str,
+) -> np.ndarray:
+    entries = table[places]
+    wrong = np.argwhere(~is_good(entries))
+    if len(wrong):
+        first = tuple(wrong[0])
+        place = [int(np.broadcast_to(x, entries.shape)[first]) for x in places]
+        raise ValueError(f"{name}: got {entries[first]} at {place}, expected {expected}")
+    return entries

@@ -10,7 +10,7 @@ from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.append import append
 from tvm_attn.ops.arguments import Tokens, operand
 from tvm_attn.ops.checks import Tensor, Window
-from tvm_attn.ops.decode import Decoding
+from tvm_attn.ops.decoding import Decoding
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.memory import clear, dense_rows
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
@@ -79,6 +79,7 @@ def decode_step(
     call = Decoding(
         cache,
         (batch, heads, 1),
+        dtype,
         mask=mask,
         window=window,
         scale=scale,
@@ -88,9 +89,10 @@ def decode_step(
         score_mod=score_mod,
         mask_mod=mask_mod,
     )
-    call.appended = 1
+    call.options["appended"] = 1
     if out_scale is not None:
-        dtype, call.out_scale = "int8", scalars.output_step(out_scale, dtype)
+        call.options["out_scale"] = scalars.output_step(out_scale, dtype)
+        dtype = "int8"
     lse = fused.empty((batch, heads), call.real) if scalars.flag("return_lse", return_lse) else None
     result, written = make_output(out, fused, (batch, heads, width), dtype, inputs)
 
@@ -114,6 +116,6 @@ def decode_step(
             chosen,
         )
     k, v = ready.from_index(1, heads), ready.from_index(1, heads + kv_heads)
-    append(cache, device, tokens, k, v)
+    append(cache, device, tokens, k, v, in_use=cache.left)
     call.run(ready, written.with_axis(2), lse)
     return finish(out, result, written, fused, inputs, lse)

@@ -20,9 +20,9 @@ class NamedKernel:
         self._run = run
         self._places: dict[str, Any] = {}
         self._zeros: list[float] = []
-        for name, parameters, _ in arguments_of(op, revision):
-            start, count = len(self._zeros), len(parameters)
-            self._places[name] = start if count == 1 else slice(start, start + count)
+        for argument in arguments_of(op, revision):
+            start, count = len(self._zeros), len(argument.parameters)
+            self._places[argument.name] = start if count == 1 else slice(start, start + count)
             self._zeros += [0] * count
 
     def takes(self, name: str) -> bool:
@@ -47,9 +47,10 @@ class OlderKernel(NamedKernel):
     ) -> None:
         super().__init__(op, run, revision)
         self._find_newer = find_newer
+        self._lacking = {x.name for x in arguments_of(op) if x.since > revision and not x.is_check}
 
     def __call__(self, workers: Any, arguments: Arguments) -> int:
-        lacking = frozenset(name for name in _in_use(arguments) if not self.takes(name))
+        lacking = frozenset(self._lacking.intersection(_in_use(arguments)))
         if lacking:
             return self._find_newer(lacking)(workers, arguments)
         known = {name: value for name, value in arguments.items() if self.takes(name)}

@@ -24,7 +24,12 @@ _CAUSES = {
     "convert": "NaN to quantize",
     "quantized_attention": "NaN or +inf in its mask",
     "decode": "a length, page, beam or scale outside its range",
-    "write_cache": "a length, offset, page, beam or scale outside its range, or NaN for int8",
+    "paged_attention": "an offset, length, page or scale outside its range, or a bad tree_mask",
+    "write_cache": (
+        "a length, offset, page, beam, slot or scale outside its range, a slot that is in use, "
+        "or NaN for int8"
+    ),
+    "copy_slots": "a slot outside the cache, or a target that occurs twice",
     "padding": "offsets that do not rise from 0 to the token count, or too short a length",
     "rotary": "a position outside the rotary table, or bad offsets",
 }

@@ -93,14 +93,16 @@ def _shape_of(spec: KernelSpec, values: Arguments) -> Shape:
     """Sequences of several lengths count as those of the mean length."""
     batch, heads, kv_heads, queries, keys = (values[name] for name in _SIZES)
     if spec.is_packed:
-        queries, keys = (-(-count // max(batch, 1)) for count in (queries, keys))
+        queries = -(-queries // max(batch, 1))
+    if spec.is_packed and not spec.is_cached:
+        keys = -(-keys // max(batch, 1))
     # `keys` is a cache's capacity. The lengths on a GPU cannot be read without waiting.
     if spec.family == "decode" and not spec.is_cuda:
         start, type_code, stride = values["lengths"]
         kind = ctypes.c_int32 if type_code == TYPE_CODES["int32"] else ctypes.c_int64
         step = stride * ctypes.sizeof(kind)
         lengths = (kind.from_address(start + b * step).value for b in range(batch))
-        keys = min(max(sum(lengths) // batch + values["appended"], 0), keys)
+        keys = min(max(sum(lengths) // batch + values.get("appended", 0), 0), keys)
     return Shape(batch, heads, kv_heads, queries, keys, values.get("right", 0) == 0)
 
 

@@ -48,6 +48,7 @@ def problems(spec: KernelSpec, threads: int, shapes: Sequence[Shape]) -> list[Pr
         keys, checked = _UNCACHED_BYTES // row_bytes // 8, Shape(2, 6, 2, 3, 1531, True)
         rows = (2, 16, 4, 1), (2, 4, 4, 1), (4, 8, 2, 1), (2, 12, 2, 2)
         usual = [Shape(B * more, H, Hkv, L, keys, True) for B, H, Hkv, L in rows]
+        usual += [Shape(more, 16, 1, 1, keys, True), Shape(more, 3, 1, 100, 1000, True)]
     else:
         checked = Shape(2, 6, 2, 203, 531, True)
         usual = [Shape(6 * more, 8, 8, 160, 160), Shape(more, 6, 6, 448, 448)]
@@ -56,6 +57,11 @@ def problems(spec: KernelSpec, threads: int, shapes: Sequence[Shape]) -> list[Pr
             usual = [Shape(8, 16, 16, 1000, 1000), Shape(1, 24, 6, 6000, 6000, True)]
     make = {"quantized": _quantized, "backward": _backward}.get(spec.family, _attention)
     return [make(spec, *_bounded(shape, spec)) for shape in (checked, *(shapes or usual))]
+
+
+def further_checks(spec: KernelSpec) -> list[Problem]:
+    """Those that reach a loop which the first of `problems` does not."""
+    return [_attention(spec, *Shape(1, 6, 2, 29, 531, True))] if spec.is_cached else []
 
 
 def _bounded(shape: Shape, spec: KernelSpec) -> Shape:

@@ -20,7 +20,7 @@ from tvm_attn.runtime.device import Device, DeviceKernel, synchronize
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import KernelSpec
-from tvm_attn.tuning.problems import Problem, problems
+from tvm_attn.tuning.problems import Problem, further_checks, problems
 
 Candidate = Callable[[Problem], float]  # runs it, and gives the seconds
 _LAUNCHES = 8  # in a row, so that the GPU does not wait for the host
@@ -46,15 +46,15 @@ class Course:
     def __init__(self, spec: KernelSpec, machine: Machine, shapes: Sequence[Shape] = ()) -> None:
         self.spec, self.machine = spec, machine
         self.checked, *self.timed = problems(spec, machine.threads, shapes)
-        self.exact, self.limit = self.checked.result_and_limit()
+        self._checks = [(x, *x.result_and_limit()) for x in (self.checked, *further_checks(spec))]
 
     def admit(self, library: Path, label: object) -> Candidate:
-        candidate, problem = self.machine.load(self.spec, library), self.checked
-        problem.out.view(np.uint8)[...] = 0xFF  # NaN in every float dtype
-        self.machine.solve(candidate, problem)
-        error, limit = reference.distance(problem.out, self.exact), self.limit
-        if not error <= limit:
-            raise WrongResult(f"{self.spec.name} with {label} is off by {error}, over {limit}")
+        candidate = self.machine.load(self.spec, library)
+        for problem, exact, limit in self._checks:
+            problem.out.view(np.uint8)[...] = 0xFF  # NaN in every float dtype
+            self.machine.solve(candidate, problem)
+            if not (error := reference.distance(problem.out, exact)) <= limit:
+                raise WrongResult(f"{self.spec.name} with {label} is off by {error}, over {limit}")
         return candidate
 
     def race(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:

@@ -21,7 +21,7 @@ from tvm_attn.spec import INDICES, KernelSpec
 
 
 class Context:
-    """With `checks_reads`, nothing checks a cache beforehand: each value is checked as it is read."""
+    """With `checks_reads`, a cache is not checked beforehand, but value by value as it is read."""
 
     def __init__(self, spec: KernelSpec, args: Arguments, checks_reads: bool = False) -> None:
         self.spec, self.args, self.real = spec, args, spec.real

@@ -38,7 +38,7 @@ class KeyTable:
         return self.offsets[operand][entry] + kv_head * operand.strides[1]
 
     def point_at_copy(self, operand: Operand) -> Expr:
-        """Fill in a third tile's entries, for a dense copy of a tile, and return where they start."""
+        """Fill in entries for a dense copy of a tile, and return where they start."""
         with ir.loop("key", self.room) as j:
             assign(self.offsets[operand][2 * self.room + j], j * operand.width)
         return ir.index(2 * self.room)

@@ -1,4 +1,4 @@
-"""A task, which is what one thread works on at a time, and the plain way to cut a call into them."""
+"""A task is what one thread works on at a time. This is the plain way to cut a call into them."""
 
 from __future__ import annotations
 

@@ -225,7 +225,7 @@ class FewRowStep:
             nonfinite.search(lambda j: hidden[j] != 0)
 
     def _finite_values(self, nonfinite: NonFiniteValues) -> Stream:
-        """The tile's values where they lie or, if some have to be set aside, a copy without them."""
+        """The tile's values where they lie or, if some are set aside, a copy without those."""
         v, tile = self.context.v, self.tile
         copy = ir.allocate("finite_values", (tile.table.room, v.width), v.element.storage)
         address, half = ir.variable("address"), ir.variable("half")

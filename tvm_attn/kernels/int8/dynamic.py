@@ -1,9 +1,9 @@
 """The forward kernel on float tensors, with both products in 8 bits.
 
-As in SageAttention, the keys lose their mean first, since what they share would use up their levels.
-A key that would grow by this keeps the mean, so that one huge key cannot spoil the others.
+As in SageAttention, the keys lose their mean first, since what they share would use up their
+levels. A key that would grow by this keeps the mean, so that one huge key cannot spoil the others.
 Each row of q, k and v then gets its own scale. So do a row's weights in each tile, before they are
-normalised, so a long row keeps as many steps as a short one.
+normalised, so a long row keeps as many levels as a short one.
 """
 
 from __future__ import annotations

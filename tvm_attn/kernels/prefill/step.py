@@ -17,8 +17,8 @@ from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block, let
 
 
 class Step:
-    """A step takes only the `count` keys of its tile that any of its rows may see. The first of
-    them is key `slot` of the tile, and key `first` of the sequence. The products run on to `padded`.
+    """A step takes only the `count` keys of its tile that any of its rows may see. The first is
+    key `slot` of the tile, and key `first` of the sequence. The products run on to `padded` keys.
     """
 
     def __init__(self, products: Products, s: Expr, tile: Tile, keeps_scores: bool = False) -> None:

@@ -5,10 +5,15 @@ It first checks all that attending to them will need, so that a step fails befor
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
 from tvm import tirx
 
 from tvm_attn.kernels.common.cache import Cache, is_bad_scale
-from tvm_attn.kernels.rowwise.rows import RowTiling, Tokens, each_token, load
+from tvm_attn.kernels.rowwise.claims import NOBODY, Claims
+from tvm_attn.kernels.rowwise.rows import RowTiling, Token, Tokens, each_token, load
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Arguments, Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand, Status, floats, storable
@@ -17,6 +22,11 @@ from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM
 # A computed scale stays a normal number, in its own dtype and in float32.
 _SCALE_RANGE = {"float16": (2.0**-14, 65504.0)}
 _WIDE_SCALE_RANGE = (2.0**-126, 2.0**127)
+
+
+class _Heads(NamedTuple):
+    first: Expr
+    count: Expr
 
 
 class _Side:
@@ -28,6 +38,9 @@ class _Side:
         self.scales = Operand(args, f"{name}_scale", FLOAT_DTYPES)
         self.width = getattr(args, f"{name}_width")
         self.computes_scale = getattr(args, f"computes_{name}_scale") != 0
+        self.shares_scale = getattr(args, f"shares_{name}_scale") != 0
+        self.kv_heads = args.kv_heads
+        self.is_written = name == "k" or args.keys_only.equal(0)
 
     def load(self, row: Buffer, b: Expr, h: Expr, index: Expr) -> None:
         load(row, self.new, self.new.offset(b, h, index), self.width)
@@ -40,15 +53,25 @@ class _Side:
             assign(bits, tirx.max(bits, tirx.reinterpret("int32", row[d]) & 0x7FFFFFFF))
         return let("largest", tirx.reinterpret("float32", bits))
 
-    def store(self, row: Buffer, *place: Expr) -> None:
+    def largest_of_all_heads(self, row: Buffer, token: Token) -> Expr:
+        """It is 0 unless the token's heads share a computed scale."""
+        largest = ir.variable("of_all_heads", "float32")
+        assign(largest, 0)
+        with ir.when(self.shares_scale), ir.loop("head", self.kv_heads) as h:
+            self.load(row, token.batch, h, token.index)
+            assign(largest, tirx.max(largest, self.largest(row)))
+        return let("largest", largest)
+
+    def store(self, row: Buffer, of_all_heads: Expr | None, *place: Expr) -> None:
+        """`of_all_heads` is None in a kernel whose caches have no scales."""
         scale = None
-        if row.dtype == "float32":
+        if of_all_heads is not None:
             with ir.when(self.computes_scale):
-                step = self.largest(row) / 127
+                level = tirx.max(self.largest(row), of_all_heads) / 127
                 for element, data in self.scales.cases():
                     bounds = _SCALE_RANGE.get(element.storage, _WIDE_SCALE_RANGE)
-                    low, high = (ir.like(step, bound) for bound in bounds)
-                    stored = element.narrow(tirx.min(tirx.max(step, low), high))
+                    low, high = (ir.like(level, bound) for bound in bounds)
+                    stored = element.narrow(tirx.min(tirx.max(level, low), high))
                     assign(data[self.scales.offset(*place)], stored)
             given = self.scales.read(*place, dtype="float32")
             scale = let("scale", tirx.if_then_else(self.scales.given, given, ir.like(given, 1)))
@@ -59,8 +82,9 @@ class _Append:
     def __init__(self, args: Arguments, real: str) -> None:
         self.args, self.real, self.status = args, real, Status(args)
         self.cache, self.tokens = Cache(args, self.status), Tokens(args, self.status)
-        self.counts = Operand(args, "counts", INDICES)
+        self.counts, self.slots = Operand(args, "counts", INDICES), Operand(args, "slots", INDICES)
         self.sides = [_Side(args, name, real) for name in "kv"]
+        self.can_quantize = "int8" in storable(real)
 
     def extent(self, b: Expr) -> tuple[Expr, Expr, Expr]:
         """The first old token that is still needed, the first new one, and how many are new."""
@@ -68,52 +92,117 @@ class _Append:
         count = let("count", self.counts.read_or(self.tokens.length(b), b))
         return let("needed", tirx.max(start - self.args.left, ir.index(0))), start, count
 
+    def target(self, token: Token) -> Expr:
+        """The slot that a token goes to, counted through all pages, or -1 if it is left out."""
+        b, target = token.batch, ir.variable("target")
+        assign(target, self.slots.read_or(-1, token.index))
+        _, start, count = self.extent(b)
+        is_written = tirx.all(self.cache.is_active(b), token.position < count)
+        with ir.when(tirx.all(tirx.Not(self.slots.given), is_written)):
+            page, slot = self.cache.locate(b, start + token.position, start)
+            assign(target, page * self.args.page_size + slot)
+        return let("target", target)
+
     def check_places(self) -> None:
         args, status = self.args, self.status
-        with ir.each("sequence", args.batch) as b, ir.when(self.cache.is_active(b)):
-            needed, start, count = self.extent(b)
-            status.refuse_outside(count, 0, self.tokens.length(b))
-            status.refuse_outside(start, 0, args.keys - count)
-            self.cache.check_tables(b, needed, start + count, start)
+        with ir.when(self.slots.given), ir.each("token", args.tokens) as n:
+            status.refuse_outside(self.slots.read(n), -1, args.pages * args.page_size - 1)
+        with ir.when(tirx.Not(self.slots.given)), ir.each("sequence", args.batch) as b:
+            with ir.when(self.cache.is_active(b)):
+                needed, start, count = self.extent(b)
+                status.refuse_outside(count, 0, self.tokens.length(b))
+                status.refuse_outside(start, 0, args.keys - count)
+                self.cache.check_tables(b, needed, start + count, start)
 
-    def check_quantization(self) -> None:
+    def check_conflicts(self) -> None:
+        """Refuse two tokens for one slot, and a write over a token that is still in use."""
+        args, cache, status = self.args, self.cache, self.status
+        has_tables = tirx.any(cache.page_table.given, cache.beam_table.given)
+        may_conflict = let("may_conflict", tirx.any(has_tables, self.slots.given))
+        claims = Claims(args, status, args.tokens)
+        status.need_shared(tirx.Select(may_conflict, claims.bytes, ir.index(0)))
+        with ir.when(tirx.all(may_conflict, status.is_clear)):
+            claims.stake(lambda n: self.target(self.tokens.locate(n)))
+        with ir.when(tirx.all(has_tables, status.is_clear)), ir.each("sequence", args.batch) as b:
+            with ir.when(cache.is_active(b)):
+                self._check_in_use(claims, b)
+
+    def _check_in_use(self, claims: Claims, b: Expr) -> None:
+        args, cache, size = self.args, self.cache, self.args.page_size
+        stop = let("stop", cache.lengths.read_or(0, b))
+        start = let("start", tirx.max(stop - args.in_use, ir.index(0)))
+        first_own = let("first_own", self.tokens.offsets.read_or(b * args.length, b))
+
+        def check(page: Expr, slot: Expr) -> None:
+            writer = claims.writer_of(page, slot)
+            is_own = tirx.all(writer >= first_own, writer < first_own + self.tokens.length(b))
+            may_write = tirx.all(is_own, args.attends.equal(0))
+            self.status.refuse(tirx.all(writer != NOBODY, tirx.Not(may_write)))
+
+        with ir.when(cache.beam_table.given), ir.loop("token", stop - start) as n:
+            check(*cache.locate(b, start + n, stop))
+        with ir.when(tirx.all(tirx.Not(cache.beam_table.given), start < stop)):
+            first = let("first_entry", ir.quotient(start, size))
+            with ir.loop("entry", ir.ceil_div(stop, size) - first) as n:
+                # Nothing has checked the entries of tokens that this call does not read.
+                page, edge = let("page", cache.page_table.read(b, first + n)), (first + n) * size
+                with ir.when(tirx.all(page >= 0, page < args.pages)), ir.when(claims.touches(page)):
+                    low = let("low", tirx.max(start - edge, ir.index(0)))
+                    with ir.loop("slot", tirx.min(stop - edge, size) - low) as m:
+                        check(page, low + m)
+
+    def check_old_scales(self) -> None:
         args, cache = self.args, self.cache
-        count = tirx.Select(self.sides[0].scales.given, args.batch * args.kv_heads, ir.index(0))
-        with ir.when(count > 0), ir.tasks(self.status.if_clear(count)) as task:
-            row = ir.allocate("row", (MAX_HEAD_DIM,), self.real)
-            b, h = let("b", ir.quotient(task, args.kv_heads)), ir.remainder(task, args.kv_heads)
-            needed, start, count = self.extent(b)
+        has_scales = tirx.any(*(side.scales.given for side in self.sides))
+        with ir.when(tirx.all(has_scales, args.left > 0)):
+            with ir.tasks(self.status.if_clear(args.batch * args.kv_heads)) as task:
+                b, h = ir.divide(task, args.kv_heads)
+                needed, start, _ = self.extent(b)
+                for side in self.sides:
+                    with ir.when(tirx.all(cache.is_active(b), side.scales.given)):
+                        with ir.each("token", start - needed) as n:
+                            page, slot = cache.locate(b, needed + n, start)
+                            scale = side.scales.read(page, h, slot, dtype=self.real)
+                            self.status.refuse(is_bad_scale(scale))
+
+    def check_new_values(self, tiling: RowTiling) -> None:
+        """A quantized cache takes finite values only, under good scales."""
+        has_scales = tirx.any(*(side.scales.given for side in self.sides))
+        with ir.when(has_scales), self._each_token(tiling) as (row, token, page, slot, heads):
             for side in self.sides:
-                with ir.when(cache.is_active(b)):
-                    stop = tirx.Select(side.computes_scale, start, start + count)
-                    with ir.each("token", stop - needed) as n:
-                        page, slot = cache.locate(b, needed + n, start)
-                        scale = side.scales.read(page, h, slot, dtype=self.real)
+                with ir.when(side.scales.given), ir.loop("head", heads.count) as m:
+                    with ir.when(tirx.Not(side.computes_scale)):
+                        scale = side.scales.read(page, heads.first + m, slot, dtype=self.real)
                         self.status.refuse(is_bad_scale(scale))
-                    with ir.loop("token", count) as t:
-                        side.load(row, b, h, self.tokens.first(b) + t)
-                        is_finite = side.largest(row) <= tirx.max_value(self.real)
-                        self.status.refuse(tirx.Not(is_finite))
+                    side.load(row, token.batch, heads.first + m, token.index)
+                    self.status.refuse(tirx.Not(side.largest(row) <= tirx.max_value(self.real)))
 
     def write(self, tiling: RowTiling) -> None:
+        with self._each_token(tiling) as (row, token, page, slot, heads):
+            for side in self.sides:
+                largest = side.largest_of_all_heads(row, token) if self.can_quantize else None
+                with ir.when(side.is_written), ir.loop("head", heads.count) as m:
+                    side.load(row, token.batch, heads.first + m, token.index)
+                    side.store(row, largest, page, heads.first + m, slot)
+
+    @contextmanager
+    def _each_token(self, tiling: RowTiling) -> Iterator[tuple[Buffer, Token, Expr, Expr, _Heads]]:
+        """Gives a row to work in, a token that is written, its page and slot, and some heads."""
         args = self.args
         tokens, width = self.status.if_clear(args.tokens), args.k_width + args.v_width
         with each_token(tokens, args.kv_heads, width, tiling) as (n, first, heads):
             row = ir.allocate("row", (MAX_HEAD_DIM,), self.real)
             token = self.tokens.locate(n)
-            b = token.batch
-            _, start, count = self.extent(b)
-            with ir.when(tirx.all(self.cache.is_active(b), token.position < count)):
-                page, slot = self.cache.locate(b, start + token.position, start)
-                with ir.loop("head", heads) as h:
-                    for side in self.sides:
-                        side.load(row, b, first + h, token.index)
-                        side.store(row, page, first + h, slot)
+            target = self.target(token)
+            with ir.when(target >= 0):
+                yield row, token, *ir.divide(target, args.page_size), _Heads(first, heads)
 
 
 def write_cache(args: Arguments, real: str, tiling: RowTiling) -> None:
     append = _Append(args, real)
     append.check_places()
-    if "int8" in storable(real):
-        append.check_quantization()
+    append.check_conflicts()
+    if append.can_quantize:
+        append.check_old_scales()
+        append.check_new_values(tiling)
     append.write(tiling)
