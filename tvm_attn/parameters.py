@@ -34,6 +34,8 @@ SHOWS, HIDES = 1, 2  # the bits of a block's state: a partial block has both
 MOST_POSITIONS = 2**30  # with a mod, so that the difference of two fits 32 bits
 UNBOUNDED = 2**60  # a `left` or `right` that hides nothing and overflows nothing
 SERIAL_WORK = 2**18  # So many multiply-adds take less time than waking another thread.
+FEWEST_ROWS = 16  # Reading K and V costs about as much as the arithmetic for so many query rows.
+FFI_TYPES = {"int64": 1, "float64": 3, "pointer": 4}  # tvm-ffi's code for each kind of parameter
 TYPE_CODES = {
     dtype: code
     for code, dtype in enumerate(

@@ -106,5 +106,5 @@ def across_lanes(value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr] 
 
 
 def on_host(function: str, *arguments: Expr) -> None:
-    """Call this part of `entry.c` before the launches that follow."""
+    """Call this part of `cuda_entry.c` before the launches that follow."""
     T.evaluate(tirx.call_extern("int32", ON_HOST + function, *arguments))

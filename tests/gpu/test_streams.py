@@ -11,9 +11,18 @@ from tests.gpu.arrays import asarray
 from tests.gpu.machine import emulated_driver
 from tests.support import assert_right, normal, offsets, operands, paged, rotary_tables
 from tvm_attn import mods, reference
+from tvm_attn.native import cuda_api
 
 pytestmark = pytest.mark.gpu
 _NON_BLOCKING, _GLOBAL_CAPTURE = 1, 0
+# These are called by a user's program, and never by the library.
+cuda_api.FUNCTIONS |= {
+    "cuStreamCreate": "void **, unsigned",
+    "cuStreamBeginCapture_v2": "void *, int",
+    "cuStreamEndCapture": "void *, void **",
+    "cuGraphInstantiateWithFlags": "void **, void *, uint64_t",
+    "cuGraphLaunch": "void *, void *",
+}
 
 
 @pytest.fixture

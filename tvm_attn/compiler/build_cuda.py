@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 
 from tvm_attn.compiler import nvcc
-from tvm_attn.compiler.folders import PACKAGE
 from tvm_attn.compiler.link import link
+from tvm_attn.native import FOLDER, header
 from tvm_attn.parameters import CUDA_PARAMETERS, PARAMETERS
 from tvm_attn.schedules.cuda.passes.lowering import Generated, generate
 from tvm_attn.schedules.cuda.variants import variants
@@ -22,7 +22,8 @@ def build_module(spec: KernelSpec, *decisions: Decisions) -> Generated:
 
 def export(spec: KernelSpec, generated: Generated, path: Path) -> str:
     """Leaves the source and the image beside `path`, and returns the assembler's report."""
-    source, image, plan = map(path.with_suffix, (".cu", ".fatbin", ".o"))
+    source, image, plan, driver = map(path.with_suffix, (".cu", ".fatbin", ".o", ".h"))
+    driver.write_text(header.cuda_driver())
     source.write_text(generated.source)
     report = nvcc.compile_image(source, image, spec.target)
     generated.plan.write_to_file(str(plan))
@@ -33,5 +34,5 @@ def export(spec: KernelSpec, generated: Generated, path: Path) -> str:
     }
     options = [f"-D{name}={value}" for name, value in constants.items()]
     options += ["-std=gnu11", "-pthread", "-ldl", "-Wl,-Bsymbolic", "-Wl,--strip-debug"]
-    link(PACKAGE / "schedules/cuda/entry.c", path, str(plan), *options)
+    link(FOLDER / "cuda_entry.c", path, str(plan), "-include", str(driver), *options)
     return report

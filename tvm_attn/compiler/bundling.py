@@ -12,13 +12,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tvm_attn.compiler import cache, header, nvcc
+from tvm_attn.compiler import cache, nvcc
 from tvm_attn.compiler.folders import write_whole
 from tvm_attn.compiler.link import link
 from tvm_attn.compiler.workers import Workers
+from tvm_attn.native import LAUNCHER_OPTIONS, LAUNCHER_SOURCE, header
 from tvm_attn.parameters import REVISION
 from tvm_attn.runtime.bundle import FORMAT, MANIFEST, Bundle, Entry, calling_convention, file_name
-from tvm_attn.runtime.library import LAUNCHER_OPTIONS, LAUNCHER_SOURCE
 from tvm_attn.spec import KernelSpec
 
 
@@ -58,7 +58,10 @@ def write(
             "launcher": dataclasses.asdict(launcher_entry),
             "kernels": [{"spec": x.as_json(), **dataclasses.asdict(y)} for x, y in entries.items()],
         }
-        write_whole(folder / header.NAME, header.text(launcher_entry, entries).encode())
+        files = {spec: entry.file for spec, entry in entries.items()}
+        write_whole(
+            folder / header.BUNDLE_HEADER, header.bundle(launcher_entry.file, files).encode()
+        )
         write_whole(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
     return Bundle(folder)
 

@@ -20,9 +20,10 @@ from tvm_attn.compiler.folders import explaining_noexec, kernel_folder, write_wh
 from tvm_attn.compiler.link import NoCompiler as NoCompiler
 from tvm_attn.compiler.link import link
 from tvm_attn.compiler.workers import SHARED, Workers
+from tvm_attn.native import LAUNCHER_OPTIONS, LAUNCHER_SOURCE
 from tvm_attn.runtime.cpu import supported_tiers
 from tvm_attn.runtime.forks import no_fork
-from tvm_attn.runtime.library import LAUNCHER_OPTIONS, LAUNCHER_SOURCE, Launcher
+from tvm_attn.runtime.library import Launcher
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.spec import KernelSpec
 

@@ -9,12 +9,21 @@ import platform
 import zipfile
 from pathlib import Path
 
-from tvm_attn.compiler import header
 from tvm_attn.compiler.folders import PACKAGE, write_whole
+from tvm_attn.native.header import BUNDLE_HEADER
 from tvm_attn.runtime.bundle import MANIFEST, Bundle
 
 _NAME = "tvm_attn_runtime"
-_SOURCES = ("*.py", "py.typed", "ops/**/*.py", "runtime/**/*.py", "tracing/*.py", "tuning/*.py")
+_SOURCES = (
+    "*.py",
+    "py.typed",
+    "native/__init__.py",
+    "native/cuda_api.py",
+    "ops/**/*.py",
+    "runtime/**/*.py",
+    "tracing/*.py",
+    "tuning/*.py",
+)
 _NEEDS = ("numpy>=2.2.5",)
 
 
@@ -23,7 +32,7 @@ def write(bundle: Bundle, version: str) -> Path:
     sources = (x for pattern in _SOURCES for x in PACKAGE.glob(pattern) if x.stem != "__main__")
     files = {f"tvm_attn/{x.relative_to(PACKAGE)}": x.read_bytes() for x in sorted(sources)}
     code = map(bundle.verified, (bundle.launcher_entry, *bundle.entries.values()))
-    for path in (bundle.folder / MANIFEST, bundle.folder / header.NAME, *code):
+    for path in (bundle.folder / MANIFEST, bundle.folder / BUNDLE_HEADER, *code):
         files[f"tvm_attn/bundle/{path.relative_to(bundle.folder)}"] = path.read_bytes()
 
     # With the same version, pip would not install a rebuilt wheel.

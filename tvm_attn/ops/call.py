@@ -10,12 +10,11 @@ from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import copied, dense_rows, device_of
 from tvm_attn.ops.mods import Mods
-from tvm_attn.parameters import FAULTED, SERIAL_WORK
+from tvm_attn.parameters import FAULTED, FEWEST_ROWS, SERIAL_WORK
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
-_FEWEST_ROWS = 16  # fewer query rows cost as much as this many
 _MOST_FLOAT_ROWS = 16  # for a KV head. So few are done before K and V would be quantized
 
 
@@ -138,7 +137,7 @@ class Call:
             fields |= self.mods.programs()
         mask_dtype, is_capped = mask and mask.dtype, self.softcap > 0
         kernel = find_kernel(op, q.dtype, dims, mask_dtype, is_capped, target_of(device), **fields)
-        work = batch * max(heads * queries, kv_heads * _FEWEST_ROWS) * keys * (dims[0] + dims[1])
+        work = batch * max(heads * queries, kv_heads * FEWEST_ROWS) * keys * (dims[0] + dims[1])
         status = kernel(workers(device, work > SERIAL_WORK), arguments)
         if status == FAULTED and self.mods:
             raise self.mods.fault()

@@ -10,6 +10,7 @@ import tvm
 import tvm_ffi.libinfo
 from tvm import relax
 
+from tvm_attn.native import FOLDER, header
 from tvm_attn.relax import native, targets
 from tvm_attn.relax.fusion import Fusion, Report
 from tvm_attn.relax.graph import Unfusable
@@ -69,14 +70,15 @@ def _library(site: Site, target: Target) -> tvm.runtime.Module:
         # Each object has its own launcher, and several are linked together.
         **{f"tvm_attn_{x}": f"{site.name}_{x}" for x in ("call", "parallel_launch")},
     }
-    header = "".join(f"#define {name} {value}\n" for name, value in definitions.items())
-    files = {"site.h": header.encode(), "kernel.so": native.kernel_code(spec)}
-    files["device.c"] = (
-        Path(__file__).with_name(f"on_{'gpu' if spec.is_cuda else 'cpu'}.c").read_bytes()
-    )
+    files = {"site.h": header.defines(definitions).encode(), "kernel.so": native.kernel_code(spec)}
+    if spec.is_cuda:
+        files["device.c"] = (FOLDER / "vm_cuda.c").read_bytes()
+        files["cuda_driver.h"] = header.cuda_driver().encode()
+    else:
+        files["device.c"] = (FOLDER / "vm_cpu.c").read_bytes()
     folders = tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()
     options = "-c", *(f"-I{folder}" for folder in folders)
     with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
         path = Path(folder, f"{site.name}.o")
-        path.write_bytes(native.build(Path(__file__).with_name("vm.c"), *options, files=files))
+        path.write_bytes(native.build(FOLDER / "vm.c", *options, files=files))
         return tvm.runtime.load_static_library(str(path), [site.name])

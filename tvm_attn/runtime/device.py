@@ -11,12 +11,13 @@ from tvm_attn.parameters import (
     CUDA_PARAMETERS,
     ENTRY_SYMBOL,
     FAULTED,
+    FFI_TYPES,
     PARAMETERS,
     REVISION,
     parameters_of,
 )
 from tvm_attn.runtime import driver
-from tvm_attn.runtime.library import FFI_TYPES, FORMATS
+from tvm_attn.runtime.library import FORMATS
 from tvm_attn.runtime.views import Device as Device
 
 _NO_REPORT = bytes(8 * len(PARAMETERS))

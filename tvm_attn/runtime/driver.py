@@ -1,19 +1,24 @@
-"""NVIDIA's driver, through ctypes. Nothing loads it before a CUDA tensor comes."""
+"""NVIDIA's driver, called through ctypes. It is loaded when the first CUDA tensor arrives."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import threading
-from typing import Any
+from collections.abc import Callable
 
+from tvm_attn.native import cuda_api
+from tvm_attn.native.cuda_api import Cu
 from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime.cpu import Target
 
-_OUT_OF_MEMORY = 2
-_MAJOR_VERSION, _RELEASE_THRESHOLD = 75, 4
-_KEPT_BYTES = 256 << 20
-_PORTABLE_AND_MAPPED = 3
+_CTYPES = {
+    "int": ctypes.c_int,
+    "unsigned": ctypes.c_uint,
+    "size_t": ctypes.c_size_t,
+    "uint8_t": ctypes.c_uint8,
+    "uint64_t": ctypes.c_uint64,
+}
 _lock = threading.Lock()
 opened: dict[int, Gpu] = {}
 
@@ -21,7 +26,7 @@ opened: dict[int, Gpu] = {}
 @functools.cache
 def _library() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL(cuda_api.LIBRARY)
     except OSError as error:
         raise RuntimeError(f"CUDA needs NVIDIA's driver, but: {error}") from None
     if code := library.cuInit(0):
@@ -29,64 +34,77 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+@functools.cache
+def _function(name: str) -> Callable[..., int]:
+    function = _library()[name]
+    c_types = [x for x in cuda_api.FUNCTIONS[name].split(", ") if x != "void"]
+    function.argtypes = [ctypes.c_void_p if "*" in x else _CTYPES[x] for x in c_types]
+    return function
+
+
 def error_for(code: int) -> Exception:
     text = ctypes.c_char_p()
-    _library().cuGetErrorString(code, ctypes.byref(text))
+    _function("cuGetErrorString")(code, ctypes.byref(text))
     message = f"CUDA error {code}: {(text.value or b'unknown').decode()}"
-    return MemoryError(message) if code == _OUT_OF_MEMORY else RuntimeError(message)
+    return MemoryError(message) if code == Cu.ERROR_OUT_OF_MEMORY else RuntimeError(message)
 
 
-def _call(name: str, *arguments: Any) -> None:
-    words = (ctypes.c_uint64(x) if isinstance(x, int) else x for x in arguments)
-    if code := getattr(_library(), name)(*words):
+def _call(name: str, *arguments: object) -> None:
+    if code := _function(name)(*arguments):
         raise error_for(code)
 
 
-def _ask(name: str, *arguments: Any) -> int:
-    """For the functions that give their result through their first parameter."""
+def _ask(name: str, *arguments: object) -> int:
+    """Returns the result that a function gives through its first parameter."""
     result = ctypes.c_uint64()
     _call(name, ctypes.byref(result), *arguments)
     return result.value
 
 
 class Gpu:
-    """`reports` has a word for each kind of kernel, in the host's memory, for it to refuse in."""
+    """One GPU, with its primary context.
+
+    `reports` is host memory that the GPU can write. It has a word for each operator, in which a
+    kernel reports that it has refused its input.
+    """
 
     def __init__(self, index: int) -> None:
-        self.index, handle = index, _ask("cuDeviceGet", index)
+        self.index = index
+        handle = _ask("cuDeviceGet", index)
         name = ctypes.create_string_buffer(256)
         _call("cuDeviceGetName", name, len(name), handle)
-        self.name, major = name.value.decode(), _ask("cuDeviceGetAttribute", _MAJOR_VERSION, handle)
+        self.name = name.value.decode()
+        major = _ask("cuDeviceGetAttribute", Cu.DEVICE_COMPUTE_CAPABILITY_MAJOR, handle)
         if major < 8:
             raise ValueError(f"got a tensor on the {self.name}, expected a GPU of sm80 or later")
         self.target = Target("cuda-sm90" if major == 9 else "cuda-sm80")
         self._context = _ask("cuDevicePrimaryCtxRetain", handle)
-        start = self.ask("cuMemHostAlloc", 8 * len(PARAMETERS), _PORTABLE_AND_MAPPED)
+        flags = Cu.HOST_ALLOC_PORTABLE | Cu.HOST_ALLOC_DEVICE_MAP
+        start = self.ask("cuMemHostAlloc", 8 * len(PARAMETERS), flags)
         self.reports = (ctypes.c_int64 * len(PARAMETERS)).from_address(start)
         self.reports[:] = [0] * len(PARAMETERS)
         self.reports_on_device = self.ask("cuMemHostGetDevicePointer_v2", start, 0)
 
     @functools.cached_property
     def pool(self) -> int:
-        """The default one gives all its memory back whenever something waits."""
-        pinned_on_this_gpu = (ctypes.c_int32 * 22)(1, 0, 1, self.index)
-        pool = self.ask("cuMemPoolCreate", pinned_on_this_gpu)
-        self.call(
-            "cuMemPoolSetAttribute",
-            pool,
-            _RELEASE_THRESHOLD,
-            ctypes.byref(ctypes.c_uint64(_KEPT_BYTES)),
+        """A memory pool of our own, which keeps its memory between calls."""
+        properties = (ctypes.c_int32 * cuda_api.POOL_PROPERTY_WORDS)(
+            Cu.ALLOCATION_PINNED, Cu.HANDLE_TYPE_NONE, Cu.LOCATION_DEVICE, self.index
         )
+        pool = self.ask("cuMemPoolCreate", properties)
+        kept_bytes = ctypes.byref(ctypes.c_uint64(cuda_api.POOL_KEPT_BYTES))
+        self.call("cuMemPoolSetAttribute", pool, Cu.POOL_RELEASE_THRESHOLD, kept_bytes)
         return pool
 
-    def call(self, name: str, *arguments: Any) -> None:
+    def call(self, name: str, *arguments: object) -> None:
+        """Calls a function of the driver in this GPU's context."""
         _call("cuCtxPushCurrent_v2", self._context)
         try:
             _call(name, *arguments)
         finally:
             _ask("cuCtxPopCurrent_v2")
 
-    def ask(self, name: str, *arguments: Any) -> int:
+    def ask(self, name: str, *arguments: object) -> int:
         result = ctypes.c_uint64()
         self.call(name, ctypes.byref(result), *arguments)
         return result.value

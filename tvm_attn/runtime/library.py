@@ -12,12 +12,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tvm_attn.parameters import COMMON_PARAMETERS, ENTRY_SYMBOL, SCRATCH_SYMBOL, Parameter
+from tvm_attn.parameters import (
+    COMMON_PARAMETERS,
+    ENTRY_SYMBOL,
+    FFI_TYPES,
+    SCRATCH_SYMBOL,
+    Parameter,
+)
 from tvm_attn.runtime.openmp import shared_team
 
-LAUNCHER_SOURCE = Path(__file__).with_name("launcher.c")
-LAUNCHER_OPTIONS = ("-std=gnu11", "-pthread")
-FFI_TYPES = {"int64": 1, "float64": 3, "pointer": 4}
 FORMATS = {"int64": "q", "float64": "d", "pointer": "Q"}
 _OUT_OF_MEMORY = -1
 

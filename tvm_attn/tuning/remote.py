@@ -15,10 +15,10 @@ import tvm
 import tvm.rpc
 import tvm_ffi.libinfo
 
+from tvm_attn import native
 from tvm_attn.compiler.link import link
-from tvm_attn.parameters import COMMON_PARAMETERS, PARAMETERS
+from tvm_attn.parameters import COMMON_PARAMETERS, FFI_TYPES, PARAMETERS
 from tvm_attn.runtime import cpu
-from tvm_attn.runtime.library import FFI_TYPES, LAUNCHER_OPTIONS
 from tvm_attn.spec import KernelSpec
 from tvm_attn.tuning.problems import Problem
 from tvm_attn.tuning.trials import Candidate
@@ -43,8 +43,13 @@ class RemoteMachine:
         self._session, self._numbers = tracker.request(key), itertools.count()
         with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
             path, includes = Path(folder, "remote.so"), tvm_ffi.libinfo.include_paths()
-            options = *LAUNCHER_OPTIONS, *(f"-I{x}" for x in includes), "-ldl", "-Wl,-z,nodelete"
-            link(Path(__file__).with_suffix(".c"), path, *options)
+            options = (
+                *native.LAUNCHER_OPTIONS,
+                *(f"-I{x}" for x in includes),
+                "-ldl",
+                "-Wl,-z,nodelete",
+            )
+            link(native.FOLDER / "remote.c", path, *options)
             self._session.upload(str(path))
         self._module = self._session.load_module("remote.so")
         text = self._send(np.zeros(_CPUINFO_BYTES, np.uint8))

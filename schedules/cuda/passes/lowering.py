@@ -29,7 +29,7 @@ _MOST_BLOCKS = 2**20  # of a launch whose blocks go on to further tasks
 class Generated(NamedTuple):
     source: str
     names: list[str]  # of the device's functions, by the numbers that the plan launches
-    plan: tvm.runtime.Module  # `tvm_attn_plan`, which `entry.c` calls
+    plan: tvm.runtime.Module  # `tvm_attn_plan`, which `cuda_entry.c` calls
 
 
 def cuda_target(name: str) -> tvm.target.Target:

@@ -7,7 +7,7 @@
 #include <time.h>
 #include <tvm/ffi/c_api.h>
 
-#include "../runtime/launcher.c"
+#include "launcher.c"
 
 static void *data_of(const TVMFFIAny *value) {
   const DLTensor *tensor = value->type_index == kTVMFFITensor ? (void *)(value->v_obj + 1) : value->v_ptr;

@@ -1,5 +1,5 @@
 // Checks the shapes of one attention in a graph, and calls its kernel. The Relax VM, a compiled
-// model and ONNX Runtime all come through here. `native.py` writes "parameters.h".
+// model and ONNX Runtime all come through here. `header.py` writes "parameters.h".
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -21,7 +21,6 @@ enum { SEQUENCE, HEAD, TOKEN, WIDTH };
 enum { MASK, LENGTHS, POSITIONS, SINKS, Q_OFFSETS, K_OFFSETS, EXTRAS };
 enum { TOP_LEFT, BOTTOM_RIGHT, DISTANCE };
 enum { MOST_INPUTS = 3 + EXTRAS, MOST_AXES = 8 };
-enum { SERIAL_WORK = 1 << 18, FEWEST_ROWS = 16 };  // as in `ops/call.py`
 
 typedef struct { char *data; int64_t rank; const int64_t *shape; } Tensor;  // dense
 typedef struct { void *library; Entry entry; int64_t scratch_bytes; } Kernel;
@@ -65,7 +64,7 @@ static void provide(void *library, const char *name, void *function) {
   if (slot) *slot = function;
 }
 
-// Loads a library from memory. Like all that follows, it returns NULL or what went wrong.
+// Loads a library from memory. This and the functions below return NULL, or what went wrong.
 static const char *load_kernel(Kernel *kernel, const void *code, size_t bytes) {
   struct stat about;
   const int file = syscall(SYS_memfd_create, "tvm_attn", MFD_CLOEXEC);  // old headers lack it
@@ -158,7 +157,8 @@ static const char *set_offsets(Parameters *p, const Site *site, const Tensor *q,
   return NULL;
 }
 
-// A kernel knows two alignments. Any other first position moves the band.
+// A kernel aligns the queries with the first key or with the last. Any other position of the first
+// query is expressed by moving the window.
 static void set_first_position(Parameters *p, const Site *site, int64_t position) {
   p->left = site->left - position, p->right = site->right + position;
 }
@@ -193,10 +193,10 @@ static const char *launch_each(const Site *site, const Kernel *kernel, const Run
   for (int64_t b = 0; length && b < all->batch; b++)
     if (length[b] < 0 || length[b] > all->keys)
       return FAILURE("sequence %ld has %ld keys, expected 0 to %ld", b, length[b], all->keys);
-  const int64_t step = is_shared && !length ? all->batch : 1;
-  for (int64_t b = 0; b < all->batch; b += step) {
+  const int64_t sequences = is_shared && !length ? all->batch : 1;
+  for (int64_t b = 0; b < all->batch; b += sequences) {
     Parameters p = *all;
-    p.batch = step;
+    p.batch = sequences;
     p.q += b * p.q_stride0 * site->item_bytes, p.out += b * p.out_stride0 * site->item_bytes;
     p.k += b * p.k_stride0 * site->item_bytes, p.v += b * p.v_stride0 * site->item_bytes;
     p.mask += b * p.mask_stride0 * site->mask_bytes;

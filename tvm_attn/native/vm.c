@@ -1,6 +1,6 @@
 // One fused attention as a packed function for the Relax VM, with its kernel inside.
 // "site.h" defines FUNCTION, SITE_WORDS, INPUTS, DEVICE_TYPE, CPU_FITS and MAY_REFUSE, and
-// "device.c" is `on_cpu.c` or `on_gpu.c`.
+// "device.c" is `vm_cpu.c` or `vm_cuda.c`.
 
 #include "site.h"
 

@@ -1,0 +1,12 @@
+"""The C code around the kernels, and the headers that Python writes for it.
+
+`launcher.c` runs a CPU kernel on threads, and `cuda_entry.c` launches a CUDA kernel. `attend.c` is
+the one checked entry on tensors, for the Relax VM (`vm.c`), compiled models and ONNX Runtime.
+`remote.c` times kernels on another machine.
+"""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+LAUNCHER_SOURCE = FOLDER / "launcher.c"
+LAUNCHER_OPTIONS = ("-std=gnu11", "-pthread")
