@@ -20,7 +20,8 @@ from tvm_attn.runtime.tensors import describe
 from tvm_attn.spec import INDICES
 
 __all__ = ["decode"]
-_FAILED = -1
+_FAILED = -1  # A rank sends this in place of its sizes if it has refused its shard.
+_SIZES = 5  # B, H, L, Dv and the bytes of a sum
 
 
 def decode(
@@ -29,7 +30,7 @@ def decode(
     v_cache: Tensor,
     lengths: Tensor,
     *,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     later_keys: Tensor | None = None,
     page_table: Tensor | None = None,
     mask: Tensor | None = None,
@@ -56,7 +57,8 @@ def decode(
         if not isinstance(q, Tensor):
             raise TypeError(f"q: got {type(q).__name__}, expected a torch tensor")
         query, cache = open_cache(q, k_cache, v_cache, lengths, page_table, k_scale, v_scale)
-        rows, width = query.shape[:3], cache.dims[1]
+        rows = query.shape[:3]
+        width = cache.dims[1]
         if later_keys is not None:
             checks.counts("later_keys", cache.add("later_keys", later_keys, INDICES))
         elif rows[2] > 1 or window is not None:
@@ -86,8 +88,8 @@ def decode(
         held[...] = torch.from_numpy(cache.inputs["lengths"].numpy().clip(max=rows[2]))
         if query.device:  # so that a refusal reaches the other ranks
             synchronize()
-    except Exception:  # the other ranks are waiting, and have to hear of it
-        _gather(torch.tensor([_FAILED] * 5, device=place), group)
+    except Exception:  # The other ranks are waiting, and have to hear of it.
+        _gather(torch.tensor([_FAILED] * _SIZES, device=place), group)
         raise
     _require_agreement([*rows, width, message.element_size()], place, group)
 
@@ -111,14 +113,16 @@ def decode(
     return (output, lse) if return_lse else output
 
 
-def _gather(own: Tensor, group: Any) -> Tensor:
+def _gather(own: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     everyone = own.new_empty(dist.get_world_size(group), len(own))
     dist.all_gather(list(everyone), own, group)
     return everyone
 
 
-def _require_agreement(own: list[int], place: Any, group: Any) -> None:
-    """Messages of different sizes would hang or abort the exchange."""
+def _require_agreement(
+    own: list[int], place: torch.device | str, group: dist.ProcessGroup | None
+) -> None:
+    """Raises unless all ranks have the same sizes, since the exchange would hang or abort."""
     for rank, other in enumerate(_gather(torch.tensor(own, device=place), group).tolist()):
         if other[0] == _FAILED:
             raise ValueError(f"rank {rank} refused its shard; its error says why")

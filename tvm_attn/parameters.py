@@ -29,10 +29,14 @@ FIXES: dict[int, dict[str, tuple[str, ...]]] = {
 }
 ENTRY_SYMBOL = "__tvm_ffi_main"
 SCRATCH_SYMBOL = "tvm_attn_scratch_bytes"
-REFUSED, FAULTED = 1, 2
-SHOWS, HIDES = 1, 2  # the bits of a block's state: a partial block has both
-MOST_POSITIONS = 2**30  # with a mod, so that the difference of two fits 32 bits
-UNBOUNDED = 2**60  # a `left` or `right` that hides nothing and overflows nothing
+# A kernel's status says that it has refused its input, or that a mod has no value for a pair.
+REFUSED = 1
+FAULTED = 2
+# The bits of a block's state say that it shows some pair or hides some. A partial block has both.
+SHOWS = 1
+HIDES = 2
+MOST_POSITIONS = 2**30  # With a mod, the difference of two positions has to fit 32 bits.
+UNBOUNDED = 2**60  # As `left` or `right`, this hides nothing and overflows nothing.
 SERIAL_WORK = 2**18  # So many multiply-adds take less time than waking another thread.
 FEWEST_ROWS = 16  # Reading K and V costs about as much as the arithmetic for so many query rows.
 FFI_TYPES = {"int64": 1, "float64": 3, "pointer": 4}  # tvm-ffi's code for each kind of parameter
@@ -42,7 +46,8 @@ TYPE_CODES = {
         ("float32", "bfloat16", "float16", "float64", "int8", "int32", "int64", "bool", "uint8")
     )
 }
-# When a backward task waits for the one before: to add its sums, to start a tile, or to start.
+# Backward tasks that add to the same gradient go in a fixed order. This says when a task waits for
+# the one before it: before it adds its sums, before each tile, or before it starts.
 TAKES_TURNS = {"sums": 0, "tile": 1, "task": 2}
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
 
@@ -53,7 +58,7 @@ class Parameter(NamedTuple):
 
 
 class Argument(NamedTuple):
-    """A number, or a tuple with a value for each of several parameters."""
+    """What a call passes under one name: a number, or a tuple for several parameters."""
 
     name: str
     parameters: tuple[Parameter, ...]
@@ -74,9 +79,10 @@ def _strides(**counts: int) -> list[Argument]:
 
 
 def _tensors(**strides: int) -> list[Argument]:
-    """Each has a pointer, null if it is optional and absent, a type code, and so many strides.
+    """Declares tensors, each with a pointer, a type code and the given number of strides.
 
-    Strides count elements. An axis after them is dense.
+    The pointer of an absent tensor is null. Strides count elements, and an axis after them is
+    dense.
     """
     arguments = []
     for name, count in strides.items():
@@ -113,10 +119,10 @@ CUDA_PARAMETERS = _flat(
 )
 ALIGNMENT = 16  # of the rows of q, k, v and their like on CUDA, if it divides their bytes
 
-# Operands are indexed by sequence, head and token. `sinks` is float64. Packed operands have a
-# first stride of 0, and `queries` and `keys` then count all tokens. Position p sees the keys from
-# p - left to p + right. With `peak`, a row's largest logit goes there and is left out of its lse.
-# Dropout keeps a pair if its random int32 reaches the threshold.
+# Operands are indexed by sequence, head and token. `sinks` is float64. Packed operands have a first
+# stride of 0, and `queries` and `keys` then count all tokens. Position p sees the keys from p -
+# left to p + right. If `peak` is given, it gets each row's maximum, and `lse` then gets only the
+# log of the row's sum. Dropout keeps a pair if its random int32 reaches the threshold.
 _FORWARD = (
     *_scalars("pointer", "q k v out lse peak mask sinks"),
     *_tensors(q_offsets=1, k_offsets=1),
@@ -157,8 +163,9 @@ _QUANTIZED = (
     *_scalars("float64", "p_scale out_factor"),
 )
 
-# A cache is indexed by page, head and slot; without a table, sequence b's page is b. `keys` is the
-# most that a sequence may hold. Only its `left` keys before the new tokens have to be there.
+# A cache is indexed by page, head and slot. Without a page table, sequence b's page is b. `keys` is
+# the most that a sequence may hold. Of the keys before the new tokens, only the last `left` have to
+# be in the cache.
 _CACHE = (
     *_tensors(k=3, v=3, k_scale=3, v_scale=3, page_table=2, beam_table=2, lengths=1, active=1),
     *_scalars("int64", "batch kv_heads keys pages page_size left"),
@@ -206,7 +213,8 @@ _COPY_SLOTS = (
     *_scalars("int64", "pairs pages kv_heads page_size"),
 )
 
-# Each of a head's `parts` has `pairs` that turn. Part n reads the tables from `n * table_step` on.
+# A head has one or two `parts`, and each part rotates `pairs` pairs of elements. Part n reads the
+# cos and sin tables from the column `n * table_step` on.
 _ROTARY = (
     *_TOKENS,
     *_tensors(x=3, out=3, x_scale=1, bias=1, active=1, cos=1, sin=1, positions=3),
@@ -235,9 +243,10 @@ _CONVERT = (
 
 _MERGE = (*_tensors(outs=2, lses=2, out=1, lse=0), *_scalars("int64", "parts rows width"))
 
-# These two are for CUDA alone. An upload's words are arguments, so that it needs no memory of the
-# host's to last, and a graph can capture it.
-COPY_AXES, UPLOAD_WORDS = 4, 120
+# These two kernels are for CUDA alone. An upload passes its data as arguments, so no host memory
+# has to outlive the call, and a graph can capture it.
+COPY_AXES = 4
+UPLOAD_WORDS = 120
 _COPY = (
     *_tensors(x=COPY_AXES, out=COPY_AXES),
     *_scalars("int64", "item_bytes"),
@@ -275,10 +284,12 @@ ARGUMENTS = {
 
 
 def arguments_of(op: str, revision: int = REVISION) -> list[Argument]:
+    """Returns the arguments that an operator's kernel of this revision takes."""
     return [argument for argument in ARGUMENTS[op] if argument.since <= revision]
 
 
 def parameters_of(op: str, revision: int = REVISION) -> tuple[Parameter, ...]:
+    """Returns the same arguments as the flat list that the packed function takes."""
     return _flat(*arguments_of(op, revision))
 
 

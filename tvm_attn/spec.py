@@ -1,19 +1,22 @@
-"""What the runtime and the compiler share: a kernel's identity."""
+"""A kernel's identity, which the runtime and the compiler share."""
 
 from __future__ import annotations
 
 import platform
 import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
-SCALED_DTYPES = ("int8",)  # of a cache whose rows have scales
+SCALED_DTYPES = ("int8",)  # A cache of such a dtype has scales.
 INDICES = ("int32", "int64")
-FLOAT_KINDS = ("float", "double")  # in a mod: the dtype of the sums, and float64
+# In a mod, "float" is the dtype of the kernel's sums, and "double" is float64.
+FLOAT_KINDS = ("float", "double")
 ITEM_BYTES = {"int8": 1, "uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 MAX_HEAD_DIM = 1024
-LINEAR_DIMS = (64, 64)  # projections take the register tile that suits this head size
+NO_DIMS = (0, 0)  # the head sizes in a row kernel's spec
+LINEAR_DIMS = (64, 64)  # Projections take the register tile that suits this head size.
 # Kernels of one family share a schedule and tuning records. All others are in the family "rows".
 _FAMILIES = {
     "attention": "forward",
@@ -28,6 +31,7 @@ _FAMILIES = {
     "quantized_attention": "quantized",
     "dynamic_attention": "dynamic",
 }
+# The operator that is tuned on behalf of each family.
 _PLAIN_OPS = {
     "forward": "attention",
     "backward": "attention_backward",
@@ -44,21 +48,21 @@ class Tier:
     name: str
     vector_bytes: int
     vector_registers: int
-    byte_dot: bool = False
-    bf16_dot: bool = False
-    tiles: bool = False
+    byte_dot: bool = False  # vpdpbusd
+    bf16_dot: bool = False  # vdpbf16ps
+    tiles: bool = False  # AMX
 
 
-# Lowest first: a CPU that runs a tier runs those before it.
+# The lowest tier comes first. A CPU that runs a tier also runs those before it.
 TIERS = {
     tier.name: tier
     for tier in (
-        Tier("generic", 16, 16),
-        Tier("avx2", 32, 16),
-        Tier("avx512", 64, 32),
-        Tier("avx512_vnni", 64, 32, byte_dot=True),
-        Tier("avx512_bf16", 64, 32, byte_dot=True, bf16_dot=True),
-        Tier("amx", 64, 32, byte_dot=True, bf16_dot=True, tiles=True),
+        Tier("generic", vector_bytes=16, vector_registers=16),
+        Tier("avx2", vector_bytes=32, vector_registers=16),
+        Tier("avx512", vector_bytes=64, vector_registers=32),
+        Tier("avx512_vnni", vector_bytes=64, vector_registers=32, byte_dot=True),
+        Tier("avx512_bf16", vector_bytes=64, vector_registers=32, byte_dot=True, bf16_dot=True),
+        Tier("amx", vector_bytes=64, vector_registers=32, byte_dot=True, bf16_dot=True, tiles=True),
     )
 }
 CUDA_TARGETS = {"cuda-sm80": "sm_80", "cuda-sm90": "sm_90a"}
@@ -70,12 +74,15 @@ def on_x86() -> bool:
 
 
 def real_of(dtype: str) -> str:
-    """The dtype of the sums."""
+    """Returns the dtype in which a kernel on tensors of this dtype keeps its sums."""
     return "float64" if dtype == "float64" else "float32"
 
 
 def code_tier(tier: str, family: str, dtype: str) -> str:
-    """A kernel with no use for a tier's dot instructions shares a lower one's code and records."""
+    """Returns the tier whose code and tuning records a kernel uses on `tier`.
+
+    That is a lower one if the kernel has no use for this tier's dot instructions.
+    """
     if tier not in TIERS or not TIERS[tier].byte_dot:
         return tier
     if family in INTEGER_FAMILIES:
@@ -85,7 +92,7 @@ def code_tier(tier: str, family: str, dtype: str) -> str:
 
 
 class Instruction(NamedTuple):
-    """One step of a traced mod. Its numbers and tensors are arguments of the call."""
+    """One operation of a traced mod. The mod's numbers and tensors are arguments of the call."""
 
     op: str
     kind: str  # of its result: "bool", "int" or one of FLOAT_KINDS
@@ -93,29 +100,33 @@ class Instruction(NamedTuple):
     dtype: str = ""  # of the tensor that it loads from, or that it rounds to
 
 
-Program = tuple[Instruction, ...]  # the last instruction gives the result
+Program = tuple[Instruction, ...]  # The last instruction gives the result.
 
 
-def program_from_json(instructions: Any) -> Program:
+def program_from_json(instructions: Iterable[Sequence[Any]]) -> Program:
     return tuple(Instruction(op, kind, tuple(x), dtype) for op, kind, x, dtype in instructions)
 
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """All that changes a kernel's code. Sizes, strides, bounds and scales are arguments."""
+    """Everything that changes a kernel's code. Sizes, strides, windows and scales do not."""
 
     op: str
-    dtype: str  # of K and V. Row kernels take any at run time, and name that of their arithmetic
+    # This is the dtype of K and V. A row kernel takes any dtype at run time, and names here the
+    # dtype of its arithmetic.
+    dtype: str
     head_dim: int  # 0 for row kernels, whose widths are arguments
     value_dim: int
     target: str
     mask: str | None = None  # the mask's dtype
     softcap: bool = False
-    modelled: bool = False  # the target's schedule in instructions that this CPU has, for tests
+    # Tests set this to build the target's schedule from instructions that this CPU has.
+    modelled: bool = False
     dropout: bool = False
     score_mod: Program = ()
     mask_mod: Program = ()
-    mixed: bool = False  # q has another dtype than its 16-bit cache, and must not be rounded to it
+    # This is set if q has another dtype than its 16-bit cache, and must not be rounded to it.
+    mixed: bool = False
 
     @property
     def family(self) -> str:
@@ -128,10 +139,12 @@ class KernelSpec:
 
     @property
     def is_cached(self) -> bool:
+        """Whether K and V come from a KV cache."""
         return self.family == "decode"
 
     @property
     def has_tree(self) -> bool:
+        """Whether the mask is a tree over each sequence's new tokens."""
         return self.op == "paged_attention" and self.mask is not None
 
     @property
@@ -144,7 +157,7 @@ class KernelSpec:
 
     @property
     def name(self) -> str:
-        """It tells all specs apart, and stored files are named by it."""
+        """A name that no other spec has. Stored files carry it."""
         mods = zlib.crc32(repr((self.score_mod, self.mask_mod)).encode())
         applies = {
             f"d{self.head_dim}": self.head_dim,
@@ -160,13 +173,14 @@ class KernelSpec:
         return "-".join([self.op, self.dtype, *filter(applies.__getitem__, applies)])
 
     def as_json(self, with_target: bool = True) -> dict[str, Any]:
-        """Without the fields that have their defaults, so that a new field changes nothing."""
+        """Leaves out the fields that have their defaults, so that a new field changes no file."""
         skipped = ("modelled",) if with_target else ("modelled", "target")
         values = ((x.name, getattr(self, x.name), x.default) for x in fields(self))
         return {name: x for name, x, default in values if x != default and name not in skipped}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> KernelSpec:
+        """Reads a stored spec, and raises TypeError if no kernel can have it."""
         mods: dict[str, Any] = {
             name: program_from_json(values.get(name, ())) for name in ("score_mod", "mask_mod")
         }
@@ -186,13 +200,14 @@ class KernelSpec:
         return spec
 
     def plain(self) -> KernelSpec:
-        """The kernel that is tuned for this one's family."""
+        """Returns the kernel without options that is tuned on behalf of this one."""
         op = _PLAIN_OPS.get(self.family, self.op)
         dtype = "float32" if self.family == "dynamic" else self.dtype
         tier = code_tier(self.on_lowest_tier().target, self.family, dtype)
         return KernelSpec(op, dtype, self.head_dim, self.value_dim, tier)
 
     def on_lowest_tier(self) -> KernelSpec:
+        """Returns the same kernel on the lowest tier that gives it the same code."""
         # Decoding takes the forward kernel's products for many rows, unless they would round q.
         family = "forward" if self.is_cached and not self.mixed else self.family
         tier = code_tier(self.target, family, self.dtype)
@@ -201,7 +216,10 @@ class KernelSpec:
         return replace(self, target=tier)
 
     def tuned_as(self) -> list[KernelSpec]:
-        """The kernels whose records shape this one: `attention` decodes when queries are few."""
+        """Returns the kernels whose tuning records shape this one.
+
+        The file of `attention` also holds the decoding kernel, which it uses when queries are few.
+        """
         if self.op in ("attention", "flex_attention") and not self.dropout:
             return [self, replace(self, op="decode").on_lowest_tier()]
         return [self]

@@ -1,1 +1,1 @@
-"""From a spec to a `.so` file. Only `build` and `tuning` import TVM."""
+"""Turns a spec into a `.so` file. Only `build` and `build_cuda` import TVM."""

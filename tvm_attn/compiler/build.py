@@ -15,9 +15,10 @@ from tvm_attn.spec import KernelSpec
 
 
 def build(spec: KernelSpec, path: Path, *decisions: Decisions) -> None:
-    """It may leave other files beside `path`."""
+    """Writes the spec's library to `path`, and may leave other files beside it."""
     if spec.is_cuda:
-        from tvm_attn.compiler import build_cuda  # which a first call on the CPU need not wait for
+        # A first call on the CPU should not wait for this import.
+        from tvm_attn.compiler import build_cuda
 
         build_cuda.export(spec, build_cuda.build_module(spec, *decisions), path)
     else:
@@ -31,12 +32,13 @@ def tvm_target(spec: KernelSpec) -> tvm.target.Target:
 
 
 def build_module(spec: KernelSpec, *decisions: Decisions) -> tvm.runtime.Module:
-    """`decisions` go with `spec.tuned_as()`. Tuning passes only the first."""
+    """There is one of `decisions` for each of `spec.tuned_as()`. Tuning passes only the first."""
     target = llvm_target(instruction_tier(spec))
     return generate(routines(spec, *decisions), spec, target)
 
 
 def instruction_tier(spec: KernelSpec) -> str:
+    """Returns the tier whose instructions the code may use: this CPU's, for a modelled spec."""
     return supported_tiers()[-1] if spec.modelled else spec.target
 
 

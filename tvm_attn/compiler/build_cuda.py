@@ -21,7 +21,10 @@ def build_module(spec: KernelSpec, *decisions: Decisions) -> Generated:
 
 
 def export(spec: KernelSpec, generated: Generated, path: Path) -> str:
-    """Leaves the source and the image beside `path`, and returns the assembler's report."""
+    """Links the library at `path`, and returns the assembler's report.
+
+    The CUDA source and the compiled image stay beside it.
+    """
     source, image, plan, driver = map(path.with_suffix, (".cu", ".fatbin", ".o", ".h"))
     driver.write_text(header.cuda_driver())
     source.write_text(generated.source)

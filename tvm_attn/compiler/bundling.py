@@ -29,9 +29,10 @@ def write(
     jobs: int,
     on_kernel: Callable[[str], object],
 ) -> Bundle:
-    """Add these kernels to the bundle, or replace them. The manifest changes last, in one step.
+    """Adds these kernels to the bundle, or replaces them.
 
-    Replaced files stay, since a running process or a C program may still need them.
+    The manifest changes last, by one rename. Replaced files stay, since a running process or a C
+    program may still need them.
     """
     specs = list(specs)
     # All kernels of a bundle are called in one way, so those of an older revision are built again.
@@ -76,7 +77,7 @@ def _store(folder: Path, name: str, code: bytes) -> Entry:
 def _compile_all(
     specs: list[KernelSpec], jobs: int, on_kernel: Callable[[str], object]
 ) -> dict[KernelSpec, bytes]:
-    """Each thread only waits for a worker process. Closing those frees the threads at once."""
+    """Each thread here only waits for a worker process, so closing those ends it at once."""
     workers = Workers()
     threads = ThreadPoolExecutor(jobs)
     try:
@@ -92,6 +93,6 @@ def _compile_all(
 
 
 def _compile(spec: KernelSpec, workers: Workers) -> bytes:
-    """Through the cache, so that a build that was stopped loses little."""
+    """Compiles through the cache, so that a build that was stopped loses little."""
     with cache.kernel_file(spec, is_quiet=True, workers=workers) as path:
         return path.read_bytes()

@@ -33,7 +33,7 @@ _DIGEST_BYTES = 32
 def kernel_file(
     spec: KernelSpec, is_quiet: bool = False, workers: Workers = SHARED
 ) -> AbstractContextManager[Path]:
-    """The spec's `.so`, compiled by a worker if need be. Load it before leaving the `with`."""
+    """Gives the spec's `.so`, which a worker compiles if need be. Load it inside the `with`."""
     decisions = [records.decisions_for(one) for one in spec.tuned_as()]
     with no_fork:  # reading the version of TVM imports modules
         identity = sources.digest(spec.is_cuda)
@@ -51,7 +51,7 @@ def kernel_file(
 
 
 def _compile(spec: KernelSpec, decisions: list[Decisions], identity: str, path: Path) -> None:
-    """This runs in a worker. Newer sources would give a kernel that the caller calls wrongly."""
+    """Runs in a worker. It refuses newer sources, whose kernel the caller would call wrongly."""
     if sources.digest(spec.is_cuda) != identity:
         raise RuntimeError("tvm-attn or TVM has changed since this process started; restart it")
     from tvm_attn.compiler import build
@@ -60,7 +60,10 @@ def _compile(spec: KernelSpec, decisions: list[Decisions], identity: str, path: 
 
 
 def built(name: str, identity: object, write: Callable[[Path], None]) -> bytes:
-    """The content of any other file, compiled in this process. `identity` is all that shapes it."""
+    """Returns the content of a file that is no kernel, which `write` makes in this process.
+
+    `identity` has to hold everything that shapes the file.
+    """
     file_name = f"{name}-{_key(identity, sources.digest(False))}.part"
 
     def make() -> bytes:
@@ -98,6 +101,7 @@ def _key(*parts: object) -> str:
 
 @contextmanager
 def _cached(name: str, make: Callable[[], bytes]) -> Iterator[Path]:
+    """Gives the cached file, or a temporary one if the cache cannot be written."""
     stored = kernel_folder() / name
     if not is_whole(stored):
         content = make()
@@ -116,6 +120,7 @@ def _cached(name: str, make: Callable[[], bytes]) -> Iterator[Path]:
 
 
 def is_whole(path: Path) -> bool:
+    """Whether the file exists and ends in the digest of the rest."""
     try:
         content = path.read_bytes()
     except OSError:

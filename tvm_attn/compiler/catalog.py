@@ -6,27 +6,33 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tvm_attn.spec import CUDA_TARGETS, LINEAR_DIMS, KernelSpec, real_of
+from tvm_attn.spec import CUDA_TARGETS, LINEAR_DIMS, NO_DIMS, KernelSpec, real_of
 
-_OWN = "own"  # a mask in the dtype of q
-_MASKS: list[dict[str, Any]] = [{}, {"mask": "bool"}, {"mask": _OWN}, {"mask": "float32"}]
-_PACKED: list[dict[str, Any]] = [{}, {"softcap": True}, {"dropout": True}]
-_OPTIONS = {
-    "attention": [*_MASKS, *_PACKED],
-    "attention_backward": [*_MASKS, *_PACKED],
-    "varlen_attention": _PACKED,
-    "varlen_attention_backward": _PACKED,
-    "decode": [*_MASKS[:2], {"mask": "float32"}, {"softcap": True}, {"mixed": True}],
-    "paged_attention": [*_MASKS[:2], {"softcap": True}, {"mixed": True}],
-    "dynamic_attention": _MASKS[:3],
-    "probabilities": _MASKS[:3],
-    "quantized_attention": [*_MASKS[:2], {"mask": "float32"}, {"mask": "bfloat16"}],
+_OWN = "own"  # This stands for a mask in the dtype of q.
+_PLAIN: dict[str, Any] = {}
+_BOOL_MASK = {"mask": "bool"}
+_OWN_MASK = {"mask": _OWN}
+_FLOAT_MASK = {"mask": "float32"}
+_SOFTCAP = {"softcap": True}
+_DROPOUT = {"dropout": True}
+_MIXED = {"mixed": True}
+# The options that a bundle has for each operator, as fields of the spec.
+_OPTIONS: dict[str, list[dict[str, Any]]] = {
+    "attention": [_PLAIN, _BOOL_MASK, _OWN_MASK, _FLOAT_MASK, _SOFTCAP, _DROPOUT],
+    "attention_backward": [_PLAIN, _BOOL_MASK, _OWN_MASK, _FLOAT_MASK, _SOFTCAP, _DROPOUT],
+    "varlen_attention": [_PLAIN, _SOFTCAP, _DROPOUT],
+    "varlen_attention_backward": [_PLAIN, _SOFTCAP, _DROPOUT],
+    "decode": [_PLAIN, _BOOL_MASK, _FLOAT_MASK, _SOFTCAP, _MIXED],
+    "paged_attention": [_PLAIN, _BOOL_MASK, _SOFTCAP, _MIXED],
+    "dynamic_attention": [_PLAIN, _BOOL_MASK, _OWN_MASK],
+    "probabilities": [_PLAIN, _BOOL_MASK, _OWN_MASK],
+    "quantized_attention": [_PLAIN, _BOOL_MASK, _FLOAT_MASK, {"mask": "bfloat16"}],
 }
 _COPIES = ("copy", "upload")
 _CACHE_OPS = ("decode", "write_cache", "rotary")
 _LAYER_OPS = ("attention", "linear")
 
-# The first kernel of each is the one that tuning it means.
+# The operators of each public function. To tune a function is to tune its first one.
 FUNCTIONS: dict[str, tuple[str, ...]] = {
     **{x: (x,) for x in ("attention", "varlen_attention", "flex_attention", "decode")},
     **{f"{x}_backward": (f"{x}_backward", x) for x in ("attention", "varlen_attention")},
@@ -55,14 +61,16 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
 
 
 def plain_spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec | None:
-    """None if the kernel has no form for this dtype. int8 means a cache, or the 8-bit kernels."""
+    """Returns the operator's kernel without options, or None if it has none for this dtype.
+
+    The dtype int8 means an int8 cache, or the 8-bit kernels.
+    """
     spec = KernelSpec(op, dtype, size, size, tier)
     if spec.is_cuda and dtype == "float64":
         return None
     if spec.family == "rows":
-        spec = KernelSpec(
-            op, "float32" if op in ("padding", "copy_slots") else real_of(dtype), 0, 0, tier
-        )
+        real = "float32" if op in ("padding", "copy_slots") else real_of(dtype)
+        spec = KernelSpec(op, real, *NO_DIMS, tier)
     elif spec.family == "quantized":
         spec = replace(spec, dtype="uint8")
     elif "int8" in dtype:
@@ -76,7 +84,7 @@ def plain_spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec | None:
 
 
 def for_target(specs: Iterable[KernelSpec], target: str) -> list[KernelSpec]:
-    """The same kernels on another target, and those that any call there may need."""
+    """Returns the same kernels for another target, and the helpers that any call there may need."""
     moved = [
         replace(spec, target=target).on_lowest_tier() for spec in specs if spec.op not in _COPIES
     ]
@@ -85,15 +93,16 @@ def for_target(specs: Iterable[KernelSpec], target: str) -> list[KernelSpec]:
     moved = [spec for spec in moved if spec.dtype != "float64"]
     # A block mask that captures nothing on the GPU is sorted on the CPU.
     moved += [replace(spec, target="generic") for spec in moved if spec.op == "sort_blocks"]
-    return moved + [KernelSpec(op, "float32", 0, 0, target) for op in _COPIES]
+    return moved + [KernelSpec(op, "float32", *NO_DIMS, target) for op in _COPIES]
 
 
 def common_specs(function: str, dtype: str, size: int, tier: str) -> Iterator[KernelSpec]:
+    """Yields a public function's kernels, once for each of its common options."""
     if function == "dynamic_attention" and "int8" in dtype:
         dtype = "float32"
     for op in FUNCTIONS[function]:
         if plain := plain_spec(op, dtype, size, tier):
-            for options in _OPTIONS.get(op, [{}]):
+            for options in _OPTIONS.get(op, [_PLAIN]):
                 spec = replace(plain, **options)
                 if spec.mixed and dtype not in ("bfloat16", "float16"):
                     continue

@@ -26,7 +26,7 @@ def kernel_folder() -> Path:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """By a rename, so that neither a reader nor a kill meets a part of the file."""
+    """Writes by a rename, so that no reader ever finds a part of the file, even after a kill."""
     partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         partial.write_bytes(content)

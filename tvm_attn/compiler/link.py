@@ -14,7 +14,7 @@ class NoCompiler(RuntimeError):
 
 
 def link(source: Path, output: Path, *options: str) -> None:
-    """Make a shared library from an object or C file, with the compiler in CC or on the PATH."""
+    """Makes a shared library from an object or C file, with the compiler in CC or on the PATH."""
     found = os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), "")
     compiler = shlex.split(found)
     if not compiler or not shutil.which(compiler[0]):
@@ -24,7 +24,7 @@ def link(source: Path, output: Path, *options: str) -> None:
 
 
 def run(command: list[str]) -> str:
-    """Returns all that it printed."""
+    """Runs a command, and returns all that it printed."""
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"{shlex.join(command)} failed:\n{done.stderr.strip()}")

@@ -25,6 +25,8 @@ RECORD_FILE = "database_tuning_record.json"
 
 @dataclass(frozen=True)
 class Record:
+    """One timed candidate of a search."""
+
     kernel: str
     cpu: str
     decisions: Decisions
@@ -34,12 +36,17 @@ class Record:
 
 
 def kernel_key(spec: KernelSpec) -> str:
-    """Masks, softcap and packing are left out: they all take the plain kernel's decisions."""
-    parts = [spec.family, spec.plain().dtype, *[f"d{spec.head_dim}"] * bool(spec.head_dim)]
-    return "/".join(parts + [f"dv{spec.value_dim}"] * (spec.value_dim != spec.head_dim))
+    """Names the records of a spec. Masks, softcap and packing all use the plain kernel's."""
+    parts = [spec.family, spec.plain().dtype]
+    if spec.head_dim:
+        parts.append(f"d{spec.head_dim}")
+    if spec.value_dim != spec.head_dim:
+        parts.append(f"dv{spec.value_dim}")
+    return "/".join(parts)
 
 
 def decisions_for(spec: KernelSpec, *more_logs: Path) -> Decisions:
+    """Returns the tuned decisions for a spec, or its search space's default if there are none."""
     record = winners(spec.plain().target, *more_logs).get(kernel_key(spec))
     if record and record.decisions.fits(spec):
         return record.decisions
@@ -47,7 +54,7 @@ def decisions_for(spec: KernelSpec, *more_logs: Path) -> Decisions:
 
 
 def in_use(tier: str) -> dict[str, Record]:
-    """The records that calls on this tier follow, some of which a lower tier holds."""
+    """Returns the records that calls on this tier follow, some of which a lower tier holds."""
     return {
         kernel: record
         for holder in {tier, *(code_tier(tier, family, "float32") for family in FAMILIES)}
@@ -57,14 +64,14 @@ def in_use(tier: str) -> dict[str, Record]:
 
 
 def winners(tier: str, *more_logs: Path) -> dict[str, Record]:
-    """The record in use for each kernel. The user's come after the shipped ones, and so win."""
+    """Returns the record in use for each kernel. The user's records override the shipped ones."""
     folders = (SHIPPED_LOGS, user_logs(), *more_logs)
     records = (record for logs in folders for record in read(logs, tier))
     return {record.kernel: record for record in records if record.is_winner}
 
 
 def read(logs: Path, tier: str) -> list[Record]:
-    """A tier's records, oldest first. A line that cannot be used is reported and skipped."""
+    """Returns a tier's records, oldest first. A damaged line is reported and skipped."""
     path = logs / tier / RECORD_FILE
     try:
         text = path.read_text(encoding="utf-8-sig", errors="replace")

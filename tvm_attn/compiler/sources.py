@@ -15,7 +15,7 @@ _ROOTS = ("spec.py", "parameters.py", "compiler", "kernels", "native", "schedule
 
 
 def digest(is_cuda: bool) -> str:
-    """A GPU's kernel has code for its host too, but a CPU's kernel has none for a GPU."""
+    """A CUDA kernel depends on all the sources, and a CPU kernel on all but CUDA's schedules."""
     return _digests()[is_cuda]
 
 
@@ -25,8 +25,9 @@ def files() -> list[Path]:
 
 @functools.cache
 def _digests() -> dict[bool, str]:
-    """Both are taken at once, so that they describe one state of the files."""
-    compiler = importlib.metadata.version("apache-tvm").encode()  # which fixes LLVM's version too
+    """Takes both digests at once, so that they describe one state of the files."""
+    # TVM's version fixes that of LLVM too.
+    compiler = importlib.metadata.version("apache-tvm").encode()
     for_cpu = hashlib.sha256(compiler)
     for_cuda = hashlib.sha256(compiler)
     for path in files():

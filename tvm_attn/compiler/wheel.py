@@ -28,7 +28,7 @@ _NEEDS = ("numpy>=2.2.5",)
 
 
 def write(bundle: Bundle, version: str) -> Path:
-    """Into the bundle's folder."""
+    """Writes the wheel into the bundle's folder, and deletes older ones there."""
     sources = (x for pattern in _SOURCES for x in PACKAGE.glob(pattern) if x.stem != "__main__")
     files = {f"tvm_attn/{x.relative_to(PACKAGE)}": x.read_bytes() for x in sorted(sources)}
     code = map(bundle.verified, (bundle.launcher_entry, *bundle.entries.values()))
@@ -37,7 +37,8 @@ def write(bundle: Bundle, version: str) -> Path:
 
     # With the same version, pip would not install a rebuilt wheel.
     version += "+" + hashlib.sha256(b"".join(files.values())).hexdigest()[:8]
-    tag, about = f"py3-none-linux_{platform.machine()}", f"{_NAME}-{version}.dist-info"
+    tag = f"py3-none-linux_{platform.machine()}"
+    about = f"{_NAME}-{version}.dist-info"
     metadata = ["Metadata-Version: 2.1", f"Name: {_NAME}", f"Version: {version}"]
     metadata += ["Summary: tvm-attn's runtime, with precompiled kernels", "License: Apache-2.0"]
     metadata += ["Requires-Python: >=3.11", *(f"Requires-Dist: {x}" for x in _NEEDS)]

@@ -29,7 +29,7 @@ _scratch: Path | None = None
 
 @dataclass(frozen=True)
 class Request:
-    """A job follows the caller's present settings, such as CC, and not those at the start."""
+    """A job, with the settings (such as CC) that the caller has at the time of asking."""
 
     job: bytes
     output: Path  # in a temporary folder of its own
@@ -76,6 +76,7 @@ def _answer(request: Request) -> bytes | Exception:
 
 
 def _portable(error: Exception, name: str) -> Exception:
+    """Returns a copy of an error that the caller can unpickle without importing TVM."""
     kind = next((kind for kind in _KEPT_ERRORS if isinstance(error, kind)), None)
     copy: Exception
     if kind:
@@ -88,9 +89,11 @@ def _portable(error: Exception, name: str) -> Exception:
 
 
 def _watch_caller(socket: int) -> None:
-    """The socket hangs up when the caller ends, unless a child that it forked still holds it.
+    """Ends this process when the caller ends.
 
-    PR_SET_PDEATHSIG does not serve: it fires when the thread that started the worker ends.
+    The socket then hangs up, unless a child of the caller still holds it, so the parent's id is
+    watched too. PR_SET_PDEATHSIG would fire too early, when the thread that started the worker
+    ends.
     """
     parent = os.getppid()
     hang_up = select.poll()
@@ -103,4 +106,4 @@ def _watch_caller(socket: int) -> None:
 def _end() -> None:
     if _scratch:
         shutil.rmtree(_scratch, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # its own group, which holds the C compilers too
+    os.killpg(0, signal.SIGKILL)  # This process group holds the C compilers too.

@@ -34,7 +34,7 @@ serve()
 
 
 class _Worker:
-    """It has a session of its own, so a terminal's Ctrl-C reaches the caller alone."""
+    """A worker process. It has a session of its own, so Ctrl-C reaches the caller alone."""
 
     def __init__(self) -> None:
         self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -81,7 +81,7 @@ class _Worker:
         return printed.decode(errors="replace").strip()
 
     def kill(self) -> None:
-        """The C compilers that it has started are in its process group, and end with it."""
+        """Kills the worker's process group, and so the C compilers that it has started."""
         if self.process.poll() is None:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -93,7 +93,7 @@ class _Worker:
 
 
 class Workers:
-    """A job takes an idle worker or starts one, so there are as many as jobs have overlapped.
+    """A pool of workers. A job takes an idle one, or starts another.
 
     `no_fork` guards the lists, so a forked child finds every connection that it has to close.
     """
@@ -174,7 +174,7 @@ def _interpreter() -> str:
 
 
 def _search_path() -> list[str]:
-    """It finds this very copy of the package, even if the caller has since changed its folder."""
+    """Returns a path that finds this copy of the package, even if the caller changes folder."""
     entries = [entry for entry in sys.path if isinstance(entry, str)]
     return entries if str(PACKAGE.parent) in entries else [str(PACKAGE.parent), *entries]
 

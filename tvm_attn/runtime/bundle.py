@@ -39,7 +39,7 @@ def file_name(name: str, sha256: str) -> str:
 
 
 def calling_convention(revision: int = REVISION) -> dict[str, Any]:
-    """As the manifest holds it."""
+    """Describes the calling convention in the form that a manifest holds."""
     lists = {
         "common": parameters.COMMON_PARAMETERS,
         "cuda": parameters.CUDA_PARAMETERS,
@@ -54,7 +54,7 @@ def calling_convention(revision: int = REVISION) -> dict[str, Any]:
 
 
 class Bundle:
-    """A file's digest is checked just before its code is loaded."""
+    """A folder that `tvm-attn build` wrote. Each file's digest is checked before it is loaded."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder = folder.resolve()
@@ -103,7 +103,7 @@ class Bundle:
         return spec, entry
 
     def missed_fixes(self) -> list[str]:
-        """What later revisions have mended in these kernels."""
+        """Returns the faults of these kernels that later revisions have mended."""
         return [
             fix
             for revision, fixes in FIXES.items()
@@ -126,6 +126,7 @@ class Bundle:
         return path
 
     def verified(self, entry: Entry) -> Path:
+        """Returns the file's path, after checking its digest."""
         path = self.path(entry)
         if not path.is_file() or Entry.of(entry.file, path.read_bytes()) != entry:
             raise self._error(f"{entry.file} does not match its checksum")
@@ -135,17 +136,18 @@ class Bundle:
         return [tier for tier in TARGETS if any(spec.target == tier for spec in self.entries)]
 
     def require_tier(self, best: str) -> None:
+        """Raises if no kernel here runs on a CPU whose best tier is `best`."""
         if self.entries and not set(self.tiers()) & {*_up_to(best), *CUDA_TARGETS}:
             needs = f"its kernels need {' or '.join(self.tiers())}, and this CPU's tier is {best}"
             raise self._error(f"{needs}; build it with --target {best} or --target x86")
 
     def best_for(self, spec: KernelSpec, best: str) -> KernelSpec | None:
-        """The same kernel on the highest tier that the bundle has, up to `best`."""
+        """Returns the same kernel on the highest tier that the bundle has, up to `best`."""
         candidates = (replace(spec, target=x).on_lowest_tier() for x in reversed(_up_to(best)))
         return next(filter(self.entries.__contains__, candidates), None)
 
     def kernel(self, spec: KernelSpec) -> Kernel | DeviceKernel:
-        """It takes the parameters of the bundle's `revision`."""
+        """Loads a kernel, which takes the parameters of the bundle's `revision`."""
         try:
             path = self.verified(self.entries[spec])
             if spec.is_cuda:

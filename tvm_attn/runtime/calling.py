@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tvm_attn.parameters import REVISION, arguments_of
+from tvm_attn.runtime.views import Device
 
-Arguments = dict[str, Any]  # a number for each name, or a tuple for a tensor or for strides
-Run = Callable[[Any, Sequence[float]], int]  # on so many threads, or on a device
+Arguments = dict[str, Any]  # Each name has a number, or a tuple for a tensor or for strides.
+# A loaded kernel. It takes a thread count or a device, and the values of its parameters.
+Run = Callable[[Any, Sequence[float]], int]
 
 
 class NamedKernel:
-    """`observe`, if it is set, sees the arguments of each call."""
+    """A kernel that takes its arguments by name. `observe`, if set, sees those of each call."""
 
     observe: Callable[[Arguments], None] | None = None
 
@@ -28,7 +30,7 @@ class NamedKernel:
     def takes(self, name: str) -> bool:
         return name in self._places
 
-    def __call__(self, workers: Any, arguments: Arguments) -> int:
+    def __call__(self, workers: Device | int, arguments: Arguments) -> int:
         """Returns the kernel's status word."""
         if self.observe:
             self.observe(arguments)
@@ -39,8 +41,10 @@ class NamedKernel:
 
 
 class OlderKernel(NamedKernel):
-    """A stored kernel that lacks some arguments. A call that sets one goes to a newer kernel,
-    which `find_newer` gives for the names of those arguments."""
+    """A stored kernel that lacks some arguments.
+
+    A call that sets any of them goes to a newer kernel, which `find_newer` finds by their names.
+    """
 
     def __init__(
         self, op: str, run: Run, revision: int, find_newer: Callable[[frozenset[str]], NamedKernel]
@@ -49,7 +53,7 @@ class OlderKernel(NamedKernel):
         self._find_newer = find_newer
         self._lacking = {x.name for x in arguments_of(op) if x.since > revision and not x.is_check}
 
-    def __call__(self, workers: Any, arguments: Arguments) -> int:
+    def __call__(self, workers: Device | int, arguments: Arguments) -> int:
         lacking = frozenset(self._lacking.intersection(_in_use(arguments)))
         if lacking:
             return self._find_newer(lacking)(workers, arguments)

@@ -10,7 +10,10 @@ from pathlib import Path, PurePosixPath
 
 
 def quota_in_cores(process: Path = Path("/proc/self")) -> int | None:
-    """The tightest quota of its cgroup and those above it, rounded up. None means no limit."""
+    """Returns the tightest quota of the process's cgroup and those above it, or None.
+
+    A part of a core counts as a whole one.
+    """
     try:
         quotas = [_quota(folder) for folder in _cpu_groups(process)]
     except (OSError, ValueError):  # no /proc, or not Linux's
@@ -19,6 +22,7 @@ def quota_in_cores(process: Path = Path("/proc/self")) -> int | None:
 
 
 def _cpu_groups(process: Path) -> Iterator[Path]:
+    """Yields the folders of the process's cgroups and their ancestors, under v1 and v2."""
     groups = {}
     for line in _lines(process / "cgroup"):
         _, controllers, group = line.split(":", 2)

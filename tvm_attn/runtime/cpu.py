@@ -1,4 +1,4 @@
-"""Which tier this CPU runs."""
+"""Finds out which tiers this CPU runs, and chooses the one that calls use."""
 
 from __future__ import annotations
 
@@ -22,11 +22,16 @@ _FEATURES = {
     "avx512_bf16": "avx512_bf16",
     "amx": "amx_tile amx_bf16 amx_int8",
 }
-# The number of arch_prctl, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA.
-TILE_REQUEST = (158, 0x1023, 18)
+# The system call that asks Linux for AMX: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
+_ARCH_PRCTL = 158
+_REQUEST_PERMISSION = 0x1023
+_TILE_DATA = 18
+TILE_REQUEST = (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA)
 
 
 class Target(NamedTuple):
+    """A CPU tier or a CUDA target. If it is `modelled`, tests emulate its instructions."""
+
     tier: str
     modelled: bool = False
 
@@ -44,7 +49,7 @@ def _cpuinfo() -> dict[str, str]:
 
 
 def parse_cpuinfo(lines: Iterable[str]) -> dict[str, str]:
-    """The first CPU's entry. Linux leaves out the flags whose registers it does not save."""
+    """Returns the first CPU's entry. Linux lists no flag whose registers it does not save."""
     fields = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
     return {name.strip(): value.strip() for name, _, value in fields}
 
@@ -57,7 +62,7 @@ def cpu_name(info: dict[str, str] | None = None) -> str:
 
 
 def tiers_for(flags: Set[str]) -> list[str]:
-    """The tiers that a CPU with these flags runs, lowest first."""
+    """Returns the tiers that a CPU with these flags runs, lowest first."""
     tiers = []
     for tier in TIERS:
         if not flags >= set(_FEATURES[tier].split()):
@@ -71,7 +76,10 @@ def supported_tiers() -> list[str]:
 
 
 def runs(tier: str) -> bool:
-    """The OS is asked only about a tier with tiles, since its permission cannot be given back."""
+    """Whether this CPU runs the tier.
+
+    Linux is asked for AMX only when that tier is in question, since it cannot be given back.
+    """
     return _has(tier) and (not TIERS[tier].tiles or _may_use_tiles())
 
 
@@ -81,12 +89,12 @@ def _has(tier: str) -> bool:
 
 @functools.cache
 def _may_use_tiles() -> bool:
-    """Linux has to be asked. An old one refuses, as does any while a signal stack is too small."""
+    """Asks Linux for AMX. It refuses before 5.16, or while a signal stack is too small."""
     return ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_REQUEST)) == 0
 
 
 def require_tier(tier: str, source: str) -> str:
-    """`tier`, if this CPU runs it. `source` says who asked for it."""
+    """Returns `tier` if this CPU runs it. Otherwise the error names the `source` of the wish."""
     if not runs(tier):
         problem = "needs instructions that this CPU lacks" if tier in TIERS else "is not a tier"
         if _has(tier):
@@ -97,7 +105,7 @@ def require_tier(tier: str, source: str) -> str:
 
 
 def current_target() -> Target:
-    """The best tier, or the one that TVM_ATTN_TARGET named at the first call."""
+    """Returns the best tier, or the one that TVM_ATTN_TARGET named at the first call."""
     global _selected
     if _selected is None:
         forced = os.environ.get("TVM_ATTN_TARGET", "").strip()
@@ -109,9 +117,10 @@ def current_target() -> Target:
 
 @contextmanager
 def using_tier(tier: str) -> Iterator[None]:
-    """For tests: run a tier's schedule, through a model of its instructions if the CPU lacks it."""
+    """Lets a test run a tier's schedule, on a model of its instructions if the CPU lacks them."""
     global _selected
-    previous, _selected = _selected, Target(tier, modelled=not runs(tier))
+    previous = _selected
+    _selected = Target(tier, modelled=not runs(tier))
     try:
         yield
     finally:

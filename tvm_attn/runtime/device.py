@@ -21,6 +21,7 @@ from tvm_attn.runtime.library import FORMATS
 from tvm_attn.runtime.views import Device as Device
 
 _NO_REPORT = bytes(8 * len(PARAMETERS))
+# What each operator's kernel may refuse. A GPU reports only that it did.
 _CAUSES = {
     "convert": "NaN to quantize",
     "quantized_attention": "NaN or +inf in its mask",
@@ -37,17 +38,20 @@ _CAUSES = {
 
 
 class DeviceKernel:
+    """A loaded CUDA kernel."""
+
     def __init__(self, path: Path, op: str, revision: int = REVISION) -> None:
-        self._entry, self._number = ctypes.CDLL(str(path))[ENTRY_SYMBOL], list(PARAMETERS).index(op)
+        self._entry = ctypes.CDLL(str(path))[ENTRY_SYMBOL]
+        self._number = list(PARAMETERS).index(op)  # of its word in the GPU's reports
         kinds = [kind for _, kind in (*CUDA_PARAMETERS, *parameters_of(op, revision))]
         self._pack = struct.Struct("".join("q" + FORMATS[kind] for kind in kinds)).pack
         self._words = [word for kind in kinds for word in (FFI_TYPES[kind], 0)]
 
     def __call__(self, device: Device, values: Sequence[float]) -> int:
-        """The status word if the device `waits`, and otherwise 0."""
+        """Launches the kernel. Returns its status if the device `waits`, and otherwise 0."""
         gpu = device.gpu
         result = self._launch(device, 0, 0, values)
-        if result > 0:
+        if result > 0:  # It asks for so many bytes of memory.
             memory = device.empty((result,), "uint8")
             result = self._launch(device, memory.pointer, result, values)
         if result:
@@ -60,7 +64,8 @@ class DeviceKernel:
         return status
 
     def _launch(self, device: Device, memory: int, size: int, values: Sequence[float]) -> int:
-        gpu, status = device.gpu, device.status.pointer if device.status else 0
+        gpu = device.gpu
+        status = device.status.pointer if device.status else 0
         words: list[float] = [*self._words]
         report = gpu.reports_on_device + 8 * self._number
         words[1::2] = gpu.index, size, device.stream, memory, status, report, *values
@@ -70,6 +75,7 @@ class DeviceKernel:
 
 
 def raise_reported(gpu: driver.Gpu) -> None:
+    """Raises the error of an earlier call that this GPU has refused, if there is one."""
     if bytes(gpu.reports) == _NO_REPORT:
         return
     for number, op in enumerate(PARAMETERS):

@@ -1,4 +1,4 @@
-"""DLPack tensors to and from NumPy. NumPy refuses bfloat16, so that passes as uint16."""
+"""Converts DLPack tensors to and from NumPy, which takes bfloat16 only as uint16."""
 
 from __future__ import annotations
 
@@ -6,15 +6,25 @@ import ctypes
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-_CPU, CUDA = 1, 2
-_UINT, _BFLOAT = 1, 4
-_DEVICE_OFFSET, _DTYPE_CODE_OFFSET = 8, 20  # in a DLTensor
+# A NumPy array, a torch tensor or any DLPack tensor. Results are of the kind that the caller gave,
+# and no narrower type would let the caller use them as such.
+Tensor: TypeAlias = Any
+
+# DLPack's device types and dtype codes.
+_CPU = 1
+CUDA = 2
+_UINT = 1
+_BFLOAT = 4
+# Where fields lie in a DLTensor, and in the capsules that hold one.
+_DEVICE_OFFSET = 8
+_DTYPE_CODE_OFFSET = 20
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-_FLAGS_OFFSET, _IS_COPIED = 24, 2  # in a versioned capsule
+_FLAGS_OFFSET = 24
+_IS_COPIED = 2  # a bit of the flags
 _ALIGNMENT = 64  # TVM and JAX refuse or copy tensors that have less. Compiled models need it too
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -30,20 +40,24 @@ class _Relabelled:
 
     def __init__(
         self,
-        tensor: Any,
+        tensor: Tensor,
         old: int,
         new: int,
         device: tuple[int, int] = (_CPU, 0),
         stream: int | None = None,
     ) -> None:
-        self.tensor, self.old, self.new, self.device, self.stream = tensor, old, new, device, stream
+        self.tensor = tensor
+        self.old = old
+        self.new = new
+        self.device = device
+        self.stream = stream
         self.changed = False
-        self.is_copy = False  # by the producer's own word
+        self.is_copy = False  # This is set if the producer says that it has exported a copy.
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> Any:
         options = {name: x for name, x in options.items() if name not in ("stream", "dl_device")}
         if self.stream:
             options["stream"] = self.stream
@@ -59,19 +73,19 @@ class _Relabelled:
             code.value, self.changed = self.new, True
         return capsule
 
-    def _export(self, options: dict[str, Any]) -> Any:
+    def _export(self, options: dict[str, object]) -> object:
         """Asks for the tensor's own memory first, where the choice is left to the producer."""
         if options.get("copy", True) is None:
             try:
                 return self.tensor.__dlpack__(**options | {"copy": False})
-            except NotImplementedError:  # it takes no such wish
+            except NotImplementedError:  # This producer has no `copy` option.
                 pass
             except (BufferError, ValueError, RuntimeError):
                 self.is_copy = True
         return self.tensor.__dlpack__(**options)
 
 
-def to_numpy(name: str, tensor: Any) -> np.ndarray:
+def to_numpy(name: str, tensor: Tensor) -> np.ndarray:
     device = int(tensor.__dlpack_device__()[0])
     if device != _CPU:
         raise ValueError(
@@ -80,8 +94,8 @@ def to_numpy(name: str, tensor: Any) -> np.ndarray:
     return addresses_of(name, tensor)
 
 
-def addresses_of(name: str, tensor: Any, stream: int | None = None) -> np.ndarray:
-    """An array at the tensor's addresses, even on a GPU, where `stream` will wait for it."""
+def addresses_of(name: str, tensor: Tensor, stream: int | None = None) -> np.ndarray:
+    """Returns an array at the tensor's addresses, even on a GPU, where `stream` waits for it."""
     source = _Relabelled(tensor, _BFLOAT, _UINT, stream=stream)
     try:
         array = np.from_dlpack(source)
@@ -94,10 +108,11 @@ def addresses_of(name: str, tensor: Any, stream: int | None = None) -> np.ndarra
     return array
 
 
-def exports_a_copy(tensor: Any, held: np.ndarray, stream: int | None = None) -> bool:
-    """Whether `held`, an earlier export that is still alive, is not the tensor's own memory.
+def exports_a_copy(tensor: Tensor, held: np.ndarray, stream: int | None = None) -> bool:
+    """Whether `held`, an earlier export that is still alive, is a copy of the tensor.
 
-    A producer that copies without saying so gives itself away by a second address.
+    A producer that copies without saying so is found out, because a second export then has another
+    address.
     """
     source = _Relabelled(tensor, _BFLOAT, _UINT, stream=stream)
     again = np.from_dlpack(source)
@@ -111,18 +126,21 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def libraries_of(tensor: Any) -> list[Any]:
-    """The modules that may hold its functions, the likeliest first."""
+def libraries_of(tensor: Tensor) -> list[Any]:
+    """Returns the modules that may hold the tensor's functions, the likeliest first."""
     if hasattr(tensor, "__array_namespace__"):
         return [tensor.__array_namespace__()]
     path = type(tensor).__module__.split(".")
     return [sys.modules.get(".".join(path[:n])) for n in range(len(path), 0, -1)]
 
 
-def export_like(model: Any, array: np.ndarray, device: tuple[int, int] = (_CPU, 0)) -> Any:
-    """`array` as a tensor of `model`'s library. If that has no `from_dlpack`, it stays an array, or
-    on a GPU a bare DLPack tensor."""
-    exported: Any = array
+def export_like(model: Tensor, array: np.ndarray, device: tuple[int, int] = (_CPU, 0)) -> Tensor:
+    """Returns `array` as a tensor of `model`'s library.
+
+    If that library has no `from_dlpack`, the result stays an array, or on a GPU is a bare DLPack
+    tensor.
+    """
+    exported: np.ndarray | _Relabelled = array
     if array.dtype.name == "bfloat16":
         exported = _Relabelled(array.view(np.uint16), _UINT, _BFLOAT, device)
     elif device[0] != _CPU:

@@ -1,4 +1,4 @@
-"""Keeps other threads from forking in the middle of a short step.
+"""Keeps other threads from forking while this one imports a module or starts a process.
 
 A child that is forked while a thread imports a module waits forever when it imports that module.
 One that is forked while a thread starts a process keeps that process's pipes open.

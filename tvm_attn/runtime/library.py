@@ -40,22 +40,25 @@ class Launcher:
 
 
 class Kernel:
+    """A loaded CPU kernel."""
+
     def __init__(self, path: Path, parameters: Sequence[Parameter], launcher: Launcher) -> None:
         library = ctypes.CDLL(str(path))
-        ctypes.c_void_p.in_dll(
-            library, "__TVMBackendParallelLaunch"
-        ).value = launcher.parallel_launch
+        launch_hook = ctypes.c_void_p.in_dll(library, "__TVMBackendParallelLaunch")
+        launch_hook.value = launcher.parallel_launch
         types = [FFI_TYPES[kind] for _, kind in (*COMMON_PARAMETERS, *parameters)]
         self._types = (ctypes.c_int32 * len(types))(*types)
         self.scratch_bytes = ctypes.c_int64.in_dll(library, SCRATCH_SYMBOL).value
-        # The two halves of the launcher's `Call`.
-        entry, table = _address(library[ENTRY_SYMBOL]), ctypes.addressof(self._types)
+        # The launcher's `Call` starts with a head that never changes. The rest is packed for each
+        # call.
+        entry = _address(library[ENTRY_SYMBOL])
+        table = ctypes.addressof(self._types)
         self._head = struct.pack("QQqq", entry, table, len(types), self.scratch_bytes)
         self._pack = struct.Struct("Qq" + "".join(FORMATS[kind] for _, kind in parameters)).pack
         self._call = launcher.call
 
     def __call__(self, threads: int, values: Sequence[float]) -> int:
-        """Run with these values of the parameters, and return the status word."""
+        """Runs the kernel with these values of its parameters, and returns its status."""
         team = shared_team() if threads > 1 else 0
         status: int = self._call(self._head + self._pack(team, threads, *values))
         if status == _OUT_OF_MEMORY:

@@ -11,7 +11,7 @@ _CLOSE_ON_EXEC = 1
 
 @functools.cache
 def load(code: bytes) -> ctypes.CDLL:
-    """The library's `_name` is a path that lasts as long as the process."""
+    """Loads the library. Its `_name` is a path that lasts as long as the process."""
     # Some builds of Python, such as conda-forge's, have no `os.memfd_create`.
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tvm_attn", _CLOSE_ON_EXEC)
     if descriptor < 0:

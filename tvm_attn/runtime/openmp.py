@@ -16,7 +16,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a process's flags in /proc
 
 
 def shared_team() -> int:
-    """The address of GOMP_parallel in the OpenMP runtime that PyTorch has loaded, or 0."""
+    """Returns the address of GOMP_parallel in the OpenMP runtime that PyTorch has loaded, or 0."""
     return _torch_openmp() if "torch._C" in sys.modules else 0
 
 
@@ -31,12 +31,13 @@ def _torch_openmp() -> int:
 
 
 def _may_be_inherited(address: int) -> bool:
+    """Whether the OpenMP runtime at this address may have been loaded before a fork."""
     if _was_absent or not _is_forked():
         return False
     if _has_seen_the_fork:
         return True
-    # This module came after the fork, so only the parent can tell. If the process has been handed
-    # to another parent, that one was started with other addresses.
+    # This module was imported after the fork, so only the parent's mappings can tell. If the
+    # process has since been given to another parent, that one has another auxiliary vector.
     parent = Path("/proc", str(os.getppid()))
     if (parent / "auxv").read_bytes() != Path("/proc/self/auxv").read_bytes():
         return True
@@ -49,7 +50,7 @@ def _is_forked() -> bool:
 
 
 def _file_at(address: int, process: Path) -> list[bytes]:
-    """The device and inode of the file that a process has mapped there, if any."""
+    """Returns the device and inode of the file that a process has mapped there, if any."""
     for line in (process / "maps").read_bytes().splitlines():
         span, _permissions, _offset, device, inode, *_ = line.split()
         start, stop = (int(end, 16) for end in span.split(b"-"))
@@ -59,7 +60,7 @@ def _file_at(address: int, process: Path) -> list[bytes]:
 
 
 def _is_absent() -> bool:
-    """Another library may have loaded the runtime that PyTorch is going to use."""
+    """Whether no OpenMP runtime is loaded yet, by PyTorch or by any other library."""
     if "torch._C" in sys.modules:
         return False
     try:

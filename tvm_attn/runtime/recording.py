@@ -1,4 +1,4 @@
-"""A list of the kernels that a run used, and on which shapes, as one JSON object on each line."""
+"""Records the kernels that a run uses and their shapes, as one JSON object on each line."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ class Shape(NamedTuple):
 
 
 def recorder(spec: KernelSpec, path: Path) -> Callable[[Arguments], None]:
-    """Gives what notes a kernel's calls. A line that cannot be written is tried again next time.
+    """Returns a function that records this kernel's calls in the file at `path`.
 
-    Only a path that is wrong from the start is an error.
+    A line that cannot be written is tried again on the next call. Only a path that is wrong from
+    the start is an error.
     """
     has_shapes = spec.family != "rows" and spec.op != "linear"
     seen: set[Shape | None] = set()
@@ -90,7 +91,7 @@ def _warn_once(path: Path, cause: str) -> None:
 
 
 def _shape_of(spec: KernelSpec, values: Arguments) -> Shape:
-    """Sequences of several lengths count as those of the mean length."""
+    """Returns a call's shape, in which sequences of different lengths have their mean length."""
     batch, heads, kv_heads, queries, keys = (values[name] for name in _SIZES)
     if spec.is_packed:
         queries = -(-queries // max(batch, 1))
@@ -100,13 +101,14 @@ def _shape_of(spec: KernelSpec, values: Arguments) -> Shape:
     if spec.family == "decode" and not spec.is_cuda:
         start, type_code, stride = values["lengths"]
         kind = ctypes.c_int32 if type_code == TYPE_CODES["int32"] else ctypes.c_int64
-        step = stride * ctypes.sizeof(kind)
-        lengths = (kind.from_address(start + b * step).value for b in range(batch))
+        stride_bytes = stride * ctypes.sizeof(kind)
+        lengths = (kind.from_address(start + b * stride_bytes).value for b in range(batch))
         keys = min(max(sum(lengths) // batch + values.get("appended", 0), 0), keys)
     return Shape(batch, heads, kv_heads, queries, keys, values.get("right", 0) == 0)
 
 
 def read(path: Path) -> dict[KernelSpec, list[Shape]]:
+    """Returns the recorded shapes of each kernel."""
     found: dict[KernelSpec, list[Shape]] = {}
     for number, line in enumerate(path.read_text("utf-8-sig", "replace").splitlines(), 1):
         if not line.strip():
@@ -116,7 +118,8 @@ def read(path: Path) -> dict[KernelSpec, list[Shape]]:
             if entry["format"] != FORMAT:
                 raise ValueError(f"format {entry['format']}, but this release reads {FORMAT}")
             shapes = found.setdefault(KernelSpec.from_json(entry["spec"]), [])
-            shapes += [Shape(*map(int, entry["shape"]))] if entry["shape"] else []  # type: ignore[arg-type]
+            if entry["shape"]:
+                shapes.append(Shape(*map(int, entry["shape"])))  # type: ignore[arg-type]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{path}:{number} is no recorded call ({error})") from None
     if not found:

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tvm_attn.runtime import dlpack
 from tvm_attn.runtime.cuda_tensors import ForeignView
+from tvm_attn.runtime.dlpack import Tensor
 from tvm_attn.runtime.strides import Ints, dense_strides, numpy_dtype, overlaps_itself
 from tvm_attn.runtime.views import DLPackView, NumpyView, View
 
@@ -20,6 +22,7 @@ __all__ = [
     "DLPackView",
     "Ints",
     "NumpyView",
+    "Tensor",
     "View",
     "dense_strides",
     "describe",
@@ -28,11 +31,11 @@ __all__ = [
     "overlaps_itself",
 ]
 
-_OVERLAP_EFFORT: Any = 100_000  # steps that NumPy may take to tell interleaved tensors apart
+_OVERLAP_EFFORT: Any = 100_000  # This limits NumPy's work to tell interleaved tensors apart.
 
 
-def describe(name: str, tensor: Any) -> View:
-    """The view of the argument called `name`."""
+def describe(name: str, tensor: Tensor) -> View:
+    """Returns a view of the argument called `name`."""
     if isinstance(tensor, np.ndarray):
         return NumpyView(tensor)
     if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
@@ -51,7 +54,7 @@ def describe(name: str, tensor: Any) -> View:
 
 
 @functools.cache
-def _torch_view() -> Any:
+def _torch_view() -> Callable[[str, Tensor], View]:
     from tvm_attn.runtime.torch_tensors import TorchView
 
     return TorchView

@@ -25,7 +25,11 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The number set here, else PyTorch's where it is loaded, else OMP_NUM_THREADS or the cores."""
+    """Return the number of threads that a large call uses.
+
+    That is the number given to `set_num_threads`, else PyTorch's where it is loaded, else
+    OMP_NUM_THREADS, else the number of usable cores.
+    """
     if _requested is not None:
         return _requested
     # A team of another size than PyTorch's would make OpenMP start and stop threads on every call.
@@ -44,7 +48,7 @@ def _default_threads() -> int:
 
 
 def _usable_cores() -> int:
-    """The cores in this process's affinity mask, within its container's CPU quota."""
+    """Counts the cores in this process's affinity mask, within its container's CPU quota."""
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )

@@ -1,9 +1,9 @@
-"""Views of torch tensors. Imported only once a caller has passed one."""
+"""Views of torch tensors. This module is imported only once a caller has passed one."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -16,7 +16,8 @@ NO_GRADIENT = (
     "varlen_attention, flex_attention and the projected layer have a backward pass"
 )
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
-_is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _PLAIN_HANDLERS = (
     vars(torch.Tensor)["__torch_function__"].__func__,
@@ -26,6 +27,8 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class TorchView(View):
+    """A torch tensor. `described` is the plain tensor that holds its values, mostly itself."""
+
     __slots__ = ("described",)
 
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
@@ -55,12 +58,9 @@ class TorchView(View):
         return _allocate(self.tensor.device if self.device else _CPU, self.device, shape, dtype)
 
     def version(self) -> object:
-        tensor = self.tensor
-        return (
-            None
-            if tensor.is_inference()
-            else (self.pointer, self.shape, self.strides, tensor._version)
-        )
+        if self.tensor.is_inference():
+            return None
+        return self.pointer, self.shape, self.strides, self.tensor._version
 
     def is_writable(self) -> bool:
         return self.is_original()
@@ -73,7 +73,8 @@ class TorchView(View):
             return True
         if forward_ad._current_level < 0:
             return False
-        if torch.compiler.is_compiling():  # which traces with tensors that have lost their tangents
+        # The compiler traces with tensors that have lost their tangents.
+        if torch.compiler.is_compiling():
             raise NotImplementedError(NO_GRADIENT)
         return forward_ad.unpack_dual(self.tensor).tangent is not None
 
@@ -85,13 +86,13 @@ class TorchView(View):
 
 
 def redefines_functions(tensor: torch.Tensor) -> bool:
-    """Whether its class has a `__torch_function__` of its own."""
+    """Whether the tensor's class has a `__torch_function__` of its own."""
     handler = type(tensor).__torch_function__
     return getattr(handler, "__func__", handler) not in _PLAIN_HANDLERS
 
 
 def _plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor whose memory holds the values that this instance of a subclass stands for."""
+    """Returns a plain tensor whose memory holds the values of this instance of a subclass."""
     dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     # A subclass that has already seen the operator passes itself on with Python's key turned off.
     has_seen_it = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
@@ -102,7 +103,7 @@ def _plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
         )
     if not redefines_functions(tensor):
         return tensor
-    values = tensor.detach()  # for which the subclass may compute a new tensor
+    values = tensor.detach()  # The subclass may compute a new tensor for this.
     with torch._C.DisableTorchFunctionSubclass():
         return tensor if values.is_set_to(tensor) else values.as_subclass(torch.Tensor)
 
@@ -111,7 +112,7 @@ _CPU = torch.device("cpu")
 
 
 def device_of(name: str, tensor: torch.Tensor) -> Device | None:
-    """With the stream that is current on the tensor's GPU."""
+    """Returns the tensor's GPU with its current stream, or None for the CPU."""
     if tensor.is_cpu:
         return None
     if not tensor.is_cuda or torch.version.hip:
@@ -124,7 +125,7 @@ def device_of(name: str, tensor: torch.Tensor) -> Device | None:
 
 @functools.lru_cache
 def on_stream(place: torch.device, index: int, stream: int) -> Device:
-    """PyTorch's allocator knows the stream's order, and a graph that is being captured."""
+    """Returns a device that allocates through PyTorch, which knows streams and graph captures."""
     return Device(driver.gpu(index), stream, functools.partial(_allocate, place))
 
 
@@ -135,7 +136,9 @@ def _allocate(
     view.tensor = view.described = new = torch.empty(
         *shape or [()], dtype=_DTYPES[dtype], device=place
     )
-    view.pointer, view.dtype, view.device = new.data_ptr(), dtype, device
+    view.pointer = new.data_ptr()
+    view.dtype = dtype
+    view.device = device
     view.set_axes(shape, new.stride())
     return view
 
@@ -144,13 +147,13 @@ class RefuseGradient(torch.autograd.Function):
     """Ties a result to its inputs, so that asking for a gradient fails instead of missing them."""
 
     @staticmethod
-    def forward(ctx: Any, result: list[torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: object, result: list[torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
         return result[0]
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+    def backward(ctx: object, *gradients: torch.Tensor) -> NoReturn:
         raise NotImplementedError(NO_GRADIENT)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: torch.Tensor) -> Any:
+    def jvp(ctx: object, *tangents: torch.Tensor) -> NoReturn:
         raise NotImplementedError(NO_GRADIENT)

@@ -7,11 +7,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from tvm_attn.runtime import dlpack, driver
+from tvm_attn.runtime.dlpack import Tensor
 from tvm_attn.runtime.strides import (
     Ints,
     dense_strides,
@@ -23,24 +23,28 @@ from tvm_attn.runtime.strides import (
 )
 
 # An array's address is the first field of its C struct. `array.ctypes.data` takes a microsecond.
-_DATA_FIELD, _pointer_at = object.__basicsize__, ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__
+_pointer_at = ctypes.c_size_t.from_address
 
 
 @dataclass(frozen=True)
 class Device:
-    """`allocate` makes a dense tensor that is freed in the stream's order. Without `is_callers`,
-    the caller's library does not say which stream it uses. Calls that share a `status` stop at the
-    first refusal."""
+    """A GPU and the stream on which a call runs."""
 
     gpu: driver.Gpu
     stream: int
+    # This makes a dense tensor that is freed in the stream's order.
     allocate: Callable[[Device, tuple[int, ...], str], View] = field(compare=False)
+    # This is False if the caller's library does not say which stream it uses.
     is_callers: bool = True
-    owner: object = field(default=None, compare=False)  # of the stream, which it keeps alive
+    # The stream's owner is held here, so that the stream stays alive.
+    owner: object = field(default=None, compare=False)
+    # Kernels that share a status word all stop at the first one's refusal.
     status: View | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return f"cuda:{self.gpu.index}" + f" (stream {self.stream:#x})" * bool(self.stream)
+        name = f"cuda:{self.gpu.index}"
+        return f"{name} (stream {self.stream:#x})" if self.stream else name
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> View:
         return self.allocate(self, shape, dtype)
@@ -76,38 +80,43 @@ class View:
     pointer: int
     shape: Ints
     strides: Ints  # in elements
-    tensor: Any
+    tensor: Tensor
 
     @staticmethod
     def of(
-        owner: Any, pointer: int, shape: Ints, strides: Ints, dtype: str, device: Device | None
+        owner: object, pointer: int, shape: Ints, strides: Ints, dtype: str, device: Device | None
     ) -> View:
         view = View()
-        view.tensor, view.pointer, view.dtype, view.device = owner, pointer, dtype, device
+        view.tensor = owner
+        view.pointer = pointer
+        view.dtype = dtype
+        view.device = device
         view.set_axes(shape, strides)
         return view
 
     def set_axes(self, shape: Ints, strides: Ints) -> None:
-        """On a GPU, a stride that is never taken must not spoil the alignment."""
-        self.shape, self.strides = shape, taken_strides(shape, strides) if self.device else strides
+        """On a GPU, the stride of an axis of size 1 is normalised, lest it spoil the alignment."""
+        self.shape = shape
+        self.strides = taken_strides(shape, strides) if self.device else strides
 
     def empty(self, shape: Ints, dtype: str) -> View:
-        """A new, dense tensor of the same kind."""
+        """Returns a new, dense tensor of the same kind."""
         if self.device:
             return self.device.empty(shape, dtype)
         return NumpyView(np.empty(shape, numpy_dtype(dtype)))
 
     def numpy(self) -> np.ndarray:
-        """The same memory as an array. From a GPU it is a read-only copy, which has to wait."""
+        """Returns the same memory as an array. On a GPU it waits, and returns a read-only copy."""
         if not self.device or 0 in self.shape:
             return self.addresses()
-        (start, stop), dtype = self.span(), numpy_dtype(self.dtype)
+        start, stop = self.span()
+        dtype = numpy_dtype(self.dtype)
         strides = [stride * dtype.itemsize for stride in self.strides]
         copy = self.device.download(start, stop - start)
         return np.ndarray(self.shape, dtype, copy, self.pointer - start, strides)
 
     def addresses(self) -> np.ndarray:
-        """An array at the addresses that a kernel gets. If they are a GPU's, never read it."""
+        """Returns an array at the addresses that a kernel gets. On a GPU it must never be read."""
         dtype = numpy_dtype(self.dtype)
         if 0 in self.shape:
             return np.empty(self.shape, dtype)
@@ -121,12 +130,12 @@ class View:
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).view(dtype)
 
     def distinct_bits(self) -> np.ndarray:
-        """The elements as integers, less those that broadcasting repeats."""
-        values = self.numpy()[(..., *(slice(None if step else 1) for step in self.strides))]
+        """Returns the elements' bits as integers, without those that broadcasting repeats."""
+        values = self.numpy()[(..., *(slice(None if stride else 1) for stride in self.strides))]
         return values.view(f"i{values.itemsize}")
 
     def version(self) -> object:
-        """What changes whenever the elements do, or None if the tensor's library cannot tell."""
+        """Returns a value that changes whenever the elements do, or None if there is none."""
         return None
 
     def is_dense(self) -> bool:
@@ -149,21 +158,22 @@ class View:
         return self.part((*shape,), (*strides,))
 
     def with_axis(self, axis: int) -> View:
-        """The same memory, with a new axis of size 1."""
+        """Returns the same memory with a new axis of size 1."""
         shape, strides = self.shape, self.strides
         return self.part((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
 
     def from_index(self, axis: int, start: int) -> View:
+        """Returns the part from `start` on, along one axis."""
         shape = (*self.shape[:axis], self.shape[axis] - start, *self.shape[axis + 1 :])
         return self.part(shape, self.strides, start * self.strides[axis])
 
     def part(self, shape: Ints, strides: Ints, offset: int = 0) -> View:
-        """Some of the same memory, which no framework watches."""
+        """Returns some of the same memory, as a view that autograd does not track."""
         pointer = self.pointer + offset * numpy_dtype(self.dtype).itemsize
         return View.of(self, pointer, shape, strides, self.dtype, self.device)
 
     def span(self) -> tuple[int, int]:
-        """The addresses between which all elements lie."""
+        """Returns the addresses between which all elements lie."""
         below, above = reach(self.shape, self.strides, self.dtype)
         return self.pointer + below, self.pointer + above
 
@@ -182,24 +192,28 @@ class View:
         return False
 
     def draw_seed(self) -> int:
-        """For dropout, when the caller gave none."""
+        """Draws a seed for dropout, when the caller gave none."""
         return int(np.random.default_rng().integers(2**62))
 
     def mark_written(self) -> None:
-        """Tell the tensor's framework that it changed in place."""
+        """Tells the tensor's framework that it has changed in place."""
 
 
 class NumpyView(View):
+    """A NumPy array. `described` is what a kernel sees of it, mostly the array itself."""
+
     __slots__ = ("array", "described")
 
     def __init__(self, array: np.ndarray) -> None:
         self.tensor = self.array = self.described = array
         self.dtype, self.strides, is_exact = in_elements(array.dtype, array.strides)
-        if not is_exact:  # a field of a packed record: no count of elements describes it
+        # A field of a packed record has strides that are no whole number of elements.
+        if not is_exact:
             self.described = array = np.array(array, order="C")
             _, self.strides, _ = in_elements(array.dtype, array.strides)
         self.pointer = _pointer_at(id(array) + _DATA_FIELD).value
-        self.shape, self.device = array.shape, None
+        self.shape = array.shape
+        self.device = None
 
     def numpy(self) -> np.ndarray:
         return self.array
@@ -212,9 +226,11 @@ class NumpyView(View):
 
 
 class DLPackView(NumpyView):
+    """A CPU tensor of any library but NumPy and PyTorch."""
+
     __slots__ = ()
 
-    def __init__(self, tensor: Any, array: np.ndarray) -> None:
+    def __init__(self, tensor: Tensor, array: np.ndarray) -> None:
         super().__init__(array)
         self.tensor = tensor
 
@@ -225,6 +241,6 @@ class DLPackView(NumpyView):
         array = dlpack.aligned_empty(shape, numpy_dtype(dtype))
         return DLPackView(array, array)
 
-    def export(self, result: View) -> Any:
-        """A finished result as a tensor of this one's library."""
+    def export(self, result: View) -> Tensor:
+        """Returns a finished result as a tensor of this one's library."""
         return dlpack.export_like(self.tensor, result.numpy())
