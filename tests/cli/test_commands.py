@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tvm_attn.bench import cases, race
+from tvm_attn.bench import cases, race, serving
 from tvm_attn.bench.limits import Limits
 from tvm_attn.cli.main import main
 from tvm_attn.runtime.cpu import supported_tiers
@@ -65,15 +65,30 @@ def test_every_peer_does_the_same_job_with_masks_and_groups():
         cases.Attention("prefill", "float32", (2, 4, 4, 30, 50, 32), padded=True),
         cases.Attention("decode", "float16", (2, 4, 2, 1, 64, 32), True, page_size=16),
         cases.Attention("decode", "bfloat16", (1, 4, 2, 3, 64, 32), True, quantized=True),
+        cases.Attention("decode", "float16", (2, 4, 2, 1, 70, 32), True, step=True),
     ]
     for result in race.run(chosen, 2, 1, Limits("generic", 2)):
-        peers = PEERS - {"OpenVINO"} if result.group == "decode" else PEERS
-        assert set(result.seconds) > peers, result.left_out
+        assert set(result.seconds) > PEERS, result.left_out
+        assert not [form for form in result.left_out if "cache" in form or "vLLM" in form]
+
+
+def test_a_split_into_decode_calls_is_shown_but_is_no_peer():
+    chosen = [
+        serving.Serving("mixed", "float16", (1, 1, 5, 2, 5), 70, (4, 2, 32)),
+        serving.Serving("MLA", "float32", (1, 1), 70, (4, 1, 576), 512),
+    ]
+    for result in race.run(chosen, 2, 1, Limits("generic", 2)):
+        peers = dict(result.seconds)
+        ours, split = peers.pop("tvm-attn"), peers.pop("decode calls")
+        assert "OpenVINO" in peers and not result.left_out
+        assert result.ratio == min(peers.values()) / ours
+        assert split > 0 and result.share_of_limit > 0
 
 
 def test_work_counts_visible_pairs():
     assert cases.Attention("", "float32", (1, 2, 1, 3, 3, 8), causal=True).flops() == 4 * 2 * 8 * 6
     assert cases.Attention("", "float32", (2, 1, 1, 3, 4, 8), padded=True).flops() == 4 * 8 * 3 * 6
+    assert serving.Serving("", "float32", (1, 2), 4, (2, 1, 8), 6).flops() == 2 * 2 * 14 * 11
 
 
 @pytest.mark.parametrize(

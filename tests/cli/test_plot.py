@@ -46,7 +46,7 @@ def test_a_run_is_drawn_and_its_json_gives_the_same_file(runs, tmp_path, capsys)
     results.write_text(capsys.readouterr().out)
     report, shown = json.loads(results.read_text()), texts(first)
     assert {f"prefill: 2.00{TIMES}", f"decode: 2.00{TIMES}", "int8", "no peer ran"} < set(shown)
-    assert shown.count("0.50") == shown.count("8.00") == 15
+    assert shown.count("0.50") == shown.count("8.00") == 19
     assert {case["case"] for case in report["cases"]} < set(shown)
     assert any(f"{report['cpu']}, tier {report['tier']}, {report['threads']} " in x for x in shown)
     plot.redraw(again, results)

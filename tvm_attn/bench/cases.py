@@ -2,18 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from tvm_attn import reference
+from tvm_attn.bench.batch import Batch
 from tvm_attn.runtime.tensors import numpy_dtype
 
 Forms = Mapping[str, Callable[[], Any]]  # the ways in which one contender can run one case
 INT8_STEP = 1 / 32
-_CHECKED_ROWS = 48
+CHECKED_ROWS = 48
+
+
+def lazily(prepare: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:
+    """A form that is prepared in its first run, so that a refusal leaves out this form alone."""
+    prepared = functools.cache(prepare)
+    return lambda: prepared()()
+
+
+@runtime_checkable
+class Counted(Protocol):
+    """A case whose work is known, so that its time can be set against the machine's limits."""
+
+    @property
+    def group(self) -> str: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def stored(self) -> str: ...
+    def flops(self) -> int: ...
+    def bytes_read(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -31,14 +53,15 @@ class Attention:
     shape: tuple[int, int, int, int, int, int]  # B, H, Hkv, L, S, D
     causal: bool = False
     padded: bool = False
-    page_size: int = 0  # of our cache. The peers always get a dense one
+    page_size: int = 0  # of our cache. The peers get a dense one, or pages in order
     quantized: bool = False  # our cache is int8, and the peers get the same values in `dtype`
+    step: bool = False  # the last token is written into the cache, as by `decode_step`
 
     @property
     def name(self) -> str:
         words = [",".join(map(str, self.shape))]
         words += ["causal"] * (self.causal and self.group != "decode") + ["padded"] * self.padded
-        return " ".join(words + ["paged"] * bool(self.page_size))
+        return " ".join(words + ["paged"] * bool(self.page_size) + ["step"] * self.step)
 
     @property
     def stored(self) -> str:
@@ -69,6 +92,11 @@ class Attention:
         mask = np.arange(keys) <= position[:, None] if queries > 1 else None
         return Operands(data.q.reshape(batch, kv_heads, -1, width), data.k, data.v, mask)
 
+    def batch(self) -> Batch:
+        (batch, heads, _, queries, _, width), data = self.shape, self.operands()
+        q = np.ascontiguousarray(data.q.swapaxes(1, 2)).reshape(-1, heads, width)
+        return Batch(q, [queries] * batch, data.k, data.v, writes=self.step)
+
     def flops(self) -> int:
         """Two products, over the visible pairs."""
         batch, heads, _, queries, _, width = self.shape
@@ -83,8 +111,14 @@ class Attention:
         return batch * heads * queries * row_bytes + 2 * keys * stored_bytes
 
     def sample(self, *results: np.ndarray) -> np.ndarray:
-        """The part of a `[B,H,L,D]` result that is checked: some rows of the last sequence."""
-        return np.array(results[0][-1:, :, self.sampled_rows()])
+        """The part of a `[B,H,L,D]` result that is checked: some rows of the last sequence.
+
+        A contender with a paged cache gives its result packed, as `[T,H,D]`.
+        """
+        result = results[0]
+        if result.ndim == 3:
+            result = result[None, -self.shape[3] :].swapaxes(1, 2)
+        return np.array(result[-1:, :, self.sampled_rows()])
 
     def errors(self, samples: Mapping[Any, np.ndarray]) -> dict[Any, float]:
         """Each sample's error, as a share of what the accuracy rule allows."""
@@ -103,7 +137,7 @@ class Attention:
 
     def sampled_rows(self) -> np.ndarray:
         queries = self.shape[3]
-        return np.unique(np.linspace(0, queries - 1, _CHECKED_ROWS).astype(np.int64))
+        return np.unique(np.linspace(0, queries - 1, CHECKED_ROWS).astype(np.int64))
 
 
 def decode(dtype: str) -> list[Attention]:
@@ -113,14 +147,17 @@ def decode(dtype: str) -> list[Attention]:
         (1, 12, 12, 1, 1024, 64),
         (1, 8, 1, 1, 16384, 256),
         (4, 32, 8, 4, 8192, 128),
+        (1, 9, 3, 1, 512, 64),
+        (1, 32, 2, 1, 32768, 128),
     ]
-    cases = [(shape, 0) for shape in shapes] + [(shape, 16) for shape in shapes[:2]]
     if dtype == "uint8":
         return []
     computed = dtype.replace("int8", "bfloat16")
+    case = functools.partial(Attention, "decode", computed, causal=True, quantized=dtype == "int8")
     return [
-        Attention("decode", computed, shape, True, page_size=page_size, quantized=dtype == "int8")
-        for shape, page_size in cases
+        *(case(shape) for shape in shapes),
+        *(case(shape, page_size=16) for shape in shapes[:2]),
+        *(case(shape, step=True) for shape in ((1, 9, 3, 1, 512, 64), (32, 32, 8, 1, 2048, 128))),
     ]
 
 

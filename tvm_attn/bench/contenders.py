@@ -46,8 +46,11 @@ def _pytorch(case: Attention, threads: int) -> Forms:
     shape = (*case.shape[:2], case.shape[3], case.shape[5])
     q, k, v = (torch.from_numpy(x.astype(np.float32)).to(dtype) for x in (data.q, data.k, data.v))
     mask = None if data.mask is None else torch.from_numpy(data.mask)
+    appends = [(x[:, :, -1], x[:, :, -1].clone()) for x in (k, v) if case.step]
 
     def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        for slot, token in appends:
+            slot.copy_(token)
         return torch.nn.functional.scaled_dot_product_attention(
             q,
             k,
@@ -80,6 +83,10 @@ def _our_decode(case: Attention, threads: int) -> Forms:
     if case.quantized:
         options |= {f"{x}_scale": np.full(caches[0].shape[:3], INT8_STEP, "float32") for x in "kv"}
     q, k, v = data.q, *caches
+    if case.step:
+        qkv = np.concatenate([x[:, :, -1] for x in (q, data.k, data.v)], 1)
+        before = lengths - 1
+        return {"step": lambda: tvm_attn.decode_step(qkv, k, v, before, **options)}
     return {"decode": lambda: tvm_attn.decode(q, k, v, lengths, **options)}
 
 
@@ -99,6 +106,22 @@ def _openvino(case: Attention, threads: int) -> Forms:
     return peer_openvino.forms(case, threads)
 
 
+def _openvino_paged(case: Any, threads: int) -> Forms:
+    from tvm_attn.bench import peer_openvino_paged
+
+    return peer_openvino_paged.forms(case.batch(), case.stored, threads)
+
+
+def _vllm(case: Any, threads: int) -> Forms:
+    from tvm_attn.bench import peer_vllm
+
+    return peer_vllm.forms(case.batch(), threads)
+
+
+PAGED_PEERS = (
+    Contender("OpenVINO", ("openvino",), _openvino_paged),
+    Contender("vLLM", ("vllm", "torch"), _vllm),
+)
 PYTORCH = Contender("PyTorch", ("torch",), _pytorch)
 ONNX_RUNTIME = Contender("ONNX Runtime", ("onnxruntime", "onnx"), _onnxruntime)
 OPENVINO = Contender("OpenVINO", ("openvino",), _openvino)
@@ -108,4 +131,5 @@ DECODERS = (
     Contender("unpaged", ("tvm_attn",), _unpaged),
     PYTORCH,
     ONNX_RUNTIME,
+    *PAGED_PEERS,
 )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_attn.bench.cases import Attention
+from tvm_attn.bench.cases import Counted
 from tvm_attn.compiler.link import link
 from tvm_attn.spec import TIERS, Tier
 
@@ -33,15 +33,15 @@ class Limits:
         self._best_way = max(rates, key=rates.__getitem__)
         self.bandwidth = rates[self._best_way]
 
-    def measure_beside(self, case: Attention) -> None:
+    def measure_beside(self, case: Counted) -> None:
         library = self._libraries[self.tier.bf16_dot and case.dtype == "bfloat16"]
         dtype = _computed_in(case)
         loop = library.multiply_add_integers if dtype == "uint8" else library.multiply_add
         self.peaks[dtype] = max(self._rate(lambda _: loop()), self.peaks.get(dtype, 0))
-        if case.group == "decode":
+        if case.group in ("decode", "serving"):
             self.bandwidth = max(self.bandwidth, self._read(*self._best_way))
 
-    def seconds(self, case: Attention) -> float:
+    def seconds(self, case: Counted) -> float:
         return max(
             case.flops() / self.peaks[_computed_in(case)], case.bytes_read() / self.bandwidth
         )
@@ -63,7 +63,7 @@ class Limits:
         return max(rates)
 
 
-def _computed_in(case: Attention) -> str:
+def _computed_in(case: Counted) -> str:
     return "uint8" if case.stored == "uint8" else case.dtype
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
-from tvm_attn.bench.cases import Attention, Forms
+from tvm_attn.bench.cases import INT8_STEP, Attention, Forms
 
 _OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
 Operators = dict[str, tuple[list[Any], dict[str, int]]]  # inputs and attributes, by name
@@ -20,11 +20,17 @@ def forms(case: Attention, threads: int) -> Forms:
     onnxruntime.disable_telemetry_events()
     # It has no bfloat16 attention on the CPU.
     widenings = {"float32": [False], "float16": [False, True], "bfloat16": [True]}[case.dtype]
-    return {
+    operators = (_decoding if case.group == "decode" else _prefill)(case)
+    runners = {
         name + ", widened" * widen: _runner(case, threads, name, *operator, widen)
-        for name, operator in (_decoding if case.group == "decode" else _prefill)(case).items()
+        for name, operator in operators.items()
         for widen in widenings
     }
+    if case.quantized:
+        name = "GroupQueryAttention"
+        operator = _with_int8_cache(*operators[name])
+        runners[f"{name}, int8 cache"] = _runner(case, threads, name, *operator, False)
+    return runners
 
 
 def _by_token(x: np.ndarray) -> np.ndarray:
@@ -61,14 +67,30 @@ def _decoding(case: Attention) -> Operators:
     )
     new = q.reshape(batch, heads, queries, width), k[:, :, -queries:], v[:, :, -queries:]
     lengths = case.lengths().astype(np.int32) - 1, np.array(keys, np.int32)
-    return {
-        "Attention": ([q, k, v, data.mask], {}),
-        "MultiHeadAttention": ([_by_token(q), k, v, None, None, bias], {"num_heads": kv_heads}),
+    operators: Operators = {
         "GroupQueryAttention": (
             [*map(_by_token, new), k, v, *lengths],
             {"num_heads": heads, "kv_num_heads": kv_heads},
         ),
     }
+    if case.step:
+        return operators
+    return operators | {
+        "Attention": ([q, k, v, data.mask], {}),
+        "MultiHeadAttention": ([_by_token(q), k, v, None, None, bias], {"num_heads": kv_heads}),
+    }
+
+
+def _with_int8_cache(inputs: list[Any], options: Any) -> tuple[list[Any], dict[str, Any]]:
+    """GroupQueryAttention takes an int8 cache under float32 tokens, with a scale for K and V."""
+    tokens = [x.astype(np.float32) for x in inputs[:3]]
+    caches = [(x.astype(np.float32) / INT8_STEP).astype(np.int8) for x in inputs[3:5]]
+    scale = np.array([INT8_STEP], np.float32)
+    cache_format = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR"}
+    return (
+        [*tokens, *caches, *inputs[5:], *[None] * 5, scale, scale],
+        options | cache_format | {"kv_cache_bit_width": 8},
+    )
 
 
 def _runner(

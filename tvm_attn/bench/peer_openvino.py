@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +18,17 @@ def forms(case: Attention, threads: int) -> Forms:
     return {f"{hint} hint": _runner(case, data, threads, hint) for hint in hints}
 
 
-def _runner(case: Attention, data: Operands, threads: int, hint: str) -> Callable[[], np.ndarray]:
+def import_openvino() -> Any:
     # Importing OpenVINO reports to its makers, unless that module is missing.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino
-    from openvino import opset13
+    import openvino.opset13
 
+    return openvino
+
+
+def _runner(case: Attention, data: Operands, threads: int, hint: str) -> Callable[[], np.ndarray]:
+    openvino = import_openvino()
+    opset13 = openvino.opset13
     # Grouped heads are repeated before the clock starts: it has no faster way to take them.
     group = data.q.shape[1] // data.k.shape[1]
     arrays = [data.q, data.k.repeat(group, 1), data.v.repeat(group, 1)]

@@ -12,13 +12,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm_attn.bench import backward, cases, flex, int8, models, worker
+from tvm_attn.bench import backward, cases, flex, int8, models, serving, worker
 from tvm_attn.bench.contenders import DECODERS, OPERATORS, OURS, Contender
 from tvm_attn.bench.limits import Limits
 
 GROUPS: dict[str, tuple[Callable[[str], Sequence[Any]], Sequence[Contender]]] = {
     "prefill": (cases.prefill, OPERATORS),
     "decode": (cases.decode, DECODERS),
+    "serving": (serving.cases, serving.CONTENDERS),
     "backward": (backward.cases, backward.CONTENDERS),
     "flex": (flex.cases, flex.CONTENDERS),
     "int8": (int8.cases, int8.CONTENDERS),
@@ -56,10 +57,10 @@ def run(chosen: Iterable[Any], threads: int, rounds: int, limits: Limits) -> lis
                 processes[one] = stack.enter_context(ProcessPoolExecutor(1, spawn))
             result = _race(case, {one: processes[one] for one in contenders}, threads, rounds)
             done.append((case, result))
-            if isinstance(case, cases.Attention):
+            if isinstance(case, cases.Counted):
                 limits.measure_beside(case)
     for case, result in done:  # only now, since an early limit may come from a slow moment
-        if isinstance(case, cases.Attention):
+        if isinstance(case, cases.Counted):
             result.gflops = case.flops() / result.seconds[OURS] / 1e9
             result.share_of_limit = limits.seconds(case) / result.seconds[OURS]
     return [result for _, result in done]
