@@ -1,7 +1,7 @@
 """Models on these kernels against the same models with `eager`."""
 
-import copy
 import functools
+import re
 from unittest.mock import Mock
 
 import pytest
@@ -9,12 +9,12 @@ import torch
 import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-import tvm_attn.transformers
 from tests.support import ROOT
+from tests.transformers.quirks import MIXED
+from tests.transformers.support import SMALL, assert_same_generation, padded_tokens, untrained
 from tvm_attn.ops import forward
 from tvm_attn.transformers import InPlaceCache
 
-tvm_attn.transformers.register()
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCES = [
@@ -22,16 +22,7 @@ SENTENCES = [
     "The night train to Vienna was held at the border for two hours.",
     "Knead the dough until it is smooth, cover it, and leave it somewhere warm. " * 12,
 ]
-SMALL = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0}
-SMALL |= {"initializer_range": 0.2}
 pytestmark = pytest.mark.xdist_group("transformers")
-
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
 
 
 @functools.cache
@@ -41,30 +32,6 @@ def pretrained(kind, name):
         kind.from_pretrained(name, dtype=torch.float32, attn_implementation=implementation)
         for implementation in ("tvm_attn", "eager")
     ]
-
-
-def untrained(kind, model_type, **settings):
-    models = []
-    for implementation in ("tvm_attn", "eager"):
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(model_type, **settings)
-        models.append(kind.from_config(config, attn_implementation=implementation).eval())
-    return models
-
-
-def padded_tokens():
-    tokens = torch.randint(3, 99, (3, 21), generator=torch.Generator().manual_seed(0))
-    mask = torch.arange(21) >= torch.tensor([[0], [5], [19]])
-    return {"input_ids": tokens * mask, "attention_mask": mask.long()}
-
-
-def assert_same_generation(models, inputs, cache=None, **options):
-    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    ours = models[0].generate(**inputs, **options, cache=cache)
-    eager = models[1].generate(**inputs, **options)
-    assert torch.equal(ours.sequences, eager.sequences)
-    torch.testing.assert_close(ours.logits, eager.logits, atol=1e-3, rtol=1e-4)
-    return ours.sequences
 
 
 @pytest.mark.hub
@@ -96,8 +63,7 @@ def test_output_attentions(model_type):
         for model in untrained(AutoModel, model_type, **settings)
     )
     assert len(ours) == 2
-    for one, other in zip(ours, eager, strict=True):  # eager lets padding attend
-        torch.testing.assert_close(one[:, :, 19:], other[:, :, 19:])
+    torch.testing.assert_close(ours, eager)
 
 
 def test_a_position_bias_learns_and_dropout_drops():
@@ -171,42 +137,6 @@ def test_generation(model_type, settings, cache):
         assert_same_generation(models, inputs, max_new_tokens=8, cache_implementation=cache)
 
 
-@pytest.mark.parametrize("with_config", [False, True])
-@pytest.mark.parametrize(
-    "options",
-    [{"max_new_tokens": 300, "min_new_tokens": 300}, {"max_new_tokens": 8, "num_beams": 3}],
-)
-def test_the_in_place_cache_grows_and_reorders(options, with_config):
-    models = untrained(AutoModelForCausalLM, "gemma2", **SMALL, sliding_window=6)
-    cache = InPlaceCache(models[0].config if with_config else None)
-    assert_same_generation(models, padded_tokens(), cache, **options)
-
-
-def test_the_in_place_cache_copies_nothing_to_append_or_crop():
-    cache, states = InPlaceCache(), torch.randn(2, 2, 9, 32)
-    start = cache.update(states[:, :, :6], states[:, :, :6], 0)[0].data_ptr()
-    cache.crop(-2)
-    saved = copy.deepcopy(cache)
-    keys, values = cache.update(states[:, :, 4:], -states[:, :, 4:], 0)
-    saved.update(states, states, 0)
-    assert keys.data_ptr() == start and torch.equal(keys, states)
-    assert torch.equal(values[:, :, 4:], -states[:, :, 4:])
-    layer = cache.layers[0]
-    layer.keys, layer.values = keys[:, :, ::2], values[:, :, ::2]  # as an eviction policy might
-    assert torch.equal(cache.update(states, states, 0)[0][:, :, :5], states[:, :, ::2])
-    with pytest.raises(ValueError, match="cache: got states"):
-        cache.update(states[:1], states[:1], 0)
-
-
-def test_a_prompt_in_two_pieces():
-    ours, eager = untrained(AutoModelForCausalLM, "llama", **SMALL)
-    tokens = padded_tokens()["input_ids"][:1]
-    cache = InPlaceCache()
-    ours(tokens[:, :12], cache=cache)
-    later = ours(tokens[:, 12:], cache=cache).logits
-    torch.testing.assert_close(later, eager(tokens).logits[:, 12:], atol=1e-4, rtol=1e-4)
-
-
 def test_position_bias_and_cross_attention():
     sizes = {"vocab_size": 99, "d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 2}
     models = untrained(transformers.AutoModelForSeq2SeqLM, "t5", **sizes, decoder_start_token_id=0)
@@ -229,14 +159,32 @@ def test_models_without_sdpa_take_causality_from_the_mask():
         torch.testing.assert_close(ours, eager)
 
 
-def test_a_model_compiles_without_a_graph_break():
-    ours, eager = untrained(AutoModelForCausalLM, "llama", **SMALL)
-    tokens = padded_tokens()["input_ids"][:1]
-    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(compiled(tokens).logits, eager(tokens).logits, atol=1e-4, rtol=1e-4)
+def test_a_layer_in_eval_mode_drops_nothing():
+    layer, (q, k, v) = torch.nn.Module().eval(), torch.randn(3, 1, 2, 9, 32)
+    attend = transformers.AttentionInterface()["tvm_attn"]
+    assert torch.equal(
+        attend(layer, q, k, v, None, dropout=0.5)[0], attend(layer, q, k, v, None)[0]
+    )
 
 
-def test_a_model_that_computes_attention_itself_is_refused():
-    with pytest.raises(ValueError, match="attn_implementation"):
-        model, _ = untrained(AutoModelForCausalLM, "bloom", vocab_size=99)
-        model(**padded_tokens())
+@pytest.mark.parametrize("sliding_window", [6, 512])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_layers_that_take_only_the_last_queries(sliding_window, cache):
+    """Gemma 4 drops the other queries before the layers that share their keys."""
+    settings = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 32}
+    settings |= {"layer_types": MIXED, "sliding_window": sliding_window}
+    models = untrained(AutoModelForCausalLM, "gemma4_unified_text", **SMALL | settings)
+    inputs = {"input_ids": padded_tokens()["input_ids"][:1]}
+    ours, eager = (model(**inputs, logits_to_keep=3).logits for model in models)
+    torch.testing.assert_close(ours, eager, atol=1e-3, rtol=0)
+    assert_same_generation(models, inputs, max_new_tokens=2, cache_implementation=cache)
+
+
+@pytest.mark.hub
+def test_the_examples_in_the_docs_run():
+    names = {}
+    for code in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.S
+    ):
+        exec(code, names)
+        assert "Paris" in names["tokenizer"].decode(names.pop("tokens")[0])
