@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from tests.transformers.quirks import INPUTS, noise
+from tests.transformers.support import generate_batch, generate_each
 from tests.transformers.tiny import FIRST_SPECIAL_TOKEN, look_up
 from tvm_attn.transformers import InPlaceCache
 
@@ -40,6 +41,8 @@ def scenarios(model):
         found["last logits"] = _forward({"input_ids": _tokens(), "logits_to_keep": 3})
     if "input_ids" in takes and "pixel_values" in takes:
         found["text and image"] = _with_image(takes)
+    if isinstance(model, transformers.GenerationMixin) and not model.config.is_encoder_decoder:
+        found["generate_batch"] = _generate_batch  # last, as it may leave `eager` switched
     return found
 
 
@@ -62,6 +65,14 @@ def _generate_in_place(inputs):
         return _generate(inputs, cache=kind(config=model.config))(model)
 
     return run
+
+
+def _generate_batch(model):
+    """Ours has to give `generate`'s results wherever transformers' own attention runs this."""
+    prompts = [_tokens()[0, :19].tolist(), _tokens()[1, :3].tolist()]
+    results = generate_batch(model, prompts, 3)
+    is_ours = model.config._attn_implementation == "tvm_attn"
+    return results if is_ours else generate_each(model, prompts, 3)
 
 
 def _with_image(takes):

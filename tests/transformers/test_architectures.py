@@ -42,9 +42,8 @@ def pytest_generate_tests(metafunc):
 
 
 def test_an_architecture_equals_eager_or_is_refused(model_type, monkeypatch, record_property):
-    monkeypatch.setattr(
-        huggingface_hub.constants, "HF_HUB_OFFLINE", True
-    )  # some configs look there
+    # Some configs would download a backbone's.
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     spy = Mock(wraps=forward.attention)
     monkeypatch.setattr(forward, "attention", spy)
     checked = []

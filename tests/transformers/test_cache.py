@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from tests.transformers.support import SMALL, assert_same_generation, padded_tokens, untrained
 from tvm_attn.transformers import InPlaceCache
+from tvm_attn.transformers.cache import NarrowStates
 
 pytestmark = pytest.mark.xdist_group("transformers")
 ACTIONS = ["append"] * 3 + ["crop"] * 2 + ["fork", "keep", "reorder", "reset", "widen", "infer"]
@@ -18,9 +19,10 @@ ACTIONS = ["append"] * 3 + ["crop"] * 2 + ["fork", "keep", "reorder", "reset", "
 @pytest.mark.parametrize("with_config", [False, True])
 @pytest.mark.parametrize(
     "options",
-    [{"max_new_tokens": 300, "min_new_tokens": 300}, {"max_new_tokens": 8, "num_beams": 3}],
+    [{"max_new_tokens": 30, "min_new_tokens": 30}, {"max_new_tokens": 8, "num_beams": 3}],
 )
-def test_the_in_place_cache_grows_and_reorders(options, with_config):
+def test_the_in_place_cache_grows_and_reorders(options, with_config, monkeypatch):
+    monkeypatch.setattr("tvm_attn.transformers.cache._SPARE_TOKENS", 2)
     models = untrained(AutoModelForCausalLM, "gemma2", **SMALL, sliding_window=6)
     cache = InPlaceCache(models[0].config if with_config else None)
     assert_same_generation(models, padded_tokens(), cache, **options)
@@ -115,3 +117,55 @@ def test_a_backward_pass_through_several_calls(learning):
         model(tokens[:, :1], cache=cache)
         gradients.append(torch.autograd.grad(loss, weights))
     torch.testing.assert_close(*gradients)
+
+
+class RoundingCache(DynamicCache):
+    """The stock cache, holding the values that a narrow one would."""
+
+    narrow = torch.float16
+
+    def update(self, keys, values, *args, **options):
+        keys, values = (x.to(self.narrow).float() for x in (keys, values))
+        return super().update(keys, values, *args, **options)
+
+
+@pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16], ids=str)
+def test_a_narrow_cache_is_read_in_place(narrow, monkeypatch):
+    # With one layer of each kind, both runs round the same numbers.
+    for kind in ("sliding_attention", "full_attention"):
+        settings = {"num_hidden_layers": 1, "layer_types": [kind], "sliding_window": 6}
+        ours, eager = untrained(AutoModelForCausalLM, "ministral", **SMALL | settings)
+        cache, rounding = InPlaceCache(ours.config, dtype=narrow), RoundingCache(config=ours.config)
+        rounding.narrow = narrow
+        tokens, mask = padded_tokens().values()
+        mask[2, 9:] = 1
+        for start, end in ((0, 12), (12, 17), (17, 18), (18, 19)):
+            inputs = {"input_ids": tokens[:, start:end], "attention_mask": mask[:, :end]}
+            with monkeypatch.context() as patch:
+                if start:
+                    patch.setattr(NarrowStates, "compute", None)
+                logits = ours(**inputs, cache=cache).logits
+            expected = eager(**inputs, cache=rounding).logits
+            torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+        assert cache.layers[0].keys.dtype == cache.layers[0].values.dtype == narrow
+
+
+@pytest.mark.parametrize("learning", ["proj", "q_proj"])
+def test_a_narrow_cache_under_any_attention_and_with_gradients(learning):
+    tokens, gradients = padded_tokens()["input_ids"][:1], []
+    ours, eager = untrained(AutoModelForCausalLM, "llama", **SMALL | {"num_hidden_layers": 1})
+    for model in (ours, eager):
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(learning in name)
+        cache = InPlaceCache(dtype=torch.float16)
+        model(tokens[:, :9], cache=cache)
+        with torch.enable_grad():
+            model(tokens[:, 9:], cache=cache).logits.square().mean().backward()
+        gradients.append(model.model.layers[0].self_attn.q_proj.weight.grad)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("wrong", [torch.int8, "float16"])
+def test_a_cache_of_another_dtype_is_refused(wrong):
+    with pytest.raises(TypeError, match="dtype: got"):
+        InPlaceCache(dtype=wrong)

@@ -72,15 +72,14 @@ def test_a_finished_model_is_refused_and_stays_as_it_was():
 
 def test_a_part_may_compute_its_own_attention(caplog):
     with torch.device("meta"):
-        config = transformers.SamModel(
-            transformers.SamConfig(attn_implementation="tvm_attn")
-        ).config
+        model = transformers.SamModel(transformers.SamConfig(attn_implementation="tvm_attn"))
+    config = model.config
     assert config.mask_decoder_config._attn_implementation == "tvm_attn"
     assert config.vision_config._attn_implementation == "sdpa"
     assert "SamVisionEncoder computes attention itself" in caplog.text
 
 
-@pytest.mark.parametrize("value", [torch.ones(1), (torch.ones(1),)], ids=["tensor", "tuple"])
+@pytest.mark.parametrize("value", [torch.ones(1), (torch.ones(1),), {"a": [torch.ones(1)]}])
 def test_an_unknown_tensor_is_refused(value):
     ours, eager = untrained(AutoModel, "llama", **SMALL)
     with pytest.raises(ValueError, match=r"key_weights: LlamaAttention.*'eager'"):

@@ -68,10 +68,8 @@ def test_output_attentions(model_type):
 
 def test_a_position_bias_learns_and_dropout_drops():
     settings = {"vocab_size": 99, "d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 1}
-    models, gradients = (
-        untrained(transformers.AutoModelForTextEncoding, "t5", **settings, num_heads=2),
-        [],
-    )
+    models = untrained(transformers.AutoModelForTextEncoding, "t5", **settings, num_heads=2)
+    gradients = []
     for model in models:
         with torch.enable_grad():
             model(**padded_tokens()).last_hidden_state[..., 0].sum().backward()

@@ -6,7 +6,7 @@ import functools
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from tvm_attn.transformers import guards
+from tvm_attn.transformers import batching, guards
 from tvm_attn.transformers.attention import attention_forward
 from tvm_attn.transformers.cache import InPlaceCache
 from tvm_attn.transformers.masks import make_mask
@@ -26,3 +26,4 @@ def register() -> None:
         # Without a mask function of the same name, transformers drops padding silently.
         AttentionMaskInterface.register(name, make_mask)
     guards.install()
+    batching.install()

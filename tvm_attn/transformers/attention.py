@@ -9,12 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tvm_attn.ops import forward
+from tvm_attn.ops import decode, forward
 from tvm_attn.ops.probabilities import attention_probabilities
 from tvm_attn.torch import autocast
 from tvm_attn.transformers import block_sparse, keywords
-from tvm_attn.transformers.lazy_mask import Contents, LazyMask
+from tvm_attn.transformers.cache import NarrowStates
+from tvm_attn.transformers.lazy import unwritten, written
+from tvm_attn.transformers.lazy_mask import LazyMask, MaskContents
+from tvm_attn.transformers.mixed_batch import MixedBatch
 from tvm_attn.transformers.visibility import Visibility
+
+# With more queries, widening a narrow cache once costs little beside the attention itself.
+_MOST_DECODED_QUERIES = 64
 
 
 def attention_forward(
@@ -38,23 +44,43 @@ def attention_forward(
     keywords.refuse_unknown(module, options, has_mask=attention_mask is not None)
     if query.shape[0] == 1:  # learned queries are shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
-    given: Tensor | Contents | None = attention_mask
+    query, key, value = autocast(query, key, value)
+    head_sinks, row_sinks = _split_sinks(s_aux, sinks, query)
+    scores: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "sinks": head_sinks}
+    dropout = dropout if getattr(module, "training", True) else 0.0
+    wants_weights = options.get("output_attentions") or _is_collecting_attentions()
+    # The kernels that read a cache in place take none of these.
+    is_plain = not (quantize or dropout or wants_weights) and row_sinks is None
+
+    batch = unwritten(attention_mask)
+    has_extras = position_bias is not None or block_indices is not None
+    if isinstance(batch, MixedBatch) and is_plain and not has_extras:
+        return batch.attend(query, key, value, **scores), None
+
+    given: Tensor | MaskContents | None = attention_mask
     if block_indices is not None:
         given = block_sparse.mask(module, query, key, attention_mask, block_indices, options)
     elif attention_mask is None:
         given = keywords.declared_mask(module, query, key, is_causal)
     seen, empty_rows, bias = _read_mask(given, query, key)
     bias = _join(bias, position_bias)
-    head_sinks, row_sinks = _split_sinks(s_aux, sinks, query)
     if head_sinks is not None or row_sinks is not None:
         empty_rows = None  # a sink takes all the weight of such a row
     if seen.offsets is not None and (bias is not None or quantize or row_sinks is not None):
         seen = seen.as_pairs()  # `varlen_attention` takes none of these
 
+    keys, values = unwritten(key), unwritten(value)
+    if (
+        isinstance(keys, NarrowStates)
+        and isinstance(values, NarrowStates)
+        and is_plain
+        and empty_rows is None
+        and _suits_decode(query, seen, bias, head_sinks)
+    ):
+        return _decode(query, keys.stored, values.stored, seen, bias, **scores), None
+
     # As [B,L,H,D] views, the result comes out in the layout that the model wants next.
-    q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
-    scores: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "sinks": head_sinks}
-    dropout = dropout if getattr(module, "training", True) else 0.0
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if seen.offsets is None:
         out, share = _attend(
             q, k, v, seen, bias, row_sinks, **scores, dropout_p=dropout, quantize=quantize
@@ -67,7 +93,7 @@ def attention_forward(
         # `eager` hides keys by a finite number, so a row with none to see weighs them all alike.
         mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], 2)
         out = torch.where(empty_rows.transpose(1, 2), mean.to(out.dtype), out)
-    if not options.get("output_attentions") and not _is_collecting_attentions():
+    if not wants_weights:
         return out, None
 
     mask = _join(seen.as_pairs().shown, bias)
@@ -80,19 +106,19 @@ def attention_forward(
 
 
 def _read_mask(
-    mask: Tensor | Contents | None, query: Tensor, key: Tensor
+    mask: Tensor | MaskContents | None, query: Tensor, key: Tensor
 ) -> tuple[Visibility, Tensor | None, Tensor | None]:
     """The visibility, its rows that see no key, and what the mask says beyond that."""
     batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
     if isinstance(mask, LazyMask):
         mask = mask.contents
-    if isinstance(mask, Contents):
+    if isinstance(mask, MaskContents):
         seen = mask.visibility
         if not mask.is_written and (seen.batch, seen.queries, seen.keys) == (batch, queries, keys):
             return seen, mask.empty_rows, None
         mask = mask.write()
     if mask is not None:
-        mask = mask[..., :keys]
+        mask = written(mask)[..., :keys]
         if mask.dtype != torch.bool and not mask.is_floating_point():
             mask = mask.to(query.dtype)
     return Visibility(batch, queries, keys, query.device), None, mask
@@ -126,6 +152,24 @@ def _attend_packed(q: Tensor, k: Tensor, v: Tensor, seen: Visibility, **options:
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     out: Tensor = forward.varlen_attention(q, k, v, offsets, offsets, **_band(seen), **options)
     return out.unflatten(0, batch_and_length)
+
+
+def _suits_decode(query: Tensor, seen: Visibility, *others: Tensor | None) -> bool:
+    """`decode` has no gradient, and takes the queries for the last tokens."""
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, *others)):
+        return False
+    is_last = not seen.has_band or seen.shift + seen.queries == seen.keys
+    return is_last and seen.offsets is None and seen.queries <= _MOST_DECODED_QUERIES
+
+
+def _decode(
+    query: Tensor, key: Tensor, value: Tensor, seen: Visibility, bias: Tensor | None, **options: Any
+) -> Tensor:
+    """`decode` widens each key as it reads it, so a narrow cache is never copied."""
+    lengths = torch.full((seen.batch,), seen.keys, device=query.device)
+    options |= {"mask": _join(seen.shown, bias), **_band(seen)}
+    out: Tensor = decode.decode(query, key, value, lengths, **options)
+    return out.transpose(1, 2).contiguous()
 
 
 def _band(seen: Visibility) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tvm_attn.transformers.lazy_mask import Contents
+from tvm_attn.transformers.lazy_mask import MaskContents
 from tvm_attn.transformers.visibility import Visibility
 
 # The layer's own mask: the number of real tokens before each slot of the cache, and in all of it.
@@ -32,7 +32,7 @@ def mask(
     given: Tensor | None,
     block_indices: Tensor,
     options: dict[str, Any],
-) -> Contents:
+) -> MaskContents:
     """The real keys up to each query's own, in its blocks. The indices are `[B,groups,L,n]`."""
     block_size, counts = _block_size(layer), options.get(COUNTS)
     if block_size is None or counts is None or given is not None:
@@ -51,7 +51,9 @@ def mask(
     is_past = slots <= options["cache_position"][:, None]
     shown = chosen[..., slots // block_size] & is_past & is_real[:, None, None]
     shown = shown.repeat_interleave(heads // shown.shape[1], 1)
-    return Contents(Visibility(batch, queries, key.shape[2], key.device, shown=shown), query.dtype)
+    return MaskContents(
+        Visibility(batch, queries, key.shape[2], key.device, shown=shown), query.dtype
+    )
 
 
 def _block_size(layer: nn.Module) -> int | None:

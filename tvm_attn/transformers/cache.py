@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from tvm_attn.transformers.lazy import Contents, LazyTensor
 
 _SPARE_TOKENS = 256
 # A room's memory is shared by `slots`, `writable`, the layer's view and the storage object.
@@ -20,16 +22,55 @@ _appending = threading.Lock()
 class InPlaceCache(DynamicCache):
     """A `DynamicCache` that keeps spare room, so that a new token does not copy all the others.
 
-    With the model's `config`, sliding-window layers stay short.
+    With the model's `config`, sliding-window layers stay short. With a `dtype` of float16 or
+    bfloat16, keys and values are stored in that, whatever the model computes in.
     """
 
-    def __init__(self, config: PreTrainedConfig | None = None) -> None:
+    def __init__(
+        self, config: PreTrainedConfig | None = None, *, dtype: torch.dtype | None = None
+    ) -> None:
+        if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
+            raise TypeError(
+                f"dtype: got {dtype!r}, expected torch.float32, torch.float16 or torch.bfloat16"
+            )
         super().__init__(config=config)
+        self.stored_dtype = dtype
         self.layers: list[Any] = [
             _InPlaceLayer() if type(layer) is DynamicLayer else layer for layer in self.layers
         ]
         if not self.layers:
             self.layer_class_to_replicate = _InPlaceLayer
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **options: Any
+    ) -> Any:
+        dtype = self.stored_dtype
+        # Layers of other kinds keep more than keys and values, and compute with what they keep.
+        kind = type(self.layers[layer_idx]) if layer_idx < len(self.layers) else _InPlaceLayer
+        if dtype is None or kind not in (_InPlaceLayer, DynamicSlidingWindowLayer):
+            return super().update(key_states, value_states, layer_idx, *args, **options)
+        keys, values = super().update(
+            key_states.to(dtype), value_states.to(dtype), layer_idx, *args, **options
+        )
+        return _widened(keys, key_states.dtype), _widened(values, value_states.dtype)
+
+
+class NarrowStates(Contents):
+    """Keys or values that are stored in another dtype than the model's."""
+
+    def __init__(self, stored: Tensor, dtype: torch.dtype) -> None:
+        self.stored = stored
+        self.dtype = dtype
+
+    def compute(self) -> Tensor:
+        return self.stored.to(self.dtype)
+
+
+def _widened(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    is_watched = stored.requires_grad or torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if is_watched or dtype in (stored.dtype, torch.float64):
+        return stored.to(dtype)
+    return LazyTensor.of(NarrowStates(stored, dtype), stored.shape, dtype, stored.device)
 
 
 class _Room:

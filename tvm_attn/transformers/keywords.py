@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tvm_attn.transformers.block_sparse import COUNTS
-from tvm_attn.transformers.lazy_mask import Contents
+from tvm_attn.transformers.lazy_mask import MaskContents
 from tvm_attn.transformers.visibility import Visibility
 
 # A model hands its layers every keyword that it does not know, and some that it has used itself.
@@ -18,6 +18,8 @@ _HARMLESS_BY_KIND = {
     # `eager` takes packing from the mask alone, and ignores what is there for flash attention.
     "packing": "cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx cu_seqlens "
     "max_seqlen cu_window_seqlens max_window_seqlen",
+    # The mask and the keys of a step of `generate_batch` already follow these.
+    "continuous batching": "read_index write_index logits_indices logits_processor_args",
     "targets": "labels shift_labels num_items_in_batch logits_to_keep",
     "text": "input_ids inputs_embeds token_type_ids mm_token_type_ids special_tokens_mask "
     "offset_mapping length overflow_to_sample_mapping assistant_masks",
@@ -32,7 +34,8 @@ _HARMLESS_BY_KIND = {
     "valid_indices chunk_lengths padded_feature",
     "for other layers": "encoder_hidden_states encoder_attention_mask encoder_outputs "
     "decoder_attention_mask image_attention_mask cross_attention_mask cross_attention_gate "
-    "full_text_row_masked_out_mask prev_topk_indices trailing_text_hidden tts_pad_embed",
+    "full_text_row_masked_out_mask prev_topk_indices trailing_text_hidden tts_pad_embed "
+    "shared_kv_states",
 }
 _HARMLESS = {
     prefix + name
@@ -57,7 +60,7 @@ def refuse_unknown(layer: nn.Module, options: dict[str, Any], has_mask: bool) ->
 
 def declared_mask(
     layer: nn.Module, query: Tensor, key: Tensor, is_causal: bool | None
-) -> Contents | None:
+) -> MaskContents | None:
     """The mask of a layer that passed none.
 
     transformers' own layers then see every key, as in `eager`, whatever their `is_causal` says.
@@ -75,10 +78,12 @@ def declared_mask(
             f"is_causal: {type(layer).__name__} passed no mask for {queries} queries and "
             f"{key.shape[2]} keys, so their alignment is unknown; pass a mask"
         )
-    return Contents(Visibility(batch, queries, queries, query.device, right=0), query.dtype)
+    return MaskContents(Visibility(batch, queries, queries, query.device, right=0), query.dtype)
 
 
 def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, (tuple, list)):
-        return any(isinstance(item, Tensor) for item in value)
+        return any(_holds_tensor(item) for item in value)
     return isinstance(value, Tensor)

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 from transformers import masking_utils
 
-from tvm_attn.transformers.lazy_mask import Contents, lazy_mask
+from tvm_attn.transformers.lazy_mask import MaskContents, lazy_mask
 from tvm_attn.transformers.visibility import Visibility
 
 MaskFunction = Callable[..., Tensor]
@@ -40,7 +40,7 @@ def make_mask(
     is_plain = not visibility.has_band and visibility.shown is None and visibility.offsets is None
     if is_plain and request.get("allow_is_bidirectional_skip"):
         return None
-    return lazy_mask(Contents(visibility, dtype))
+    return lazy_mask(MaskContents(visibility, dtype))
 
 
 def _needs_plain_tensor(request: dict[str, Any]) -> bool:
