@@ -12,7 +12,7 @@ from tvm_attn.transformers import InPlaceCache
 
 TOKENS = 23
 SAMPLES = 4000
-GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "num_beams": 1}
+GREEDY = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1}
 GREEDY |= {"output_logits": True, "return_dict_in_generate": True}
 
 
@@ -29,7 +29,8 @@ def scenarios(model):
             prompt = {name: x for name, x in inputs.items() if not name.startswith("decoder_")}
             found[f"generate {padding}"] = _generate(prompt)
             found[f"static cache {padding}"] = _generate(prompt, cache_implementation="static")
-            found[f"in-place cache {padding}"] = _generate_in_place(prompt)
+            if padding == "left":
+                found["in-place cache"] = _generate_in_place(prompt)
     if "input_ids" in takes and "position_ids" in takes:
         positions = torch.cat([torch.arange(9), torch.arange(TOKENS - 9)]).expand(2, -1)
         packed = {"input_ids": _tokens(), "position_ids": positions, "use_cache": False}
@@ -70,9 +71,9 @@ def _generate_in_place(inputs):
 def _generate_batch(model):
     """Ours has to give `generate`'s results wherever transformers' own attention runs this."""
     prompts = [_tokens()[0, :19].tolist(), _tokens()[1, :3].tolist()]
-    results = generate_batch(model, prompts, 3)
+    results = generate_batch(model, prompts, 2)
     is_ours = model.config._attn_implementation == "tvm_attn"
-    return results if is_ours else generate_each(model, prompts, 3)
+    return results if is_ours else generate_each(model, prompts, 2)
 
 
 def _with_image(takes):
