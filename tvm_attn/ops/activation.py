@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import as_rows, operand, run_rows
 from tvm_attn.ops.checks import Tensor
@@ -21,7 +19,7 @@ def bias_activation(
     activation: str = "gelu",
     gated: bool = False,
     x_scale: Tensor | None = None,
-    dtype: Any = None,
+    dtype: object = None,
     out_scale: float | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -32,21 +30,22 @@ def bias_activation(
         activation: "gelu", "gelu_tanh" (its tanh approximation) or "silu".
         gated: activate the first half of the channels, and multiply it by the second.
         dtype: of the result, if `x` is int32. By default float32.
-        out_scale: makes the result int8, with steps of this size.
+        out_scale: makes the result int8, with this scale.
     """
     source = checks.tensor("x", x, PROJECTED)
-    code, gated = (
-        scalars.choice("activation", activation, ACTIVATIONS),
-        scalars.flag("gated", gated),
-    )
+    code = scalars.choice("activation", activation, ACTIVATIONS)
+    gated = scalars.flag("gated", gated)
     if not source.shape or (gated and source.shape[-1] % 2):
         expected = "an even number of channels, to gate" if source.shape else "an axis of channels"
         raise ValueError(f"x: got shape {source.shape}, expected {expected}")
-    inputs, shape = {"x": source}, (*source.shape[:-1], source.shape[-1] // (1 + gated))
+    inputs = {"x": source}
+    *leading, channels = source.shape
+    shape = (*leading, channels // 2 if gated else channels)
     projection = Projection(inputs, "x", source.shape[-1:], x_scale, bias, "bias")
-    result_dtype, step = scalars.result_dtype(dtype, source.dtype), 1.0
+    result_dtype = scalars.result_dtype(dtype, source.dtype)
     if out_scale is not None:
-        result_dtype, step = "int8", scalars.output_step(out_scale, result_dtype)
+        out_scale = scalars.output_scale(out_scale, result_dtype)
+        result_dtype = "int8"
     result, written = make_output(out, source, shape, result_dtype, inputs, as_one_block=True)
     if 0 not in shape:
         rows, target = as_rows(source), as_rows(written)
@@ -59,7 +58,7 @@ def bias_activation(
             "width": target.shape[1],
             "activation": code,
             "gated": gated,
-            "out_scale": step,
+            "out_scale": out_scale or 1.0,
         }
         elements = rows.shape[0] * rows.shape[1]
         run_rows("activation", real_of(result_dtype), device_of(inputs), elements, arguments)

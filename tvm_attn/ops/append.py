@@ -12,6 +12,7 @@ from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES, real_of
 
+# The values of these inputs end up in the cache, through which no gradient passes.
 _REACH_THE_CACHE = (
     *("k", "v", "qkv", "qkv_bias", "qkv_scale", "cos", "sin"),
     *("k_cache", "v_cache", "k_scale", "v_scale"),
@@ -48,7 +49,8 @@ def write_cache(
     """
     keys = checks.tensor("k", k, FLOAT_DTYPES)
     scalars.choice("layout", layout, scalars.LAYOUTS)
-    inputs, values = {"k": keys}, None
+    inputs = {"k": keys}
+    values = None
     if v is not None or v_cache is not None:
         values = checks.tensor(
             "v", v, (keys.dtype,), "k's but for the last", *keys.shape[:-1], None
@@ -85,7 +87,10 @@ def write_cache(
 def append(
     cache: KVCache, device: Device | None, tokens: Tokens, k: View, v: View | None, in_use: int
 ) -> None:
-    """`in_use` is how many of a sequence's last tokens must not be overwritten."""
+    """Writes the new tokens to the cache.
+
+    Each sequence's last `in_use` tokens are still needed, and a write over them is refused.
+    """
     inputs = cache.inputs
     for name in _REACH_THE_CACHE:
         if name in inputs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import Call, packed_call, strided_call
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.memory import clear, dense, dense_rows, placed
+from tvm_attn.ops.options import Options
 from tvm_attn.ops.results import hand_over
 from tvm_attn.parameters import TAKES_TURNS
 from tvm_attn.runtime.calling import Arguments
@@ -44,9 +44,9 @@ def attention_backward(
 
     `out` and `lse` are that call's results. Its other arguments come again, the seed included.
     """
-    call = strided_call(q, k, v, mask, causal, window, align, layout)
-    call.set_scores(scale, softcap, sinks)
-    return _for_caller(call, dout, out, lse, dlse, dropout_p, seed)
+    _require_seed(dropout_p, seed)
+    options = Options(causal, window, align, scale, softcap, dropout_p, seed, layout)
+    return _for_caller(strided_call(q, k, v, options, mask, sinks), dout, out, lse, dlse)
 
 
 def varlen_attention_backward(
@@ -70,76 +70,96 @@ def varlen_attention_backward(
     dlse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`attention_backward` for `varlen_attention`."""
-    call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, align)
-    call.set_scores(scale, softcap, sinks)
-    return _for_caller(call, dout, out, lse, dlse, dropout_p, seed)
+    _require_seed(dropout_p, seed)
+    options = Options(causal, window, align, scale, softcap, dropout_p, seed)
+    call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, options, sinks)
+    return _for_caller(call, dout, out, lse, dlse)
 
 
-def _for_caller(call: Call, dout: Any, out: Any, lse: Any, dlse: Any, p: Any, seed: Any) -> Any:
-    if scalars.dropout(p, seed) and seed is None:
+def _require_seed(dropout_p: float, seed: int | None) -> None:
+    if scalars.dropout(dropout_p, seed) and seed is None:
         raise ValueError("seed: got None with dropout, expected the seed of the forward call")
-    call.set_dropout(p, seed)
+
+
+def _for_caller(
+    call: Call, dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     backward = Backward(call, dout, out, lse, None, dlse)
     backward.recover_sums()
     backward.run()
-    return tuple(hand_over(x, call.query, call.inputs) for x in backward.gradients)
+    dq, dk, dv = (hand_over(x, call.query, call.inputs) for x in backward.gradients)
+    return dq, dk, dv
 
 
 class Backward:
-    """After `run`, `gradients` has dq, dk and dv. Those asked for before are filled in too."""
+    """One backward pass. `run` fills `gradients` with dq, dk and dv.
+
+    It also fills whatever the `ask_for_*` methods have returned before.
+    """
 
     delta: View | None = None
     mask_gradient: View | None = None
 
-    def __init__(self, call: Call, dout: Any, out: Any, lse: Any, peak: Any, dlse: Any) -> None:
-        self.call, dtype = call, call.query.dtype
+    def __init__(
+        self,
+        call: Call,
+        dout: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        row_max: Tensor | None,
+        dlse: Tensor | None,
+    ) -> None:
+        self.call = call
+        dtype = call.query.dtype
         self.dout, self.out = (
             dense_rows(self._input(name, x, dtype, "the output's", call.out_shape))
             for name, x in (("dout", dout), ("out", out))
         )
         self.lse = self._per_row("lse", lse)
-        self.peak = None if peak is None else self._per_row("peak", peak)
+        self.row_max = None if row_max is None else self._per_row("row_max", row_max)
         self.dlse = None if dlse is None else self._per_row("dlse", dlse)
         self.gradients = [call.query.empty(call.inputs[x].shape, dtype) for x in "qkv"]
         self.table_gradients: dict[int, View] = {}
         self._mask_strides: tuple[int, ...] | None = None
-        batch = call.sizes[0]
-        self._shares_batch = any(x.shape[0] != batch for x in self.gradients)
-        self._shares_heads, self._turns = False, TAKES_TURNS["sums"]
+        self._shares_batch = any(x.shape[0] != call.sizes.batch for x in self.gradients)
+        self._shares_heads = False
+        self._wait_point = TAKES_TURNS["sums"]
 
     def recover_sums(self) -> None:
-        """Where an lse is too large to hold its row's sum, get both parts from the forward kernel.
+        """Runs the forward kernel again for rows whose lse is too large to hold their sum.
 
-        A call on a GPU cannot look at the lse without waiting, and so always does.
+        A call on a GPU cannot look at the lse without waiting, and so always does that.
         """
         call = self.call
         if 0 in call.out_shape:
             return
         if call.query.device:
-            _, self.lse, self.peak = call.run_in_parts(call.forward_op(None))
+            _, self.lse, self.row_max = call.run_in_parts(call.forward_op())
             return
         lse = self.lse.numpy()
         has_lost_sum = np.isfinite(lse) & (np.abs(lse) > _LARGEST_EXACT_LSE)
         if has_lost_sum.any():
-            _, self.lse, self.peak = call.run_in_parts(call.forward_op(None))
+            _, self.lse, self.row_max = call.run_in_parts(call.forward_op())
             # The other rows keep their lse, so that their bits do not depend on the batch.
             np.copyto(self.lse.numpy(), lse, where=~has_lost_sum)
-            np.copyto(self.peak.numpy(), 0, where=~has_lost_sum)
+            np.copyto(self.row_max.numpy(), 0, where=~has_lost_sum)
 
     def ask_for_delta(self) -> View:
-        """Each row's dout.out, less its dlse."""
+        """Returns the tensor that will hold each row's `dout . out - dlse`."""
         self.delta = self._zeros(self.call.lse_shape)
         return self.delta
 
     def ask_for_mask(self) -> View:
+        """Returns the tensor that will hold the mask's gradient."""
         batch, heads, _, queries, keys = self.call.sizes
         self.mask_gradient = view = self._zeros(self.call.inputs["mask"].shape)
-        self._mask_strides = steps = checks.mask(view.tensor, (batch, heads, queries), keys)[1]
-        self._share(not steps[0], not steps[1], "tile" if steps[3] else "task")
+        _, self._mask_strides = checks.mask(view.tensor, (batch, heads, queries), keys)
+        by_sequence, by_head, _, by_key = self._mask_strides
+        self._share(not by_sequence, not by_head, "tile" if by_key else "task")
         return view
 
     def ask_for_tables(self, numbers: Collection[int]) -> dict[int, View]:
-        """For these of the score mod's tables."""
+        """Returns the tensors that will hold the gradients of these tables of the score mod."""
         assert self.call.mods and self.call.mods.score
         mod = self.call.mods.score
         loads = [x for x in mod.program if x.op == "load"]
@@ -151,7 +171,8 @@ class Backward:
         return self.table_gradients
 
     def run(self) -> None:
-        call, mods = self.call, self.call.mods
+        call = self.call
+        mods = call.mods
         if 0 in call.out_shape:
             call.check_offsets()
             for gradient in self.gradients:
@@ -165,7 +186,7 @@ class Backward:
             "dmask": operand(self.mask_gradient, 4, self._mask_strides),
             "shares_batch": self._shares_batch and not call.is_packed,
             "shares_heads": self._shares_heads,
-            "takes_turns": self._turns,
+            "takes_turns": self._wait_point,
         }
         for name, view in zip(
             ("dout", "dq", "dk", "dv"), (self.dout, *self.gradients), strict=True
@@ -174,24 +195,26 @@ class Backward:
         optional = {"dlse": self.dlse, "delta": self.delta, "table_gradients": listed}
         more |= {name: view.pointer for name, view in optional.items() if view}
         op = "varlen_attention_backward" if call.is_packed else "attention_backward"
-        if not call.run(op, self.out, self.lse, self.peak, more):
+        if not call.run(op, self.out, self.lse, self.row_max, more):
             call.check_offsets()
 
-    def _input(self, name: str, tensor: Any, dtype: str, what: str, shape: tuple[int, ...]) -> View:
+    def _input(
+        self, name: str, tensor: Tensor, dtype: str, what: str, shape: tuple[int, ...]
+    ) -> View:
         self.call.inputs[name] = view = checks.tensor(name, tensor, (dtype,), what, *shape)
         return view
 
-    def _per_row(self, name: str, tensor: Any) -> View:
+    def _per_row(self, name: str, tensor: Tensor) -> View:
         view = self._input(name, tensor, self.call.real, "the lse's", self.call.lse_shape)
         return dense(view)
 
     def _zeros(self, shape: tuple[int, ...]) -> View:
         return clear(self.call.query.empty(shape, self.call.real))
 
-    def _share(self, batch: bool, heads: bool, turns: str) -> None:
-        """Tasks that add to the same elements have to take turns. On a GPU they add atomically."""
+    def _share(self, batch: bool, heads: bool, wait_point: str) -> None:
+        """Makes tasks that add to the same elements go in order. On a GPU they add atomically."""
         if self.call.query.device:
             return
         self._shares_batch |= batch
         self._shares_heads |= heads
-        self._turns = max(self._turns, TAKES_TURNS[turns])
+        self._wait_point = max(self._wait_point, TAKES_TURNS[wait_point])

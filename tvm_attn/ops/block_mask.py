@@ -19,16 +19,20 @@ from tvm_attn.parameters import HIDES, MOST_POSITIONS, SERIAL_WORK, SHOWS
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import Ints, NumpyView, View, describe
+from tvm_attn.spec import NO_DIMS, Program
 from tvm_attn.tracing.trace import Mod, fault, trace
 
 _PICTURE = {SHOWS: "██", SHOWS | HIDES: "░░", HIDES: "  "}
-_PICTURE_CELLS, _PICTURES = 32, 4  # the most along a side, and the most heads
+_MOST_PICTURE_CELLS = 32  # along each side
+_MOST_PICTURES = 4
 
 
 class _Sorted(NamedTuple):
-    code: Any
-    values: list[Any]  # of the mod's captures
-    mod: Mod  # keeps its tensors, so that no other takes their addresses
+    """The states of a mask's blocks on each device, and all that they were computed from."""
+
+    key: tuple[Program, str, Ints]  # the mod's program, the dtype of its floats, and the shape
+    values: list[object]  # of the mod's captures
+    mod: Mod  # This keeps its tensors alive, so that no others can take their addresses.
     states: dict[Device | None, View]
 
 
@@ -38,28 +42,34 @@ class BlockMask:
     `shape` is (B, H, L, S), with 1 for a batch or heads that share the mask.
     """
 
-    def __init__(self, mask_mod: Any, shape: Ints, block_size: Ints) -> None:
-        self.mask_mod, self.shape, self.block_size = mask_mod, shape, block_size
+    def __init__(self, mask_mod: Callable[..., Any], shape: Ints, block_size: Ints) -> None:
+        self.mask_mod = mask_mod
+        self.shape = shape
+        self.block_size = block_size
         self._sorted: _Sorted | None = None
 
     def sparsity(self) -> float:
-        """The percentage of blocks that are empty."""
+        """Return the percentage of blocks that are empty."""
         states = self._states()
         return 100 * float((states == HIDES).mean()) if states.size else 0.0
 
     def to_dense(self) -> np.ndarray:
-        """Which blocks are not empty, as `[B, H, query blocks, key blocks]`."""
+        """Return which blocks are not empty, as `[B, H, query blocks, key blocks]`."""
         shown: np.ndarray = self._states() != HIDES
         return shown
 
     def to_string(self) -> str:
-        """A picture of the first heads: full blocks dark, partial ones light."""
-        states, lines = self._states(), []
-        step = max(-(-max(states.shape[2:]) // _PICTURE_CELLS), 1)
-        for b, h in list(np.ndindex(states.shape[:2]))[: _PICTURES * bool(states.size)]:
+        """Draw the first heads, with full blocks dark and partial ones light."""
+        states = self._states()
+        if not states.size:
+            return ""
+        lines = []
+        cell_blocks = -(-max(states.shape[2:]) // _MOST_PICTURE_CELLS)
+        for b, h in list(np.ndindex(states.shape[:2]))[:_MOST_PICTURES]:
             cells = states[b, h]
             for axis in (0, 1):
-                cells = np.bitwise_or.reduceat(cells, range(0, cells.shape[axis], step), axis)
+                starts = range(0, cells.shape[axis], cell_blocks)
+                cells = np.bitwise_or.reduceat(cells, starts, axis)
             lines += [f"({b}, {h})", *("".join(map(_PICTURE.__getitem__, row)) for row in cells)]
         return "\n".join(lines)
 
@@ -70,28 +80,34 @@ class BlockMask:
         return f"{self!r}\n{self.to_string()}"
 
     def states_for(self, mod: Mod, real: str, rows: Ints, device: Device | None) -> View:
-        """For a call with this B and H. Sorted again if the mod, or anything that it captures, has
-        changed, or if it tells apart the sequences or heads that were to share the mask."""
+        """Returns the blocks' states for a call whose `rows` start with B and H.
+
+        They are sorted again if the mod or anything that it captures has changed, or if the mod
+        tells apart the sequences or heads that were to share the mask.
+        """
         used = {x.op for x in mod.program}
         shape = (*(rows[n] if "bh"[n] in used else self.shape[n] for n in (0, 1)), *self.shape[2:])
-        uses_floats = any(x.kind == "float" for x in mod.program)
-        code = mod.program, real if uses_floats else "float32", shape
+        if not any(x.kind == "float" for x in mod.program):
+            real = "float32"
+        key = mod.program, real, shape
         values = [_snapshot(x) if isinstance(x, View) else x for x in mod.captures]
         # A graph has to make its own states, each time that it is replayed.
         is_capturing = bool(device and device.is_capturing)
-        known, home = self._sorted, _home_of(mod)
+        known = self._sorted
+        home = _home_of(mod)
         if (
             (is_capturing and home)
             or not known
-            or known.code != code
+            or known.key != key
             or not all(map(_is_same, known.values, values))
         ):
             copies = [x.copy() if isinstance(x, np.ndarray) else x for x in values]
-            known = _Sorted(code, copies, mod, {home: self._sort(mod, *code[1:], home)})
-            self._sorted = self._sorted if is_capturing and home else known
+            known = _Sorted(key, copies, mod, {home: self._sort(mod, real, shape, home)})
+            if not (is_capturing and home):
+                self._sorted = known
         states = known.states.get(device)
-        if home and not states:  # sorted on another stream
-            states = self._sort(mod, *code[1:], device)
+        if home and not states:  # They were sorted on another stream.
+            states = self._sort(mod, real, shape, device)
         elif device and not home and (is_capturing or not states):
             states = device.empty(known.states[None].shape, "uint8")
             copy_into(states, placed(known.states[None].numpy(), device))
@@ -112,7 +128,13 @@ class BlockMask:
         )
         if 0 not in size:
             kernel = find_kernel(
-                "sort_blocks", real, (0, 0), None, False, target_of(device), mask_mod=mod.program
+                "sort_blocks",
+                real,
+                NO_DIMS,
+                mask=None,
+                softcap=False,
+                target=target_of(device),
+                mask_mod=mod.program,
             )
             captures = Captures(mod, device)
             arguments: Arguments = {
@@ -128,15 +150,15 @@ class BlockMask:
 
 
 def _home_of(mod: Mod) -> Device | None:
-    """Blocks are sorted where the mod's tensors are."""
+    """Returns the device of the mod's tensors, which is where its blocks are sorted."""
     on_gpus = {name: view for name, view in mod.inputs().items() if view.device}
     for name, view in on_gpus.items():
         require_device(name, view, *next((x, one.device) for x, one in on_gpus.items()))
     return next((view.device for view in on_gpus.values()), None)
 
 
-def _snapshot(table: View) -> Any:
-    """To compare the values on a GPU, a call would have to wait."""
+def _snapshot(table: View) -> object:
+    """Returns a table's bits, or on a GPU its version, since reading it there would wait."""
     return (table.version() or object()) if table.device else table.distinct_bits()
 
 
@@ -144,7 +166,7 @@ def _blocks_shape(shape: Ints, block_size: Ints) -> Ints:
     return (*shape[:2], *(-(-n // size) for n, size in zip(shape[2:], block_size, strict=True)))
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def _is_same(old: Any, new: object) -> bool:
     return bool(np.array_equal(old, new) if isinstance(new, np.ndarray) else old == new)
 
 
@@ -175,11 +197,13 @@ def create_block_mask(
 def open_block_mask(
     mask: Any, scores: Ints, real: str, is_torch: bool, device: Device | None
 ) -> tuple[Mod, View, Ints]:
-    """The traced mod, the states, and the size of a block."""
+    """Returns the traced mod, the blocks' states and their size, for our mask or PyTorch's."""
     if isinstance(mask, BlockMask):
-        shape, size = mask.shape, mask.block_size
+        shape = mask.shape
+        size = mask.block_size
     elif all(hasattr(mask, name) for name in ("kv_indices", "BLOCK_SIZE", "seq_lengths")):
-        shape, size = (1, 1, *mask.shape)[-max(len(mask.shape), 4) :], tuple(mask.BLOCK_SIZE)
+        shape = (1, 1, *mask.shape)[-max(len(mask.shape), 4) :]
+        size = tuple(mask.BLOCK_SIZE)
     else:
         expected = "a BlockMask, from create_block_mask here or in PyTorch"
         raise TypeError(f"block_mask: got {type(mask).__name__}, expected {expected}")
@@ -198,7 +222,10 @@ def open_block_mask(
 
 
 def _from_torch(mask: Any, shape: Ints) -> View:
-    """PyTorch lists each row's partial blocks, and its full ones. All else goes to a spare one."""
+    """Turns PyTorch's lists of each row's partial and full blocks into states.
+
+    The unused entries of those lists are scattered to a spare last column.
+    """
     torch: Any = sys.modules["torch"]
     states = mask.kv_indices.new_full((*shape[:3], shape[3] + 1), HIDES, dtype=torch.uint8)
     for prefix, state in (("", SHOWS | HIDES), ("full_", SHOWS)):
@@ -213,9 +240,10 @@ def _from_torch(mask: Any, shape: Ints) -> View:
         is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
         is_inside = (indices >= 0) & (indices < shape[3])
         if checks.can_read(describe("block_mask", indices)):
-            for bad in indices[is_listed & ~is_inside][:1]:
+            outside = indices[is_listed & ~is_inside]
+            if len(outside):
                 raise ValueError(
-                    f"block_mask: got key block {int(bad)}, expected 0 to {shape[3] - 1}"
+                    f"block_mask: got key block {int(outside[0])}, expected 0 to {shape[3] - 1}"
                 )
         blocks = torch.where(is_listed & is_inside, indices, shape[3]).long()
         states.scatter_(3, blocks.reshape(*shape[:3], indices.shape[-1]), state)

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from tvm_attn.ops.memory import copied, device_of, require_device
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.tensors import Ints, View, describe, overlap, overlaps_itself
+from tvm_attn.runtime.tensors import Tensor as Tensor
 from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM, SCALED_DTYPES
 
-Tensor = Any
 Window = tuple[int | None, int | None]
 
 _MASKS = ("bool", *FLOAT_DTYPES)
 
 
-def operands(q: Any, k: Any, v: Any, axes: str, dtypes: Sequence[str]) -> tuple[View, View, View]:
-    """Views of q, k and v, of one of the dtypes, with one axis for each letter of `axes`."""
+def operands(
+    q: Tensor, k: Tensor, v: Tensor, axes: str, dtypes: Sequence[str]
+) -> tuple[View, View, View]:
+    """Returns views of q, k and v, which share one of `dtypes` and have the axes in `axes`."""
     views = query, key, value = describe("q", q), describe("k", k), describe("v", v)
     if query.dtype not in dtypes:
-        tensor("q", query, dtypes)  # raises
+        tensor("q", query, dtypes)  # This raises.
     for name, view in (("q", query), ("k", key), ("v", value)):
         if view.dtype != query.dtype:
             raise TypeError(f"{name}: got dtype {view.dtype}, expected q's {query.dtype}")
@@ -38,12 +39,16 @@ def operands(q: Any, k: Any, v: Any, axes: str, dtypes: Sequence[str]) -> tuple[
 
 
 def tensor(
-    name: str, value: Any, dtypes: Sequence[str], axes: str = "", *sizes: int | None
+    name: str, value: Tensor, dtypes: Sequence[str], axes: str = "", *sizes: int | None
 ) -> View:
-    """A view. If `axes` names them, it has an axis for each of `sizes`, where None allows any."""
+    """Returns the view of a tensor that has one of `dtypes`.
+
+    If `axes` names its axes, it must have these `sizes` too, where None allows any size.
+    """
     view = describe(name, value)
     if view.dtype not in dtypes:
-        expected = ", ".join(dtypes[:-1]) + " or " * (len(dtypes) > 1) + dtypes[-1]
+        *others, last = dtypes
+        expected = f"{', '.join(others)} or {last}" if others else last
         raise TypeError(f"{name}: got dtype {view.dtype}, expected {expected}")
     if axes and view.shape != sizes and not _fits(view.shape, sizes):
         known = ", ".join("any" if size is None else str(size) for size in sizes)
@@ -65,13 +70,14 @@ def head_size(name: str, view: View) -> int:
 
 
 def is_scale(values: np.ndarray) -> np.ndarray:
+    """Returns which values are finite and above 0 in float32."""
     with np.errstate(all="ignore"):
         narrowed = values.astype(np.float32, copy=False)
     return (narrowed > 0) & (narrowed < np.inf)
 
 
-def has_scales(name: str, scale: Any, dtype: str) -> bool:
-    """Whether a cache of this dtype has scales. They have to be given just then."""
+def has_scales(name: str, scale: object, dtype: str) -> bool:
+    """Whether a cache of this dtype has scales. Raises unless they are given exactly then."""
     if dtype not in SCALED_DTYPES and scale is not None:
         raise ValueError(f"{name}: got a scale, expected None with a {dtype} cache")
     if dtype in SCALED_DTYPES and scale is None:
@@ -80,7 +86,7 @@ def has_scales(name: str, scale: Any, dtype: str) -> bool:
 
 
 def no_gradient(name: str, view: View) -> None:
-    """Autograd would take what is later read from a cache for a constant."""
+    """Refuses a tracked tensor, since autograd takes what is read from a cache for a constant."""
     if view.tracks_gradient():
         raise ValueError(
             f"{name}: got a tensor that requires grad, but no gradient passes through a cache; "
@@ -89,7 +95,7 @@ def no_gradient(name: str, view: View) -> None:
 
 
 def can_read(view: View) -> bool:
-    """Whether its values can be checked here, without a wait that the caller has not asked for."""
+    """Whether the values can be read here, without a wait that the caller did not ask for."""
     return not view.device or view.device.waits
 
 
@@ -125,8 +131,8 @@ def batch(name: str, view: View, size: int) -> None:
         raise ValueError(f"{name}: got a batch of {view.shape[0]}, expected q's {size} or 1")
 
 
-def mask(value: Any, rows: Ints, keys: int | None) -> tuple[View, Ints]:
-    """The mask's view, and its strides once broadcast. With None, it may cover any keys."""
+def mask(value: Tensor, rows: Ints, keys: int | None) -> tuple[View, Ints]:
+    """Returns the mask's view and its broadcast strides. If `keys` is None, any count will do."""
     view = tensor("mask", value, _MASKS)
     scores = (*rows, (1, *view.shape)[-1] if keys is None else keys)
     return view, broadcast("mask", view.shape, view.strides, scores, "[B, H, L, S]")
@@ -134,7 +140,7 @@ def mask(value: Any, rows: Ints, keys: int | None) -> tuple[View, Ints]:
 
 @functools.lru_cache
 def broadcast(name: str, shape: Ints, strides: Ints, full: Ints, axes: str) -> Ints:
-    """A tensor's strides once it is broadcast to `full`."""
+    """Returns the strides that a tensor has once it is broadcast to `full`."""
     result = [0] * len(full)
     for axis, size in enumerate(shape, -len(shape)):
         if axis < -len(full) or size not in (1, full[axis]):
@@ -145,13 +151,13 @@ def broadcast(name: str, shape: Ints, strides: Ints, full: Ints, axes: str) -> I
     return tuple(result)
 
 
-def sinks(value: Any, heads: int) -> tuple[View, View]:
-    """The sinks' view, and the dense float64 form that the kernel reads."""
+def sinks(value: Tensor, heads: int) -> tuple[View, View]:
+    """Returns the sinks' view, and the dense float64 copy that the kernel reads."""
     view = tensor("sinks", value, FLOAT_DTYPES, "[H]", heads)
     return view, copied(view, "float64")
 
 
-def offsets(name: str, value: Any) -> View:
+def offsets(name: str, value: Tensor) -> View:
     view = tensor(name, value, INDICES)
     if len(view.shape) != 1 or view.shape[0] < 1:
         raise ValueError(f"{name}: got shape {tuple(view.shape)}, expected [sequences + 1]")
@@ -159,7 +165,7 @@ def offsets(name: str, value: Any) -> View:
 
 
 def offset_values(name: str, view: View, tokens: int) -> None:
-    """The kernel makes this check itself, quicker. This one says what is wrong."""
+    """Says what is wrong with these offsets. A kernel makes the same check, but faster."""
     values = view.numpy()
     if values[0] != 0:
         raise ValueError(f"{name}: got a first offset of {values[0]}, expected 0 for sequence 0")
@@ -174,7 +180,8 @@ def offset_values(name: str, view: View, tokens: int) -> None:
         )
 
 
-def out(tensor: Any, shape: Ints, dtype: str, inputs: Mapping[str, View]) -> View:
+def out(tensor: Tensor, shape: Ints, dtype: str, inputs: Mapping[str, View]) -> View:
+    """Returns the view of the caller's `out`, which has to suit the result and overlap no input."""
     view = describe("out", tensor)
     if view.dtype != dtype:
         raise TypeError(f"out: got dtype {view.dtype}, expected {dtype}")
@@ -189,7 +196,10 @@ def out(tensor: Any, shape: Ints, dtype: str, inputs: Mapping[str, View]) -> Vie
 
 
 def writable(name: str, view: View, inputs: Mapping[str, View], is_scale: bool = False) -> None:
-    """A cache's scales may be expanded over its heads, which then share each one."""
+    """Raises unless a kernel can write the tensor without changing any other input.
+
+    A cache's scales may be expanded over its heads, which then share each scale.
+    """
     shape = view.shape
     if is_scale and len(shape) > 1 and not view.strides[-2]:
         shape = (*shape[:-2], 1, shape[-1])

@@ -49,11 +49,15 @@ def copy_slots(
         checks.writable(name, inputs[name], inputs, is_scale=name.endswith("_scale"))
         checks.no_gradient(name, inputs[name])
 
-    (pairs,), rows = inputs["source"].shape, {name: dense_rows(x) for name, x in caches.items()}
-    arguments: Arguments = {"pairs": pairs, "pages": pages, "kv_heads": kv_heads}
-    arguments |= {
+    (pairs,) = inputs["source"].shape
+    rows = {name: dense_rows(x) for name, x in caches.items()}
+    arguments: Arguments = {
+        "pairs": pairs,
+        "pages": pages,
+        "kv_heads": kv_heads,
         "page_size": page_size,
-        **{x: operand(inputs[x], 1) for x in ("source", "target")},
+        "source": operand(inputs["source"], 1),
+        "target": operand(inputs["target"], 1),
     }
     for name, view in rows.items():
         arguments |= _as_bytes(name, view, view.strides[:3], view.shape[3])
@@ -71,7 +75,7 @@ def copy_slots(
 
 
 def _moving_scales(name: str, scale: Tensor | float | None, cache: View) -> View | None:
-    """The scales that belong to a token. Fixed ones have to be the same for all slots."""
+    """Returns the scales that move with a token, or None if all slots have the same ones."""
     label = f"{name}_scale"
     if not checks.has_scales(label, scale, cache.dtype) or isinstance(scale, int | float):
         return None

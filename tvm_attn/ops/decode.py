@@ -10,13 +10,14 @@ import numpy as np
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.decoding import Decoding, Partial
-from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.ops.kv_cache import KVCache, Scales
 from tvm_attn.ops.memory import placed, reshaped
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
-_PREFIX_PARTITIONS, _PREFIX_PARTITION_SIZE = 16, 512  # the most, and the smallest
+_MOST_PREFIX_SPLITS = 16
+_SMALLEST_PREFIX_SPLIT = 512
 
 
 def decode(
@@ -50,7 +51,7 @@ def decode(
         page_table: `[B,max_pages]`.
         mask: broadcasts to `[B,H,L,S]`, where S is at least every length.
         k_scale, v_scale: of an int8 cache; they broadcast to its first three axes.
-        partition_size: the keys in one task.
+        partition_size: the keys in each split of split-KV; by default the kernel chooses.
         beam_table: `[B,tokens]`; the sequence whose cache holds each token.
         score_mod, mask_mod: as for `flex_attention`. Their indices are positions in the sequence.
         causal: with False, every query sees all of its sequence's keys.
@@ -58,7 +59,7 @@ def decode(
     The other arguments are those of `attention`.
     """
     query, cache = open_cache(q, k_cache, v_cache, lengths, page_table, k_scale, v_scale)
-    cache.add_beams(beam_table, 0)
+    cache.add_beams(beam_table, appended=0)
     call = Decoding(
         cache,
         query.shape[:3],
@@ -100,33 +101,51 @@ def decode_shared_prefix(
     what follows the prompt.
     """
     query, cache = open_cache(q, k_cache, v_cache, lengths, page_table, k_scale, v_scale)
-    axes, dtypes, start = "[1, Hkv, P, D]", (query.dtype,), (1, cache.kv_heads)
-    k = checks.tensor("k_prefix", k_prefix, dtypes, axes, *start, None, cache.dims[0])
-    v = checks.tensor("v_prefix", v_prefix, dtypes, axes, *start, k.shape[2], cache.dims[1])
+    axes = "[1, Hkv, P, D]"
+    dtypes = (query.dtype,)
+    k = checks.tensor("k_prefix", k_prefix, dtypes, axes, 1, cache.kv_heads, None, cache.dims[0])
+    v = checks.tensor(
+        "v_prefix", v_prefix, dtypes, axes, 1, cache.kv_heads, k.shape[2], cache.dims[1]
+    )
     cache.inputs.update(k_prefix=k, v_prefix=v)
-    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "partition_size": partition_size}
-    call = Decoding(cache, query.shape[:3], query.dtype, sinks=sinks, **options)
+    call = Decoding(
+        cache,
+        query.shape[:3],
+        query.dtype,
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+        partition_size=partition_size,
+    )
     if 0 not in query.shape:
         call.take_in(_attend_to_prefix(query, k, v, call))
     return _run_for_caller(call, query, return_lse, out)
 
 
 def _attend_to_prefix(query: View, k: View, v: View, rest: Decoding) -> Partial:
-    """All the batch's queries become those of one sequence. `rest` will take the result in."""
-    (batch, heads, queries, width), keys = query.shape, k.shape[2]
+    """Attends to the prefix with all the batch's queries, as if they were one sequence's.
+
+    `rest` is the call over the sequences' own keys, which will take this result in.
+    """
+    batch, heads, queries, width = query.shape
+    keys = k.shape[2]
     count = batch * queries
-    # Left to itself, the kernel would pick its schedule and partitions by the size of the batch.
+    # Left to itself, the kernel would pick its loop and its splits by the size of the batch.
     rows = (1, heads, max(count, 2))
-    even = max(-(-keys // _PREFIX_PARTITIONS), _PREFIX_PARTITION_SIZE)
+    even = max(-(-keys // _MOST_PREFIX_SPLITS), _SMALLEST_PREFIX_SPLIT)
     folded = reshaped(query.swapaxes(0, 1), (1, heads, count, width))
     by_head, by_query, by_column = folded.strides[1:]
-    folded = folded.part((*rows, width), (0, by_head, by_query * (count > 1), by_column))
-    prefix = KVCache({}, 1, k, v, None, None, None)
+    folded = folded.part((*rows, width), (0, by_head, by_query if count > 1 else 0, by_column))
+    prefix = KVCache({}, batch=1, k_cache=k, v_cache=v, page_table=None, k_scale=None, v_scale=None)
     for name, value in (("lengths", keys), ("later_keys", rows[2])):
         prefix.add(name, placed(np.array([value]), query.device), INDICES)
-    options: dict[str, Any] = {"scale": rest.scale, "softcap": rest.softcap or None}
     call = Decoding(
-        prefix, rows, query.dtype, partition_size=rest.options["partition_size"] or even, **options
+        prefix,
+        rows,
+        query.dtype,
+        scale=rest.scale,
+        softcap=rest.softcap or None,
+        partition_size=rest.arguments["partition_size"] or even,
     )
     shapes = [(*rows, v.shape[3]), rows]
     if call.kernel.takes("peak") and rest.kernel.takes("earlier_peak"):
@@ -138,18 +157,26 @@ def _attend_to_prefix(query: View, k: View, v: View, rest: Decoding) -> Partial:
 
 
 def open_cache(
-    q: Any, k: Any, v: Any, lengths: Any, *table_and_scales: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    page_table: Tensor | None,
+    k_scale: Scales,
+    v_scale: Scales,
 ) -> tuple[View, KVCache]:
+    """Checks q and a cache against each other."""
     query = checks.tensor("q", q, FLOAT_DTYPES, "[B, H, L, D]", None, None, None, None)
-    cache = KVCache({"q": query}, query.shape[0], k, v, *table_and_scales)
+    cache = KVCache({"q": query}, query.shape[0], k, v, page_table, k_scale, v_scale)
     cache.require("q", query.dtype, query.shape[3:])
     checks.kv_heads("k_cache", cache.kv_heads, query.shape[1])
     cache.add("lengths", lengths, INDICES)
     return query, cache
 
 
-def _run_for_caller(call: Decoding, query: View, return_lse: Any, out: Any) -> Any:
-    inputs, shape = call.cache.inputs, (*call.rows, call.cache.dims[1])
+def _run_for_caller(call: Decoding, query: View, return_lse: bool, out: Tensor | None) -> Any:
+    inputs = call.cache.inputs
+    shape = (*call.rows, call.cache.dims[1])
     lse = query.empty(call.rows, call.real) if scalars.flag("return_lse", return_lse) else None
     result, written = make_output(out, query, shape, query.dtype, inputs)
     call.run(query, written, lse)

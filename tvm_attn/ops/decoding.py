@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tvm_attn.ops import checks, refusals, scalars
 from tvm_attn.ops.arguments import operand
+from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import dense_rows, device_of
@@ -19,7 +21,10 @@ _FEWEST_ROWS = 4  # Fewer query rows take as long, because reading K and V domin
 
 
 class Partial(NamedTuple):
-    """A result over some of the keys, unrounded. With `row_max`, the lse leaves that out."""
+    """An unrounded result over some of the keys.
+
+    If there is a `row_max`, `lse` holds only the log of each row's sum.
+    """
 
     out: View
     lse: View
@@ -27,8 +32,10 @@ class Partial(NamedTuple):
 
 
 class Decoding:
-    """`rows` is (B, H, L), or (B, H, T) for packed queries, and `dtype` is the one whose accuracy
-    the call has. `options` gathers the kernel's arguments that do not depend on q or the results.
+    """One call of attention to a KV cache, with its options checked.
+
+    `rows` is (B, H, L), or (B, H, T) for packed queries. The call has the accuracy of `dtype`.
+    `arguments` gathers those arguments of the kernel that do not depend on q or the results.
     """
 
     def __init__(
@@ -38,41 +45,44 @@ class Decoding:
         dtype: str,
         *,
         op: str = "decode",
-        mask: Any = None,
+        mask: Tensor | None = None,
         tree: View | None = None,
-        causal: Any = True,
-        window: Any = None,
-        scale: Any = None,
-        softcap: Any = None,
-        sinks: Any = None,
-        partition_size: Any = None,
-        score_mod: Any = None,
-        mask_mod: Any = None,
+        causal: bool = True,
+        window: Window | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        partition_size: int | None = None,
+        score_mod: Callable[..., Any] | None = None,
+        mask_mod: Callable[..., Any] | None = None,
     ) -> None:
-        self.cache, self.rows, self.real = cache, rows, real_of(cache.dtype)
+        self.cache = cache
+        self.rows = rows
+        self.real = real_of(cache.dtype)
+        _, heads, queries = rows
         self.scale, self.softcap = scalars.scale_and_softcap(
             scale, softcap, cache.dims[0], self.real
         )
-        self.options: Arguments = {
-            "heads": rows[1],
-            "queries": rows[2],
+        self.arguments: Arguments = {
+            "heads": heads,
+            "queries": queries,
             "partition_size": scalars.partition_size(partition_size),
             "scale": self.scale,
             "softcap": self.softcap,
             "out_scale": 1.0,
         }
         if window is not None or causal is not True:
-            cache.left, self.options["right"], _ = scalars.band(causal, window, None, None)
+            cache.left, self.arguments["right"], _ = scalars.band(causal, window, None, None)
         mask_dtype = None
         if mask is not None:
             mask_dtype = self._set_mask(mask)
         if tree:
             mask_dtype = tree.dtype
-            self.options["mask"] = operand(tree, 4, (0, 0, *tree.strides))
-            self.options["tree_width"] = tree.shape[1]
+            self.arguments["mask"] = operand(tree, 4, (0, 0, *tree.strides))
+            self.arguments["tree_width"] = tree.shape[1]
         if sinks is not None:
-            cache.inputs["sinks"], self._sinks = checks.sinks(sinks, rows[1])
-            self.options["sinks"] = operand(self._sinks, 0)
+            cache.inputs["sinks"], self._sinks = checks.sinks(sinks, heads)
+            self.arguments["sinks"] = operand(self._sinks, 0)
         self.mods = None
         fields: dict[str, Any] = {}
         if score_mod is not None or mask_mod is not None:
@@ -80,28 +90,29 @@ class Decoding:
             fields |= self.mods.programs()
         if dtype != cache.dtype and cache.dtype in ("bfloat16", "float16"):
             fields["mixed"] = True
-        # The kernel is found now, so that a step that cannot compile has not yet written.
+        # The kernel is found now, so a decoding step that cannot compile it writes nothing.
         self.device = device_of(cache.inputs)
-        is_capped, target = self.softcap > 0, target_of(self.device)
+        target = target_of(self.device)
         self.kernel = find_kernel(
-            op, cache.dtype, cache.dims, mask_dtype, is_capped, target, **fields
+            op, cache.dtype, cache.dims, mask_dtype, self.softcap > 0, target, **fields
         )
 
     def take_in(self, earlier: Partial) -> None:
-        """Merge this result over other keys into the call's own."""
-        self._earlier = earlier  # which has to outlive the launch
-        self.options["earlier"] = operand(earlier.out, 3)
-        self.options["earlier_lse"] = operand(earlier.lse, 3)
+        """Makes the kernel merge this result over other keys into its own."""
+        self._earlier = earlier  # It has to outlive the launch.
+        self.arguments["earlier"] = operand(earlier.out, 3)
+        self.arguments["earlier_lse"] = operand(earlier.lse, 3)
         if earlier.row_max:
-            self.options["earlier_peak"] = earlier.row_max.pointer
+            self.arguments["earlier_peak"] = earlier.row_max.pointer
 
     def run(self, query: View, out: View, lse: View | None, row_max: View | None = None) -> None:
-        """The tensors are indexed by sequence, head and query."""
-        cache, (batch, heads, queries) = self.cache, self.rows
+        """Runs the kernel on tensors that are indexed by sequence, head and query."""
+        cache = self.cache
+        batch, heads, queries = self.rows
         if 0 in self.rows:
             return
         query = dense_rows(query)
-        arguments = cache.arguments() | self.options
+        arguments = cache.arguments() | self.arguments
         arguments["q"] = operand(query, 3)
         arguments["out"] = operand(out, 3)
         if lse:
@@ -118,12 +129,12 @@ class Decoding:
         if status == FAULTED and self.mods:
             raise self.mods.fault()
         if status:
-            refusals.explain_read(cache, self.options)
+            refusals.explain_read(cache, self.arguments)
 
-    def _set_mask(self, mask: Any) -> str:
+    def _set_mask(self, mask: Tensor) -> str:
         view, strides = checks.mask(mask, self.rows, None)
         self.cache.inputs["mask"] = view
-        self.options["mask"] = operand(view, 4, strides)
+        self.arguments["mask"] = operand(view, 4, strides)
         if view.shape[-1:] not in ((), (1,)):
             self.cache.limit(view.shape[-1], "the keys that mask covers")
         return view.dtype

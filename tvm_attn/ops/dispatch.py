@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -17,7 +18,8 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> R:
-        # `is_compiling` is false in a frame that it has given up on, though it watches the next.
+        # `is_compiling` cannot decide this. It is false in a frame that the compiler has given up
+        # on, although the compiler still watches the frames that this one calls.
         if not disabled and "torch._dynamo" in sys.modules:
             disabled.append(sys.modules["torch"].compiler.disable(function))
         return (disabled[0] if disabled else function)(*arguments, **options)
@@ -25,11 +27,14 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def autograd_for(first: Any, *others: Any) -> Any:
-    """The differentiable operators, if PyTorch has to see a call on these tensors. Other calls skip
-    its dispatcher, which takes longer than a small attention."""
+def autograd_for(first: object, *others: object) -> Any:
+    """Returns the module `autograd` if PyTorch has to see a call on these tensors, and else None.
+
+    Other calls skip PyTorch's dispatcher, which takes longer than a small attention.
+    """
     torch: Any = sys.modules.get("torch")
-    if not isinstance(first, getattr(torch, "Tensor", ())):  # another thread may be importing it
+    # Another thread may be importing torch, which then has no `Tensor` yet.
+    if not isinstance(first, getattr(torch, "Tensor", ())):
         return None
     if not torch.compiler.is_compiling() and not _is_watched(torch, first, others):
         return None
@@ -38,7 +43,8 @@ def autograd_for(first: Any, *others: Any) -> Any:
     return autograd
 
 
-def _is_watched(torch: Any, first: Any, others: tuple[Any, ...]) -> bool:
+def _is_watched(torch: ModuleType, first: Any, others: tuple[object, ...]) -> bool:
+    """Whether autograd, autocast, a tracer, a transform or a subclass has a say in the call."""
     plain = torch.Tensor
     if type(first) is not plain or first.is_meta:
         return True
@@ -57,14 +63,14 @@ def _is_watched(torch: Any, first: Any, others: tuple[Any, ...]) -> bool:
     return torch.autograd.forward_ad._current_level >= 0 and _has_tangent(torch, (first, *others))
 
 
-def _has_tangent(torch: Any, tensors: tuple[Any, ...]) -> bool:
-    """The tensors that `torch.compile` traces with have lost their tangents."""
+def _has_tangent(torch: ModuleType, tensors: tuple[object, ...]) -> bool:
+    """Under `torch.compile` any tensor may have one, since tracing hides the tangents."""
     if torch.compiler.is_compiling():
         return True
     unpack = torch.autograd.forward_ad.unpack_dual
     return any(unpack(x).tangent is not None for x in tensors if isinstance(x, torch.Tensor))
 
 
-def _is_subclass(torch: Any, tensor: Any) -> bool:
+def _is_subclass(torch: ModuleType, tensor: object) -> bool:
     """A parameter, such as a model's sinks, behaves as a plain tensor does."""
     return isinstance(tensor, torch.Tensor) and type(tensor) is not torch.nn.Parameter

@@ -12,6 +12,7 @@ from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.dispatch import autograd_for, uncompiled
 from tvm_attn.ops.forward import run_for_caller
 from tvm_attn.ops.mods import Mods
+from tvm_attn.ops.options import Options
 
 
 @uncompiled
@@ -33,14 +34,13 @@ def flex_attention(
     Args:
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)` gives a pair's logit.
         block_mask: from `create_block_mask`, here or in PyTorch.
-        partition_size: split the keys into tasks of so many. Few queries do so by themselves.
+        partition_size: the keys in each split of split-KV, which few queries use by default.
         enable_gqa: for callers of PyTorch's function. Grouped heads always work.
         out: a tensor to write the result into.
     """
     if autograd := autograd_for(q):
         q, k, v = autograd.in_one_dtype(q, k, v)
-    call = strided_call(q, k, v)
-    call.set_scores(scale)
+    call = strided_call(q, k, v, Options(scale=scale))
     scalars.flag("enable_gqa", enable_gqa)
     batch, heads, _, queries, keys = call.sizes
     scores = (batch, heads, queries, keys)

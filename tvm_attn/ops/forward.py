@@ -8,6 +8,7 @@ from tvm_attn.ops import scalars
 from tvm_attn.ops.call import Call, packed_call, strided_call
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.dispatch import autograd_for
+from tvm_attn.ops.options import Options
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.runtime.calling import Arguments
 
@@ -49,13 +50,11 @@ def attention(
         out: a tensor to write the result into.
         quantize: "int8" runs both products in 8 bits, with scales that it finds itself.
     """
+    options = Options(causal, window, align, scale, softcap, dropout_p, seed, layout, quantize)
     if out is None and (autograd := autograd_for(q, k, v, mask, sinks)):
-        options = causal, window, align, scale, softcap, dropout_p, seed, return_lse
-        return autograd.attention(q, k, v, mask, sinks, *options, layout, quantize)
-    call = strided_call(q, k, v, mask, causal, window, align, layout)
-    call.set_scores(scale, softcap, sinks)
-    call.set_dropout(dropout_p, seed)
-    return run_for_caller(call, call.forward_op(quantize), return_lse, out)
+        return autograd.attention(q, k, v, options, return_lse, mask=mask, sinks=sinks)
+    call = strided_call(q, k, v, options, mask, sinks)
+    return run_for_caller(call, call.forward_op(), return_lse, out)
 
 
 def varlen_attention(
@@ -85,19 +84,21 @@ def varlen_attention(
 
     The other arguments are those of `attention`, applied to each sequence.
     """
+    options = Options(causal, window, align, scale, softcap, dropout_p, seed)
     if out is None and (autograd := autograd_for(q, k, v, sinks)):
-        options = causal, window, align, scale, softcap, dropout_p, seed, return_lse
-        return autograd.varlen_attention(q, k, v, sinks, (cu_seqlens_q, cu_seqlens_k), *options)
-    call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, align)
-    call.set_scores(scale, softcap, sinks)
-    call.set_dropout(dropout_p, seed)
-    return run_for_caller(call, call.forward_op(None), return_lse, out)
+        offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+        return autograd.attention(q, k, v, options, return_lse, sinks=sinks, **offsets)
+    call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, options, sinks)
+    return run_for_caller(call, call.forward_op(), return_lse, out)
 
 
 def run_for_caller(
-    call: Call, op: str, return_lse: Any, out: Tensor | None, more: Arguments | None = None
+    call: Call, op: str, return_lse: bool, out: Tensor | None, more: Arguments | None = None
 ) -> Any:
-    query, inputs, shape = call.query, call.inputs, call.out_shape
+    """Runs a forward kernel, and returns its results as the caller's kind of tensor."""
+    query = call.query
+    inputs = call.inputs
+    shape = call.out_shape
     lse = query.empty(call.lse_shape, call.real) if scalars.flag("return_lse", return_lse) else None
     result, written = make_output(out, query, shape, query.dtype, inputs)
     if 0 in shape or not call.run(op, written, lse, None, more):

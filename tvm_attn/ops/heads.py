@@ -1,8 +1,6 @@
-"""`split_qkv` and `apply_rotary`: what happens to a prompt's heads."""
+"""`split_qkv` and `apply_rotary`, which prepare a prompt's heads for attention."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import Tokens, operand
@@ -19,7 +17,7 @@ def split_qkv(
     *,
     qkv_bias: Tensor | None = None,
     qkv_scale: Tensor | None = None,
-    dtype: Any = None,
+    dtype: object = None,
     cos: Tensor | None = None,
     sin: Tensor | None = None,
     rope: str = "neox",
@@ -38,7 +36,8 @@ def split_qkv(
     The other arguments are those of `apply_rotary`.
     """
     fused = checks.tensor("qkv", qkv, PROJECTED)
-    inputs, tokens = {"qkv": fused}, Tokens("qkv", fused, "blhd", cu_seqlens)
+    inputs = {"qkv": fused}
+    tokens = Tokens("qkv", fused, "blhd", cu_seqlens)
     scalars.choice("layout", layout, scalars.LAYOUTS)
     by_head = layout == "bhld" and not tokens.offsets
     kv_heads = scalars.integer("kv_heads", kv_heads, 1)
@@ -47,8 +46,9 @@ def split_qkv(
         expected = f"H + 2 * kv_heads, where H is a multiple of kv_heads, {kv_heads}"
         raise ValueError(f"qkv: got {tokens.heads} heads, expected {expected}")
     projection = Projection(inputs, "qkv", fused.shape[-2:], qkv_scale, qkv_bias, "qkv_bias")
-    rotary = Rotary(inputs, (cos, sin), rope, positions, tokens.shape, tokens.width)
-    result_dtype, source = scalars.result_dtype(dtype, fused.dtype), dense_rows(fused)
+    rotary = Rotary(inputs, cos, sin, rope, positions, tokens.shape, tokens.width)
+    result_dtype = scalars.result_dtype(dtype, fused.dtype)
+    source = dense_rows(fused)
 
     def take(first: int, count: int, rotated: int) -> Tensor:
         shape = (*tokens.shape, count, tokens.width)
@@ -57,15 +57,15 @@ def split_qkv(
         result = fused.empty(shape, result_dtype)
         x = tokens.operand(source.from_index(len(shape) - 2, first))
         out = operand(result, 3) if by_head else tokens.operand(result)
-        real, chosen = real_of(result_dtype), range(first, first + count)
+        real = real_of(result_dtype)
+        chosen = range(first, first + count)
         finish_heads(device_of(inputs), tokens, x, out, real, projection, rotary, chosen, rotated)
         return hand_over(result, fused, inputs)
 
-    return (
-        take(0, heads, heads),
-        take(heads, kv_heads, kv_heads),
-        take(heads + kv_heads, kv_heads, 0),
-    )
+    q = take(first=0, count=heads, rotated=heads)
+    k = take(first=heads, count=kv_heads, rotated=kv_heads)
+    v = take(first=heads + kv_heads, count=kv_heads, rotated=0)
+    return q, k, v
 
 
 def apply_rotary(
@@ -90,11 +90,13 @@ def apply_rotary(
     """
     source = checks.tensor("x", x, FLOAT_DTYPES)
     scalars.choice("layout", layout, scalars.LAYOUTS)
-    inputs, tokens = {"x": source}, Tokens("x", source, layout, cu_seqlens)
-    checks.tensor("cos", cos, FLOAT_DTYPES)  # here they are not optional
-    rotary = Rotary(inputs, (cos, sin), rope, positions, tokens.shape, tokens.width)
+    inputs = {"x": source}
+    tokens = Tokens("x", source, layout, cu_seqlens)
+    checks.tensor("cos", cos, FLOAT_DTYPES)  # The tables are not optional here.
+    rotary = Rotary(inputs, cos, sin, rope, positions, tokens.shape, tokens.width)
     result, written = make_output(out, source, source.shape, source.dtype, inputs)
-    dense, heads = dense_rows(source), range(tokens.heads)
+    dense = dense_rows(source)
+    heads = range(tokens.heads)
     operands = tokens.operand(dense), tokens.operand(written)
     finish_heads(
         device_of(inputs), tokens, *operands, real_of(source.dtype), None, rotary, heads, len(heads)

@@ -1,59 +1,70 @@
-"""A KV cache's arguments, checked."""
+"""Checks a KV cache's tensors, and turns them into a kernel's arguments."""
 
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand
+from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import dense_rows, placed
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
+Scales: TypeAlias = Tensor | float | None
 CACHE_DTYPES = (*FLOAT_DTYPES, "int8")
 CACHE_AXES = "[B or pages, Hkv, slots, D]"
 SCALE_AXES = "the cache's first three axes"
 
 
 def has_slot_scales(scales: View, slots: Ints) -> bool:
-    """Whether they have an entry for each slot, though a token's heads may share it."""
+    """Whether the scales have an entry for each slot, which a token's heads may share."""
     by_page, _, by_slot = checks.broadcast("scale", scales.shape, scales.strides, slots, SCALE_AXES)
     pages, _, page_size = slots
     return bool(scales.shape and (by_page or pages == 1) and (by_slot or page_size == 1))
 
 
 class KVCache:
-    """`inputs` gathers the call's views by name. A write may have no V, and with `slots` among
-    its inputs it needs no table."""
+    """A checked cache with its tables and scales. `inputs` gathers the call's views by name.
+
+    A write may have no V, and needs no page table if `slots` is among its inputs.
+    """
 
     def __init__(
         self,
         inputs: dict[str, View],
         batch: int,
-        k_cache: Any,
-        v_cache: Any,
-        page_table: Any,
-        k_scale: Any,
-        v_scale: Any,
+        k_cache: Tensor,
+        v_cache: Tensor | None,
+        page_table: Tensor | None,
+        k_scale: Scales,
+        v_scale: Scales,
         has_values: bool = True,
     ) -> None:
-        self.inputs, self.batch, self.left = inputs, batch, UNBOUNDED
+        self.inputs = inputs
+        self.batch = batch
+        self.left = UNBOUNDED  # how many keys before the new tokens are read
         k = inputs["k_cache"] = checks.tensor(
-            "k_cache", k_cache, CACHE_DTYPES, CACHE_AXES, *[None] * 4
+            "k_cache", k_cache, CACHE_DTYPES, CACHE_AXES, None, None, None, None
         )
         self.slots = self.pages, self.kv_heads, self.page_size = k.shape[:3]
-        self.dtype, self.k, self.v = k.dtype, dense_rows(k), None
+        self.dtype = k.dtype
+        self.k = dense_rows(k)
+        self.v = None
         self.dims = checks.head_size("k_cache", k), 0
         if has_values:
             v = checks.tensor("v_cache", v_cache, (k.dtype,), CACHE_AXES, *self.slots, None)
-            inputs["v_cache"], self.v = v, dense_rows(v)
+            inputs["v_cache"] = v
+            self.v = dense_rows(v)
             self.dims = self.dims[0], checks.head_size("v_cache", v)
-        self.capacity, self.limited_by = self.page_size, ""
+        self.capacity = self.page_size  # the most keys that a sequence may hold
+        self.limited_by = ""  # what has lowered the capacity, for an error to name
         if page_table is not None:
             table = self.add("page_table", page_table, INDICES, "[B, max_pages]", None)
             self.capacity *= table.shape[1]
@@ -66,23 +77,24 @@ class KVCache:
             self._scales |= self._scale("v_scale", v_scale)
 
     def add(
-        self, name: str, value: Any, dtypes: Any, axes: str = "[B]", *sizes: int | None
+        self, name: str, value: Tensor, dtypes: Sequence[str], axes: str = "[B]", *sizes: int | None
     ) -> View:
-        """Check and keep a tensor that has an entry for each sequence."""
+        """Checks and keeps a tensor that has an entry for each sequence."""
         view = self.inputs[name] = checks.tensor(name, value, dtypes, axes, self.batch, *sizes)
         return view
 
-    def add_beams(self, beam_table: Any, appended: int) -> None:
+    def add_beams(self, beam_table: Tensor | None, appended: int) -> None:
         if beam_table is not None:
             table = self.add("beam_table", beam_table, INDICES, "[B, tokens]", None)
             self.limit(table.shape[1] + appended, "the tokens that beam_table covers")
 
     def limit(self, keys: int, reason: str) -> None:
         if keys < self.capacity:
-            self.capacity, self.limited_by = keys, reason
+            self.capacity = keys
+            self.limited_by = reason
 
     def require(self, name: str, dtype: str, dims: Ints) -> None:
-        """That tokens of this dtype and these head sizes go with the cache."""
+        """Raises unless tokens of this dtype and these head sizes suit the cache."""
         if (dtype == "float64") != (self.dtype == "float64"):
             expected = "float64" if dtype == "float64" else "any other than float64"
             raise TypeError(
@@ -111,12 +123,12 @@ class KVCache:
                 arguments[name] = operand(view, len(view.shape))
         return arguments
 
-    def _scale(self, name: str, scale: Any) -> Arguments:
+    def _scale(self, name: str, scale: Scales) -> Arguments:
         if not checks.has_scales(name, scale, self.dtype):
             return {}
         if isinstance(scale, numbers.Number):
             view = placed(
-                np.array(scalars.quantization_step(name, scale), np.float32), self.k.device
+                np.array(scalars.quantization_scale(name, scale), np.float32), self.k.device
             )
         else:
             view = checks.tensor(name, scale, FLOAT_DTYPES)

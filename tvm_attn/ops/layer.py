@@ -16,7 +16,7 @@ from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 
 class Projections(NamedTuple):
-    """A layer's weights, each `[outputs, inputs]`, and its biases. Or the gradients of those."""
+    """A layer's weights, each `[outputs, inputs]`, and its biases, or the gradients of those."""
 
     wq: Tensor
     wk: Tensor
@@ -35,14 +35,16 @@ def multi_head_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, **options:
     k and v may have fewer heads. The options are those of `attention`, less `layout` and `out`.
     """
     result = attention(*_in_heads(q, k, v, heads), layout="blhd", out=None, **options)
-    out, *lse = result if isinstance(result, tuple) else (result,)
+    out, lse = result if isinstance(result, tuple) else (result, None)
     out = out.reshape((*q.shape[:-1], out.shape[2] * out.shape[3]))
-    return (out, lse[0] if len(q.shape) == 3 else lse[0][0]) if lse else out
+    if lse is None:
+        return out
+    return out, (lse if len(q.shape) == 3 else lse[0])
 
 
 @uncompiled
 def project_kv(context: Tensor, weights: Projections) -> tuple[Tensor, Tensor]:
-    """K and V, for `projected_attention` to attend to many times."""
+    """Return K and V, so that `projected_attention` can attend to them many times."""
     return _project(context, weights, "k"), _project(context, weights, "v")
 
 
@@ -89,11 +91,12 @@ def projected_attention_backward(
         )
     given = {"x": x, "context": context, "dout": dout} | _checked(weights)._asdict()
     inputs = {name: describe(name, one) for name, one in given.items() if one is not None}
-    tokens, source = inputs["x"], inputs.get("context", inputs["x"])
+    tokens = inputs["x"]
+    source = inputs.get("context", tokens)
     sources = {"q": tokens, "k": source, "v": source}
     device_of(inputs)
-    plain = Projections(*(one and _unwatched(one) for one in map(inputs.get, Projections._fields)))
-    flat = [_project(_unwatched(one), plain, name) for name, one in sources.items()]
+    plain = Projections(*(one and _untracked(one) for one in map(inputs.get, Projections._fields)))
+    flat = [_project(_untracked(one), plain, name) for name, one in sources.items()]
     q, k, v = _in_heads(flat[0], flat[1], flat[2], heads)
     if options.get("dropout_p") and options.get("seed") is None:
         raise ValueError("seed: got None with dropout, expected the seed of the forward call")
@@ -112,9 +115,10 @@ def projected_attention_backward(
     if context is not None:
         dsource = tokens.empty(source.shape, tokens.dtype)
     for name, gradient, like in zip("qkv", found, flat, strict=True):
-        dy, has_begun = describe("dy", gradient.reshape(like.shape)), name == "v" or dsource is dx
+        dy = describe("dy", gradient.reshape(like.shape))
         target = dx if name == "q" else dsource
-        linear.add_input_gradient(dy, inputs[f"w{name}"], target, has_begun and name != "q")
+        is_first = name == "q" or (name == "k" and dsource is not dx)
+        linear.add_input_gradient(dy, inputs[f"w{name}"], target, accumulates=not is_first)
         linear.add_weight_gradients(dy, sources[name], sums.get(f"w{name}"), sums.get(f"b{name}"))
     for view in sums.values():
         view.mark_written()
@@ -125,22 +129,24 @@ def projected_attention_backward(
     return hand_over(dx, tokens, {}), dcontext, gradients
 
 
-def _unwatched(view: View) -> View:
+def _untracked(view: View) -> View:
     return view.part(view.shape, view.strides)
 
 
-def _gradient_buffers(gradients: Any, inputs: dict[str, View]) -> dict[str, View]:
-    """16-bit weights may have float32 ones."""
-    tokens, buffers = inputs["x"], dict[str, View]()
+def _gradient_buffers(gradients: Projections | None, inputs: dict[str, View]) -> dict[str, View]:
+    """Returns the tensors that the weights' gradients are added to.
+
+    Those of 16-bit weights may be float32.
+    """
+    tokens = inputs["x"]
+    buffers: dict[str, View] = {}
     for name in Projections._fields:
         if gradients is None and name in inputs:
             buffers[name] = tokens.empty(inputs[name].shape, _gradient_dtype(inputs[name], tokens))
             clear(buffers[name])
         elif gradients is not None and (given := getattr(_checked(gradients), name)) is not None:
-            label, dtypes = (
-                f"gradients.{name}",
-                [*dict.fromkeys((tokens.dtype, real_of(tokens.dtype)))],
-            )
+            label = f"gradients.{name}"
+            dtypes = list(dict.fromkeys((tokens.dtype, real_of(tokens.dtype))))
             shape = inputs[f"w{name[1]}"].shape[: 2 if name[0] == "w" else 1]
             view = checks.tensor(label, given, dtypes, f"{name}'s", *shape)
             require_device(label, view, "x", tokens.device)
@@ -153,13 +159,14 @@ def _gradient_dtype(weight: View, tokens: View) -> str:
     return weight.dtype if weight.dtype == real_of(tokens.dtype) else tokens.dtype
 
 
-def _checked(weights: Any) -> Projections:
+def _checked(weights: object) -> Projections:
     if not isinstance(weights, Projections):
         raise TypeError(f"weights, gradients: got {type(weights).__name__}, expected Projections")
     return weights
 
 
 def _layer(x: View, weights: Projections, name: str) -> tuple[View, View | None]:
+    """Returns the checked weight and bias of the projection `name`, which is q, k, v or o."""
     w, bias = (getattr(_checked(weights), kind + name) for kind in "wb")
     w = checks.tensor(f"w{name}", w, (x.dtype,), "[outputs, inputs]", None, x.shape[-1])
     if bias is not None:
@@ -180,15 +187,15 @@ def _project(x: Tensor, weights: Projections, name: str) -> Tensor:
     return hand_over(linear.project(source, w, bias, source), source, inputs)
 
 
-def _tokens(name: str, tensor: Any) -> View:
+def _tokens(name: str, tensor: Tensor) -> View:
     view = checks.tensor(name, tensor, FLOAT_DTYPES)
     if len(view.shape) not in (2, 3):
         raise ValueError(f"{name}: got shape {view.shape}, expected [L, width] or [B, L, width]")
     return view
 
 
-def _in_heads(q: Any, k: Any, v: Any, heads: Any) -> list[Tensor]:
-    """As `[B,L,H,D]`. Parting the last axis never needs a copy."""
+def _in_heads(q: Tensor, k: Tensor, v: Tensor, heads: int) -> list[Tensor]:
+    """Returns q, k and v as `[B,L,H,D]`. Dividing the last axis never needs a copy."""
     shapes = [_tokens(name, x).shape for name, x in zip("qkv", (q, k, v), strict=True)]
 
     def divided(name: str, width: int, divisor: int, what: str) -> int:

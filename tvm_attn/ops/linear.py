@@ -16,7 +16,7 @@ from tvm_attn.spec import LINEAR_DIMS, real_of
 
 
 def project(x: View, w: View, bias: View | None, model: View) -> View:
-    """`x w^T + bias`, as a tensor of `model`'s kind."""
+    """Returns `x w^T + bias`, as a tensor of `model`'s kind."""
     device_of({"x": x, "a weight": w, "a bias": bias or w})
     result = model.empty((*x.shape[:-1], w.shape[0]), x.dtype)
     _multiply(_flat(x), w, _flat(result), bias)
@@ -61,7 +61,12 @@ def _multiply(
         "accumulates": accumulates,
     }
     kernel = find_kernel(
-        "linear", real_of(out.dtype), LINEAR_DIMS, None, False, target_of(out.device)
+        "linear",
+        real_of(out.dtype),
+        LINEAR_DIMS,
+        mask=None,
+        softcap=False,
+        target=target_of(out.device),
     )
     kernel(workers(out.device, math.prod(out.shape) * x.shape[1] > SERIAL_WORK), arguments)
     write_back(out, written)

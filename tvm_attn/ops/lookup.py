@@ -38,14 +38,17 @@ def load(path: str | os.PathLike[str]) -> None:
 
 
 def bundles() -> list[Bundle]:
-    """In the order in which they are searched."""
+    """Returns the bundles in the order in which they are searched."""
     return _given_bundles + _standing_bundles()
 
 
 @functools.cache
 def _standing_bundles() -> list[Bundle]:
     named = filter(None, os.environ.get("TVM_ATTN_KERNELS", "").split(os.pathsep))
-    return [_open(path) for path in (*map(Path, named), *[_IN_WHEEL] * _IN_WHEEL.is_dir())]
+    folders = [Path(name) for name in named]
+    if _IN_WHEEL.is_dir():
+        folders.append(_IN_WHEEL)
+    return [_open(folder) for folder in folders]
 
 
 def _open(folder: Path) -> Bundle:
@@ -60,7 +63,10 @@ def target_of(device: Device | None) -> Target:
 
 
 def workers(device: Device | None, is_large: bool) -> Device | int:
-    """What a kernel runs on. A small call takes less time than waking another thread."""
+    """Returns the GPU that a kernel runs on, or its number of threads.
+
+    A small call gets one thread, since it takes less time than waking another.
+    """
     return device or (get_num_threads() if is_large else 1)
 
 
@@ -74,7 +80,10 @@ def find_kernel(
     target: Target,
     **more: Any,
 ) -> NamedKernel:
-    """Keyed on plain values, because building a spec would take a tenth of a call's overhead."""
+    """Returns the kernel of the spec with these fields.
+
+    Its key is the plain values, because building a spec would add a tenth to a call's overhead.
+    """
     spec = KernelSpec(
         op, dtype, *dims, target.tier, mask, softcap, modelled=target.modelled, **more
     )
@@ -85,8 +94,8 @@ def find_kernel(
 
 
 def _kernel(spec: KernelSpec, tier: str, needed: frozenset[str]) -> NamedKernel:
-    """It takes the `needed` arguments, which an older bundle's kernel may lack."""
-    with _lock:  # so that threads that all miss compile once
+    """Returns a kernel that takes the `needed` arguments, which an older bundle's may lack."""
+    with _lock:  # Threads that all miss the same kernel compile it once.
         if (spec, needed) not in _loaded:
             kernel = _from_bundle(spec, tier, needed) or NamedKernel(spec.op, _compiled(spec, tier))
             if log := os.environ.get("TVM_ATTN_RECORD"):
@@ -117,23 +126,19 @@ def _compiled(spec: KernelSpec, tier: str) -> Run:
     try:
         launcher = None if spec.is_cuda else cache.launcher()
         with cache.kernel_file(spec) as path:
-            return (
-                Kernel(path, PARAMETERS[spec.op], launcher)
-                if launcher
-                else DeviceKernel(path, spec.op)
-            )
+            if launcher:
+                return Kernel(path, PARAMETERS[spec.op], launcher)
+            return DeviceKernel(path, spec.op)
     except cache.NoCompiler as error:
         raise RuntimeError(f"{error}. So far {_missing(spec, tier)}") from None
 
 
 def _missing(spec: KernelSpec, tier: str) -> str:
+    """Says which kernel is missing, with the command that adds it to the bundle."""
     first = next(iter(bundles()), None)
     is_wheel = first is not None and first.folder == _IN_WHEEL.resolve()
-    target = (
-        "x86"
-        if first and {"generic", "avx512"} <= set(first.tiers()) and not spec.is_cuda
-        else tier
-    )
+    has_every_tier = first is not None and {"generic", "avx512"} <= set(first.tiers())
+    target = "x86" if has_every_tier and not spec.is_cuda else tier
     command = ["tvm-attn", "build", "--target", target]
     command += ["--spec", json.dumps(spec.as_json(with_target=False), separators=(",", ":"))]
     command += ["-o", str(first.folder) if first and not is_wheel else "kernels"]

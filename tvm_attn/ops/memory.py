@@ -6,6 +6,7 @@ import itertools
 import math
 import struct
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,16 +14,18 @@ from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.parameters import ALIGNMENT, COPY_AXES, TYPE_CODES, UPLOAD_WORDS
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device, raise_reported
-from tvm_attn.runtime.tensors import NumpyView, View, numpy_dtype
+from tvm_attn.runtime.tensors import Ints, NumpyView, View, numpy_dtype
+from tvm_attn.spec import NO_DIMS
 from tvm_attn.tracing.trace import CAPTURED
 
 _WORDS = struct.Struct(f"{UPLOAD_WORDS}q")
 
 
 def device_of(inputs: Mapping[str, View]) -> Device | None:
-    """The one of all these, or None for the CPU. A mod may capture tensors of the CPU anywhere.
+    """Returns the GPU that all these are on, or None for the CPU, and raises if they differ.
 
-    Every call asks before it writes, and so this is where an earlier one's refusal is raised.
+    Only a tensor that a mod captures may be on the CPU beside a GPU's. Every call comes here before
+    it writes, so this is also where an earlier call's refusal on the GPU is raised.
     """
     views = iter(inputs.values())
     first = next(views)
@@ -50,15 +53,19 @@ def require_device(name: str, view: View, other: str, device: Device | None) -> 
 
 
 def has_dense_rows(view: View) -> bool:
-    """On a GPU they also have to suit 16-byte loads, if their size does."""
+    """Whether a kernel can read the last axis in place.
+
+    On a GPU, rows whose size is a multiple of 16 bytes also have to be aligned to that.
+    """
     if not view.device:
         return view.strides[-1] == 1 or view.shape[-1] == 1
     size = numpy_dtype(view.dtype).itemsize
-    steps = [view.pointer, *(stride * size for stride in view.strides[:-1])]
-    is_aligned = view.shape[-1] * size % ALIGNMENT or all(
-        x >= 0 and x % ALIGNMENT == 0 for x in steps
-    )
-    return view.strides[-1] == 1 and bool(is_aligned)
+    if view.strides[-1] != 1:
+        return False
+    if view.shape[-1] * size % ALIGNMENT:
+        return True
+    offsets = [view.pointer, *(stride * size for stride in view.strides[:-1])]
+    return all(x >= 0 and x % ALIGNMENT == 0 for x in offsets)
 
 
 def dense_rows(view: View) -> View:
@@ -70,37 +77,57 @@ def dense(view: View) -> View:
 
 
 def copied(view: View, dtype: str | None = None) -> View:
-    """On a GPU the only other `dtype` is float64."""
+    """Returns a dense copy. On a GPU, the only `dtype` that it converts to is float64."""
     copy = View.empty(view, view.shape, dtype or view.dtype)
     copy_into(copy, view)
     return copy
 
 
 def reshaped(view: View, shape: tuple[int, ...]) -> View:
-    """A copy only if the strides allow nothing else."""
+    """Returns the tensor in a new shape, and copies it only if its strides allow nothing else."""
     return (view if view.can_reshape(shape) else copied(view)).reshape(shape)
 
 
 def copy_into(target: View, source: View) -> None:
-    """From the memory that a kernel sees of `source`, which has the same shape."""
+    """Copies the memory that a kernel sees of `source` into `target`, which has the same shape."""
     if not (device := target.device):
         target.numpy()[...] = source.addresses()
         return
-    kernel = find_kernel("copy", "float32", (0, 0), None, False, device.gpu.target)
-    axes = [x for x in zip(target.shape, source.strides, target.strides, strict=True) if x[0] != 1]
-    axes = [(1, 0, 0)] * COPY_AXES + sorted(axes)
-    outer, (sizes, *strides) = axes[:-COPY_AXES], zip(*axes[-COPY_AXES:], strict=True)
-    for place in itertools.product(*(range(size) for size, _, _ in outer)):
-        arguments: Arguments = {"sizes": sizes, "item_bytes": numpy_dtype(target.dtype).itemsize}
-        for n, (name, view) in enumerate((("x", source), ("out", target))):
-            offset = sum(index * axis[1 + n] for index, axis in zip(place, outer, strict=True))
-            pointer = view.pointer + offset * numpy_dtype(view.dtype).itemsize
-            arguments[name] = (pointer, TYPE_CODES.get(view.dtype, -1), *strides[n])
+    kernel = find_kernel(
+        "copy", "float32", NO_DIMS, mask=None, softcap=False, target=device.gpu.target
+    )
+    # The kernel loops over the COPY_AXES largest axes, and this function over any others.
+    axes = sorted(map(_Axis, target.shape, source.strides, target.strides))
+    axes = [_Axis(size=1)] * COPY_AXES + [axis for axis in axes if axis.size != 1]
+    outer = axes[:-COPY_AXES]
+    sizes, source_strides, target_strides = zip(*axes[-COPY_AXES:], strict=True)
+    for place in itertools.product(*(range(axis.size) for axis in outer)):
+        indexed = list(zip(place, outer, strict=True))
+        source_offset = sum(index * axis.source_stride for index, axis in indexed)
+        target_offset = sum(index * axis.target_stride for index, axis in indexed)
+        arguments: Arguments = {
+            "sizes": sizes,
+            "item_bytes": numpy_dtype(target.dtype).itemsize,
+            "x": _copy_operand(source, source_offset, source_strides),
+            "out": _copy_operand(target, target_offset, target_strides),
+        }
         kernel(device, arguments)
 
 
+class _Axis(NamedTuple):
+    size: int
+    source_stride: int = 0
+    target_stride: int = 0
+
+
+def _copy_operand(view: View, offset: int, strides: Ints) -> Ints:
+    """A dtype that has no type code is copied as bytes."""
+    pointer = view.pointer + offset * numpy_dtype(view.dtype).itemsize
+    return (pointer, TYPE_CODES.get(view.dtype, -1), *strides)
+
+
 def clear(view: View) -> View:
-    """Fill a dense tensor with zeros."""
+    """Fills a dense tensor with zeros, and returns it."""
     if not view.device:
         view.numpy()[...] = 0
     elif size := math.prod(view.shape) * numpy_dtype(view.dtype).itemsize:
@@ -109,16 +136,17 @@ def clear(view: View) -> View:
 
 
 def placed(array: np.ndarray, device: Device | None) -> View:
-    """An array of the host's, on this device."""
+    """Returns a view of a NumPy array's values on this device."""
     if not device:
         return NumpyView(array)
-    content, described = array.tobytes(), NumpyView(array)
+    content = array.tobytes()
     memory = device.empty((-(-len(content) // 8),), "int64")
-    kernel = find_kernel("upload", "float32", (0, 0), None, False, device.gpu.target)
+    kernel = find_kernel(
+        "upload", "float32", NO_DIMS, mask=None, softcap=False, target=device.gpu.target
+    )
     for start in range(0, len(content), _WORDS.size):
         part = content[start : start + _WORDS.size]
         words = _WORDS.unpack(part.ljust(_WORDS.size, b"\0"))
         kernel(device, {"out": memory.pointer + start, "count": -(-len(part) // 8), "words": words})
-    return View.of(memory, memory.pointer, (array.size,), (1,), described.dtype, device).reshape(
-        array.shape
-    )
+    flat = View.of(memory, memory.pointer, (array.size,), (1,), NumpyView(array).dtype, device)
+    return flat.reshape(array.shape)

@@ -13,7 +13,7 @@ from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 
 def merge_states(outs: Tensor, lses: Tensor, *, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """(out, lse) over all the keys, from results over disjoint sets of them.
+    """Return `(out, lse)` over all the keys, from results over disjoint sets of them.
 
     Args:
         outs, lses: `[parts,...,D]` and `[parts,...]`. A part whose lse is -inf is ignored.
@@ -21,9 +21,12 @@ def merge_states(outs: Tensor, lses: Tensor, *, out: Tensor | None = None) -> tu
     results = checks.tensor("outs", outs, FLOAT_DTYPES)
     if len(results.shape) < 2:
         raise ValueError(f"outs: got shape {results.shape}, expected [parts, ..., D]")
-    (parts, *axes), width = results.shape[:-1], checks.head_size("outs", results)
+    parts, *axes = results.shape[:-1]
+    width = checks.head_size("outs", results)
     logs = checks.tensor("lses", lses, FLOAT_DTYPES, "outs' without its last axis", parts, *axes)
-    inputs, real, rows = {"outs": results, "lses": logs}, real_of(results.dtype), math.prod(axes)
+    inputs = {"outs": results, "lses": logs}
+    real = real_of(results.dtype)
+    rows = math.prod(axes)
     result, written = make_output(
         out, results, (*axes, width), results.dtype, inputs, as_one_block=True
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from tvm_attn.tracing.trace import Mod, ModIndexError, fault, trace
 
 
 class Captures:
-    """A mod's numbers and tables, where its kernel runs. They have to outlive its launch."""
+    """A mod's numbers and tables, on the device of its kernel. They have to outlive the launch."""
 
     def __init__(self, mod: Mod, device: Device | None) -> None:
         self._tables = [_beside(table, device) for table in mod.tables]
@@ -25,21 +26,24 @@ class Captures:
 
 
 def _beside(table: View, device: Device | None) -> View:
-    if 0 in table.shape:  # a load reads a first element before it is refused
+    if 0 in table.shape:  # A load reads the first element even when its index is refused.
         return placed(np.zeros(1), device)
     return table if table.device or not device else placed(table.numpy(), device)
 
 
 class Mods:
-    """Their tables join `inputs`. `extents` are the counts of what their indices run over."""
+    """A call's score mod and mask mod, whose tables are added to `inputs`.
+
+    `extents` are the sizes that the mods' indices run over.
+    """
 
     def __init__(
         self,
         inputs: dict[str, View],
         real: str,
         extents: Ints,
-        score_mod: Any,
-        mask_mod: Any = None,
+        score_mod: Callable[..., Any] | None,
+        mask_mod: Callable[..., Any] | None = None,
     ) -> None:
         if max(extents) > MOST_POSITIONS:
             raise ValueError(f"q, k: got sizes {extents}, expected at most 2^30 each with a mod")
@@ -60,11 +64,13 @@ class Mods:
         self.inputs.update(mod.inputs())
 
     def set_mask(self, mod: Mod, blocks: View | None = None, block_size: Ints = (0, 0)) -> None:
-        self.mask, self.blocks, self.block_size = mod, blocks, block_size
+        self.mask = mod
+        self.blocks = blocks
+        self.block_size = block_size
         self.inputs.update(mod.inputs())
 
     def programs(self) -> dict[str, Program]:
-        """As fields of a spec."""
+        """Returns the traced programs, as fields of a spec."""
         return {mod.name: mod.program for mod in (self.score, self.mask) if mod}
 
     def arguments(self) -> Arguments:

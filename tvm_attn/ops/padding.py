@@ -26,13 +26,17 @@ def remove_padding(x: Tensor, lengths: Tensor, *, side: str = "right") -> tuple[
         lengths: `[B]` real tokens.
         side: where the padding is, "right" or "left".
     """
-    padded, pads_left = checks.tensor("x", x, _DTYPES), scalars.choice("side", side, _SIDES)
+    padded = checks.tensor("x", x, _DTYPES)
+    pads_left = scalars.choice("side", side, _SIDES)
     if len(padded.shape) < 2:
         raise ValueError(f"x: got shape {padded.shape}, expected [B, L, ...]")
     batch, length, *rest = padded.shape
     counted = checks.tensor("lengths", lengths, INDICES, "[B]", batch)
-    device, counts = device_of({"x": padded, "lengths": counted}), counted.numpy()
-    for b in np.flatnonzero((counts < 0) | (counts > length))[:1]:
+    device = device_of({"x": padded, "lengths": counted})
+    counts = counted.numpy()
+    wrong = np.flatnonzero((counts < 0) | (counts > length))
+    if len(wrong):
+        b = wrong[0]
         raise ValueError(f"lengths: got {counts[b]} for sequence {b}, expected 0 to {length}")
     total = int(counts.sum(dtype=np.int64))
     offsets = padded.empty((batch + 1,), counted.dtype if total < 2**31 else "int64")
@@ -46,12 +50,13 @@ def restore_padding(
     x: Tensor, cu_seqlens: Tensor, length: int | None = None, *, side: str = "right"
 ) -> Tensor:
     """Unpack `[T,...]` as `[B,length,...]`, padded with zeros; by default to the longest."""
-    packed, pads_left = checks.tensor("x", x, _DTYPES), scalars.choice("side", side, _SIDES)
+    packed = checks.tensor("x", x, _DTYPES)
+    pads_left = scalars.choice("side", side, _SIDES)
     if not packed.shape:
         raise ValueError("x: got shape (), expected [T, ...]")
     offsets = checks.offsets("cu_seqlens", cu_seqlens)
     device_of({"x": packed, "cu_seqlens": offsets})
-    longest = 0  # unless it is read here, the kernel checks the offsets against `length`
+    longest = 0  # Where the offsets cannot be read here, the kernel checks them against `length`.
     if length is None or checks.can_read(offsets):
         checks.offset_values("cu_seqlens", offsets, packed.shape[0])
         longest = int(np.diff(offsets.numpy()).max(initial=0))
@@ -67,18 +72,17 @@ def restore_padding(
 def _copy(padded: View, packed: View, offsets: View, pads_left: int, restores: bool) -> None:
     if 0 in padded.shape:
         return
-    (batch, length, *rest), tokens = padded.shape, packed.shape[0]
-    rows = [
-        _as_bytes(view, (*leading, math.prod(rest)))
-        for view, leading in ((padded, (batch, length)), (packed, (tokens,)))
-    ]
-    width = rows[0].shape[-1]
+    batch, length, *rest = padded.shape
+    tokens = packed.shape[0]
+    padded_bytes = _as_bytes(padded, (batch, length, math.prod(rest)))
+    packed_bytes = _as_bytes(packed, (tokens, math.prod(rest)))
+    width = padded_bytes.shape[-1]
     arguments = {
         "offsets": operand(offsets, 1),
         "tokens": tokens,
         "length": length,
-        "padded": operand(rows[0], 2),
-        "packed": operand(rows[1], 1),
+        "padded": operand(padded_bytes, 2),
+        "packed": operand(packed_bytes, 1),
         "batch": batch,
         "width": width,
         "pads_left": pads_left,
@@ -88,7 +92,8 @@ def _copy(padded: View, packed: View, offsets: View, pads_left: int, restores: b
 
 
 def _as_bytes(view: View, shape: tuple[int, ...]) -> View:
-    rows, size = reshaped(view, shape), numpy_dtype(view.dtype).itemsize
+    rows = reshaped(view, shape)
+    size = numpy_dtype(view.dtype).itemsize
     rows = rows if rows.strides[-1] == 1 else copied(rows)
     strides = (*(stride * size for stride in rows.strides[:-1]), 1)
     return View.of(

@@ -53,13 +53,15 @@ def paged_attention(
     """
     query = checks.tensor("q", q, FLOAT_DTYPES, "[T, H, D]", None, None, None)
     offsets = checks.offsets("cu_seqlens_q", cu_seqlens_q)
-    (tokens, heads, width), batch = query.shape, offsets.shape[0] - 1
+    tokens, heads, width = query.shape
+    batch = offsets.shape[0] - 1
     inputs = {"q": query, "cu_seqlens_q": offsets}
     cache = KVCache(inputs, batch, k_cache, v_cache, page_table, k_scale, v_scale)
     cache.require("q", query.dtype, (width,))
     checks.kv_heads("k_cache", cache.kv_heads, heads)
     cache.add("lengths", lengths, INDICES)
-    causal, tree = scalars.flag("causal", causal), None
+    causal = scalars.flag("causal", causal)
+    tree = None
     if tree_mask is not None:
         tree = checks.tensor("tree_mask", tree_mask, ("bool",), "[T, N]", tokens, None)
         inputs["tree_mask"] = tree
@@ -77,8 +79,8 @@ def paged_attention(
         score_mod=score_mod,
         mask_mod=mask_mod,
     )
-    call.options["q_offsets"] = operand(offsets, 1)
-    call.options["holds_queries"] = causal or tree is not None
+    call.arguments["q_offsets"] = operand(offsets, 1)
+    call.arguments["holds_queries"] = causal or tree is not None
     lse = (
         query.empty((heads, tokens), call.real) if scalars.flag("return_lse", return_lse) else None
     )
@@ -91,5 +93,5 @@ def paged_attention(
 
 
 def _by_head(packed: View) -> View:
-    """As the kernel indexes it: by sequence, with a stride of 0, then by head and by token."""
+    """Views packed tokens as the kernel indexes them: by sequence (stride 0), head and token."""
     return packed.swapaxes(0, 1).with_axis(0)

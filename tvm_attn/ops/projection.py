@@ -1,11 +1,12 @@
-"""What finishes a linear layer's output: its scales and bias, and a rotary embedding."""
+"""Finishes a linear layer's output, with its scales, its bias and a rotary embedding."""
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import Tokens, operand, run_rows
+from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import dense_rows
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device
@@ -23,18 +24,19 @@ class Projection:
         inputs: dict[str, View],
         name: str,
         channels: Ints,
-        scale: Any,
-        bias: Any,
+        scale: Tensor | None,
+        bias: Tensor | None,
         bias_name: str,
     ) -> None:
-        is_integer, scale_name = inputs[name].dtype == "int32", f"{name}_scale"
+        is_integer = inputs[name].dtype == "int32"
+        scale_name = f"{name}_scale"
         if is_integer != (scale is not None):
             got, expected = ("None", "scales") if is_integer else ("scales", "None")
             raise ValueError(
                 f"{scale_name}: got {got}, expected {expected} with a {inputs[name].dtype} {name}"
             )
 
-        def opened(label: str, tensor: Any) -> View | None:
+        def opened(label: str, tensor: Tensor | None) -> View | None:
             if tensor is None:
                 return None
             axes = "one for each channel"
@@ -47,39 +49,44 @@ class Projection:
 
 
 class Rotary:
-    """`tokens` is the shape of one position for each token. `counted` stands in for None."""
+    """A checked rotary embedding, which has 0 `parts` if there are no tables.
+
+    `tokens` is the shape that has one position for each token. A decoding step passes its
+    `lengths`, which serve where `positions` is None.
+    """
 
     parts = 0
 
     def __init__(
         self,
         inputs: dict[str, View],
-        tables: tuple[Any, Any],
+        cos_table: Tensor | None,
+        sin_table: Tensor | None,
         rope: str,
-        positions: Any,
+        positions: Tensor | None,
         tokens: Ints,
         width: int,
-        counted: View | None = None,
+        lengths: View | None = None,
     ) -> None:
         is_interleaved = scalars.choice("rope", rope, ("neox", "interleaved"))
-        if tables[0] is None and tables[1] is None:
+        if cos_table is None and sin_table is None:
             if positions is not None:
                 raise ValueError("positions: got a tensor, expected None without cos and sin")
             self.arguments: Arguments = {}
             return
         axes = "[max_positions, R/2]"
-        cos = inputs["cos"] = checks.tensor("cos", tables[0], FLOAT_DTYPES, axes, None, None)
-        sin = inputs["sin"] = checks.tensor("sin", tables[1], FLOAT_DTYPES, axes, *cos.shape)
-        self.tables, self.max_positions = (
-            (dense_rows(cos), dense_rows(sin)),
-            cos.shape[0],
-        )
-        self.name, self.positions, self.parts = "lengths", counted, 1
+        cos = inputs["cos"] = checks.tensor("cos", cos_table, FLOAT_DTYPES, axes, None, None)
+        sin = inputs["sin"] = checks.tensor("sin", sin_table, FLOAT_DTYPES, axes, *cos.shape)
+        self.tables = dense_rows(cos), dense_rows(sin)
+        self.max_positions = cos.shape[0]
+        self.name = "lengths"  # the argument that an error blames
+        self.positions = lengths
+        self.parts = 1
         if positions is not None:
             self.name = "positions"
             self.positions = inputs["positions"] = checks.tensor("positions", positions, INDICES)
-        strides = self._strides(tokens, is_batch=counted is not None)
-        pairs, table_step = self._pairs(cos.shape[1], width)
+        strides = self._strides(tokens, is_batch=lengths is not None)
+        pairs, second_start = self._pairs(cos.shape[1], width)
         self.arguments = {
             "cos": operand(self.tables[0], 1),
             "sin": operand(self.tables[1], 1),
@@ -87,11 +94,12 @@ class Rotary:
             "max_positions": self.max_positions,
             "parts": self.parts,
             "pairs": pairs,
-            "table_step": table_step,
+            "table_step": second_start,
             "interleaved": is_interleaved,
         }
 
     def explain(self, active: View | None) -> NoReturn:
+        """Says which position made the kernel refuse the call."""
         expected = f"a position from 0 to {self.max_positions - 1}, as cos and sin cover"
         if self.positions is None:
             raise ValueError(
@@ -104,17 +112,20 @@ class Rotary:
         raise ValueError(f"{self.name}: got {outside[0]}, expected {expected}")
 
     def _strides(self, tokens: Ints, is_batch: bool) -> Ints:
-        """By sequence, token and part."""
+        """Returns the positions' strides by sequence, token and part."""
         if self.positions is None:
             return 0, 0, 0
-        shape, strides, part = self.positions.shape, self.positions.strides, 0
+        shape, strides = self.positions.shape, self.positions.strides
+        by_part = 0
         if shape[len(tokens) :] == (2,):
-            self.parts, shape, strides, part = 2, shape[:-1], strides[:-1], strides[-1]
-        steps = checks.broadcast("positions", shape, strides, tokens, "the tokens")
-        return (*steps, 0, part) if is_batch else (0, *steps, part)[-3:]
+            self.parts = 2
+            by_part = strides[-1]
+            shape, strides = shape[:-1], strides[:-1]
+        strides = checks.broadcast("positions", shape, strides, tokens, "the tokens")
+        return (*strides, 0, by_part) if is_batch else (0, *strides, by_part)[-3:]
 
     def _pairs(self, columns: int, width: int) -> tuple[int, int]:
-        """How many pairs turn in each part, and where the second part's columns start."""
+        """Returns how many pairs each part rotates, and where the second part's columns start."""
         if 0 < 2 * columns * self.parts <= width and width % self.parts == 0:
             return columns, 0
         if self.parts == 2 and 2 * columns == width and columns % 2 == 0:
@@ -137,7 +148,7 @@ def finish_heads(
     rotated: int,
     active: View | None = None,
 ) -> None:
-    """Run the kernel over these heads of the projection, of which so many are rotated."""
+    """Runs the rotary kernel over these heads, of which the first `rotated` are rotated."""
     arguments = {
         **tokens.arguments,
         **rotary.arguments,

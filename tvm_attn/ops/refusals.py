@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -14,19 +14,23 @@ from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import View
 
+_Places = tuple[np.ndarray | int, ...]  # an index for each axis of a table
 _CAPACITY = "the cache's capacity"
 _CHANGED = "got values that changed during the call, expected fixed ones"
 
 
-def explain_read(cache: KVCache, options: Arguments) -> NoReturn:
-    later, offsets = cache.inputs.get("later_keys"), cache.inputs.get("cu_seqlens_q")
-    appended, counts = options.get("appended", 0), [options["queries"]] * cache.batch
+def explain_read(cache: KVCache, arguments: Arguments) -> NoReturn:
+    """Raises for the first length, table entry or scale that attention could not use."""
+    later = cache.inputs.get("later_keys")
+    offsets = cache.inputs.get("cu_seqlens_q")
+    appended = arguments.get("appended", 0)
+    counts = [arguments["queries"]] * cache.batch
     if offsets:
-        checks.offset_values("cu_seqlens_q", offsets, options["queries"])
+        checks.offset_values("cu_seqlens_q", offsets, arguments["queries"])
         counts = np.diff(offsets.numpy()).tolist()
     for b in _active(cache):
         length = _checked_length(cache, b, "lengths", appended) + appended
-        if options.get("holds_queries") and length < counts[b]:
+        if arguments.get("holds_queries") and length < counts[b]:
             raise ValueError(
                 f"lengths: got {length} for sequence {b}, expected at least its {counts[b]} queries"
             )
@@ -50,7 +54,7 @@ def _explain_tree(rows: np.ndarray, b: int, left: int) -> None:
 
 
 def explain_append(cache: KVCache, tokens: Tokens, computed: list[str], in_use: int) -> NoReturn:
-    """`in_use` is how many of a sequence's last tokens must not be overwritten."""
+    """Raises for whatever made a write fail. Each sequence needs its last `in_use` tokens."""
     if slots := cache.inputs.get("slots"):
         chosen = _explain_slots("slots", slots, cache.pages * cache.page_size, "token")
         page, slot = np.divmod(chosen[chosen >= 0], cache.page_size)
@@ -62,7 +66,8 @@ def explain_append(cache: KVCache, tokens: Tokens, computed: list[str], in_use: 
 
 
 def explain_copy(source: View, target: View, capacity: int) -> NoReturn:
-    is_used, sources = _explain_slots("target", target, capacity, "pair") >= 0, source.numpy()
+    is_used = _explain_slots("target", target, capacity, "pair") >= 0
+    sources = source.numpy()
     outside = np.flatnonzero(is_used & ((sources < 0) | (sources >= capacity)))
     if len(outside):
         expected = f"a slot from 0 to {capacity - 1}"
@@ -73,7 +78,9 @@ def explain_copy(source: View, target: View, capacity: int) -> NoReturn:
 
 
 def _explain_slots(name: str, view: View, capacity: int, item: str) -> np.ndarray:
-    slots, seen = view.numpy(), dict[int, int]()
+    """Raises for a slot that is outside the cache or occurs twice, or else returns the slots."""
+    slots = view.numpy()
+    seen: dict[int, int] = {}
     for n, slot in enumerate(slots.tolist()):
         if not -1 <= slot < capacity:
             expected = f"a slot from 0 to {capacity - 1}, or -1"
@@ -88,7 +95,9 @@ def _explain_slots(name: str, view: View, capacity: int, item: str) -> np.ndarra
 def _explain_sequences(cache: KVCache, tokens: Tokens, computed: list[str], in_use: int) -> None:
     tokens.explain()
     lengths = np.diff(tokens.offsets.numpy()) if tokens.offsets else [tokens.length] * cache.batch
-    is_step, writers, starts = "lengths" in cache.inputs, dict[int, int](), {}
+    is_step = "lengths" in cache.inputs  # The write is part of `decode_step`.
+    writers: dict[int, int] = {}  # the sequence that writes each slot
+    starts = {}
     for b in _active(cache):
         count = int(cache.inputs["counts"].numpy()[b] if "counts" in cache.inputs else lengths[b])
         if not 0 <= count <= lengths[b]:
@@ -117,7 +126,10 @@ def _refuse_slot(cache: KVCache, slot: int, b: int, conflict: str) -> NoReturn:
 
 
 def _slots_of(cache: KVCache, b: int, start: int, stop: int, own: int) -> list[int]:
-    """Where these tokens lie. One whose page is outside the cache has no slot that is."""
+    """Returns the slots of these tokens of sequence b. Those before `own` may be a beam's.
+
+    A token whose page is outside the cache gets a slot outside it too.
+    """
     slot = np.arange(start, stop)
     page = np.full_like(slot, b)
     if beams := cache.inputs.get("beam_table"):
@@ -149,15 +161,17 @@ def _checked_length(cache: KVCache, b: int, name: str, new: int) -> int:
 def _explain_tokens(
     cache: KVCache, b: int, start: int, stop: int, own: int, computed: list[str]
 ) -> None:
-    """Raise for the first table entry or scale that is wrong for these tokens."""
+    """Raises for the first table entry or scale that is wrong for these tokens."""
     whose = f" for sequence {b}"
 
-    def look_up(name: str, places: tuple[Any, Any], kind: str, count: int) -> np.ndarray:
-        table, expected = cache.inputs[name].numpy(), f"a {kind} from 0 to {count - 1}{whose}"
+    def look_up(name: str, places: _Places, kind: str, count: int) -> np.ndarray:
+        table = cache.inputs[name].numpy()
+        expected = f"a {kind} from 0 to {count - 1}{whose}"
         return _checked(name, table, places, lambda x: (x >= 0) & (x < count), expected)
 
     slot = np.arange(start, max(stop, start))
-    page, is_old = np.full_like(slot, b), slot < own
+    page = np.full_like(slot, b)
+    is_old = slot < own
     if "beam_table" in cache.inputs:
         page[is_old] = look_up("beam_table", (b, slot[is_old]), "row", cache.batch)
     if "page_table" in cache.inputs and len(slot):
@@ -185,7 +199,7 @@ def _explain_scales(
 def _checked(
     name: str,
     table: np.ndarray,
-    places: tuple[Any, ...],
+    places: _Places,
     is_good: Callable[[np.ndarray], np.ndarray],
     expected: str,
 ) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tvm_attn.ops import checks
+from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import copied, copy_into, has_dense_rows
 from tvm_attn.runtime.cuda_tensors import ForeignView
 from tvm_attn.runtime.tensors import DLPackView, NumpyView, View
@@ -14,14 +15,17 @@ Inputs = Mapping[str, View]
 
 
 def make_output(
-    out: Any,
+    out: Tensor | None,
     model: View,
     shape: tuple[int, ...],
     dtype: str,
     inputs: Inputs,
     as_one_block: bool = False,
 ) -> tuple[View, View]:
-    """The result, and the tensor with dense rows that the kernel writes. Mostly they are one."""
+    """Returns the result and the tensor that the kernel writes, which are mostly the same.
+
+    They differ if the kernel cannot write `out` in place. A new result is of `model`'s kind.
+    """
     if out is None:
         result = model.empty(shape, dtype)
         return result, result
@@ -36,8 +40,14 @@ def make_output(
 
 
 def finish(
-    out: Any, result: View, written: View, model: View, inputs: Inputs, lse: View | None = None
+    out: Tensor | None,
+    result: View,
+    written: View,
+    model: View,
+    inputs: Inputs,
+    lse: View | None = None,
 ) -> Any:
+    """Returns what the caller gets: the result or `out`, and the lse if there is one."""
     if out is None:
         out = hand_over(result, model, inputs)
     else:
@@ -46,17 +56,22 @@ def finish(
 
 
 def write_back(original: View, written: View) -> None:
+    """Brings what a kernel has written into the caller's tensor, if it wrote a copy."""
     if written is not original or not original.is_original():
         copy_into(original, written)
     original.mark_written()
 
 
-def hand_over(result: View, model: View, inputs: Inputs) -> Any:
+def hand_over(result: View, model: View, inputs: Inputs) -> Tensor:
+    """Returns a result as a tensor of `model`'s library.
+
+    If an input needs a gradient, the result's backward pass raises, and so cannot miss it silently.
+    """
     if type(result) is NumpyView:
         return result.tensor
     if isinstance(model, DLPackView | ForeignView):
         return model.export(result)
-    if type(result) is View:  # for an operator that is made of others
+    if type(result) is View:  # The caller is another operator.
         return result
     tracked = [view.tensor for view in inputs.values() if view.tracks_gradient()]
     if tracked:

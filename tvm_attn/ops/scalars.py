@@ -1,4 +1,4 @@
-"""Checks of numbers, flags and names, whose errors read like those of `checks`."""
+"""Checks of numbers, flags and names. Their errors read like those of `checks`."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ SEED_IN_GRAPH = (
 _LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": float(np.finfo(np.float64).max)}
 
 
-def choice(name: str, value: Any, choices: Sequence[str]) -> int:
+def choice(name: str, value: object, choices: Sequence[str]) -> int:
+    """Returns the place of `value` among the choices."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name}: got {value!r}, expected {' or '.join(map(repr, choices))}")
     return choices.index(value)
 
 
-def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+def integer(name: str, value: object, low: int, high: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name}: got {value!r}, expected an integer")
     if int(value) < low or (high is not None and int(value) > high):
@@ -34,26 +35,26 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     return int(value)
 
 
-def partition_size(value: Any) -> int:
-    """As a kernel takes it: 0 lets it choose."""
+def partition_size(value: object) -> int:
+    """Returns the keys in each split of split-KV, or 0 to let the kernel choose."""
     return 0 if value is None else min(integer("partition_size", value, 1), UNBOUNDED)
 
 
-def quantization_step(name: str, value: Any) -> float:
-    step = number(name, value, "float32")
-    if not np.float32(step) > 0:
+def quantization_scale(name: str, value: object) -> float:
+    scale = number(name, value, "float32")
+    if not np.float32(scale) > 0:
         raise ValueError(f"{name}: got {value!r}, expected a scale above 0")
-    return step
+    return scale
 
 
-def output_step(value: Any, dtype: str) -> float:
+def output_scale(value: object, dtype: str) -> float:
     if dtype == "float64":
         raise TypeError(f"out_scale: got {value!r}, expected None with float64")
-    return quantization_step("out_scale", value)
+    return quantization_scale("out_scale", value)
 
 
-def result_dtype(dtype: Any, source: str) -> str:
-    """An integer input's result has the float dtype asked for, and any other input's its own."""
+def result_dtype(dtype: object, source: str) -> str:
+    """Names the result's dtype: a float input's own, or for integers the one asked for."""
     allowed = (source,) if source in FLOAT_DTYPES else FLOAT_DTYPES
     name = allowed[0] if dtype is None else getattr(dtype, "__name__", str(dtype))
     if name.removeprefix("torch.") not in allowed:
@@ -61,7 +62,7 @@ def result_dtype(dtype: Any, source: str) -> str:
     return name.removeprefix("torch.")
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if value is True or value is False:
         return value
     if isinstance(value, np.bool_ | numbers.Integral) and value in (0, 1):
@@ -70,7 +71,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def number(name: str, value: Any, real: str = "float64") -> float:
-    """A real number that is finite in the dtype `real`."""
+    """Checks that `value` is a real number that is finite in the dtype `real`."""
     if type(value) is not float:
         if getattr(value, "shape", None) == () and not getattr(value, "requires_grad", False):
             value = value.item()
@@ -81,8 +82,10 @@ def number(name: str, value: Any, real: str = "float64") -> float:
     return float(value)
 
 
-def scale_and_softcap(scale: Any, value: Any, width: int, real: str) -> tuple[float, float]:
-    """As a kernel takes them: a cap of 0 is none."""
+def scale_and_softcap(
+    scale: float | None, value: object, width: int, real: str
+) -> tuple[float, float]:
+    """Returns the scale and the softcap as a kernel takes them, with 0 for no cap."""
     scale = width**-0.5 if scale is None else number("scale", scale, real)
     if value is None:
         return scale, 0.0
@@ -93,7 +96,8 @@ def scale_and_softcap(scale: Any, value: Any, width: int, real: str) -> tuple[fl
     return scale, cap
 
 
-def dropout(probability: Any, seed: Any) -> float:
+def dropout(probability: object, seed: object) -> float:
+    """Checks both options of dropout, and returns its probability."""
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
         raise TypeError(f"seed: got {seed!r}, expected an integer or None")
     p: float = probability if isinstance(probability, float) else number("dropout_p", probability)
@@ -102,13 +106,18 @@ def dropout(probability: Any, seed: Any) -> float:
     return p
 
 
-def seed(value: Any) -> int:
-    """Its low 64 bits, as a signed integer."""
+def seed(value: int) -> int:
+    """Returns the seed's low 64 bits, as a signed integer."""
     return (int(value) + 2**63) % 2**64 - 2**63
 
 
-def band(causal: Any, window: Any, align: Any, lengths: str | None) -> tuple[int, int, bool]:
-    """(left, right, bottom_right). `lengths` says how L and S differ, if they may."""
+def band(
+    causal: object, window: object, align: object, unequal_lengths: str | None
+) -> tuple[int, int, bool]:
+    """Returns which keys a query sees, as the kernel's `left`, `right` and `bottom_right`.
+
+    If L and S may differ, `unequal_lengths` says how, for the error that then asks for `align`.
+    """
     left = right = UNBOUNDED
     if window is not None:
         if not isinstance(window, tuple | list) or len(window) != 2:
@@ -117,18 +126,18 @@ def band(causal: Any, window: Any, align: Any, lengths: str | None) -> tuple[int
     if flag("causal", causal):
         right = 0
     if align is None:
-        if lengths and min(left, right) < UNBOUNDED:
+        if unequal_lengths and min(left, right) < UNBOUNDED:
             raise ValueError(
-                f"align: got None, but causal or window is on and {lengths}. Expected 'top_left' "
-                "(query i is at position i, as in PyTorch) or 'bottom_right' (at i + S - L: the "
-                "queries are the last tokens, as with a KV cache)"
+                f"align: got None, but causal or window is on and {unequal_lengths}. Expected "
+                "'top_left' (query i is at position i, as in PyTorch) or 'bottom_right' (at "
+                "i + S - L: the queries are the last tokens, as with a KV cache)"
             )
     elif not isinstance(align, str) or align not in ("top_left", "bottom_right"):
         raise ValueError(f"align: got {align!r}, expected 'top_left', 'bottom_right' or None")
     return left, right, align == "bottom_right"
 
 
-def _bound(bound: Any, window: Any) -> int:
+def _bound(bound: Any, window: object) -> int:
     if bound is None:
         return UNBOUNDED
     if type(bound) is not int and (

@@ -57,14 +57,16 @@ def decode_step(
         positions: `[B]`, by default `lengths`; or `[B,2]`, one for each half of the head.
         active: `[B]` bool. A row with False writes nothing and gives zeros.
         qkv_scale: `[H+2*Hkv,D]`, which an int32 `qkv` is multiplied by.
-        out_scale: makes the output int8, with steps of this size.
+        out_scale: makes the output int8, with this scale.
 
     The other arguments are those of `decode`.
     """
-    fused = checks.tensor("qkv", qkv, PROJECTED, "[B, H+2*Hkv, D]", *[None] * 3)
-    inputs, (batch, all_heads, width) = {"qkv": fused}, fused.shape
+    fused = checks.tensor("qkv", qkv, PROJECTED, "[B, H+2*Hkv, D]", None, None, None)
+    inputs = {"qkv": fused}
+    batch, all_heads, width = fused.shape
     cache = KVCache(inputs, batch, k_cache, v_cache, page_table, k_scale, v_scale)
-    heads, kv_heads = all_heads - 2 * cache.kv_heads, cache.kv_heads
+    kv_heads = cache.kv_heads
+    heads = all_heads - 2 * kv_heads
     if heads <= 0 or not kv_heads or heads % kv_heads:
         expected = f"H + 2 * Hkv, where H is a multiple of the cache's Hkv, {kv_heads}"
         raise ValueError(f"qkv: got {all_heads} heads, expected {expected}")
@@ -73,9 +75,9 @@ def decode_step(
     counted = cache.add("lengths", lengths, INDICES)
     if active is not None:
         cache.add("active", active, ("bool",))
-    cache.add_beams(beam_table, 1)
+    cache.add_beams(beam_table, appended=1)
     projection = Projection(inputs, "qkv", fused.shape[1:], qkv_scale, qkv_bias, "qkv_bias")
-    rotary = Rotary(inputs, (cos, sin), rope, positions, (batch,), width, counted)
+    rotary = Rotary(inputs, cos, sin, rope, positions, (batch,), width, counted)
     call = Decoding(
         cache,
         (batch, heads, 1),
@@ -89,31 +91,32 @@ def decode_step(
         score_mod=score_mod,
         mask_mod=mask_mod,
     )
-    call.options["appended"] = 1
+    call.arguments["appended"] = 1
     if out_scale is not None:
-        call.options["out_scale"] = scalars.output_step(out_scale, dtype)
+        call.arguments["out_scale"] = scalars.output_scale(out_scale, dtype)
         dtype = "int8"
     lse = fused.empty((batch, heads), call.real) if scalars.flag("return_lse", return_lse) else None
     result, written = make_output(out, fused, (batch, heads, width), dtype, inputs)
 
-    if device := call.device:  # its three kernels share a status, so that a refusal stops the rest
+    # The step's three kernels share a status, so that a refusal stops the rest.
+    if device := call.device:
         call.device = device = replace(device, status=clear(device.empty((1,), "int64")))
     ready = dense_rows(fused).with_axis(2)
     tokens = Tokens("qkv", ready, "bhld")
     if projection.scale or projection.bias or rotary.parts:
-        raw, ready = ready, ready.empty(ready.shape, call.real)
-        operands, chosen = (operand(raw, 3), operand(ready, 3)), inputs.get("active")
-        rotated = heads + kv_heads
+        raw = ready
+        ready = raw.empty(raw.shape, call.real)
         finish_heads(
             device,
             tokens,
-            *operands,
+            operand(raw, 3),
+            operand(ready, 3),
             call.real,
             projection,
             rotary,
-            range(all_heads),
-            rotated,
-            chosen,
+            heads=range(all_heads),
+            rotated=heads + kv_heads,
+            active=inputs.get("active"),
         )
     k, v = ready.from_index(1, heads), ready.from_index(1, heads + kv_heads)
     append(cache, device, tokens, k, v, in_use=cache.left)

@@ -36,7 +36,8 @@ def attend_broadcast(
         attn_mask = _flatten_batch(attn_mask, batch, attn_mask.shape[-3])
     if v.shape[-3] not in (1, kv_heads) or k.shape[-3] not in (1, kv_heads):
         k, v = (x.repeat_interleave(kv_heads // x.shape[-3], -3) for x in (k, v))
-    q, k, v = _flatten_batch(q, batch, heads), *(_flatten_batch(x, batch, kv_heads) for x in (k, v))
+    q = _flatten_batch(q, batch, heads)
+    k, v = (_flatten_batch(x, batch, kv_heads) for x in (k, v))
     out = attend(q, k, v, attn_mask, is_causal, scale, dropout_p=dropout_p)
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
 
@@ -51,7 +52,7 @@ traced_broadcast = torch.ops.tvm_attn.broadcast.default
 
 
 def _count_heads(q_heads: int, k_heads: int, v_heads: int, enable_gqa: bool) -> tuple[int, int]:
-    """(H, Hkv). Without `enable_gqa` the heads broadcast like any other leading axis."""
+    """Returns H and Hkv. Without `enable_gqa` the heads broadcast like any other leading axis."""
     heads = q_heads if enable_gqa or q_heads != 1 else max(k_heads, v_heads)
     for name, count in (("key", k_heads), ("value", v_heads)):
         if count != heads and count != 1 and not (enable_gqa and count and heads % count == 0):

@@ -44,7 +44,7 @@ def attend(
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """The tensors in the dtype that autocast gives PyTorch's own attention."""
+    """Return the tensors in the dtype that autocast gives PyTorch's own attention."""
     kind = "cuda" if tensors[0].is_cuda else "cpu"
     if not torch.is_autocast_enabled(kind):
         return tensors
@@ -65,7 +65,10 @@ def require_tensors(query: object, key: object, value: object) -> None:
 
 
 def unwrap_mask(mask: Tensor, is_causal: bool, query: Tensor) -> tuple[Tensor | None, bool]:
-    """`torch.nn.attention.bias.CausalBias` is a tensor whose memory means nothing."""
+    """Returns the mask and the causal flag that PyTorch's arguments stand for.
+
+    A `torch.nn.attention.bias.CausalBias` is a tensor whose memory means nothing.
+    """
     if not isinstance(mask, Tensor):
         raise TypeError(f"attn_mask: got {type(mask).__name__}, expected a torch tensor or None")
     if type(mask).__name__ != "CausalBias":

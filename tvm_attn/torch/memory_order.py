@@ -21,7 +21,7 @@ def attend_in_order(
     scale: float | None,
     dropout_p: float,
 ) -> Tensor:
-    """`attend` on four axes."""
+    """Runs `attend` on four axes, and gives its result the memory order that PyTorch's has."""
     if q.is_contiguous() or not _keeps_order(q, k, v, mask, dropout_p):
         return attend(q, k, v, mask, causal, scale, dropout_p=dropout_p)
     if not autograd_for(q, k, v, mask) and q.shape[3] == v.shape[3]:
@@ -51,7 +51,7 @@ def _keeps_order(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p
 
 
 def _order_of(q: Tensor) -> list[int]:
-    """The first three axes, outermost first. One that is broadcast or of size 1 keeps its place.
+    """Returns q's first three axes, outermost first. A broadcast axis or one of size 1 stays.
 
     It sorts by hand, because `sorted` would break a compiled graph that has symbolic strides.
     """

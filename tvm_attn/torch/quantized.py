@@ -38,7 +38,8 @@ def qscaled_dot_product(
     if attn_mask is not None:
         attn_mask, is_causal = unwrap_mask(attn_mask, is_causal, query)
     mask = attn_mask if attn_mask is not None and attn_mask.numel() else None
-    scales, zeros = [q_scale, k_scale, v_scale, a_scale, o_scale], [q_zp, k_zp, v_zp, a_zp, o_zp]
+    scales = [q_scale, k_scale, v_scale, a_scale, o_scale]
+    zeros = [q_zp, k_zp, v_zp, a_zp, o_zp]
     run = _quantized_op if autograd_for(query, key, value, mask) else _quantized
     return run(query, key, value, mask, is_causal, scale, scales, zeros)
 
@@ -65,7 +66,7 @@ def _quantized(
 _quantized_op = torch.library.custom_op("tvm_attn::quantized", _quantized, mutates_args=())
 
 
-def _tokens_first(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+def _tokens_first(q: Tensor, k: Tensor, v: Tensor, *options: object) -> Tensor:
     """torchao's result lies in memory as `[B,L,H,D]`, and its callers view it so."""
     return q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[3])).transpose(1, 2)
 

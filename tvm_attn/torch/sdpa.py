@@ -44,7 +44,7 @@ def scaled_dot_product_attention(
     query, key, value = autocast(query, key, value)
 
     q, k, v = query.shape, key.shape, value.shape
-    if len(q) == len(k) == len(v) == 4:  # the usual case, which needs no broadcasting
+    if len(q) == len(k) == len(v) == 4:  # This is the usual case, which needs no broadcasting.
         same_heads = k[1] == v[1] and (enable_gqa or k[1] == q[1])
         if same_heads and q[0] == k[0] == v[0]:
             return attend_in_order(query, key, value, attn_mask, is_causal, scale, dropout_p)

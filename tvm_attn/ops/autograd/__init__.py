@@ -1,8 +1,8 @@
-"""The operators as PyTorch's own, with gradients. Imported only for a call that needs them."""
+"""The operators as PyTorch's own, with gradients. Only a call that needs them imports them."""
 
-from tvm_attn.ops.autograd.attention import attention, varlen_attention
+from tvm_attn.ops.autograd.attention import attention
 from tvm_attn.ops.autograd.common import in_one_dtype
 from tvm_attn.ops.autograd.flex import flex_attention
 from tvm_attn.ops.autograd.linear import linear
 
-__all__ = ["attention", "flex_attention", "in_one_dtype", "linear", "varlen_attention"]
+__all__ = ["attention", "flex_attention", "in_one_dtype", "linear"]

@@ -3,154 +3,239 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tvm_attn.ops import scalars
 from tvm_attn.ops.autograd import common
-from tvm_attn.ops.autograd.common import Results
+from tvm_attn.ops.autograd.common import Context, Results
 from tvm_attn.ops.autograd.seed import draw_seed
 from tvm_attn.ops.backward import Backward
 from tvm_attn.ops.call import Call, packed_call, strided_call
+from tvm_attn.ops.options import Options
 
-_TENSORS = "q", "k", "v", "mask", "sinks", "cu_seqlens_q", "cu_seqlens_k"
-_ARGUMENTS = (
+_LARGEST_SIDE = 2**62  # A window's side has to fit the dispatcher's integers.
+
+
+class Inputs(NamedTuple):
+    """The inputs of both operators, in the order of `_SCHEMA`. The dispatcher takes no objects."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    sinks: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    seed: Tensor | None
+    causal: bool
+    left: int | None
+    right: int | None
+    align: str | None
+    scale: float | None
+    softcap: float | None
+    dropout_p: float
+    layout: str
+    quantize: str | None
+
+
+_TENSORS = "q", "k", "v", "mask", "sinks", "cu_seqlens_q", "cu_seqlens_k", "seed"
+_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? cu_seqlens_q, "
     "Tensor? cu_seqlens_k, Tensor? seed, bool causal, SymInt? left, SymInt? right, str? align, "
     "float? scale, float? softcap, float dropout_p, str layout, str? quantize"
 )
 
 
-def attention(q: Any, k: Any, v: Any, mask: Any, sinks: Any, *options: Any) -> Any:
-    return _apply((q, k, v, mask, sinks, None, None), *options)
+def attention(
+    q: object,
+    k: object,
+    v: object,
+    options: Options,
+    return_lse: bool,
+    *,
+    mask: object = None,
+    sinks: object = None,
+    cu_seqlens_q: object = None,
+    cu_seqlens_k: object = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Calls the operator, which is `varlen_attention` if there are offsets.
 
-
-def varlen_attention(q: Any, k: Any, v: Any, sinks: Any, offsets: Any, *options: Any) -> Any:
-    return _apply((q, k, v, None, sinks, *offsets), *options)
-
-
-def _apply(
-    given: tuple[Any, ...],
-    causal: Any,
-    window: Any,
-    align: Any,
-    scale: Any,
-    softcap: Any,
-    dropout_p: Any,
-    seed: Any,
-    return_lse: Any,
-    layout: Any = "bhld",
-    quantize: Any = None,
-) -> Any:
-    """Checks what the dispatcher would refuse less clearly. The operator checks the rest."""
+    Only what the dispatcher would refuse less clearly is checked here. The operator does the rest.
+    """
     common.refuse_other_derivatives()
-    tensors = [common.as_tensor(name, x) for name, x in zip(_TENSORS, given, strict=True)]
-    for name, x in zip("qkv", tensors, strict=False):
-        if x is None:
-            raise TypeError(f"{name}: got None, expected a tensor")
-    tensors[:3] = common.in_one_dtype(*tensors[:3])
-    scalars.band(causal, window, align, None)
-    scalars.choice("layout", layout, scalars.LAYOUTS)
-    if quantize is not None:
-        scalars.choice("quantize", quantize, ("int8",))
-    numbers = [
-        x if x is None or isinstance(x, float) else scalars.number(name, x)
-        for name, x in (("scale", scale), ("softcap", softcap))
-    ]
-    left, right = (None if x is None else min(int(x), 2**62) for x in window or (None, None))
-    key = None
-    if dropout_p := scalars.dropout(dropout_p, seed):
-        is_eager_on_gpu = tensors[0].is_cuda and not torch.compiler.is_compiling()
-        if seed is None and is_eager_on_gpu and torch.cuda.is_current_stream_capturing():
-            raise ValueError(scalars.SEED_IN_GRAPH)
-        key = draw_seed() if seed is None else torch.tensor(scalars.seed(seed), device="cpu")
-    band = bool(causal), left, right, align
-    results = _forward(*tensors, key, *band, *numbers, dropout_p, layout, quantize)
-    return common.joined(results, scalars.flag("return_lse", return_lse))
+    query, key, value = common.in_one_dtype(_required("q", q), _required("k", k), _required("v", v))
+    scalars.band(options.causal, options.window, options.align, None)
+    scalars.choice("layout", options.layout, scalars.LAYOUTS)
+    if options.quantize is not None:
+        scalars.choice("quantize", options.quantize, ("int8",))
+    left, right = options.window or (None, None)
+    dropout_p = scalars.dropout(options.dropout_p, options.seed)
+    inputs = Inputs(
+        q=query,
+        k=key,
+        v=value,
+        mask=common.as_tensor("mask", mask),
+        sinks=common.as_tensor("sinks", sinks),
+        cu_seqlens_q=common.as_tensor("cu_seqlens_q", cu_seqlens_q),
+        cu_seqlens_k=common.as_tensor("cu_seqlens_k", cu_seqlens_k),
+        causal=bool(options.causal),
+        left=None if left is None else min(int(left), _LARGEST_SIDE),
+        right=None if right is None else min(int(right), _LARGEST_SIDE),
+        align=options.align,
+        scale=_number("scale", options.scale),
+        softcap=_number("softcap", options.softcap),
+        dropout_p=dropout_p,
+        seed=_seed(options.seed, query) if dropout_p else None,
+        layout=options.layout,
+        quantize=options.quantize,
+    )
+    return common.joined(_forward(*inputs), scalars.flag("return_lse", return_lse))
 
 
-def _open(*arguments: Any) -> Call:
+def _required(name: str, value: object) -> Tensor:
+    if value is None:
+        raise TypeError(f"{name}: got None, expected a tensor")
+    return common.as_tensor(name, value)
+
+
+def _number(name: str, value: object) -> float | None:
+    """A float passes unchecked, since `torch.compile` may be tracing it."""
+    return value if value is None or isinstance(value, float) else scalars.number(name, value)
+
+
+def _seed(given: int | None, q: Tensor) -> Tensor:
+    """Returns the seed of dropout as a tensor, so that a compiled graph can draw a new one."""
+    if given is not None:
+        return torch.tensor(scalars.seed(given), device="cpu")
+    if q.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        raise ValueError(scalars.SEED_IN_GRAPH)
+    return draw_seed()
+
+
+def _open(inputs: Inputs) -> Call:
     common.refuse_forward_mode()
-    q, k, v, mask, sinks, q_offsets, k_offsets, seed, causal, left, right, align = arguments[:12]
-    scale, softcap, dropout_p, layout, _ = arguments[12:]
-    if q_offsets is None:
-        call = strided_call(q, k, v, mask, causal, (left, right), align, layout)
-    else:
-        call = packed_call(q, k, v, q_offsets, k_offsets, causal, (left, right), align)
-    call.set_scores(scale, softcap, sinks)
-    call.set_dropout(dropout_p, None if seed is None else int(seed))
-    return call
+    options = Options(
+        causal=inputs.causal,
+        window=(inputs.left, inputs.right),
+        align=inputs.align,
+        scale=inputs.scale,
+        softcap=inputs.softcap,
+        dropout_p=inputs.dropout_p,
+        seed=None if inputs.seed is None else int(inputs.seed),
+        layout=inputs.layout,
+        quantize=inputs.quantize,
+    )
+    q, k, v = inputs.q, inputs.k, inputs.v
+    if inputs.cu_seqlens_q is None:
+        return strided_call(q, k, v, options, inputs.mask, inputs.sinks)
+    return packed_call(q, k, v, inputs.cu_seqlens_q, inputs.cu_seqlens_k, options, inputs.sinks)
 
 
 @torch.library.custom_op(
-    "tvm_attn::forward", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)"
+    "tvm_attn::forward", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor)"
 )
-def _forward(*arguments: Any) -> Results:
-    call = _open(*arguments)
-    out, log_sum, peak = call.run_in_parts(call.forward_op(arguments[-1]))
-    return out.tensor, log_sum.tensor, peak.tensor
+def _forward(*values: Any) -> Results:
+    call = _open(Inputs(*values))
+    out, log_sum, row_max = call.run_in_parts(call.forward_op())
+    return out.tensor, log_sum.tensor, row_max.tensor
 
 
 @_forward.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Results:
-    is_packed, layout = rest[2] is not None, rest[-2]
-    rows = q.transpose(-3, -2) if is_packed or layout == "blhd" else q
-    return common.empty_results(q, v, rows.shape[:-1])
+def _(*values: Any) -> Results:
+    inputs = Inputs(*values)
+    has_tokens_first = inputs.cu_seqlens_q is not None or inputs.layout == "blhd"
+    by_head = inputs.q.transpose(-3, -2) if has_tokens_first else inputs.q
+    return common.empty_results(inputs.q, inputs.v, by_head.shape[:-1])
 
 
 @torch.library.custom_op(
     "tvm_attn::backward",
     mutates_args=(),
     schema="(Tensor dout, Tensor out, Tensor log_sum, Tensor peak, Tensor dlse, bool wants_mask, "
-    f"{_ARGUMENTS}) -> Tensor[]",
+    f"{_SCHEMA}) -> Tensor[]",
 )
-def _backward(*all_arguments: Any) -> list[Tensor]:
-    """dq, dk and dv, then the gradients of the mask if it is wanted, and of any sinks."""
-    dout, out, log_sum, peak, dlse, wants_mask, *arguments = all_arguments
-    mask, sinks = arguments[3:5]
-    if arguments[-1] is not None:
+def _backward(
+    dout: Tensor,
+    out: Tensor,
+    log_sum: Tensor,
+    row_max: Tensor,
+    dlse: Tensor,
+    wants_mask: bool,
+    *values: Any,
+) -> list[Tensor]:
+    """Returns the gradients of the inputs that `_differentiated` names."""
+    inputs = Inputs(*values)
+    if inputs.quantize is not None:
         raise NotImplementedError(
             "quantize: 8-bit attention has no backward pass; train without it"
         )
-    backward = Backward(_open(*arguments), dout, out, log_sum, peak, dlse)
+    backward = Backward(_open(inputs), dout, out, log_sum, row_max, dlse)
     dmask = backward.ask_for_mask() if wants_mask else None
-    delta = None if sinks is None else backward.ask_for_delta()
+    delta = None if inputs.sinks is None else backward.ask_for_delta()
     backward.run()
     gradients = [x.tensor for x in backward.gradients]
-    if dmask:
-        gradients.append(dmask.tensor.to(mask.dtype))
-    if delta:
-        shares = (sinks.to(peak.dtype)[:, None] - peak - log_sum).exp()
-        terms = shares.masked_fill(log_sum == -math.inf, 0) * delta.tensor
-        gradients.append(-_sum_rows(terms.movedim(-2, 0).flatten(1)).to(sinks.dtype))
+    if dmask and inputs.mask is not None:
+        gradients.append(dmask.tensor.to(inputs.mask.dtype))
+    if delta and inputs.sinks is not None:
+        gradients.append(_sink_gradient(inputs.sinks, log_sum, row_max, delta.tensor))
     return gradients
 
 
-def _sum_rows(terms: Tensor) -> Tensor:
-    if terms.is_cpu:  # NumPy's order of summing does not depend on the threads
-        return torch.from_numpy(terms.contiguous().numpy().sum(1, dtype="float64"))
-    return terms.sum(1, dtype=torch.float64)
+def _differentiated(inputs: Inputs, wants_mask: bool) -> list[str]:
+    names = ["q", "k", "v"]
+    if wants_mask:
+        names.append("mask")
+    if inputs.sinks is not None:
+        names.append("sinks")
+    return names
+
+
+def _sink_gradient(sinks: Tensor, log_sum: Tensor, row_max: Tensor, delta: Tensor) -> Tensor:
+    """A sink has no value, so each row adds minus its delta, times the sink's probability."""
+    probabilities = (sinks.to(row_max.dtype)[:, None] - row_max - log_sum).exp()
+    terms = probabilities.masked_fill(log_sum == -math.inf, 0) * delta
+    by_head = terms.movedim(-2, 0).flatten(1)
+    if by_head.is_cpu:  # NumPy's order of summing does not depend on the threads.
+        total = torch.from_numpy(by_head.contiguous().numpy().sum(1, dtype="float64"))
+    else:
+        total = by_head.sum(1, dtype=torch.float64)
+    return -total.to(sinks.dtype)
 
 
 @_backward.register_fake
-def _(*all_arguments: Any) -> list[Tensor]:
-    wants_mask, q, k, v, mask, sinks = all_arguments[5:11]
-    return common.empty_gradients(q, k, v, *[mask] * wants_mask, *[sinks] * (sinks is not None))
+def _(
+    dout: Tensor,
+    out: Tensor,
+    log_sum: Tensor,
+    row_max: Tensor,
+    dlse: Tensor,
+    wants_mask: bool,
+    *values: Any,
+) -> list[Tensor]:
+    inputs = Inputs(*values)
+    names = _differentiated(inputs, wants_mask)
+    return common.empty_gradients(*(getattr(inputs, name) for name in names))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-    ctx.mark_non_differentiable(output[2])
-    ctx.save_for_backward(*output, *inputs[:8])
-    ctx.options = inputs[8:]
+def _save(ctx: Context, inputs: tuple[Any, ...], output: Results) -> None:
+    *_, row_max = output
+    ctx.mark_non_differentiable(row_max)
+    ctx.options = Inputs(*inputs)._asdict()
+    ctx.save_for_backward(*output, *(ctx.options.pop(name) for name in _TENSORS))
 
 
-def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    saved, wants_mask = ctx.saved_tensors, ctx.needs_input_grad[3]
-    found = _backward(dout, *saved[:3], dlse, wants_mask, *saved[3:], *ctx.options)
-    dmask, dsinks = found[3] if wants_mask else None, found[-1] if ctx.needs_input_grad[4] else None
-    return *found[:3], dmask, dsinks, *[None] * (len(ctx.needs_input_grad) - 5)
+def _differentiate(
+    ctx: Context, dout: Tensor, dlse: Tensor, _: Tensor
+) -> tuple[Tensor | None, ...]:
+    out, log_sum, row_max, *tensors = ctx.saved_tensors
+    inputs = Inputs(*tensors, **ctx.options)
+    is_wanted = dict(zip(Inputs._fields, ctx.needs_input_grad, strict=True))
+    found = _backward(dout, out, log_sum, row_max, dlse, is_wanted["mask"], *inputs)
+    gradients = dict(zip(_differentiated(inputs, is_wanted["mask"]), found, strict=True))
+    return tuple(gradients.get(name) if is_wanted[name] else None for name in Inputs._fields)
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

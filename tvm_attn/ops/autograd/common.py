@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,28 +12,28 @@ from torch.autograd import forward_ad
 
 from tvm_attn.runtime.tensors import describe
 
-Results = tuple[Tensor, Tensor, Tensor]  # the output, and each row's log of its sum and its maximum
+# An operator returns the output, the log of each row's sum, and each row's maximum.
+Results = tuple[Tensor, Tensor, Tensor]
+# Autograd's `ctx` has no type that declares what a backward pass reads from it.
+Context: TypeAlias = Any
 _NO_OTHER_DERIVATIVES = (
     "tvm_attn has no forward-mode or torch.func derivatives; use backward() or torch.autograd.grad"
 )
 
 
-def as_tensor(name: str, value: Any) -> Any:
-    """Another library's tensor as torch's. None stays."""
+def as_tensor(name: str, value: object) -> Any:
+    """Converts another library's tensor to torch's, and leaves None as it is."""
     if value is None or isinstance(value, Tensor):
         return value
     view = describe(name, value)
     if view.device:
         return torch.from_dlpack(value)
-    return (
-        torch.from_numpy(view.distinct_bits().copy())
-        .view(getattr(torch, view.dtype))
-        .expand(view.shape)
-    )
+    bits = torch.from_numpy(view.distinct_bits().copy())
+    return bits.view(getattr(torch, view.dtype)).expand(view.shape)
 
 
-def in_one_dtype(*tensors: Any) -> Any:
-    """Under autocast, those of different dtypes take its dtype."""
+def in_one_dtype(*tensors: Tensor) -> Sequence[Tensor]:
+    """Under autocast, casts tensors to its dtype if they do not all have the same one."""
     kind = "cuda" if tensors[0].is_cuda else "cpu"
     if torch.is_autocast_enabled(kind) and len({getattr(x, "dtype", None) for x in tensors}) > 1:
         dtype = torch.get_autocast_dtype(kind)
@@ -40,12 +41,12 @@ def in_one_dtype(*tensors: Any) -> Any:
     return tensors
 
 
-def refuse_second_derivative(*arguments: Any) -> NoReturn:
+def refuse_second_derivative(*arguments: object) -> NoReturn:
     raise NotImplementedError("tvm_attn has no second derivative")
 
 
 def refuse_other_derivatives() -> None:
-    """These would take the derivative of an operator that has no rule for them for zero."""
+    """Refuses forward mode and `torch.func`, which would silently get a derivative of zero."""
     refuse_forward_mode()
     if torch.compiler.is_compiling():
         return
@@ -55,7 +56,7 @@ def refuse_other_derivatives() -> None:
 
 
 def refuse_forward_mode() -> None:
-    """Each operator asks too, because a graph that was recorded earlier calls it directly."""
+    """Each operator calls this too, because a recorded graph reaches the operator directly."""
     if forward_ad._current_level >= 0:
         raise NotImplementedError(_NO_OTHER_DERIVATIVES)
 
@@ -71,6 +72,7 @@ def empty_gradients(*tensors: Tensor) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in tensors]
 
 
-def joined(results: Results, return_lse: bool) -> Any:
-    out, log_sum, peak = results
-    return (out, log_sum + peak) if return_lse else out
+def joined(results: Results, return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
+    """Returns the output, and if it is wanted the lse, whose two parts the operator keeps apart."""
+    out, log_sum, row_max = results
+    return (out, log_sum + row_max) if return_lse else out
