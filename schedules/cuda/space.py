@@ -1,5 +1,7 @@
-"""The decisions of each CUDA schedule. The defaults follow from the sizes of registers and shared
-memory, and not from a measurement."""
+"""The decisions of each CUDA schedule.
+
+The defaults follow from the sizes of registers and shared memory, and not from a measurement.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +11,14 @@ from typing import Self
 from tvm_attn.schedules.decisions import Candidates, Decisions
 from tvm_attn.spec import KernelSpec
 
-# For a block. The first is what every GPU from sm80 on has.
+# The shared memory of a block. Every GPU from sm80 on has the first amount.
 SHARED_BYTES = {"cuda-sm80": 99 * 1024, "cuda-sm90": 227 * 1024}
-TILE_ALIGNMENT, PANEL = 1024, 64  # a swizzle's period, and the columns of one swizzled row
-MMA_ROWS, MANY_ROW_WARPS = 16, 4
-MOST_SUMS = 160  # of a thread's 255 registers. Addresses and operands take the rest
+TILE_ALIGNMENT = 1024  # a swizzle's period
+PANEL = 64  # the columns of one swizzled row
+MMA_ROWS = 16
+MANY_ROW_WARPS = 4
+# Sums may take so many of a thread's 255 registers. Addresses and operands take the rest.
+MOST_SUMS = 160
 _MOST_TENSOR_COLUMNS = 256
 
 
@@ -40,13 +45,16 @@ def _tiles_fit(spec: KernelSpec, key_rows: int, value_rows: int) -> bool:
 
 @dataclass(frozen=True)
 class TileDecisions(Decisions):
-    """Without tensor cores, the warps share 16 rows for each row tile, and there are no stages."""
+    """How the forward and backward kernels are tiled.
+
+    Without tensor cores, all warps share 16 rows for each row tile, and there are no stages.
+    """
 
     warps: int
     row_tiles: int  # of 16 rows, for each warp
     key_tile: int
     stages: int  # tiles that are in shared memory or on their way
-    alternates: int = 0  # 1 for two warpgroups to take turns at the tensor cores
+    alternates: int = 0  # With 1, two warpgroups alternate at the tensor cores.
 
     @staticmethod
     def candidates(tier: str) -> Candidates:
@@ -63,14 +71,20 @@ class TileDecisions(Decisions):
         width = max(spec.head_dim, spec.value_dim)
         if not uses_tensor_cores(spec):
             is_small = width <= (64 if spec.family == "backward" else 128)
-            return cls(8, 2, 32, 2) if is_small else cls(8, 1, 16, 2)
+            if is_small:
+                return cls(warps=8, row_tiles=2, key_tile=32, stages=2)
+            return cls(warps=8, row_tiles=1, key_tile=16, stages=2)
         if uses_warpgroups(spec):
-            return cls(8, 1, 128 if width <= 128 else 64, 2, alternates=1)
+            key_tile = 128 if width <= 128 else 64
+            return cls(warps=8, row_tiles=1, key_tile=key_tile, stages=2, alternates=1)
         if spec.family == "backward":
-            return cls(4, 1, 64 if width <= 64 else 32 if width <= 128 else 16, 2)
+            key_tile = 64 if width <= 64 else 32 if width <= 128 else 16
+            return cls(warps=4, row_tiles=1, key_tile=key_tile, stages=2)
         if width <= 64:
-            return cls(4, 2, 64, 2)
-        return cls(8, 1, 64, 2) if width <= 128 else cls(4, 1, 32, 2)
+            return cls(warps=4, row_tiles=2, key_tile=64, stages=2)
+        if width <= 128:
+            return cls(warps=8, row_tiles=1, key_tile=64, stages=2)
+        return cls(warps=4, row_tiles=1, key_tile=32, stages=2)
 
     @property
     def rows(self) -> int:
@@ -82,7 +96,8 @@ class TileDecisions(Decisions):
             return False
         if not uses_tensor_cores(spec):
             return self.stages == 2 and self.key_tile <= 64
-        streamed, tile = self.stages * self.key_tile, self.key_tile
+        streamed = self.stages * self.key_tile
+        tile = self.key_tile
         if spec.family == "backward":
             sums, held = max(spec.head_dim, spec.value_dim) // 2 + tile, self.rows + streamed
             return (
@@ -101,7 +116,9 @@ class TileDecisions(Decisions):
 
 @dataclass(frozen=True)
 class SplitDecisions(Decisions):
-    partition: int  # the fewest keys in one
+    """How split-KV runs."""
+
+    partition: int  # the fewest keys in a split
     key_tile: int  # on tensor cores
     stages: int  # tiles in flight, or without tensor cores the keys in flight for each thread
     warps: int  # without tensor cores
@@ -119,8 +136,8 @@ class SplitDecisions(Decisions):
     def default(cls, spec: KernelSpec) -> Self:
         width = max(spec.head_dim, spec.value_dim)
         if uses_tensor_cores(spec):
-            return cls(256, 32 if width <= 128 else 16, 3, 4)
-        return cls(256, 16, 4 if width <= 256 else 2, 4)
+            return cls(partition=256, key_tile=32 if width <= 128 else 16, stages=3, warps=4)
+        return cls(partition=256, key_tile=16, stages=4 if width <= 256 else 2, warps=4)
 
     def fits(self, spec: KernelSpec) -> bool:
         if not uses_tensor_cores(spec):

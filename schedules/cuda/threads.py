@@ -1,10 +1,9 @@
-"""What a kernel needs beyond `kernels.ir` when it is written for single threads."""
+"""What a kernel needs beyond `kernels.tir.ir` when it is written for single threads."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
@@ -13,16 +12,20 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, let
 
 WARP = 32
-GRID, ON_HOST = "grid", "tvm_attn_host_"  # names that lowering looks for
-THREAD, BLOCK = tirx.Var("threadIdx.x", "int32"), tirx.Var("blockIdx.x", "int32")
+# The passes look for these names.
+GRID = "grid"
+ON_HOST = "tvm_attn_host_"
+THREAD = tirx.Var("threadIdx.x", "int32")
+BLOCK = tirx.Var("blockIdx.x", "int32")
 TENSOR_MAPS = [tirx.Var(f"map{n}", T.handle("tensormap").ty) for n in range(2)]
-LANE, WARP_INDEX = THREAD & (WARP - 1), THREAD >> 5
+LANE = THREAD & (WARP - 1)
+WARP_INDEX = THREAD >> 5
 _ALL_LANES = tirx.const(2**WARP - 1, "uint32")
 
 
 @contextmanager
 def grid(name: str, count: Expr, threads: int) -> Iterator[Expr]:
-    """A launch of `count` blocks, whose every thread runs the body."""
+    """Opens a launch of `count` blocks, in which every thread runs the body."""
     with ir.block(GRID, let("blocks", count)) as (task,):
         T.sblock_attr({"name": name, "threads": threads})
         with ir.stage("work"):
@@ -31,21 +34,23 @@ def grid(name: str, count: Expr, threads: int) -> Iterator[Expr]:
 
 @contextmanager
 def unrolled(extent: int) -> Iterator[Expr]:
-    """An array stays in registers only if every loop that indexes it is one of these."""
+    """Opens an unrolled loop. An array stays in registers only if no other loop indexes it."""
     with T.unroll(0, extent) as counter:
         yield counter
 
 
 @contextmanager
 def pipelined(extent: Expr, depth: int) -> Iterator[Expr]:
-    """A loop that keeps the loads of so many turns in flight."""
+    """Opens a loop that keeps the loads of `depth` iterations in flight."""
     with T.serial(ir.index(0), extent, annotations={"pragma_unroll": depth}) as counter:
         yield counter
 
 
 @contextmanager
-def either(condition: Expr) -> Iterator[tuple[Any, Any]]:
-    """The contexts of both branches."""
+def either(
+    condition: Expr,
+) -> Iterator[tuple[AbstractContextManager[object], AbstractContextManager[object]]]:
+    """Gives the contexts of both branches."""
     with T.If(condition):
         yield T.Then(), T.Else()
 
@@ -54,11 +59,11 @@ def registers(name: str, dtype: str, *shape: int) -> ir.Buffer:
     return ir.allocate(name, shape, dtype, "local")
 
 
-def ptx(instruction: str, *operands: Any) -> None:
+def ptx(instruction: str, *operands: Expr) -> None:
     T.evaluate(T.ptx[instruction](*operands))
 
 
-def result_of(instruction: str, dtype: str, *operands: Any) -> Expr:
+def result_of(instruction: str, dtype: str, *operands: Expr) -> Expr:
     result = ir.variable("result", dtype)
     ptx(instruction, result, *operands)
     return let("result", result)
@@ -78,7 +83,7 @@ def shared_address(element: Expr) -> Expr:
 
 
 def barrier(width: int = 0) -> tirx.Stmt:
-    """Among a block's threads, or among those of a warp."""
+    """Returns a barrier for a warp's threads if `width` is a warp's, and else for a block's."""
     return tirx.Evaluate(
         tirx.call_extern("int32", "__syncwarp" if width == WARP else "__syncthreads")
     )
@@ -89,22 +94,21 @@ def synchronize() -> None:
 
 
 def from_lane(value: Expr, lane: Expr) -> Expr:
+    """Returns the value that another lane of this warp has."""
     return let(
         "passed", tirx.call_extern(ir.dtype_of(value), "__shfl_sync", _ALL_LANES, value, lane)
     )
 
 
 def across_lanes(value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr] = tirx.Add) -> Expr:
-    """Every lane gets the combination of its group of so many neighbours."""
-    for step in range(lanes.bit_length() - 1):
+    """Combines a value over each group of so many neighbouring lanes, and gives it to all."""
+    for bit in range(lanes.bit_length() - 1):
         value = let("own", value)
-        other = tirx.call_extern(
-            ir.dtype_of(value), "__shfl_xor_sync", _ALL_LANES, value, 1 << step
-        )
+        other = tirx.call_extern(ir.dtype_of(value), "__shfl_xor_sync", _ALL_LANES, value, 1 << bit)
         value = combine(value, let("other", other))
     return let("combined", value)
 
 
 def on_host(function: str, *arguments: Expr) -> None:
-    """Call this part of `cuda_entry.c` before the launches that follow."""
+    """Calls this function of `cuda_entry.c` before the launches that follow."""
     T.evaluate(tirx.call_extern("int32", ON_HOST + function, *arguments))

@@ -48,14 +48,16 @@ _LINEAR_PART = Part(side=64, depth=32)
 
 
 class Variant(NamedTuple):
+    """One schedule of a kernel, and the calls that it `suits`."""
+
     function: tirx.PrimFunc
     threads: int  # of a block that shares one of its tasks
     suits: Callable[[ir.Arguments], Expr] = lambda _: tirx.const(True, "bool")
-    resident: int = 2  # such blocks have to fit a multiprocessor's registers
+    resident: int = 2  # So many such blocks have to fit a multiprocessor's registers.
 
 
 def variants(spec: KernelSpec, *decisions: Decisions) -> list[Variant]:
-    """A call takes the first that suits it. Each of `decisions` brings its family's."""
+    """Returns the variants for these decisions. A call takes the first one that suits it."""
     found: list[Variant] = []
     for one in decisions:
         match one:
@@ -72,28 +74,37 @@ def variants(spec: KernelSpec, *decisions: Decisions) -> list[Variant]:
 
 
 def _tiled(spec: KernelSpec, decisions: TileDecisions) -> Variant:
-    threads, keys = decisions.warps * WARP, decisions.key_tile
+    threads = decisions.warps * WARP
+    keys = decisions.key_tile
     if uses_tensor_cores(spec):
         if spec.score_mod or spec.mask_mod or spec.mask or spec.dropout or spec.softcap:
             # These take registers too.
             decisions = replace(
                 decisions, key_tile=max(keys // 2, 32 if uses_warpgroups(spec) else 16)
             )
-        kernel = (
-            forward_sm90.forward
-            if uses_warpgroups(spec)
-            else backward
-            if spec.family == "backward"
-            else forward_sm80.forward
-        )
+        if uses_warpgroups(spec):
+            kernel = forward_sm90.forward
+        elif spec.family == "backward":
+            kernel = backward
+        else:
+            kernel = forward_sm80.forward
         return Variant(kernel(spec, decisions), threads)
     if spec.op == "linear":
         side = _LINEAR_PART.side
-        return Variant(linear(spec, Tiling(side, 1, side, key_group=side), _LINEAR_PART), threads)
-    # A step takes a whole tile, whose products all threads then share.
+        return Variant(
+            linear(spec, Tiling(side, strips=1, key_tile=side, key_group=side), _LINEAR_PART),
+            threads,
+        )
+    # A strip takes a whole tile of keys at once, and all threads share its products.
     depth = DOT_DEPTH if spec.family in INTEGER_FAMILIES else 1
     tiling = Tiling(
-        MMA_ROWS * decisions.row_tiles, 1, keys, keys, keys, head_multiple=depth, depth=depth
+        MMA_ROWS * decisions.row_tiles,
+        strips=1,
+        key_tile=keys,
+        key_group=keys,
+        key_multiple=keys,
+        head_multiple=depth,
+        depth=depth,
     )
     plain = probabilities if spec.op == "probabilities" else _PLAIN[spec.family]
     would_spill = spec.family in ("backward", "dynamic") or spec.score_mod or spec.mask_mod
@@ -101,7 +112,10 @@ def _tiled(spec: KernelSpec, decisions: TileDecisions) -> Variant:
 
 
 def _split(spec: KernelSpec, decisions: SplitDecisions) -> list[Variant]:
-    """From the fewest rows to the most. `attention` has its forward schedule for many."""
+    """Returns split-KV's variants, from the fewest rows to the most.
+
+    `attention` needs none for many rows, since it has its forward schedule.
+    """
 
     def streamed(rows: int) -> split_kv.Loop:
         threads = decisions.warps * WARP
@@ -109,13 +123,15 @@ def _split(spec: KernelSpec, decisions: SplitDecisions) -> list[Variant]:
         return split_kv.Loop(rows, threads, work)
 
     def multiplied(warps: int) -> split_kv.Loop:
-        tiles = TileDecisions(warps, 1, decisions.key_tile, decisions.stages)
+        tiles = TileDecisions(
+            warps, row_tiles=1, key_tile=decisions.key_tile, stages=decisions.stages
+        )
         return split_kv.Loop(
             tiles.rows, warps * WARP, partial(split_kv.on_tensor_cores, decisions=tiles)
         )
 
     def variant(suits: Callable[[ir.Arguments], Expr], *loops: split_kv.Loop) -> Variant:
-        return Variant(split_kv.split(spec, decisions, *loops), _MERGING_THREADS, suits)
+        return Variant(split_kv.split_kv(spec, decisions, *loops), _MERGING_THREADS, suits)
 
     def splits(args: ir.Arguments) -> Expr:
         is_asked = spec.op == "flex_attention" and args.partition_size > 0
@@ -132,7 +148,7 @@ def _split(spec: KernelSpec, decisions: SplitDecisions) -> list[Variant]:
     if spec.is_packed:  # Each sequence takes a loop by its own rows.
         few = few._replace(takes=lambda sequence: sequence.rows <= MMA_ROWS)
         return [variant(splits, many._replace(takes=lambda x: x.rows > MMA_ROWS), few)]
-    # Weights of 16 bits would move a result of 8 across a tie.
+    # An int8 result takes float32 weights, since 16-bit ones could round it the other way.
     to_int8 = variant(lambda args: args.out_type.equal(TYPE_CODES["int8"]), most)
     return [to_int8, variant(partial(_has_rows, MMA_ROWS), few), variant(splits, many)]
 

@@ -43,7 +43,11 @@ from tvm_attn.schedules.cuda.threads import (
 from tvm_attn.spec import KernelSpec
 
 _MOD_REGISTERS = 32
-_RECORD = 4  # of a row, as float32: the two parts of its lse, its delta, and the bits of its query
+# A row's record has four float32: its maximum, the log of its sum, its delta, and the bits of its
+# query's index.
+_RECORD = 4
+_DELTA_FIELD = 2
+_QUERY_FIELD = 3
 
 
 def backward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
@@ -52,7 +56,9 @@ def backward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
         with each_block(RowBlocks(walks.context, decisions.rows), "dq", walks.threads) as rows:
             walks.over_keys(rows)
         sums = (spec.head_dim + spec.value_dim) // 2 + decisions.key_tile
-        sums += _MOD_REGISTERS * bool(spec.score_mod or spec.mask_mod)
+        if spec.score_mod or spec.mask_mod:
+            sums += _MOD_REGISTERS
+        # If dk and dv do not fit the registers together, each gets a walk of its own.
         for names in [("dk", "dv")] if sums <= MOST_SUMS else [("dk",), ("dv",)]:
             walks.over_rows(names)
 
@@ -61,8 +67,13 @@ def backward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
 
 class _Walks:
     def __init__(self, context: Context, decisions: TileDecisions) -> None:
-        self.context, self.decisions, args, spec = context, decisions, context.args, context.spec
-        self.threads, self.size, self.lse = decisions.warps * WARP, decisions.key_tile, Lse(context)
+        self.context = context
+        self.decisions = decisions
+        args = context.args
+        spec = context.spec
+        self.threads = decisions.warps * WARP
+        self.size = decisions.key_tile
+        self.lse = Lse(context)
         widths = {
             "dout": spec.value_dim,
             "dq": spec.head_dim,
@@ -88,11 +99,15 @@ class _Walks:
             self.keys = DenseTokens(ir.quotient(args.batch, self.sequences), args.keys)
 
     def over_keys(self, rows: Rows) -> None:
-        context, size, stages = self.context, self.size, self.decisions.stages
+        """Emits the first walk, which gives dq and leaves each row's record."""
+        context = self.context
+        size = self.size
+        stages = self.decisions.stages
         q, dout = self._tiles(self.decisions.rows)
         k, v = self._tiles(size, stages)
         self._load_rows(rows, q, dout, 0)
-        own, dq = OwnRows(rows, 1), Fragment.of("dq", 1, k.width)
+        own = OwnRows(rows, 1)
+        dq = Fragment.of("dq", 1, k.width)
         record = self._make_records(own)
         dq.clear()
 
@@ -114,7 +129,9 @@ class _Walks:
             dq.store_row(r, out, own.offset(out, r), context.spec.dtype, lambda x: x * self.scale)
 
     def over_rows(self, names: Sequence[str]) -> None:
-        context, most = self.context, self.decisions.rows
+        """Emits a launch of the second walk, which gives the gradients in `names`."""
+        context = self.context
+        most = self.decisions.rows
         layout = context.args.kv_heads, ir.index(1), ir.index(most)
         tasks = let("tasks", self.keys.count_blocks(*layout))
         with grid("_".join(names), tasks, self.threads) as task:
@@ -132,10 +149,8 @@ class _Walks:
                 pairs = Pairs(context, context.sequence(let("b", block.batch + n)), block.kv_head)
                 self._add_rows(pairs, keys, sums)
                 for name, one in sums.items():
-                    out, factor = (
-                        self.tensors[name],
-                        self.scale if name == "dk" else like(self.scale, 1),
-                    )
+                    out = self.tensors[name]
+                    factor = self.scale if name == "dk" else like(self.scale, 1)
                     with ir.when(tirx.any(out.strides[0] != 0, n.equal(self.sequences - 1))):
                         with unrolled(one.rows) as r, ir.when(first + wide(one.row(r)) < keys[1]):
                             start = let(
@@ -156,7 +171,11 @@ class _Walks:
         keys: tuple[Expr, Expr],
         sums: dict[str, Fragment],
     ) -> None:
-        context, size, stages, band = self.context, self.size, self.decisions.stages, pairs.band
+        """Adds to `sums` what one sequence's rows give to these keys."""
+        context = self.context
+        size = self.size
+        stages = self.decisions.stages
+        band = pairs.band
         k, v = self._tiles(self.decisions.rows)
         q, dout = self._tiles(size, stages)
         held = ir.allocate("records", (stages, size, _RECORD), context.real, "shared")
@@ -192,11 +211,15 @@ class _Walks:
         )
         walk = Walk(tirx.Select(start < stop, ir.round_down(start, size), stop), stop, size, shows)
         with tiles.pipeline(walk, stages, fetch) as (origin, stage):
-            rows, p, ds = rows_at(origin), Fragment.of("p", 1, size), Fragment.of("ds", 1, size)
+            rows = rows_at(origin)
+            p = Fragment.of("p", 1, size)
+            ds = Fragment.of("ds", 1, size)
 
             def pair(r: Expr, c: Expr) -> Pair:
                 row = column_of(LANE, c)
-                query = let("query", wide(tirx.reinterpret("uint32", held[stage, row, 3])))
+                query = let(
+                    "query", wide(tirx.reinterpret("uint32", held[stage, row, _QUERY_FIELD]))
+                )
                 last = origin + tirx.min(wide(row), rows.count - 1)
                 return Pair((pairs.kv_head - query) * context.group + last, query, key(p.row(r))[0])
 
@@ -219,19 +242,20 @@ class _Walks:
                 ds,
                 at,
                 is_cut,
-                lambda _, c: [held[stage, column_of(LANE, c), n] for n in range(3)],
+                lambda _, c: [held[stage, column_of(LANE, c), n] for n in range(_QUERY_FIELD)],
             )
             for name, one in sums.items():
                 one.add_weighted(*((ds, q) if name == "dk" else (p, dout)), stage)
 
     def _tiles(self, rows: int, stages: int = 1) -> list[Tile]:
+        """Returns a tile as wide as K and one as wide as V."""
         context = self.context
         return [
             Tile("tile", rows, x.width, context.spec.dtype, stages) for x in (context.k, context.v)
         ]
 
     def _load_rows(self, rows: Rows, q: Tile, dout: Tile, stage: Expr) -> None:
-        """One that does not count becomes zeros, whatever NaN it holds."""
+        """Loads q and dout. A row that does not count becomes zeros, even if it holds NaN."""
 
         def place(row: Expr) -> tuple[Sequence[Expr], Expr]:
             indices, exists = rows.place(row)
@@ -240,7 +264,8 @@ class _Walks:
         tiles.load([(q, self.context.q), (dout, self.tensors["dout"])], stage, self.threads, place)
 
     def _record_at(self, rows: Rows, row: Expr) -> Expr:
-        context, args = self.context, self.context.args
+        context = self.context
+        args = self.context.args
         head = rows.pairs.kv_head + (
             0 if context.spec.is_packed else rows.pairs.batch * args.kv_heads
         )
@@ -251,15 +276,16 @@ class _Walks:
         )
 
     def _make_records(self, own: OwnRows) -> Record:
-        context, dout = self.context, self.tensors["dout"]
+        """Computes the records of a thread's rows, and stores them for the second walk."""
+        context = self.context
+        dout = self.tensors["dout"]
         dlse, deltas = (Operand(context.args, name, [context.real]) for name in ("dlse", "delta"))
-        record = registers("record", context.real, own.count, 3)
+        record = registers("record", context.real, own.count, _QUERY_FIELD)
         with unrolled(own.count) as r:
-            offset, delta = own.offset(self.lse.rest, r), record[r, 2]
-            counts, starts = (
-                self.lse.counts(offset, own.exists(r)),
-                [own.offset(x, r) for x in (dout, context.out)],
-            )
+            offset = own.offset(self.lse.rest, r)
+            delta = record[r, _DELTA_FIELD]
+            counts = self.lse.counts(offset, own.exists(r))
+            starts = [own.offset(x, r) for x in (dout, context.out)]
             for n, part in enumerate(self.lse.parts(offset, counts)):
                 assign(record[r, n], part)
             assign(delta, 0)
@@ -274,10 +300,8 @@ class _Walks:
             with ir.when(tirx.all(own.exists(r), (LANE & 3).equal(0))):
                 with ir.when(tirx.all(counts, deltas.given)):
                     assign(deltas.data[offset], delta)
-                start, query = (
-                    self._record_at(own.rows, wide(own.row(r))),
-                    tirx.reinterpret(context.real, u32(own.query[r])),
-                )
-                for n, value in enumerate([*(record[r, n] for n in range(3)), query]):
+                start = self._record_at(own.rows, wide(own.row(r)))
+                query = tirx.reinterpret(context.real, u32(own.query[r]))
+                for n, value in enumerate([*(record[r, n] for n in range(_QUERY_FIELD)), query]):
                     assign(self.records[start + n], value)
-        return lambda r, _: [record[r, n] for n in range(3)]
+        return lambda r, _: [record[r, n] for n in range(_QUERY_FIELD)]

@@ -1,4 +1,4 @@
-"""What NumPy does for the runtime on the CPU: strided copies, and small arrays from the host."""
+"""The copies that NumPy makes for the runtime on a CPU: strided ones, and uploads of arrays."""
 
 from __future__ import annotations
 
@@ -15,20 +15,19 @@ _THREADS = 256
 
 
 def copy(args: Arguments) -> None:
-    """Each element goes as the integer of its size, or from a narrower float to float64."""
+    """Copies each element as an integer of its size, or widens a float to float64."""
     sizes = [getattr(args, f"size{n}") for n in range(COPY_AXES)]
     count = let("count", sizes[0] * sizes[1] * sizes[2] * sizes[3])
     by_size = ("int8", "int16", "int32", "int64")
     with grid("copy", ir.ceil_div(count, _THREADS), _THREADS) as block:
-        rest, place = let("element", block * _THREADS + wide(THREAD)), list[ir.Expr]()
+        rest = let("element", block * _THREADS + wide(THREAD))
+        place = list[ir.Expr]()
         with ir.when(rest < count):
             for size in reversed(sizes):
                 rest, index = ir.divide(rest, size)
                 place.insert(0, index)
-            x, out = (
-                Operand(args, "x", ("float32", "bfloat16", "float16")),
-                Operand(args, "out", ["float64"]),
-            )
+            x = Operand(args, "x", ("float32", "bfloat16", "float16"))
+            out = Operand(args, "out", ["float64"])
             source, target = let("source", x.offset(*place)), let("target", out.offset(*place))
             widens = args.x_type != args.out_type
             with ir.when(widens):

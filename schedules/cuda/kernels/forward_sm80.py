@@ -21,7 +21,8 @@ from tvm_attn.spec import KernelSpec
 
 def forward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
     def body(args: ir.Arguments) -> None:
-        context, threads = open_context(spec, args), decisions.warps * WARP
+        context = open_context(spec, args)
+        threads = decisions.warps * WARP
         with each_block(RowBlocks(context, decisions.rows), "forward", threads) as rows:
             q = Tile("q", decisions.rows, spec.head_dim, spec.dtype)
             tiles.load([(q, context.q)], 0, threads, rows.place)
@@ -37,7 +38,10 @@ def open_context(spec: KernelSpec, args: ir.Arguments) -> Context:
 
 
 def attend(rows: Rows, q: Tile, decisions: TileDecisions) -> tuple[OwnRows, Softmax]:
-    context, size, stages = rows.context, decisions.key_tile, decisions.stages
+    """Walks the rows' keys with an online softmax, and returns a thread's rows and their state."""
+    context = rows.context
+    size = decisions.key_tile
+    stages = decisions.stages
     k, v = (Tile("kv", size, x.width, q.dtype, stages) for x in (context.k, context.v))
     own = OwnRows(rows, decisions.row_tiles)
     sums = Softmax(Fragment.of("weighted", decisions.row_tiles, v.width))
@@ -57,28 +61,31 @@ def attend(rows: Rows, q: Tile, decisions: TileDecisions) -> tuple[OwnRows, Soft
 
 
 def weigh(own: OwnRows, sums: Softmax, x: Fragment, origin: Expr) -> None:
-    """From the products of a tile to its weights."""
-    pairs, at = own.rows.pairs, own.at(origin)
+    """Turns the products of one tile into its weights, in place."""
+    pairs = own.rows.pairs
+    at = own.at(origin)
     pairs.make_logits(x, at, own.rows.is_cut(origin, 4 * x.columns))
     sums.weigh(x)
-    if pairs.context.spec.dropout:  # after the sum, which counts the dropped keys too
+    # Dropout comes after the row's sum, which counts the dropped keys too.
+    if pairs.context.spec.dropout:
         with x.each() as place:
             assign(x[place], x[place] * pairs.kept(at.pair(*place)))
 
 
 def finish(context: Context, own: OwnRows, sums: Softmax) -> None:
-    sinks, lse = (
-        Operand(context.args, "sinks", ["float64"]),
-        Operand(context.args, "lse", [context.real]),
-    )
+    """Adds any sink, and stores each row's output and lse."""
+    sinks = Operand(context.args, "sinks", ["float64"])
+    lse = Operand(context.args, "lse", [context.real])
     with unrolled(own.count) as r, ir.when(own.exists(r)):
-        state, factor = sums.state(r), sums.factor[r]
+        state = sums.state(r)
+        factor = sums.factor[r]
         assign(factor, 1)
         with ir.when(sinks.given):
             state.absorb_sink(let("sink", sinks.read(own.head[r], dtype=context.real)), factor)
         with ir.when(tirx.all(lse.given, (LANE & 3).equal(0))):
             state.store_lse(context.args, own.offset(lse, r))
-        normalizer, start = let("normalizer", state.normalizer(factor)), own.offset(context.out, r)
+        normalizer = let("normalizer", state.normalizer(factor))
+        start = own.offset(context.out, r)
         sums.weighted.store_row(
             r, context.out, start, context.spec.dtype, lambda x: softmax.output(x, normalizer)
         )

@@ -45,9 +45,15 @@ from tvm_attn.schedules.cuda.threads import (
 )
 from tvm_attn.spec import KernelSpec
 
-_GROUP, _GROUP_ROWS = 128, 64
-_WRITES_BARRIER, _TURN_BARRIERS = 1, 2
+_GROUP = 128  # the threads of a warpgroup
+_GROUP_ROWS = 64
+_WRITES_BARRIER = 1
+_ORDER_BARRIERS = 2  # the first of two, one for each warpgroup
 _REGISTERS = 3 * 168  # for a thread of each of three warpgroups
+# The last operands of `wgmma` give each factor's sign, and say whether it is transposed.
+_KEEP_SIGN = 1
+_AS_STORED = 0
+_TRANSPOSED = 1
 _TMA = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 # The compiler must not move a register's uses across the instructions that order a `wgmma`.
 _PIN = """
@@ -57,14 +63,18 @@ __forceinline__ __device__ void pin(unsigned& x) { asm volatile("" : "+r"(x) :: 
 
 
 def descriptor(start: Expr, panel_bytes: int) -> Expr:
-    """Of swizzled rows. `start` counts 16 bytes, as do the steps to the next panel and 8 rows."""
+    """Returns the `wgmma` descriptor of swizzled rows.
+
+    `start` is in units of 16 bytes, as are the strides to the next panel and to the next 8 rows.
+    """
     with_swizzle = 1 << 62
     return start + (with_swizzle + (8 * ROW_BYTES >> 4 << 32) + (panel_bytes >> 4 << 16))
 
 
 def forward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
     def body(args: ir.Arguments) -> None:
-        context, workers = open_context(spec, args), decisions.warps * WARP
+        context = open_context(spec, args)
+        workers = decisions.warps * WARP
         for n, operand in enumerate((context.k, context.v)):
             sizes = decisions.key_tile, operand.width, args.keys, args.kv_heads, args.batch
             strides = (2 * stride for stride in reversed(operand.strides))
@@ -74,9 +84,10 @@ def forward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
             k, v = (_Stream(x, spec.dtype, decisions) for x in (context.k, context.v))
             ptx("fence.proxy.async.shared::cta")
             synchronize()
-            # Through a shuffle, so that the compiler knows that a whole warp takes one branch.
+            # The shuffle tells the compiler that a whole warp takes one branch.
             group = from_lane(THREAD >> 7, 0)
-            spared = 56 if context.blocks else 24  # for the feeder, which may search a block mask
+            # The feeding thread keeps so many registers. It needs more to search a block mask.
+            spared = 56 if context.blocks else 24
             with either(group.equal(workers // _GROUP)) as (feeding, working):
                 with feeding, ir.stage("feed"):
                     if workers > _GROUP:
@@ -92,10 +103,14 @@ def forward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
 
 
 class _Stream:
-    """The stages of K or V. Each has a barrier for "full", and one for "free"."""
+    """A ring of stages for the tiles of K or V. Each has a barrier for "full" and one for "free".
+
+    `number` counts the tiles that have gone through the ring.
+    """
 
     def __init__(self, operand: Operand, dtype: str, decisions: TileDecisions) -> None:
-        self.operand, self.stages = operand, decisions.stages
+        self.operand = operand
+        self.stages = decisions.stages
         self.tile = Tile("kv", decisions.key_tile, operand.width, dtype, self.stages)
         self._barriers = shared_address(
             ir.allocate("barriers", (2 * self.stages,), "uint64", "shared")[0]
@@ -104,35 +119,34 @@ class _Stream:
             ptx("mbarrier.init.shared.b64", self._full(stage), u32(1))
             ptx("mbarrier.init.shared.b64", self._free(stage), u32(decisions.warps))
 
-    def fetch(self, turn: Expr, tensor_map: Expr, place: tuple[Expr, Expr, Expr]) -> None:
-        stage, tile = self.stage(turn), self.tile
-        self._wait(
-            self._free(stage), turn + self.stages
-        )  # a new barrier passes for the phase before
+    def fetch(self, number: Expr, tensor_map: Expr, place: tuple[Expr, Expr, Expr]) -> None:
+        stage = self.stage(number)
+        tile = self.tile
+        # A new barrier passes for the phase before its first, so the first fetches do not wait.
+        self._wait(self._free(stage), number + self.stages)
         ptx("mbarrier.arrive.expect_tx.shared.b64", self._full(stage), u32(tile.bytes))
-        steps = zip(place, self.operand.strides, strict=True)
-        outer = [tirx.Select(step.equal(0), ir.index(0), n).astype("int32") for n, step in steps]
+        axes = zip(place, self.operand.strides, strict=True)
+        outer = [tirx.Select(stride.equal(0), ir.index(0), n).astype("int32") for n, stride in axes]
         for panel in range(tile.panels):
-            start, column = (
-                tile.address(stage, 0, panel * tiles.CHUNKS),
-                tirx.const(panel * PANEL, "int32"),
-            )
+            start = tile.address(stage, 0, panel * tiles.CHUNKS)
+            column = tirx.const(panel * PANEL, "int32")
             ptx(_TMA, start, tirx.address_of(tensor_map), column, *outer[::-1], self._full(stage))
 
-    def acquire(self, turn: Expr) -> Expr:
-        stage = self.stage(turn)
-        self._wait(self._full(stage), turn)
+    def acquire(self, number: Expr) -> Expr:
+        stage = self.stage(number)
+        self._wait(self._full(stage), number)
         return stage
 
-    def release(self, turn: Expr) -> None:
+    def release(self, number: Expr) -> None:
         with ir.when(LANE.equal(0)):
-            ptx("mbarrier.arrive.shared.b64", self._free(self.stage(turn)))
+            ptx("mbarrier.arrive.shared.b64", self._free(self.stage(number)))
 
-    def stage(self, turn: Expr) -> Expr:
-        return let("stage", tirx.truncmod(turn, self.stages))
+    def stage(self, number: Expr) -> Expr:
+        return let("stage", tirx.truncmod(number, self.stages))
 
-    def _wait(self, barrier: Expr, turn: Expr) -> None:
-        phase, passed = u32(tirx.truncdiv(turn, self.stages) & 1), ir.variable("passed", "uint32")
+    def _wait(self, barrier: Expr, number: Expr) -> None:
+        phase = u32(tirx.truncdiv(number, self.stages) & 1)
+        passed = ir.variable("passed", "uint32")
         assign(passed, 0)
         with ir.repeat_while(passed.equal(u32(0))):
             ptx("mbarrier.try_wait.parity.shared.b64", passed, barrier, phase)
@@ -145,18 +159,22 @@ class _Stream:
 
 
 def _feed(rows: Rows, k: _Stream, v: _Stream) -> None:
-    walk, turn = rows.walk(k.tile.rows), ir.variable("turn", "int32")
+    """Fetches every tile of K and V. One thread runs this."""
+    walk = rows.walk(k.tile.rows)
+    number = ir.variable("number", "int32")
     origin = walk.cursor()
-    assign(turn, 0)
+    assign(number, 0)
     with ir.repeat_while(origin < walk.stop):
         place = rows.pairs.batch, rows.pairs.kv_head, rows.sequence.first_key + origin
         for stream, tensor_map in zip((k, v), TENSOR_MAPS, strict=True):
-            stream.fetch(turn, tensor_map, place)
+            stream.fetch(number, tensor_map, place)
         walk.advance(origin)
-        assign(turn, turn + 1)
+        assign(number, number + 1)
 
 
 class _Worker:
+    """What the warpgroups that multiply run."""
+
     def __init__(
         self,
         context: Context,
@@ -165,8 +183,11 @@ class _Worker:
         group: Expr,
         held: tuple[Tile, _Stream, _Stream],
     ) -> None:
-        self.context, self.rows, self.group = context, rows, group
-        self.workers, self.alternates = decisions.warps * WARP, decisions.alternates
+        self.context = context
+        self.rows = rows
+        self.group = group
+        self.workers = decisions.warps * WARP
+        self.alternates = decisions.alternates
         self.q, self.k, self.v = held
         tiles.load([(self.q, context.q)], 0, self.workers, rows.place)
         self.own = OwnRows(rows, 1)
@@ -178,90 +199,98 @@ class _Worker:
         self._share_writes()
 
     def run(self) -> None:
-        walk, turn = self.rows.walk(self.k.tile.rows), ir.variable("turn", "int32")
-        origin, last = walk.cursor(), ir.variable("last_origin")
-        assign(turn, 0)
+        walk = self.rows.walk(self.k.tile.rows)
+        number = ir.variable("number", "int32")
+        origin = walk.cursor()
+        last = ir.variable("last_origin")
+        assign(number, 0)
 
-        def step(is_first: bool) -> None:
-            self._step(let("turn", turn), let("origin", origin), is_first)
+        def next_tile(is_first: bool) -> None:
+            self._attend_tile(let("number", number), let("origin", origin), is_first)
             assign(last, origin)
             walk.advance(origin)
-            assign(turn, turn + 1)
+            assign(number, number + 1)
 
         with ir.when(origin < walk.stop):
-            step(is_first=True)
+            next_tile(is_first=True)
             with ir.repeat_while(origin < walk.stop):
-                step(is_first=False)
-            self._signal("bar.sync", self.group, self.group.equal(0))  # the other's last one
-            stage = self.v.acquire(turn - 1)
+                next_tile(is_first=False)
+            # This takes the other warpgroup's last signal.
+            self._signal("bar.sync", self.group, self.group.equal(0))
+            stage = self.v.acquire(number - 1)
             if self.context.spec.is_packed:
-                self._clear_strangers(stage, let("last", last))
+                self._clear_past_the_end(stage, let("last", last))
             self._start_pv(stage)
             self._wait(0, self.sums.weighted.values)
         self.sums.gather()
         finish(self.context, self.own, self.sums)
 
-    def _step(self, turn: Expr, origin: Expr, is_first: bool) -> None:
-        stage = self.k.acquire(turn)
+    def _attend_tile(self, number: Expr, origin: Expr, is_first: bool) -> None:
+        stage = self.k.acquire(number)
         self._signal("bar.sync", self.group, self.group > 0 if is_first else True)
         self._start_qk(stage)
         if not is_first:
-            self._start_pv(self.v.acquire(turn - 1))
+            self._start_pv(self.v.acquire(number - 1))
         self._signal("bar.arrive", 1 - self.group)
         self._wait(0 if is_first else 1, self.logits.values)
-        self.k.release(turn)
+        self.k.release(number)
         weigh(self.own, self.sums, self.logits, origin)
         if not is_first:
             # This passes at once. Without a branch here, ptxas would wait before the softmax.
-            self.v.acquire(turn - 1)
+            self.v.acquire(number - 1)
             self._wait(0, self.sums.weighted.values, self.weights)
-            self.v.release(turn - 1)
+            self.v.release(number - 1)
             self.sums.rescale()
         self.logits.round_into(self.weights, self.q.dtype)
 
     def _signal(self, instruction: str, group: Expr, condition: Expr = True) -> None:
-        """A warpgroup starts its products after the other has, and so during that one's softmax."""
+        """Orders the two warpgroups, so that each one multiplies during the other's softmax."""
         if self.alternates:
             with ir.when(condition):
-                ptx(instruction, u32(_TURN_BARRIERS + group), u32(self.workers))
+                ptx(instruction, u32(_ORDER_BARRIERS + group), u32(self.workers))
 
     def _start_qk(self, stage: Expr) -> None:
-        def factors(step: Expr) -> list[Expr]:
-            q = _describe(self.q, 0, self.group * _GROUP_ROWS, 2 * step)
-            return [q, _describe(self.k.tile, stage, 0, 2 * step), step > 0, 1, 1, 0, 0]
+        def factors(part: Expr) -> list[Expr]:
+            q = _describe(self.q, 0, self.group * _GROUP_ROWS, 2 * part)
+            k = _describe(self.k.tile, stage, 0, 2 * part)
+            accumulates = part > 0
+            return [q, k, accumulates, _KEEP_SIGN, _KEEP_SIGN, _AS_STORED, _AS_STORED]
 
-        self._start(self.logits, self.q.steps, factors)
+        self._start(self.logits, self.q.slices, factors)
 
     def _start_pv(self, stage: Expr) -> None:
-        def factors(step: Expr) -> list[Expr]:
-            weights = [self.weights[x] for x in weight_registers(0, step)]
-            values = _describe(self.v.tile, stage, 16 * step, 0, is_transposed=True)
-            return [*weights, values, T.ptx.pred(1), 1, 1, 1]
+        def factors(part: Expr) -> list[Expr]:
+            weights = [self.weights[x] for x in weight_registers(0, part)]
+            values = _describe(self.v.tile, stage, 16 * part, 0, is_transposed=True)
+            return [*weights, values, T.ptx.pred(1), _KEEP_SIGN, _KEEP_SIGN, _TRANSPOSED]
 
         _pin(self.weights)
         self._start(self.sums.weighted, self.v.tile.rows // 16, factors)
 
-    def _start(self, sums: Fragment, steps: int, factors: Callable[[Expr], list[Expr]]) -> None:
-        kind, columns = PTX_TYPES[self.q.dtype], 4 * sums.columns
+    def _start(self, sums: Fragment, slices: int, factors: Callable[[Expr], list[Expr]]) -> None:
+        kind = PTX_TYPES[self.q.dtype]
+        columns = 4 * sums.columns
         _pin(sums.values)
         ptx("wgmma.fence.sync.aligned")
-        with unrolled(steps) as step:
+        with unrolled(slices) as part:
             held = (sums[x] for n in range(columns // 8) for x in sum_registers(0, n))
             ptx(
                 f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind}",
                 *held,
-                *factors(step),
+                *factors(part),
             )
         ptx("wgmma.commit_group.sync.aligned")
 
     def _wait(self, running: int, *used: Buffer) -> None:
+        """Waits until only `running` groups of products are left, and then frees `used`."""
         ptx("wgmma.wait_group.sync.aligned", running)
         for buffer in used:
             _pin(buffer)
 
-    def _clear_strangers(self, stage: Expr, origin: Expr) -> None:
-        """V's last tile may reach into the next sequence, whose NaN a weight of 0 would keep."""
-        tile, keys = self.v.tile, self.rows.pairs.band.keys
+    def _clear_past_the_end(self, stage: Expr, origin: Expr) -> None:
+        """Zeroes the rows of V's last tile that are the next sequence's, as 0 times NaN is NaN."""
+        tile = self.v.tile
+        keys = self.rows.pairs.band.keys
         with ir.when(origin + tile.rows > keys):
             with (
                 tiles.each_row(tile.rows, self.workers) as row,
@@ -272,13 +301,16 @@ class _Worker:
             self._share_writes()
 
     def _share_writes(self) -> None:
-        """With all workers, and with their tensor cores."""
+        """Makes writes to shared memory visible to all workers and to their tensor cores."""
         ptx("fence.proxy.async.shared::cta")
         ptx("bar.sync", u32(_WRITES_BARRIER), u32(self.workers))
 
 
 def _describe(tile: Tile, stage: Expr, row: Expr, chunk: Expr, is_transposed: bool = False) -> Expr:
-    """`row` is a multiple of 8. Only a transposed factor crosses panels within one instruction."""
+    """Returns the descriptor of a tile from `row` on, which is a multiple of 8.
+
+    Only a transposed factor crosses panels within one instruction.
+    """
     start = (tile.address(stage, row, chunk) & u32(0x3FFFF)) >> u32(4)
     return ir.unsigned(descriptor(wide(start), tile.rows * ROW_BYTES if is_transposed else 16))
 

@@ -24,54 +24,61 @@ from tvm_attn.schedules.cuda.threads import (
     wide,
 )
 
-QUAD = 4
+QUAD = 4  # the lanes that share a row
+_LOG2_E = 1.4426950408889634
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
 
 def row_of(lane: Expr, r: Expr) -> Expr:
+    """Returns the row, within its warp, of a lane's register row r."""
     return r * 8 + (lane >> 2)
 
 
 def column_of(lane: Expr, c: Expr) -> Expr:
+    """Returns the column of a lane's register column c."""
     return (c >> 1) * 8 + (lane & 3) * 2 + (c & 1)
 
 
 def sum_registers(m: Expr, n: Expr) -> list[tuple[Expr, Expr]]:
-    """The (r, c) of the four sums of an instruction's 16 rows by 8 columns."""
+    """Returns the (r, c) of a lane's four sums in an instruction's 16 rows by 8 columns."""
     return [(2 * m + half, 2 * n + odd) for half in (0, 1) for odd in (0, 1)]
 
 
 def weight_registers(m: Expr, k: Expr) -> list[tuple[Expr, Expr]]:
-    """The (r, c / 2) of the four pairs of a left factor's 16 rows by 16 terms."""
+    """Returns the (r, c / 2) of a lane's four pairs in a left factor's 16 rows by 16 terms."""
     return [(2 * m + half, 2 * k + upper) for upper in (0, 1) for half in (0, 1)]
 
 
 def along_rows(lane: Expr) -> tuple[Expr, Expr]:
-    """The row and chunk that a lane points `ldmatrix` to: for a left factor, or for values."""
+    """Returns the row and chunk that a lane gives `ldmatrix`, for a left factor or for values."""
     return lane & 15, lane >> 4
 
 
 def along_terms(lane: Expr) -> tuple[Expr, Expr]:
-    """The same for keys, of which two registers go to each of two instructions."""
+    """Returns the same for keys, of which two registers go to each of two instructions."""
     return (lane >> 4) * 8 + (lane & 7), (lane >> 3) & 1
 
 
 class Fragment:
-    """`values[r, c]`, for a thread's `rows` and `columns`."""
+    """One thread's part of a matrix of float32 sums, as `rows` by `columns` registers."""
 
     def __init__(self, name: str, rows: int, columns: int) -> None:
-        self.rows, self.columns = rows, columns
+        self.rows = rows
+        self.columns = columns
         self.values = registers(name, "float32", rows, columns)
 
     @classmethod
     def of(cls, name: str, row_tiles: int, width: int) -> Fragment:
+        """Returns the fragment of a warp's matrix that has `row_tiles` times 16 rows, and this
+        width.
+        """
         return cls(name, 2 * row_tiles, -(-width // 16) * 4)
 
     def __getitem__(self, place: tuple[Expr, Expr]) -> Expr:
         return self.values[place]
 
     def row(self, r: Expr) -> Expr:
-        """In the block."""
+        """Returns the row within the block that register row r holds."""
         return WARP_INDEX * (self.rows * 8) + row_of(LANE, r)
 
     @contextmanager
@@ -99,11 +106,11 @@ class Fragment:
             )
 
     def multiply(self, left: Tile, right: Tile, stage: Expr) -> None:
-        """Become the warp's rows of `left` times the transpose of `right`."""
+        """Sets the fragment to the warp's rows of `left` times the transpose of `right`."""
         row_tiles = self.rows // 2
         a, b = registers("a", "uint32", row_tiles, 4), registers("b", "uint32", 1, 4)
         self.clear()
-        with unrolled(left.steps) as k:
+        with unrolled(left.slices) as k:
             with unrolled(row_tiles) as m:
                 row, chunk = along_rows(LANE)
                 _load(a, m, left.address(0, (WARP_INDEX * row_tiles + m) * 16 + row, 2 * k + chunk))
@@ -113,11 +120,11 @@ class Fragment:
                 self._add(right.dtype, n, lambda m: [a[m, x] for x in range(4)], b)
 
     def add_weighted(self, weights: Fragment, values: Tile, stage: Expr) -> None:
-        """Add `weights`, rounded to the tile's dtype, times its rows."""
+        """Adds `weights`, rounded to the tile's dtype, times the tile's rows."""
         a = registers("a", "uint32", self.rows, weights.columns // 2)
         b = registers("b", "uint32", 1, 4)
         weights.round_into(a, values.dtype)
-        with unrolled(weights.columns // 4) as k, unrolled(values.steps) as n:
+        with unrolled(weights.columns // 4) as k, unrolled(values.slices) as n:
             row, chunk = along_rows(LANE)
             _load(b, 0, values.address(stage, k * 16 + row, 2 * n + chunk), ".trans")
             self._add(values.dtype, n, lambda m: [a[x] for x in weight_registers(m, k)], b)
@@ -131,11 +138,12 @@ class Fragment:
 
 
 def packed(dtype: str, low: Expr, high: Expr) -> Expr:
+    """Rounds two floats to 16 bits each, in one register."""
     return result_of(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", "uint32", high, low)
 
 
 def exp(x: Expr) -> Expr:
-    return result_of("ex2.approx.ftz.f32", "float32", x * tirx.const(1.4426950408889634, "float32"))
+    return result_of("ex2.approx.ftz.f32", "float32", x * tirx.const(_LOG2_E, "float32"))
 
 
 def _load(into: Buffer, m: Expr, address: Expr, form: str = "") -> None:

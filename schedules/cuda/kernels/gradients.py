@@ -1,4 +1,4 @@
-"""From a tile's two products to its probabilities and the gradients of its scores."""
+"""Turns a tile's two products into its probabilities and the gradients of its scores."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from tvm_attn.schedules.cuda.kernels.fragments import Fragment, exp
 from tvm_attn.schedules.cuda.kernels.pairs import Entries, Pairs
 from tvm_attn.spec import FLOAT_KINDS
 
-Record = Callable[[Expr, Expr], Sequence[Expr]]  # an entry's two parts of the lse, and its delta
+# For an entry (r, c), a record gives its row's maximum, the log of its sum, and its delta.
+Record = Callable[[Expr, Expr], Sequence[Expr]]
 
 
 def differentiate(
@@ -28,15 +29,19 @@ def differentiate(
     record: Record,
     adds: bool = False,
 ) -> None:
-    """`p` holds q.k and `ds` dout.v. With `adds`, the mask and the mod's tensors get their part."""
+    """Turns q.k in `p` into probabilities, and dout.v in `ds` into the scores' gradients.
+
+    With `adds`, it also adds to the gradients of the mask and of the score mod's tensors.
+    """
     context = pairs.context
     scores = Fragment("scores", p.rows, p.columns)
     pairs.make_logits(p, at, is_cut, scores if context.score_mod or context.spec.softcap else None)
     known = context.score_mod and context.score_mod.given(b=pairs.batch)
     dmask = Operand(context.args, "dmask", [context.real])
     with p.each() as place:
-        (peak, rest, delta), pair = record(*place), at.pair(*place)
-        weight = exp(Lse.bounded(p[place], peak, rest) - rest)
+        row_max, log_sum, delta = record(*place)
+        pair = at.pair(*place)
+        weight = exp(Lse.bounded(p[place], row_max, log_sum) - log_sum)
         kept = pairs.kept(pair) if context.spec.dropout else like(weight, 1)
         assign(p[place], weight * kept)
         assign(ds[place], weight * (kept * ds[place] - delta))
@@ -53,7 +58,10 @@ def differentiate(
 
 
 def _through_mod(args: ir.Arguments, known: Known, gradient: Expr, adds: Expr) -> Expr:
-    program, found, zero = known.mod.program, backpropagate(known, gradient), like(gradient, 0)
+    """Returns the gradient of the score that the mod was given, and adds to its tables' ones."""
+    program = known.mod.program
+    found = backpropagate(known, gradient)
+    zero = like(gradient, 0)
     addresses = ir.memory(args.table_gradients, "int64")
     for m, n in enumerate(n for n, x in enumerate(program) if x.op == "load"):
         if adds is not False and n in found and program[n].kind in FLOAT_KINDS:

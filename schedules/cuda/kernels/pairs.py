@@ -24,7 +24,7 @@ Span = tuple[Expr, Expr]  # a start and a stop
 
 
 class Pair(NamedTuple):
-    """One that does not exist has the indices of one that does."""
+    """A query and a key. A pair past the end has the indices of one that exists."""
 
     head: Expr
     query: Expr
@@ -32,7 +32,10 @@ class Pair(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """What a fragment stands for. Its entry c lies in the tile's column `first + offset(c)`."""
+    """Says which pair each entry (r, c) of a fragment stands for.
+
+    Entry c lies in the tile's column `first + offset(c)`.
+    """
 
     pair: Callable[[Expr, Expr], Pair]
     seen: Callable[[Expr], Span]  # the columns that exist and lie in the band, for each row
@@ -41,23 +44,27 @@ class Entries(NamedTuple):
 
 
 class Pairs:
-    """Of one KV head of one sequence. The heads of its group take turns along the rows."""
+    """The pairs of one KV head of one sequence. Its query heads are interleaved along the rows."""
 
     def __init__(self, context: Context, sequence: Sequence, kv_head: Expr) -> None:
-        self.context, self.sequence, self.kv_head = context, sequence, kv_head
-        self.batch, self.band = sequence.batch, sequence.band
+        self.context = context
+        self.sequence = sequence
+        self.kv_head = kv_head
+        self.batch = sequence.batch
+        self.band = sequence.band
 
     def head_and_query(self, row: Expr) -> tuple[Expr, Expr]:
         return self.context.head_and_query(self.kv_head, row)
 
     def queries(self, rows: Span) -> tuple[Expr, Expr]:
-        """The first and the last."""
+        """Returns the first and the last query of these rows."""
         first, last = (
             let("query", ir.quotient(x, self.context.group)) for x in (rows[0], rows[1] - 1)
         )
         return first, last
 
     def shows(self, queries: tuple[Expr, Expr], keys: Span) -> Expr:
+        """Whether the block mask shows any of these pairs."""
         low, high, _ = self._survey(queries, keys)
         return low < high
 
@@ -71,7 +78,8 @@ class Pairs:
         return tirx.any(*reasons, bool(context.mask_mod and not context.blocks))
 
     def _survey(self, queries: tuple[Expr, Expr], keys: Span) -> tuple[Expr, Expr, Expr]:
-        context, blocks = self.context, self.context.blocks
+        context = self.context
+        blocks = self.context.blocks
         assert blocks
         first, last = (let("block", ir.quotient(x, context.args.query_block)) for x in queries)
         heads = let(
@@ -87,7 +95,10 @@ class Pairs:
     def make_logits(
         self, x: Fragment, at: Entries, is_cut: Expr, scores: Fragment | None = None
     ) -> None:
-        """From products. Hidden pairs get -inf, and `scores` what the score mod is given."""
+        """Turns the products in `x` into logits, with -inf for a hidden pair.
+
+        If `scores` is given, it keeps what the score mod was called with.
+        """
         context, b = self.context, self.batch
         with x.each() as place:
             assign(x[place], context.score.logit(x[place]))
@@ -103,13 +114,13 @@ class Pairs:
         if context.mask:
             with _each(x, at) as (logit, pair):
                 bias = let("bias", context.mask.bias(context.mask.entry(self.sequence, *pair)))
-                if self._can_fault():  # a GPU's sum does not keep the mark of a NaN
+                if self._can_fault():  # A GPU's sum does not keep the mark of a NaN.
                     keeps = tirx.all(is_poison(logit), bias > like(bias, -math.inf))
                     assign(logit, tirx.Select(keeps, logit, context.mask.apply(logit, bias)))
                 else:
                     assign(logit, context.mask.apply(logit, bias))
         with ir.when(is_cut), unrolled(x.rows) as r:
-            # In 32 bits and against constants, which takes few registers.
+            # This compares in 32 bits and against constants, which takes few registers.
             low, high = (
                 let("edge", ir.clamp(n, 0, 2**30).astype("int32") - at.first) for n in at.seen(r)
             )
@@ -129,14 +140,14 @@ class Pairs:
         return known.given(h=pair.head, i=i, j=j, **score)
 
     def kept(self, pair: Pair) -> Expr:
-        """Dropout's factor."""
+        """Returns dropout's factor for a pair."""
         draws = Draws(self.context.args, self.context.real)
         return draws.factor(
             draws.column(pair.key), *draws.row_keys(self.batch, pair.head, pair.query)
         )
 
     def _apply_mask_mod(self, x: Fragment, at: Entries, known: Known) -> None:
-        """Into a bit for each entry first, in a loop that takes fewer registers than its copies."""
+        """Collects a bit for each entry first, in a loop, since unrolling it would spill."""
         blocks = self.context.blocks
         hidden, faulty = (registers(name, "int64", x.rows) for name in ("hidden", "faulty"))
         with unrolled(x.rows) as r:

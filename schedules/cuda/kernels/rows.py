@@ -28,11 +28,14 @@ from tvm_attn.schedules.cuda.threads import (
 
 
 class Rows:
-    """A block's `count` rows, from `first` on."""
+    """The `count` query rows of a block, from `first` on, and the `keys` that they may see."""
 
     def __init__(self, pairs: Pairs, first: Expr, count: Expr) -> None:
-        self.pairs, self.context, self.sequence = pairs, pairs.context, pairs.sequence
-        self.first, self.count = first, count
+        self.pairs = pairs
+        self.context = pairs.context
+        self.sequence = pairs.sequence
+        self.first = first
+        self.count = count
         self.queries = pairs.queries((first, first + count))
         self.keys: Span = (
             let("start", pairs.band.start(self.queries[0])),
@@ -40,12 +43,13 @@ class Rows:
         )
 
     def head_and_query(self, row: Expr) -> tuple[Expr, Expr]:
-        """Rows past the end stand for the last."""
+        """Returns a row's head and query. A row past the end stands for the last."""
         return self.pairs.head_and_query(
             let("row", self.first + tirx.min(wide(row), self.count - 1))
         )
 
     def place(self, row: Expr) -> tuple[Sequence[Expr], Expr]:
+        """Returns a row's indices in q, and whether it exists."""
         head, query = self.head_and_query(row)
         return (self.pairs.batch, head, self.sequence.first_query + query), wide(row) < self.count
 
@@ -57,14 +61,17 @@ class Rows:
         return place
 
     def key(self, origin: Expr, column: Expr) -> tuple[Expr, Expr]:
-        """Keys past the end stand for the last. Also gives whether it exists."""
+        """Returns the key in a tile's column, and whether it exists.
+
+        If not, it gives the last key.
+        """
         last = tirx.min(self.keys[1] - 1 - origin, ir.index(2**30)).astype("int32")
         return origin + wide(tirx.min(column, last)), column <= last
 
     def entries(
         self, head: Buffer, query: Buffer, origin: Expr, first: Expr, offset: Callable[[Expr], Expr]
     ) -> Entries:
-        """For a thread's rows, and the tile of keys from `origin` on."""
+        """Describes the pairs of a thread's rows with the tile of keys from `origin` on."""
         band = self.pairs.band
         return Entries(
             lambda r, c: Pair(head[r], query[r], self.key(origin, first + offset(c))[0]),
@@ -90,6 +97,7 @@ class Rows:
         return Walk(start, stop, size, shows if self.context.blocks else None)
 
     def is_cut(self, origin: Expr, size: int) -> Expr:
+        """Whether any pair of this tile may be hidden or past the end."""
         is_short = origin + size > self.keys[1]
         return let(
             "is_cut", tirx.any(is_short, self.pairs.is_cut(self.queries, (origin, origin + size)))
@@ -106,10 +114,11 @@ def each_block(blocks: RowBlocks, name: str, threads: int) -> Iterator[Rows]:
 
 
 class OwnRows:
-    """Those of which a thread holds sums."""
+    """The rows of a block for which this thread holds sums."""
 
     def __init__(self, rows: Rows, row_tiles: int) -> None:
-        self.rows, self.count = rows, 2 * row_tiles
+        self.rows = rows
+        self.count = 2 * row_tiles
         self.head, self.query = (registers(x, "int64", self.count) for x in ("head", "query"))
         with unrolled(self.count) as r:
             for known, value in zip(
@@ -134,11 +143,14 @@ class OwnRows:
 
 
 class Softmax:
-    """The online softmax of a fragment's rows, each of which `lanes` threads share. Until
-    `gather`, each keeps its own part of the sum."""
+    """The online softmax of a fragment's rows, each of which `lanes` threads share.
+
+    Until `gather`, each thread keeps its own part of a row's sum.
+    """
 
     def __init__(self, weighted: Fragment, lanes: int = QUAD) -> None:
-        self.weighted, self.lanes = weighted, lanes
+        self.weighted = weighted
+        self.lanes = lanes
         self.row_max, self.row_sum, self.factor = (
             registers(name, "float32", weighted.rows) for name in ("row_max", "row_sum", "factor")
         )
@@ -150,18 +162,18 @@ class Softmax:
         return softmax.RowState(self.row_max[r], self.row_sum[r])
 
     def weigh(self, logits: Fragment) -> None:
-        """Turn them into weights. The older weighted values then await `rescale`."""
-        peak, mass = ir.variable("peak", "float32"), ir.variable("mass", "float32")
+        """Turns logits into weights. `rescale` then has to correct the older weighted values."""
+        tile_max, tile_sum = ir.variable("tile_max", "float32"), ir.variable("tile_sum", "float32")
         with unrolled(logits.rows) as r:
-            assign(peak, self.row_max[r])
-            assign(mass, 0)
+            assign(tile_max, self.row_max[r])
+            assign(tile_sum, 0)
             with unrolled(logits.columns) as c:
-                assign(peak, tirx.max(peak, logits[r, c]))
-            maximum = across_lanes(peak, self.lanes, tirx.max)
+                assign(tile_max, tirx.max(tile_max, logits[r, c]))
+            maximum = across_lanes(tile_max, self.lanes, tirx.max)
             with unrolled(logits.columns) as c:
                 assign(logits[r, c], exp(logits[r, c] - maximum))
-                assign(mass, mass + logits[r, c])
-            self.state(r).absorb(maximum, mass, self.factor[r], exp)
+                assign(tile_sum, tile_sum + logits[r, c])
+            self.state(r).absorb(maximum, tile_sum, self.factor[r], exp)
 
     def rescale(self) -> None:
         with self.weighted.each() as (r, c):

@@ -40,26 +40,30 @@ from tvm_attn.schedules.cuda.threads import (
 from tvm_attn.spec import ITEM_BYTES, KernelSpec
 
 _LOADS_IN_FLIGHT = 16
-_MOST_SPLITS, _MOST_RESULTS = 64, 2048
+_MOST_SPLITS = 64
+_MOST_RESULTS = 2048
 
 
 class Loop(NamedTuple):
-    """A launch whose blocks take `rows` rows each, of the sequences that it `takes`."""
+    """One launch. Its blocks have `rows` rows each, of the sequences that it `takes`."""
 
     rows: int
     threads: int
-    work: Callable[[Partition], None]
+    work: Callable[[Split], None]
     takes: Callable[[tokens.Sequence], Expr] = lambda _: True
 
 
-class Partition(Rows):
-    """Some rows, and one split of their keys. It may not exist."""
+class Split(Rows):
+    """A block's rows and one split of their keys. Unless it `exists`, the block has no work."""
 
     def __init__(self, results: Results, loop: Loop, task: Expr) -> None:
-        context, self.results, self.loop = results.context, results, loop
+        context = results.context
+        self.results = results
+        self.loop = loop
         task, self.number = ir.divide(task, results.most)
         block = context.queries.locate_block(task, *results.layout(loop.rows))
-        sequence, first = context.sequence(block.batch), let("first_row", block.number * loop.rows)
+        sequence = context.sequence(block.batch)
+        first = let("first_row", block.number * loop.rows)
         count = let("count", tirx.min(sequence.rows - first, ir.index(loop.rows)))
         super().__init__(Pairs(context, sequence, block.kv_head), first, count)
         if context.spec.is_cached:
@@ -96,6 +100,7 @@ class Partition(Rows):
         return place
 
     def result(self, row: Expr) -> Expr:
+        """Returns where a row's partial result over this split starts."""
         row = self.first + wide(row)
         return self.results.start(self.sequence, self.pairs.kv_head, row, self.number)
 
@@ -109,11 +114,12 @@ class Results:
     """
 
     def __init__(self, context: Context, rule: SplitRule, key_tile: int) -> None:
-        self.context, self.rule, self.key_tile, args = context, rule, key_tile, context.args
-        keys, asked = (
-            tirx.min(args.keys, args.left + args.right + args.queries),
-            asked_size(context),
-        )
+        self.context = context
+        self.rule = rule
+        self.key_tile = key_tile
+        args = context.args
+        keys = tirx.min(args.keys, args.left + args.right + args.queries)
+        asked = asked_size(context)
         if not context.spec.is_cached:
             keys = args.keys
         fewest_rows = context.group if context.spec.is_packed else args.queries * context.group
@@ -124,20 +130,22 @@ class Results:
         by_row, by_sequence = rows * self.most, rows + args.batch * rule.most_results
         self._is_by_row = let("is_by_row", tirx.any(asked > 0, by_row <= by_sequence))
         self._of_a_head = let("of_a_head", tirx.Select(self._is_by_row, by_row, by_sequence))
-        self.data, self.row_size = ir.memory(args.shared, context.real), context.v.width + 2
+        self.data = ir.memory(args.shared, context.real)
+        self.row_size = context.v.width + 2
         self._first = 2 * context.tree.words if context.tree else 0
         size = self._first + args.kv_heads * self._of_a_head * self.row_size
         context.status.need_shared(size * ITEM_BYTES[context.real])
 
     def layout(self, rows: int) -> tuple[Expr, Expr, Expr]:
-        """How the queries are cut into blocks of so many rows."""
+        """Returns the arguments that cut the queries into blocks of so many rows."""
         return self.context.args.kv_heads, self.context.group, ir.index(rows)
 
     def splits(self, sequence: tokens.Sequence) -> Splits:
         return Splits(self.context, sequence, self.rule, ir.index(self.key_tile))
 
     def start(self, sequence: tokens.Sequence, kv_head: Expr, row: Expr, split: Expr) -> Expr:
-        context, b = self.context, sequence.batch
+        context = self.context
+        b = sequence.batch
         before = sequence.first_query if context.spec.is_packed else b * sequence.queries
         before = before * context.group
         in_sequence = before + b * self.rule.most_results + row * self.rule.limit(sequence.rows)
@@ -145,7 +153,7 @@ class Results:
         return let("result", self._first + (kv_head * self._of_a_head + number) * self.row_size)
 
 
-def split(spec: KernelSpec, decisions: SplitDecisions, *loops: Loop) -> tirx.PrimFunc:
+def split_kv(spec: KernelSpec, decisions: SplitDecisions, *loops: Loop) -> tirx.PrimFunc:
     rule = SplitRule(decisions.partition, _MOST_SPLITS, _MOST_RESULTS)
 
     def body(args: ir.Arguments) -> None:
@@ -157,21 +165,19 @@ def split(spec: KernelSpec, decisions: SplitDecisions, *loops: Loop) -> tirx.Pri
                 if x.width * ITEM_BYTES[spec.dtype] % ALIGNMENT == 0
             )
         )
-        results, queries, status = (
-            Results(context, rule, decisions.key_tile),
-            context.queries,
-            context.status,
-        )
+        results = Results(context, rule, decisions.key_tile)
+        queries = context.queries
+        status = context.status
         context.check_offsets()
         if context.tree:
             with ir.when(status.is_clear), ir.loop("sequence", args.batch) as b:
                 context.tree.find_positions(context.sequence(b), status)
         for loop in loops:
             blocks = queries.count_blocks(*results.layout(loop.rows))
-            with grid("partitions", blocks * results.most, loop.threads) as task:
-                partition = Partition(results, loop, task)
-                with ir.when(partition.exists), ir.stage("partition"):
-                    loop.work(partition)
+            with grid("splits", blocks * results.most, loop.threads) as task:
+                split = Split(results, loop, task)
+                with ir.when(split.exists), ir.stage("split"):
+                    loop.work(split)
         with ir.tasks(status.if_clear(queries.count_blocks(*results.layout(1)))) as task:
             b, kv_head, row = queries.locate_block(task, *results.layout(1))
             sequence = context.sequence(b)
@@ -181,24 +187,26 @@ def split(spec: KernelSpec, decisions: SplitDecisions, *loops: Loop) -> tirx.Pri
     return ir.kernel(spec.op, body)
 
 
-def on_tensor_cores(partition: Partition, decisions: TileDecisions) -> None:
-    context, data = partition.context, partition.results.data
+def on_tensor_cores(split: Split, decisions: TileDecisions) -> None:
+    """Attends to a split with the forward kernel's walk, and stores its partial results."""
+    context = split.context
+    data = split.results.data
     q = Tile("q", decisions.rows, context.q.width, context.spec.dtype)
-    _load_queries(partition, q, decisions.warps * WARP)
-    own, sums = attend(partition, q, decisions)
+    _load_queries(split, q, decisions.warps * WARP)
+    own, sums = attend(split, q, decisions)
     with unrolled(own.count) as r, ir.when(own.exists(r)):
-        start = partition.result(own.row(r))
+        start = split.result(own.row(r))
         with unrolled(context.v.width // 4) as c:
             assign(data[start + wide(column_of(LANE, c))], sums.weighted[r, c])
         assign(data[start + context.v.width], sums.row_max[r])
         assign(data[start + context.v.width + 1], sums.row_sum[r])
 
 
-def _load_queries(partition: Partition, tile: Tile, threads: int) -> None:
-    """Through registers, since a step's rotated queries come as float32."""
-    q = partition.context.q
+def _load_queries(split: Split, tile: Tile, threads: int) -> None:
+    """Loads q through registers, since a decoding step's rotated queries come as float32."""
+    q = split.context.q
     with tiles.each_row(tile.rows, threads) as row:
-        place, exists = partition.place(row)
+        place, exists = split.place(row)
         start = let("start", q.offset(*place))
         for chunk in tiles.each_chunk(tile):
             values = ir.allocate("values", (CHUNK,), "float32", "local")
@@ -213,17 +221,21 @@ def _load_queries(partition: Partition, tile: Tile, threads: int) -> None:
 
 
 def _merge(results: Results, sequence: tokens.Sequence, kv_head: Expr, row: Expr) -> None:
-    """All partitions become one part first, in loops whose loads do not wait for each other."""
-    context, data, width = results.context, results.data, results.context.v.width
-    first, parts = results.start(sequence, kv_head, row, 0), results.splits(sequence).count
+    """Merges a row's splits into one part and finishes it. No load here waits for another."""
+    context = results.context
+    data = results.data
+    width = results.context.v.width
+    first = results.start(sequence, kv_head, row, 0)
+    parts = results.splits(sequence).count
 
     def read(p: Expr, column: Expr) -> Expr:
         return let("part", data[first + p * results.row_size + column])
 
     def share(p: Expr, column: Expr) -> Expr:
-        """A part that saw no key may hold a hidden NaN."""
-        maximum, mass, value = (read(p, n) for n in (width, width + 1, column))
-        return tirx.Select(mass.equal(like(mass, 0)), mass, value * exp(maximum - peak))
+        """Returns a part's rescaled value, or 0 if it saw no key, as it may then hold a NaN."""
+        part_max, part_sum, value = (read(p, n) for n in (width, width + 1, column))
+        is_empty = part_sum.equal(like(part_sum, 0))
+        return tirx.Select(is_empty, part_sum, value * exp(part_max - row_max))
 
     def over_lanes(start: Expr, term: Callable[[Expr], Expr], combine: Callable[..., Expr]) -> Expr:
         found = ir.variable("found", context.real)
@@ -234,10 +246,11 @@ def _merge(results: Results, sequence: tokens.Sequence, kv_head: Expr, row: Expr
             assign(found, tirx.Select(p < parts, combine(found, own), found))
         return across_lanes(found, WARP, combine)
 
-    peak = over_lanes(tirx.min_value(context.real), lambda p: read(p, width), tirx.max)
-    mass = over_lanes(0, lambda p: share(p, width + 1), tirx.Add)
-    merged, total = Merged(context.real, width, width), ir.variable("total", context.real)
-    with merged.adding(peak, mass) as add, ir.row(width) as d:
+    row_max = over_lanes(tirx.min_value(context.real), lambda p: read(p, width), tirx.max)
+    row_sum = over_lanes(0, lambda p: share(p, width + 1), tirx.Add)
+    merged = Merged(context.real, width, width)
+    total = ir.variable("total", context.real)
+    with merged.adding(row_max, row_sum) as add, ir.row(width) as d:
         assign(total, 0)
         with pipelined(parts, _LOADS_IN_FLIGHT) as p:
             assign(total, total + share(p, d))

@@ -1,4 +1,4 @@
-"""A partition without tensor cores: a group of lanes takes a key, 16 bytes to a lane.
+"""A split of split-KV without tensor cores: a group of lanes takes a key, 16 bytes to a lane.
 
 K and V go straight into registers. Each group keeps its own softmax, and they merge at the end.
 """
@@ -16,7 +16,7 @@ from tvm_attn.kernels.tir.ir import Expr, assign, let, like
 from tvm_attn.parameters import ALIGNMENT
 from tvm_attn.schedules.cuda.kernels.fragments import Fragment, exp
 from tvm_attn.schedules.cuda.kernels.rows import Softmax
-from tvm_attn.schedules.cuda.kernels.split_kv import Partition
+from tvm_attn.schedules.cuda.kernels.split_kv import Split
 from tvm_attn.schedules.cuda.threads import (
     THREAD,
     WARP,
@@ -30,7 +30,8 @@ from tvm_attn.schedules.cuda.threads import (
 )
 from tvm_attn.spec import ITEM_BYTES, KernelSpec
 
-_MOST_ROWS, _MOST_HELD = 4, 128  # and the most registers for q and the weighted values
+_MOST_ROWS = 4
+_MOST_HELD = 128  # registers, for q and the weighted values
 _MOST_IN_FLIGHT = 144  # registers for those and for the keys in flight
 
 
@@ -38,19 +39,19 @@ class Columns:
     """How a row of K or V is dealt out to a group's lanes."""
 
     def __init__(self, width: int, dtype: str, lanes: int = WARP) -> None:
-        self.width, self.element, self.bits, self.lanes = (
-            width,
-            ELEMENTS[dtype],
-            8 * ITEM_BYTES[dtype],
-            lanes,
-        )
+        self.width = width
+        self.element = ELEMENTS[dtype]
+        self.bits = 8 * ITEM_BYTES[dtype]
+        self.lanes = lanes
         per_load = ALIGNMENT // ITEM_BYTES[dtype]
         self.run = per_load if width % per_load == 0 else 1
         self.loads = -(-width // (self.run * lanes))
-        self.count, self.words = self.loads * self.run, self.loads * (4 if self.run > 1 else 1)
+        self.count = self.loads * self.run
+        self.words = self.loads * (4 if self.run > 1 else 1)
 
     def column(self, c: Expr) -> Expr:
-        load, n = tirx.truncdiv(c, self.run), tirx.truncmod(c, self.run)
+        load = tirx.truncdiv(c, self.run)
+        n = tirx.truncmod(c, self.run)
         return wide((load * self.lanes + (THREAD & (self.lanes - 1))) * self.run + n)
 
     def has(self, c: Expr) -> Expr:
@@ -60,7 +61,7 @@ class Columns:
         return registers("row", "uint32" if self.run > 1 else "float32", keys, self.words)
 
     def load(self, held: ir.Buffer, j: Expr, data: ir.Buffer, start: Expr, exists: Expr) -> None:
-        """Zeros for a key or a column that does not exist."""
+        """Loads key j's row, with zeros for a key or a column that does not exist."""
         with unrolled(int(held.shape[1])) as n:
             assign(held[j, n], 0)
         with unrolled(self.loads) as n, ir.when(tirx.all(exists, self.has(n * self.run))):
@@ -83,7 +84,7 @@ class Columns:
 
 
 def deal(spec: KernelSpec) -> tuple[Columns, Columns]:
-    """For K and V, with the fewest lanes that take the wider in one load, if a warp can."""
+    """Deals out K and V, to the fewest lanes that take the wider one in one load, or a warp."""
     widths = spec.head_dim, spec.value_dim
     runs = max(width // Columns(width, spec.dtype).run for width in widths)
     lanes = min(1 << (runs - 1).bit_length(), WARP)
@@ -94,46 +95,42 @@ def most_rows(spec: KernelSpec) -> int:
     return max(min(_MOST_HELD // sum(x.count for x in deal(spec)), _MOST_ROWS), 1)
 
 
-def stream(partition: Partition, threads: int, depth: int) -> None:
-    """Each group has up to `depth` keys in flight."""
-    context, rows = partition.context, partition.loop.rows
+def stream(split: Split, threads: int, depth: int) -> None:
+    """Attends to a split, with up to `depth` keys in flight for each group of lanes."""
+    context = split.context
+    rows = split.loop.rows
     of_k, of_v = deal(context.spec)
     sources = [x.scales for x in (context.k, context.v) if x.scales]
     spare = _MOST_IN_FLIGHT - rows * (of_k.count + of_v.count)
     depth = max(min(depth, spare // (of_k.words + of_v.words)), 1)
     groups, group = threads // of_k.lanes, THREAD >> (of_k.lanes.bit_length() - 1)
     head, query = (registers(x, "int64", rows) for x in ("head", "query"))
-    q, sums = (
-        registers("q", "float32", rows, of_k.count),
-        Softmax(Fragment("weighted", rows, of_v.count), lanes=1),
-    )
+    q = registers("q", "float32", rows, of_k.count)
+    sums = Softmax(Fragment("weighted", rows, of_v.count), lanes=1)
     with unrolled(rows) as r:
-        for known, value in zip((head, query), partition.head_and_query(r), strict=True):
+        for known, value in zip((head, query), split.head_and_query(r), strict=True):
             assign(known[r], value)
         with unrolled(of_k.count) as c:
             assign(q[r, c], 0)
         start = let(
             "start",
-            context.q.offset(
-                partition.pairs.batch, head[r], partition.sequence.first_query + query[r]
-            ),
+            context.q.offset(split.pairs.batch, head[r], split.sequence.first_query + query[r]),
         )
         for element, data in context.q.cases():
             with unrolled(of_k.count) as c, ir.when(of_k.has(c)):
                 assign(q[r, c], element.widen(data[start + of_k.column(c)]))
 
-    walk = partition.walk(groups * depth)
+    walk = split.walk(groups * depth)
     cursor = walk.cursor()
     with ir.repeat_while(cursor < walk.stop), ir.stage("keys"):
-        origin, x = let("origin", cursor), Fragment("logits", rows, depth)
-        k, v, scales = (
-            of_k.registers(depth),
-            of_v.registers(depth),
-            registers("scales", "float32", 2, depth),
-        )
+        origin = let("origin", cursor)
+        x = Fragment("logits", rows, depth)
+        k = of_k.registers(depth)
+        v = of_v.registers(depth)
+        scales = registers("scales", "float32", 2, depth)
         with unrolled(depth) as j:
-            key, exists = partition.key(origin, j * groups + group)
-            place = partition.locate(key)
+            key, exists = split.key(origin, j * groups + group)
+            place = split.locate(key)
             for columns, held, operand in ((of_k, k, context.k), (of_v, v, context.v)):
                 columns.load(held, j, operand.data, let("start", operand.offset(*place)), exists)
             for n, source in enumerate(sources):
@@ -144,10 +141,10 @@ def stream(partition: Partition, threads: int, depth: int) -> None:
         with x.each() as (r, j):
             product = across_lanes(x[r, j], of_k.lanes)
             assign(x[r, j], product * scales[0, j] if sources else product)
-        partition.pairs.make_logits(
+        split.pairs.make_logits(
             x,
-            partition.entries(head, query, origin, group, lambda j: j * groups),
-            partition.is_cut(origin, walk.size),
+            split.entries(head, query, origin, group, lambda j: j * groups),
+            split.is_cut(origin, walk.size),
         )
         sums.weigh(x)
         sums.rescale()
@@ -161,27 +158,28 @@ def stream(partition: Partition, threads: int, depth: int) -> None:
         for j, r, c, value in _each_term(of_v, v, rows):
             assign(sums.weighted[r, c], sums.weighted[r, c] + x[r, j] * value)
         walk.advance(cursor)
-    _merge_groups(partition, sums, of_v, (group, groups))
+    _merge_groups(split, sums, of_v, (group, groups))
 
 
 def _each_term(
     columns: Columns, held: ir.Buffer, rows: int
 ) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-    """A key, a row, a column, and the key's value there, which is widened once for all rows."""
+    """Gives each key, row and column, with the key's value there, widened once for all rows."""
     with unrolled(int(held.shape[0])) as j, unrolled(columns.count) as c:
         value = columns.value(held, j, c)
         with unrolled(rows) as r:
             yield j, r, c, value
 
 
-def _merge_groups(
-    partition: Partition, sums: Softmax, columns: Columns, own: tuple[Expr, int]
-) -> None:
-    (group, groups), width, data = own, columns.width, partition.results.data
+def _merge_groups(split: Split, sums: Softmax, columns: Columns, own: tuple[Expr, int]) -> None:
+    """Merges the groups' online softmaxes through shared memory, and stores the result."""
+    group, groups = own
+    width = columns.width
+    data = split.results.data
     parts = ir.allocate("parts", (groups, width + 2), "float32", "shared")
-    peak, total = (ir.variable(x, "float32") for x in ("peak", "total"))
+    row_max, total = (ir.variable(x, "float32") for x in ("row_max", "total"))
     threads = groups * columns.lanes
-    with unrolled(sums.weighted.rows) as r, ir.when(wide(r) < partition.count):
+    with unrolled(sums.weighted.rows) as r, ir.when(wide(r) < split.count):
         with unrolled(columns.count) as c, ir.when(columns.has(c)):
             # A group that saw no key may hold a hidden NaN.
             is_empty = sums.row_sum[r].equal(like(total, 0))
@@ -192,15 +190,15 @@ def _merge_groups(
         assign(parts[group, width], sums.row_max[r])
         assign(parts[group, width + 1], sums.row_sum[r])
         synchronize()
-        assign(peak, sums.row_max[r])
+        assign(row_max, sums.row_max[r])
         with ir.loop("group", groups) as g:
-            assign(peak, tirx.max(peak, parts[g, width]))
-        start = partition.result(r)
+            assign(row_max, tirx.max(row_max, parts[g, width]))
+        start = split.result(r)
         with ir.loop("pass", -(-(width + 2) // threads)) as n:
             d = let("column", n * threads + wide(THREAD))
             with ir.when(d < width + 2):
                 assign(total, 0)
                 with ir.loop("group", groups) as g:
-                    assign(total, total + parts[g, d] * exp(parts[g, width] - peak))
-                assign(data[start + d], tirx.Select(d.equal(width), peak, total))
+                    assign(total, total + parts[g, d] * exp(parts[g, width] - row_max))
+                assign(data[start + d], tirx.Select(d.equal(width), row_max, total))
         synchronize()

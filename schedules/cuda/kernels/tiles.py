@@ -22,19 +22,23 @@ from tvm_attn.schedules.cuda.threads import (
     unrolled,
 )
 
-CHUNK, CHUNKS = 8, 8  # the columns in 16 bytes, and the chunks across a panel
+CHUNK = 8  # the columns in 16 bytes
+CHUNKS = 8  # the chunks across a panel
 ROW_BYTES = 2 * PANEL
-Place = Callable[[Expr], tuple[Sequence[Expr], Expr]]  # a row's indices, and whether it exists
+# A place gives a row's indices in its tensor, and whether the row exists.
+Place = Callable[[Expr], tuple[Sequence[Expr], Expr]]
 
 
 def swizzled(row: Expr, chunk: Expr, rows: int) -> Expr:
-    """The byte offset of a chunk. Panels of 64 columns follow each other, and within one, the
-    chunks of 8 rows lie in different banks. `wgmma` and TMA call this the 128-byte swizzle."""
+    """Returns a chunk's byte offset under what `wgmma` and TMA call the 128-byte swizzle.
+
+    Panels of 64 columns follow each other. Within one, the chunks of 8 rows lie in different banks.
+    """
     return ((chunk >> 3) * rows + row) * ROW_BYTES + ((chunk ^ row) & 7) * 16
 
 
 def require_aligned(*operands: Operand) -> None:
-    """The host refuses rows that do not start on 16 bytes."""
+    """Makes the host refuse operands whose rows do not start on 16 bytes."""
     for operand in operands:
         size = operand.data.ty.dtype.dtype.bits // 8
         bits = tirx.reinterpret("uint64", operand.pointer).astype("int64")
@@ -44,11 +48,17 @@ def require_aligned(*operands: Operand) -> None:
 
 
 class Tile:
-    """`stages` copies of so many rows. Columns are filled up with zeros to a multiple of 16."""
+    """Room for `stages` tiles of so many rows.
+
+    A row is filled up with zeros to whole `slices` of 16 columns, which one instruction multiplies.
+    """
 
     def __init__(self, name: str, rows: int, width: int, dtype: str, stages: int = 1) -> None:
-        self.rows, self.width, self.dtype = rows, width, dtype
-        self.steps, self.panels = -(-width // 16), -(-width // PANEL)
+        self.rows = rows
+        self.width = width
+        self.dtype = dtype
+        self.slices = -(-width // 16)
+        self.panels = -(-width // PANEL)
         self.bytes = self.panels * rows * ROW_BYTES
         self.start = shared_address(ir.allocate(name, (stages * self.bytes,), "uint8", "shared")[0])
 
@@ -58,35 +68,37 @@ class Tile:
 
 @contextmanager
 def each_row(rows: int, threads: int, rank: Expr = THREAD) -> Iterator[Expr]:
-    """Eight threads take a row, so that they read 128 bytes in one piece."""
-    step = threads // CHUNKS
-    with unrolled(-(-rows // step)) as n:
-        row = let("row", n * step + (rank >> 3))
-        with ir.when(rows % step == 0 or row < rows):
+    """Gives a thread's rows. Eight threads share one, so that they read 128 bytes in one piece."""
+    stride = threads // CHUNKS
+    with unrolled(-(-rows // stride)) as n:
+        row = let("row", n * stride + (rank >> 3))
+        with ir.when(rows % stride == 0 or row < rows):
             yield row
 
 
 def each_chunk(tile: Tile) -> Iterator[Expr]:
-    """A thread's chunks of a row."""
+    """Gives a thread's chunks of a row."""
     for panel in range(tile.panels):
         chunk = panel * CHUNKS + (THREAD & 7)
-        with ir.when((panel + 1) * CHUNKS <= 2 * tile.steps or chunk < 2 * tile.steps):
+        with ir.when((panel + 1) * CHUNKS <= 2 * tile.slices or chunk < 2 * tile.slices):
             yield chunk
 
 
 def copy(address: Expr, element: Expr, exists: Expr) -> None:
-    """Start on 16 bytes. Nothing is read for those that do not exist, which become zeros."""
+    """Starts copying 16 bytes. If they do not exist, nothing is read and zeros arrive."""
     size = tirx.Select(exists, u32(16), u32(0))
     ptx("cp.async.cg.shared.global", address, tirx.address_of(element), 16, size)
 
 
 def load(pairs: Sequence[tuple[Tile, Operand]], stage: Expr, threads: int, place: Place) -> None:
+    """Starts copying the rows at `place` from each operand into a stage of its tile."""
     with each_row(pairs[0][0].rows, threads) as row:
         indices, exists = place(row)
         for tile, operand in pairs:
             start = let("start", operand.offset(*indices))
             for chunk in each_chunk(tile):
-                column, is_real = chunk * CHUNK, exists
+                column = chunk * CHUNK
+                is_real = exists
                 if tile.width % 16:
                     column, is_real = (
                         tirx.min(column, tile.width - CHUNK),
@@ -106,7 +118,7 @@ def finish_loads() -> None:
 
 @dataclass(frozen=True)
 class Walk:
-    """Tiles from `start` to `stop`, less those at whose origin `shows` is false."""
+    """The tiles from `start` to `stop`, without those at whose origin `shows` is false."""
 
     start: Expr
     stop: Expr
@@ -114,6 +126,7 @@ class Walk:
     shows: Callable[[Expr], Expr] | None = None
 
     def cursor(self) -> Expr:
+        """Returns a variable that holds the first tile's origin."""
         origin = ir.variable("origin")
         assign(origin, self.start - self.size)
         self.advance(origin)
@@ -141,7 +154,9 @@ def pipeline(
     One barrier serves twice: every thread's part of this tile is there, and none still reads the
     tile before, whose stage is fetched into next.
     """
-    ahead, origin, stage = walk.cursor(), walk.cursor(), ir.variable("stage", "int32")
+    ahead = walk.cursor()
+    origin = walk.cursor()
+    stage = ir.variable("stage", "int32")
     assign(stage, 1 - stages)
     with ir.repeat_while(origin < walk.stop), ir.stage("tile"):
         with ir.when(stage >= 0):

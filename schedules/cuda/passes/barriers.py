@@ -1,7 +1,7 @@
 """Runs a task of any kernel on a block of threads.
 
-All threads take the task's scalar steps together, and deal out its blocks and its `each` loops. A
-barrier goes wherever one thread could meet what another has touched since the last.
+All threads run the task's scalar statements together, and deal out its blocks and its `each` loops.
+A barrier goes wherever one thread could meet what another has touched since the last one.
 """
 
 from __future__ import annotations
@@ -24,9 +24,12 @@ _FIRST = "the first thread"
 
 
 class _Touch(NamedTuple):
+    """One access to memory. Two that `meet` need a barrier between them."""
+
     memory: Hashable
     writes: bool
-    owner: Hashable  # two touches of one owner meet only within a thread. None is any thread
+    # Two touches of one owner meet only within a thread. None stands for any thread.
+    owner: Hashable
 
     def meets(self, other: _Touch) -> bool:
         is_same_thread = self.owner is not None and self.owner == other.owner
@@ -34,42 +37,51 @@ class _Touch(NamedTuple):
 
 
 def _is_dealt(stmt: Stmt) -> bool:
+    """Whether this is a loop whose iterations are dealt out to the threads."""
     return st.is_each(stmt) or st.nest_of(stmt) is not None
 
 
 def _regions(stmt: Stmt) -> tuple[list[Stmt], list[st.Access], bool]:
-    """The outermost loops that are dealt out, the accesses outside them, and any loop outside."""
+    """Returns the outermost dealt loops, the accesses outside them, and whether a loop is too."""
     if _is_dealt(stmt):
         return [stmt], [], False
     if isinstance(stmt, s_tir.SBlockRealize):
         return _regions(stmt.block.body)
-    children, own = [], []
+    children = []
+    own = []
     if isinstance(stmt, tirx.SeqStmt):
         children = list(stmt.seq)
     elif isinstance(stmt, tirx.IfThenElse):
-        children, own = [stmt.then_case], st.accesses(stmt.condition)
+        children = [stmt.then_case]
+        own = st.accesses(stmt.condition)
     elif isinstance(stmt, tirx.For | tirx.While):
         head = stmt.extent if isinstance(stmt, tirx.For) else stmt.condition
-        children, own = [stmt.body], st.accesses(head)
+        children = [stmt.body]
+        own = st.accesses(head)
     else:
         own = st.accesses(stmt)
     regions: list[Stmt] = []
     loops = isinstance(stmt, tirx.For | tirx.While)
     for inner, outside, has_loop in map(_regions, children):
-        regions, own, loops = regions + inner, own + outside, loops or has_loop
+        regions = regions + inner
+        own = own + outside
+        loops = loops or has_loop
     return regions, own, loops
 
 
 def private_buffers(task: Stmt, allocated: list[Buffer]) -> set[Buffer]:
-    """Those of which each thread keeps a copy: the scalars that all set alike, and what only the
-    turns of one loop use."""
+    """Returns the buffers of which each thread keeps a copy.
+
+    Those are the scalars that all threads set alike, and whatever only one dealt loop uses.
+    """
     regions, outside, _ = _regions(task)
     users: dict[Buffer, set[int]] = {buffer: set() for buffer in allocated}
     dealt_writes = set()
     for n, found in enumerate((outside, *map(st.accesses, regions))):
         for access in found:
             users.get(access.buffer, set()).add(n)
-            dealt_writes.update([access.buffer] * (access.writes and n > 0))
+            if access.writes and n > 0:
+                dealt_writes.add(access.buffer)
     return {
         buffer
         for buffer, used_by in users.items()
@@ -83,16 +95,22 @@ def _is_scalar(buffer: Buffer) -> bool:
 
 
 class Team:
-    """A block's threads, or a warp's. `memory_of` names a buffer's memory, unless it is private."""
+    """The threads of a block or of a warp.
+
+    `memory_of` names a buffer's memory, unless it is private.
+    """
 
     def __init__(
         self, size: int, memory_of: Callable[[Buffer], Hashable], rank: Expr = THREAD
     ) -> None:
-        self.size, self.rank, self.memory_of = size, rank, memory_of
+        self.size = size
+        self.rank = rank
+        self.memory_of = memory_of
         self.pending: set[_Touch] = set()
         self._log: list[_Touch] = []
 
     def run(self, stmt: Stmt) -> Stmt:
+        """Returns the statement as the team's threads run it, with the barriers it needs."""
         if _is_dealt(stmt):
             return self._deal(stmt)
         if isinstance(stmt, s_tir.SBlockRealize):
@@ -104,29 +122,33 @@ class Team:
             first = self._touch(stmt.condition)
             return st.sequence([*first, st.only_if(stmt.condition, self._maybe(stmt.then_case))])
         if isinstance(stmt, tirx.For):
-            first, body = self._touch(stmt.extent), self.repeated(stmt.body)
+            first = self._touch(stmt.extent)
+            body = self.repeated(stmt.body)
             return st.sequence([*first, _with_body(stmt, body)])
         if isinstance(stmt, tirx.While):
-            first, body = self._touch(stmt.condition), self.repeated(stmt.body, stmt.condition)
+            first = self._touch(stmt.condition)
+            body = self.repeated(stmt.body, stmt.condition)
             return st.sequence([*first, tirx.While(stmt.condition, body)])
         if st.callee(stmt) in (ir.WAIT_FOR, ir.PUBLISH):
             return self._signal(stmt)
         memory = self.memory_of(stmt.buffer) if isinstance(stmt, tirx.BufferStore) else None
-        if memory in (None, STATUS):  # any thread may refuse, and then sees its own refusal
+        if memory in (None, STATUS):  # Any thread may refuse, and then sees its own refusal.
             return st.sequence([*self._touch(stmt), stmt])
         return st.sequence([*self._touch(stmt, lambda _: _FIRST), self._first_only(stmt)])
 
     def repeated(self, body: Stmt, condition: Expr | None = None) -> Stmt:
-        """A loop's body, with a barrier at its end if the next turn needs one."""
-        before, start = set(self.pending), len(self._log)
-        steps = [self.run(body), *(self._touch(condition) if condition is not None else ())]
+        """Returns a loop's body, with a barrier at its end if the next iteration needs one."""
+        before = set(self.pending)
+        start = len(self._log)
+        parts = [self.run(body), *(self._touch(condition) if condition is not None else ())]
         if self._meets(self._log[start:]):
-            steps.append(self._barrier())
+            parts.append(self._barrier())
         self.pending |= before
-        return st.sequence(steps)
+        return st.sequence(parts)
 
     def _maybe(self, body: Stmt) -> Stmt:
-        before, body = set(self.pending), self.run(body)
+        before = set(self.pending)
+        body = self.run(body)
         self.pending |= before
         return body
 
@@ -141,9 +163,13 @@ class Team:
             )
             return st.sequence([*self._touch(stmt), loop])
         if nest:
-            axes, extents, body = nest.axes, nest.extents, nest.block.body
+            axes = nest.axes
+            extents = nest.extents
+            body = nest.block.body
         else:
-            axes, extents, body = [next(st.parts(stmt.body)).var], [stmt.extent], stmt.body
+            axes = [next(st.parts(stmt.body)).var]
+            extents = [stmt.extent]
+            body = stmt.body
 
         def owner(access: st.Access) -> Hashable:
             places = (n for n, index in enumerate(access.indices) if index.same_as(axes[0]))
@@ -157,7 +183,8 @@ class Team:
             )
         # Neighbouring threads take neighbours along the last axis.
         rest = flat = tirx.Var("element", "int32")
-        count, binds = ir.like(flat, 1), []
+        count = ir.like(flat, 1)
+        binds = []
         for axis, extent in reversed(list(zip(axes, extents, strict=True))):
             is_narrow = isinstance(extent, tirx.IntImm) or len(axes) > 1
             if not is_narrow:  # a row of any length
@@ -165,13 +192,14 @@ class Team:
             extent = extent.astype("int32")
             value = rest if axis is axes[0] else tirx.truncmod(rest, extent)
             binds.append(tirx.Bind(axis, value.astype("int64")))
-            rest, count = tirx.truncdiv(rest, extent), count * extent
+            rest = tirx.truncdiv(rest, extent)
+            count = count * extent
         return st.sequence(
             [*first, st.loop(flat, count, st.sequence([*binds, body]), self.rank, self.size)]
         )
 
     def _suits_warps(self, body: Stmt) -> bool:
-        """Whether a warp should take each turn: its inner loops are all dealt out in turn."""
+        """Whether a warp should take each iteration, because all its inner loops are dealt too."""
         regions, _, has_loop = _regions(body)
         if self.size == WARP or not regions or has_loop:
             return False
@@ -186,7 +214,7 @@ class Team:
         return uses(body) in map(uses, regions)
 
     def _signal(self, stmt: Stmt) -> Stmt:
-        """One thread speaks for the block, between barriers that order the others' accesses."""
+        """Lets one thread wait or publish for the block, while barriers order the others."""
         _, counter, count = stmt.value.args
         if st.callee(stmt) == ir.PUBLISH:
             release = tirx.Evaluate(T.ptx["st.release.gpu.global.s64"](counter, count))
@@ -202,7 +230,7 @@ class Team:
     def _touch(
         self, node: object, owner: Callable[[st.Access], Hashable] = lambda _: None
     ) -> list[Stmt]:
-        """Note these accesses. Returns the barrier that has to come before them, if any."""
+        """Notes these accesses, and returns the barrier that has to come before them, if any."""
         touches = [
             _Touch(memory, access.writes, owner(access))
             for access in st.accesses(node)

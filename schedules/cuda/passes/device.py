@@ -1,4 +1,4 @@
-"""A launch as a function of the device."""
+"""Turns a launch into a `__global__` function."""
 
 from __future__ import annotations
 
@@ -21,12 +21,15 @@ from tvm_attn.schedules.cuda.variants import Variant
 REPORT = tirx.Var("report", T.handle().ty)
 GRID_SIZE = tirx.Var("grid_size", "int64")
 _CHECKING_THREADS = 256
+_QUEUE_WORD = 2  # In the workspace's header, the next task's number follows the 64-bit status.
 _KERNEL_LAUNCH = 2  # TVM's calling convention of a `__global__` function
 
 
 class DeviceFunction:
     def __init__(self, outline: Outline, launch: Launch, variant: Variant, number: int) -> None:
-        self.outline, self.launch, self.placement = outline, launch, Placement()
+        self.outline = outline
+        self.launch = launch
+        self.placement = Placement()
         self.resident = 1 if launch.grid else variant.resident
         self.threads = variant.threads if launch.task is not None else _CHECKING_THREADS
         kind = launch.grid["name"] if launch.grid else "checks" if launch.task is None else "tasks"
@@ -46,7 +49,9 @@ class DeviceFunction:
         return self.has_queue or self._is_worker or self.placement.scratch_bytes > 0
 
     def _per_thread(self, buffers: list[Buffer]) -> Stmt:
-        launch, tiles = self.launch, [x for x in buffers if x.scope() == "shared"]
+        """Returns the body of a launch that is written for single threads."""
+        launch = self.launch
+        tiles = [x for x in buffers if x.scope() == "shared"]
         assert launch.grid
         self.threads = int(launch.grid["threads"])  # type: ignore[call-overload]
         self.placement.place_exactly(tiles)
@@ -55,6 +60,7 @@ class DeviceFunction:
         return st.sequence([tirx.Bind(launch.task, BLOCK.astype("int64")), body])
 
     def _shared(self, buffers: list[Buffer]) -> Stmt:
+        """Returns the body of any other launch, in which a block's threads share each task."""
         launch, outline = self.launch, self.outline
         buffers = buffers + outline.variables
         private = private_buffers(launch.body, buffers)
@@ -62,7 +68,8 @@ class DeviceFunction:
         def memory_of(buffer: Buffer) -> Hashable:
             return None if buffer in private else outline.memories.get(buffer, hash(buffer))
 
-        team, tiles = Team(self.threads, memory_of), [x for x in buffers if x not in private]
+        team = Team(self.threads, memory_of)
+        tiles = [x for x in buffers if x not in private]
         if launch.task is None:
             body = team.run(launch.body)
         elif self.has_queue:
@@ -82,10 +89,10 @@ class DeviceFunction:
         return body
 
     def _from_queue(self, body: Stmt, slot: Buffer) -> Stmt:
-        """Tasks start in order, so the one that a task waits for is always running or done."""
+        """Takes tasks in order, so the one that a task waits for is always running or done."""
         header, declaration = st.view(self.outline.parameters["workspace"], "uint32")
         taken = tirx.call_extern(
-            "uint32", "atomicAdd", tirx.address_of(header[2]), tirx.const(1, "uint32")
+            "uint32", "atomicAdd", tirx.address_of(header[_QUEUE_WORD]), tirx.const(1, "uint32")
         )
         first = st.only_if(THREAD.equal(0), tirx.BufferStore(slot, taken.astype("int64"), [0]))
         take = [barrier(), first, barrier()]
@@ -93,8 +100,10 @@ class DeviceFunction:
         return st.sequence([declaration, *take, tirx.While(slot[0] < self.launch.count, task)])
 
     def _with_status(self, body: Stmt) -> Stmt:
-        """A refusal also goes to the host's memory. Tasks all see the status as it was when their
-        block started, or its threads could part ways."""
+        """Copies each refusal to the host's memory too.
+
+        A task sees the status as it was when its block started, or else its threads could diverge.
+        """
         is_status = self.outline.is_status
         report, declaration = st.view(REPORT, "int64")
 
@@ -106,7 +115,8 @@ class DeviceFunction:
             )
             return st.sequence([store, copy])
 
-        first, body = [declaration], st.rewrite(body, tirx.BufferStore, reported)
+        first = [declaration]
+        body = st.rewrite(body, tirx.BufferStore, reported)
         if self.launch.task is not None and any(
             is_status(x.source) for x in st.find(body, st.Load)
         ):
@@ -119,7 +129,7 @@ class DeviceFunction:
 
     def _wrap(self, body: Stmt) -> tirx.PrimFunc:
         used = set(st.find(body, tirx.Var))
-        maps = TENSOR_MAPS * any(x in used for x in TENSOR_MAPS)
+        maps = TENSOR_MAPS if any(x in used for x in TENSOR_MAPS) else []
         for var, extent in ((THREAD, self.threads), (BLOCK, 2**31 - 1)):
             body = tirx.AttrStmt(
                 tirx.IterVar(None, var, 1, var.name), "thread_extent", extent, body
@@ -135,7 +145,7 @@ class DeviceFunction:
 
 
 def _atomic(store: tirx.BufferStore) -> Stmt:
-    """See `ir.add_to`."""
+    """Makes a store atomic if it comes from `ir.add_to`."""
     term: Expr = getattr(store.value, "b", None)
     if not isinstance(term, tirx.Var) or term.name != ir.ADDED:
         return store

@@ -18,7 +18,7 @@ from tvm_attn.schedules.cuda.threads import GRID, ON_HOST
 
 @dataclass(frozen=True)
 class Launch:
-    """Checks have no `task`, and run once."""
+    """One launch of `count` tasks. A launch of checks has no `task`, and runs once."""
 
     definitions: list[Stmt]
     body: Stmt
@@ -28,7 +28,7 @@ class Launch:
 
 
 class Outline:
-    """`steps` are launches, and statements for the host."""
+    """A kernel as a list of `actions`, each a launch or a statement for the host."""
 
     def __init__(self, function: tirx.PrimFunc) -> None:
         self.parameters = {x.name: x for x in function.params}
@@ -36,13 +36,13 @@ class Outline:
         self.variables = list(call.alloc_buffers)
         self.definitions: list[Stmt] = []
         self.memories = self._trace_pointers(call.body)
-        self.steps = list(self._steps(call.body, tirx.const(True, "bool")))
+        self.actions = list(self._actions(call.body, tirx.const(True, "bool")))
 
     def is_status(self, buffer: Buffer) -> bool:
         return self.memories.get(buffer) == STATUS
 
     def _trace_pointers(self, body: Stmt) -> dict[Buffer, str]:
-        """The parameter that each pointer and view comes from."""
+        """Returns the parameter that each pointer and view comes from."""
         names = {var: name for name, var in self.parameters.items() if _is_pointer(var)}
         for stmt in st.find(body, (tirx.Bind, tirx.DeclBuffer)):
             var, value = (
@@ -54,13 +54,14 @@ class Outline:
                 )
         return names
 
-    def _steps(self, body: Stmt, condition: Expr) -> Iterator[Launch | Stmt]:
+    def _actions(self, body: Stmt, condition: Expr) -> Iterator[Launch | Stmt]:
         checks: list[Stmt] = []
         before: list[Stmt] = []
         for stmt in st.parts(body):
             if isinstance(stmt, tirx.Bind | tirx.DeclBuffer):
                 self.definitions.append(stmt)
-                checks += [stmt] * bool(checks)
+                if checks:
+                    checks.append(stmt)
             elif st.callee(stmt).startswith(ON_HOST):
                 yield stmt
             elif any(x.name_hint in (ir.TASK, GRID) for x in st.find(stmt, s_tir.SBlock)):
@@ -74,7 +75,7 @@ class Outline:
 
     def _tasks(self, stmt: Stmt, condition: Expr) -> Iterator[Launch | Stmt]:
         if isinstance(stmt, tirx.IfThenElse):
-            yield from self._steps(stmt.then_case, tirx.all(condition, stmt.condition))
+            yield from self._actions(stmt.then_case, tirx.all(condition, stmt.condition))
             return
         nest = st.nest_of(stmt)
         assert nest
@@ -83,12 +84,14 @@ class Outline:
         yield Launch(list(self.definitions), nest.block.body, count, nest.axes[0], grid)
 
     def _asks_for_memory(self, stmt: Stmt) -> bool:
-        """The host has seen to that."""
+        """Whether it asks for shared memory, which the host has already reserved."""
         return any(x.name == ir.NEEDED for x in st.find(stmt, tirx.Var))
 
 
 def needed_by(users: list[object], definitions: list[Stmt]) -> list[Stmt]:
-    used, kept = set(st.find(users, tirx.Var)), []
+    """Returns the definitions that `users` need, directly or through each other."""
+    used = set(st.find(users, tirx.Var))
+    kept = []
     for stmt in reversed(definitions):
         if (stmt.var if isinstance(stmt, tirx.Bind) else stmt.buffer) in used:
             kept.append(stmt)

@@ -1,12 +1,12 @@
-"""From a spec's variants to CUDA source, and to the host's plan for launching it."""
+"""Turns a spec's variants into CUDA source, and into the host's plan for launching it."""
 
 from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tvm
 from tvm import tirx
@@ -54,50 +54,54 @@ def generate(variants: Sequence[Variant], target: str, host: tvm.target.Target) 
 
 @contextmanager
 def _source_only() -> Iterator[None]:
-    """Where TVM finds a GPU, it would compile the source itself."""
+    """Keeps TVM from compiling the source itself, as it would where it finds a GPU."""
     name = "TVM_COMPILE_FORCE_FALLBACK"
-    before, os.environ[name] = os.environ.get(name), "1"
+    before = os.environ.get(name)
+    os.environ[name] = "1"
     try:
         yield
     finally:
         del os.environ[name]
-        os.environ.update({} if before is None else {name: before})
+        if before is not None:
+            os.environ[name] = before
 
 
 def _plan(
     variant: Variant, values: ir.Buffer, functions: list[DeviceFunction]
 ) -> tuple[Expr, Stmt]:
-    """When a call takes this variant, and what the host then does."""
+    """Returns the condition under which a call takes this variant, and what the host then does."""
     outline = Outline(variant.function)
-    args, steps, own = ir.Arguments(**outline.parameters), [], []
-    for step in outline.steps:
-        if isinstance(step, Launch):
-            own.append(one := DeviceFunction(outline, step, variant, len(functions)))
+    args = ir.Arguments(**outline.parameters)
+    actions = []
+    own = []
+    for action in outline.actions:
+        if isinstance(action, Launch):
+            own.append(one := DeviceFunction(outline, action, variant, len(functions)))
             most = (
                 args.threads
                 if one.is_persistent
-                else ir.index(2**31 if step.grid else _MOST_BLOCKS)
+                else ir.index(2**31 if action.grid else _MOST_BLOCKS)
             )
             sizes = (
                 len(functions),
-                tirx.min(step.count, most),
+                tirx.min(action.count, most),
                 one.threads,
                 one.placement.shared_bytes,
             )
-            step = tirx.Evaluate(_call("launch", *sizes))
+            action = tirx.Evaluate(_call("launch", *sizes))
             functions.append(one)
-        steps.append(step)
+        actions.append(action)
     scratch = max(x.placement.scratch_bytes for x in own)
     has_header = scratch or any(x.uses_status or x.has_queue for x in own)
     asked = (
         x.var for x in outline.definitions if isinstance(x, tirx.Bind) and x.var.name == ir.NEEDED
     )
     reserve = _call(
-        "reserve", args.threads * scratch + HEADER_BYTES * bool(has_header), next(asked, 0)
+        "reserve", args.threads * scratch + (HEADER_BYTES if has_header else 0), next(asked, 0)
     )
-    body = st.only_if(reserve.equal(0), *steps)
+    body = st.only_if(reserve.equal(0), *actions)
 
-    def cleared(node: Any) -> Any:
+    def cleared(node: list[Stmt]) -> list[Stmt]:
         return st.rewrite(
             node, st.Load, lambda x: ir.index(0) if outline.is_status(x.source) else x
         )
@@ -118,7 +122,7 @@ def _read(word: Expr, var: Expr) -> Expr:
 
 
 def _build(functions: dict[str, tirx.PrimFunc], target: tvm.target.Target) -> tvm.runtime.Module:
-    """Values are sealed throughout, since TVM's analyzer would expand each into all its uses."""
+    """Generates code. Values are sealed meanwhile, or TVM's analyzer would expand them all."""
     numbers = itertools.count()
 
     def seal(bind: tirx.Bind) -> Stmt:
@@ -130,7 +134,7 @@ def _build(functions: dict[str, tirx.PrimFunc], target: tvm.target.Target) -> tv
     def unseal(bind: tirx.Bind) -> Stmt:
         return tirx.Bind(bind.var, bind.value.args[1]) if _is_sealed(bind.value) else bind
 
-    def each_node(kind: type, change: Any) -> Any:
+    def each_node(kind: type, change: Callable[[Stmt], Stmt]) -> tvm.transform.Pass:
         return tirx.transform.Apply(lambda x: x.with_body(st.rewrite(x.body, kind, change)))
 
     module = tvm.IRModule({name: x.with_attr("target", target) for name, x in functions.items()})
@@ -146,7 +150,7 @@ def _build(functions: dict[str, tirx.PrimFunc], target: tvm.target.Target) -> tv
 
 
 def _without_literal(call: Expr) -> Expr:
-    """The C generator may take the address of a literal that it reinterprets."""
+    """Wraps a reinterpreted literal, whose address the C generator would otherwise take."""
     if call.op.name != "tirx.reinterpret" or not isinstance(call.args[0], tirx.IntImm):
         return call
     return tirx.reinterpret(call.ty, tirx.Max(call.args[0], call.args[0]))

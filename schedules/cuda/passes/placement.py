@@ -14,7 +14,8 @@ from tvm_attn.schedules.cuda.passes.statements import Stmt
 from tvm_attn.schedules.cuda.space import SHARED_BYTES, TILE_ALIGNMENT
 from tvm_attn.schedules.cuda.threads import BLOCK
 
-HEADER_BYTES = 256  # of the workspace: a status word, then the queue of tasks
+# The workspace starts with a header, which has a status word and the queue of tasks.
+HEADER_BYTES = 256
 _MEMORY = tirx.decl_buffer((0,), "uint8", "memory", scope="shared.dyn", layout=None)
 
 
@@ -26,7 +27,7 @@ class Placement:
         self._scratch_start = tirx.Var("scratch_start", "int64")
 
     def place_exactly(self, tiles: list[Buffer]) -> None:
-        """In the layout that they were declared with. The largest start on a swizzle's period."""
+        """Places tiles in their declared layout, the large ones on a swizzle's period."""
         address = tirx.call_extern("uint64", "__cvta_generic_to_shared", _MEMORY.data).astype(
             "int32"
         )
@@ -37,11 +38,13 @@ class Placement:
         for tile in sorted(tiles, key=lambda x: _bytes(x) % TILE_ALIGNMENT > 0):
             self._declare(tile, None, _MEMORY.data, start + self.shared_bytes)
             self.shared_bytes += _whole(_bytes(tile))
-        self.shared_bytes += TILE_ALIGNMENT * bool(tiles)
+        if tiles:
+            self.shared_bytes += TILE_ALIGNMENT
 
     def place_padded(
         self, tiles: list[Buffer], dense_axes: dict[Buffer, int], workspace: Expr
     ) -> None:
+        """Places padded tiles, the smallest first, in shared memory while they fit."""
         for tile in sorted(tiles, key=_bytes):
             strides, size = _padded(tile, dense_axes.get(tile, len(tile.shape) - 1))
             if self.shared_bytes + size <= SHARED_BYTES["cuda-sm80"]:
@@ -62,8 +65,8 @@ class Placement:
         return st.sequence([tirx.Bind(self._scratch_start, start), *self._declarations, body])
 
     def _declare(self, tile: Buffer, strides: list[int] | None, base: Expr, offset: Expr) -> None:
-        steps = strides and [ir.index(stride) for stride in strides]
-        moved = tirx.decl_buffer(tile.shape, tile.dtype, tile.name, strides=steps, layout=None)
+        typed = strides and [ir.index(stride) for stride in strides]
+        moved = tirx.decl_buffer(tile.shape, tile.dtype, tile.name, strides=typed, layout=None)
         address = tirx.reinterpret(moved.data.ty, tirx.handle_add_byte_offset(base, offset))
         self.moved[tile] = moved
         self._declarations.append(tirx.DeclBuffer(moved, data=address))
@@ -82,10 +85,12 @@ def _whole(size: int) -> int:
 
 
 def _padded(tile: Buffer, dense: int) -> tuple[list[int], int]:
-    """Strides and bytes. Rows of an odd number of words spread a column over all banks."""
-    shape, per_word = [int(size) for size in tile.shape], max(4 // _item_bytes(tile), 1)
-    strides, step = [1] * len(shape), (-(-shape[dense] // per_word) | 1) * per_word
+    """Returns a tile's strides and bytes. Rows of an odd number of words avoid bank conflicts."""
+    shape = [int(size) for size in tile.shape]
+    per_word = max(4 // _item_bytes(tile), 1)
+    strides, stride = [1] * len(shape), (-(-shape[dense] // per_word) | 1) * per_word
     for axis in reversed(range(len(shape))):
         if axis != dense:
-            strides[axis], step = step, step * shape[axis]
-    return strides, _whole(step * _item_bytes(tile))
+            strides[axis] = stride
+            stride = stride * shape[axis]
+    return strides, _whole(stride * _item_bytes(tile))

@@ -82,20 +82,20 @@ def is_each(stmt: Stmt) -> bool:
 
 
 def callee(stmt: Stmt) -> str:
-    """The name of the function that a statement calls, if it does."""
+    """Returns the name of the function that a statement calls, or ""."""
     call = stmt.value if isinstance(stmt, tirx.Evaluate) else None
     is_extern = isinstance(call, tvm.ir.Call) and call.op.name == "tirx.call_extern"
     return str(call.args[0].value) if call is not None and is_extern else ""
 
 
-def loop(var: Expr, extent: Expr, body: Stmt, start: Expr = 0, step: int | Expr = 1) -> Stmt:
-    """From `start` up to `extent`."""
+def loop(var: Expr, extent: Expr, body: Stmt, start: Expr = 0, stride: int | Expr = 1) -> Stmt:
+    """Returns a loop of `var` from `start` up to `extent`."""
     dtype = ir.dtype_of(var)
-    start, extent, step = (ir.index(x).astype(dtype) for x in (start, extent, step))
-    turn = tirx.Var("turn", dtype)
-    turns = tirx.truncdiv(extent - start + (step - ir.like(var, 1)), step)
-    body = sequence([tirx.Bind(var, start + turn * step), body])
-    return tirx.For(turn, ir.like(var, 0), turns, tirx.ForKind.SERIAL, body)
+    start, extent, stride = (ir.index(x).astype(dtype) for x in (start, extent, stride))
+    iteration = tirx.Var("iteration", dtype)
+    iterations = tirx.truncdiv(extent - start + (stride - ir.like(var, 1)), stride)
+    body = sequence([tirx.Bind(var, start + iteration * stride), body])
+    return tirx.For(iteration, ir.like(var, 0), iterations, tirx.ForKind.SERIAL, body)
 
 
 def unroll(var: Expr, extent: int, body: Stmt) -> Stmt:
@@ -111,13 +111,13 @@ def local(name: str, dtype: str, *shape: int) -> Buffer:
 
 
 def view(pointer: Expr, dtype: str) -> tuple[Buffer, Stmt]:
-    """`ir.memory`, outside a builder: the buffer, and its declaration."""
+    """Does what `ir.memory` does outside a builder, and returns the buffer and its declaration."""
     buffer = tirx.decl_buffer((ir.index(2**62),), dtype, "view", layout=None)
     return buffer, tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, pointer))
 
 
 def without_blocks(stmt: Stmt, declares: Callable[[Buffer], bool]) -> Stmt:
-    """As plain loops. A block that `declares` a buffer allocates it where it stood."""
+    """Turns blocks into plain loops. A buffer that `declares` accepts is allocated in place."""
 
     def opened(realize: s_tir.SBlockRealize) -> Stmt:
         block = realize.block

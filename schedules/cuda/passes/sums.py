@@ -1,4 +1,4 @@
-"""A block that sums, as a register tile for each thread. Sums of bytes take `dp4a`."""
+"""Turns a block that sums into a register tile for each thread. Sums of bytes use `dp4a`."""
 
 from __future__ import annotations
 
@@ -10,22 +10,25 @@ from tvm_attn.schedules.cuda.passes import statements as st
 from tvm_attn.schedules.cuda.passes.statements import Stmt
 
 DOT_DEPTH = 4
-_ACROSS, _MOST_SUMS = 16, 4  # threads along the last axis, and a thread's sums along either
+_ACROSS = 16  # the threads along the last axis
+_MOST_SUMS = 4  # of a thread, along either axis
 
 
 class _Axis:
-    """`threads` neighbours take neighbouring indices, `sums` of them each in a pass."""
+    """One axis of the sums. Neighbouring threads take neighbouring indices, `sums` each a pass."""
 
     def __init__(self, extent: int, threads: int, rank: Expr) -> None:
         each = -(-extent // threads)
-        self.extent, self.sums = extent, min(each, _MOST_SUMS)
+        self.extent = extent
+        self.sums = min(each, _MOST_SUMS)
         self.passes = -(-each // self.sums)
-        self.turn = tirx.Var("pass", "int32")
-        self._threads, self._rank = threads, rank
+        self.current_pass = tirx.Var("pass", "int32")
+        self._threads = threads
+        self._rank = rank
         self._overhangs = self.passes * self.sums * threads > extent
 
     def index(self, n: Expr) -> Expr:
-        return (self.turn * self.sums + n) * self._threads + self._rank
+        return (self.current_pass * self.sums + n) * self._threads + self._rank
 
     def safe_index(self, n: Expr) -> Expr:
         index = tirx.min(self.index(n), self.extent - 1) if self._overhangs else self.index(n)
@@ -41,22 +44,23 @@ def tile_sums(nest: st.Nest, rank: Expr, threads: int) -> Stmt:
     store = nest.block.body
     sums = st.local("sums", str(store.buffer.dtype), down.sums, along.sums)
 
-    def each_sum(step: Stmt, is_guarded: bool = False) -> Stmt:
-        """`step`, with `sums[0, 0]` standing for each sum in turn."""
+    def each_sum(stmt: Stmt, is_guarded: bool = False) -> Stmt:
+        """Repeats `stmt` for each of a thread's sums, for which it has `sums[_A, _B]`."""
         a, b = tirx.Var("a", "int32"), tirx.Var("b", "int32")
         places = [down.safe_index(a), along.safe_index(b)][-len(spatial) :]
-        step = st.substitute(step, dict(zip(spatial, places, strict=True)) | {_A: a, _B: b})
+        stmt = st.substitute(stmt, dict(zip(spatial, places, strict=True)) | {_A: a, _B: b})
         if is_guarded:
-            step = st.only_if(tirx.all(down.index(a) < height, along.index(b) < width), step)
-        return st.unroll(a, down.sums, st.unroll(b, along.sums, step))
+            stmt = st.only_if(tirx.all(down.index(a) < height, along.index(b) < width), stmt)
+        return st.unroll(a, down.sums, st.unroll(b, along.sums, stmt))
 
-    own, depth = sums[_A, _B], DOT_DEPTH if byte_operands(nest.block) else 1
+    own = sums[_A, _B]
+    depth = DOT_DEPTH if byte_operands(nest.block) else 1
     value = st.rewrite(store.value, st.Load, lambda x: own if x.source.same_as(store.buffer) else x)
     update = _dot(own, nest.block) if depth > 1 else tirx.BufferStore(sums, value, [_A, _B])
     terms = nest.extents[-1].astype("int32")
     term = tirx.Var("term", "int32")
     update = each_sum(st.substitute(update, {summed: term.astype("int64") * depth}))
-    steps = [
+    stmts = [
         tirx.AllocBuffer(sums),
         each_sum(tirx.BufferStore(sums, nest.block.init.value, [_A, _B])),
         tirx.For(
@@ -70,21 +74,22 @@ def tile_sums(nest: st.Nest, rank: Expr, threads: int) -> Stmt:
         ),
         each_sum(tirx.BufferStore(store.buffer, own, store.indices), is_guarded=True),
     ]
-    body = st.only_if(tirx.all(down.index(0) < height, along.index(0) < width), *steps)
-    return st.loop(down.turn, down.passes, st.loop(along.turn, along.passes, body))
+    body = st.only_if(tirx.all(down.index(0) < height, along.index(0) < width), *stmts)
+    return st.loop(down.current_pass, down.passes, st.loop(along.current_pass, along.passes, body))
 
 
-_A, _B = tirx.Var("a", "int32"), tirx.Var("b", "int32")
+_A = tirx.Var("a", "int32")
+_B = tirx.Var("b", "int32")
 
 
 def byte_operands(block: s_tir.SBlock) -> list[st.Load]:
-    """The unsigned and the signed factor, if the block sums products of bytes."""
+    """Returns the unsigned and the signed factor, if the block sums products of bytes."""
     loads = st.find(block.body, st.Load) if block.init is not None else []
     return [x for dtype in ("uint8", "int8") for x in loads if str(x.source.dtype) == dtype]
 
 
 def summed_axes(task: Stmt) -> dict[Buffer, int]:
-    """The axis of each tile of bytes that a sum runs along. It has to be the dense one."""
+    """Returns the axis of each tile of bytes that a sum runs along, which has to be dense."""
     return {
         load.source: axis
         for block in st.find(task, s_tir.SBlock)
