@@ -1,4 +1,4 @@
-"""The operators by their definition, in float64 NumPy. For checks; no operator uses it."""
+"""The operators by their definition, in float64 NumPy. Only checks use these."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 _RELATIVE_ERROR = {"float32": 1e-5, "float64": 1e-12}
-_TIE = 1e-5  # float32 cannot tell which way a probability this close to a tie rounds
+_TIE = 1e-5  # In float32, a probability this close to a tie may round either way.
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 
 
 def attention(
     q: np.ndarray, k: np.ndarray, v: np.ndarray, **options: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(out, lse) for `[B,H,L,D]` operands, with the options of `probabilities`."""
+    """Returns out and lse for `[B,H,L,D]` operands, with the options of `probabilities`."""
     p, lse, seen = probabilities(q, k, **options)
     v = v.astype(np.float64).repeat(q.shape[1] // max(k.shape[1], 1), 1)
     is_finite = np.isfinite(v)
@@ -46,18 +46,21 @@ def probabilities(
     positions: np.ndarray | None = None,
     rounded: Callable[[np.ndarray], np.ndarray] = lambda exact: exact,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """With the lse, and which pairs are seen. `rounded` is applied to scores and probabilities.
+    """Returns the probabilities, the lse, and which pairs are seen.
 
+    `rounded` is applied to the scores and to the probabilities.
     Mods get arrays that broadcast, so they have to be written for NumPy. `positions` gives
     each key another position than its index, and the queries are then the last keys.
     """
     group = q.shape[1] // max(k.shape[1], 1)
     q, k = (x.astype(np.float64) for x in (q, k.repeat(group, 1)))
-    queries, keys = q.shape[2], k.shape[2]
+    queries = q.shape[2]
+    keys = k.shape[2]
     position = np.arange(queries)[:, None] + (keys - queries if align == "bottom_right" else 0)
     j = np.arange(keys)
     if positions is not None:
-        position, j = positions[keys - queries :, None], positions
+        position = positions[keys - queries :, None]
+        j = positions
     ahead = j - position
     left, right = window or (None, None)
     seen = (ahead <= 0) if causal else np.ones_like(ahead, bool)
@@ -85,12 +88,12 @@ def probabilities(
         seen = seen & (scores != -np.inf) if score_mod else seen
 
         sink = -np.inf if sinks is None else sinks.astype(np.float64)[:, None, None]
-        peak = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
-        peak = np.where(peak == -np.inf, 0, peak)
-        weights = np.exp(scores - peak)
-        total = weights.sum(-1, keepdims=True) + np.exp(sink - peak)
+        row_max = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
+        row_max = np.where(row_max == -np.inf, 0, row_max)
+        weights = np.exp(scores - row_max)
+        total = weights.sum(-1, keepdims=True) + np.exp(sink - row_max)
         p = np.where(seen.any(-1, keepdims=True), rounded(weights / total), 0)
-        return p, (peak + np.log(total))[..., 0], seen
+        return p, (row_max + np.log(total))[..., 0], seen
 
 
 def attention_backward(
@@ -99,12 +102,13 @@ def attention_backward(
     k: np.ndarray,
     v: np.ndarray,
     *,
-    dlse: Any = 0,
-    kept: Any = 1,
+    dlse: np.ndarray | float = 0,
+    kept: np.ndarray | float = 1,
     **options: Any,
 ) -> list[np.ndarray]:
-    """dq, dk and dv. `kept` is dropout's factor for each pair."""
-    rounded, group = options.get("rounded", lambda exact: exact), q.shape[1] // k.shape[1]
+    """Returns dq, dk and dv. `kept` is dropout's factor for each pair."""
+    rounded = options.get("rounded", lambda exact: exact)
+    group = q.shape[1] // k.shape[1]
     p, lse, _ = probabilities(q, k, **options)
     scale = q.shape[3] ** -0.5 if options.get("scale") is None else options["scale"]
     dout, q, keys, values = (
@@ -141,7 +145,8 @@ def varlen_attention(
     for (q0, q1), (k0, k1) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True):
         sequence = (x.swapaxes(0, 1)[None] for x in (q[q0:q1], k[k0:k1], v[k0:k1]))
         sequence_out, sequence_lse = attention(*sequence, align=align, **options)
-        out[q0:q1], lse[:, q0:q1] = sequence_out[0].swapaxes(0, 1), sequence_lse[0]
+        out[q0:q1] = sequence_out[0].swapaxes(0, 1)
+        lse[:, q0:q1] = sequence_lse[0]
     return out, lse
 
 
@@ -153,15 +158,16 @@ def decode(
     *,
     page_table: np.ndarray | None = None,
     mask: np.ndarray | None = None,
-    k_scale: Any = 1,
-    v_scale: Any = 1,
+    k_scale: np.ndarray | float = 1,
+    v_scale: np.ndarray | float = 1,
     causal: bool = True,
     **options: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
     out, lse = np.zeros((*q.shape[:3], v_cache.shape[3])), np.zeros(q.shape[:3])
     mods = {name: options[name] for name in ("score_mod", "mask_mod") if options.get(name)}
     for b, length in enumerate(lengths):
-        page, slot = np.full(length, b), np.arange(length)
+        page = np.full(length, b)
+        slot = np.arange(length)
         if page_table is not None:
             entry, slot = np.divmod(slot, k_cache.shape[2])
             page = page_table[b, entry]
@@ -201,29 +207,34 @@ def paged_attention(
             if name in options:
                 own[name] = functools.partial(_in_sequence, options[name], b)
         if tree_mask is not None:
-            tree, older = tree_mask[start:stop, : stop - start], lengths[b] - (stop - start)
+            tree = tree_mask[start:stop, : stop - start]
+            older = lengths[b] - (stop - start)
             own["mask"] = np.pad(tree, ((0, 0), (older, 0)), constant_values=True)
             own["positions"] = np.concatenate([np.arange(older), older + tree.sum(1) - 1])
             own["causal"] = False
         queries = q[start:stop].swapaxes(0, 1)[None]
         own_out, own_lse = decode(queries, k_cache, v_cache, lengths[b : b + 1], **own)
-        out[start:stop], lse[:, start:stop] = own_out[0].swapaxes(0, 1), own_lse[0]
+        out[start:stop] = own_out[0].swapaxes(0, 1)
+        lse[:, start:stop] = own_lse[0]
     return out, lse
 
 
 def _in_sequence(mod: Callable[..., Any], b: int, *arguments: np.ndarray) -> Any:
-    return mod(*arguments[:-4], arguments[-4] + b, *arguments[-3:])
+    """Calls a mod that sees a batch of one with the index of sequence b."""
+    *score, batch, head, query, key = arguments
+    return mod(*score, batch + b, head, query, key)
 
 
 def rotary(
     x: np.ndarray, cos: np.ndarray, sin: np.ndarray, positions: np.ndarray, rope: str = "neox"
 ) -> np.ndarray:
     """`positions` broadcasts to all of `x`'s axes but the last."""
-    pairs, result = np.arange(cos.shape[1]), x.astype(np.float64)
+    pairs = np.arange(cos.shape[1])
+    result = x.astype(np.float64)
     first, second = (pairs, pairs + len(pairs)) if rope == "neox" else (2 * pairs, 2 * pairs + 1)
     angle = cos[positions].astype(np.float64) + 1j * sin[positions].astype(np.float64)
-    turned = (result[..., first] + 1j * result[..., second]) * angle
-    result[..., first], result[..., second] = turned.real, turned.imag
+    rotated = (result[..., first] + 1j * result[..., second]) * angle
+    result[..., first], result[..., second] = rotated.real, rotated.imag
     return result
 
 
@@ -236,11 +247,12 @@ def quantized_attention(
     out_quant: tuple[float, int],
     **options: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The output, and how many steps the rounding ties among a row's probabilities may move it."""
+    """Returns the output, and by how many levels ties in rounding the probabilities may move it."""
     q, k, v = (
         dequantize(x, options.pop(f"{n}_quant")) for x, n in zip((q, k, v), "qkv", strict=True)
     )
-    p, v = probabilities(q, k, **options)[0], v.repeat(q.shape[1] // max(k.shape[1], 1), 1)
+    p = probabilities(q, k, **options)[0]
+    v = v.repeat(q.shape[1] // max(k.shape[1], 1), 1)
     low, exact, high = (
         dequantize(quantize(p * (1 + nudge), p_quant), p_quant) for nudge in (-_TIE, 0, _TIE)
     )
@@ -248,8 +260,8 @@ def quantized_attention(
 
 
 def quantize(x: np.ndarray, quant: tuple[float, int]) -> np.ndarray:
-    steps = np.round(x.astype(np.float64) / np.float32(quant[0]))
-    return (steps + quant[1]).clip(0, 255).astype(np.uint8)
+    levels = np.round(x.astype(np.float64) / np.float32(quant[0]))
+    return (levels + quant[1]).clip(0, 255).astype(np.uint8)
 
 
 def dequantize(x: np.ndarray, quant: tuple[float, int]) -> np.ndarray:
@@ -257,12 +269,12 @@ def dequantize(x: np.ndarray, quant: tuple[float, int]) -> np.ndarray:
 
 
 def dynamic_limit(exact: np.ndarray) -> float:
-    """The largest error of `quantize="int8"` on unit-normal inputs."""
+    """Returns the largest error of `quantize="int8"` on unit-normal inputs."""
     return 0.04 * float(np.abs(exact[np.isfinite(exact)]).max(initial=0))
 
 
 def distance(result: np.ndarray, exact: np.ndarray) -> float:
-    """The largest error. NaN in other places than `exact` makes it NaN, which meets no limit."""
+    """Returns the largest error. A NaN that `exact` lacks makes it NaN, which meets no limit."""
     result = result.astype(np.float64)
     agree = (result == exact) | (np.isnan(result) & np.isnan(exact))
     return float(np.abs(result[~agree] - exact[~agree]).max(initial=0))
@@ -271,7 +283,7 @@ def distance(result: np.ndarray, exact: np.ndarray) -> float:
 def result_and_limit(
     definition: Callable[..., Any], *operands: np.ndarray, **options: Any
 ) -> tuple[np.ndarray, float]:
-    """The exact output, and the largest error that the accuracy rule allows.
+    """Returns the exact output, and the largest error that the accuracy rule allows.
 
     In 16 bits that is twice the error of eager attention with its scores and probabilities rounded
     to the dtype, plus one rounding of the output. Otherwise it is a share of the largest output.
@@ -283,7 +295,8 @@ def results_and_limits(
     definition: Callable[..., Any], *operands: np.ndarray, **options: Any
 ) -> list[tuple[np.ndarray, float]]:
     """`result_and_limit` for each of a definition's results."""
-    dtype, results = operands[0].dtype, definition(*operands, **options)
+    dtype = operands[0].dtype
+    results = definition(*operands, **options)
     largest = [float(np.abs(x[np.isfinite(x)]).max(initial=0)) for x in results]
     if dtype.name in _RELATIVE_ERROR:
         return [

@@ -86,9 +86,9 @@ def test_candidates_are_measured_elsewhere(tmp_path, capsys):
     (folder / measure.TIMES).write_text(json.dumps(times | {"seconds": [[[3.0], None, [2.0]]]}))
     report = command(capsys, "tune", "--import", folder, "--log-dir", logs)
     assert report["cpu"] == times["gpu"] and report["kernels"][0]["seconds_after"] == 2.0
-    (field,), _ = measure.read_fields(folder)
+    (kernel,), _ = measure.read_exported(folder)
     masked = KernelSpec("decode", "float16", 32, 32, "cuda-sm80", mask="bool")
-    assert vars(records.decisions_for(masked, logs)) == field.decisions[2]
+    assert vars(records.decisions_for(masked, logs)) == kernel.decisions[2]
 
     listing = folder / measure.CANDIDATES
     sound, damaged = listing.read_text(), json.loads(listing.read_text())
@@ -96,7 +96,7 @@ def test_candidates_are_measured_elsewhere(tmp_path, capsys):
     listing.write_text(json.dumps(damaged))
     assert measure.main([str(folder)]) == 1 and "no call has the shape" in capsys.readouterr().err
     listing.write_text(sound)
-    (folder / field.files[1].file).write_bytes(b"cut off")
+    (folder / kernel.files[1].file).write_bytes(b"cut off")
     assert measure.main([str(folder)]) == 1 and "checksum" in capsys.readouterr().err
 
 

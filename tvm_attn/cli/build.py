@@ -19,7 +19,8 @@ from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.threads import get_num_threads
 from tvm_attn.spec import CUDA_TARGETS, TARGETS, TIERS, KernelSpec, on_x86
 
-_DTYPES, _HEAD_DIMS = ("float32", "bfloat16", "float16", "int8"), (64, 128)
+_DTYPES = ("float32", "bfloat16", "float16", "int8")
+_HEAD_DIMS = (64, 128)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +44,10 @@ def run(options: argparse.Namespace) -> Report:
     specs = dict.fromkeys(spec for tier in tiers for spec in _specs(options, tier))
     if not specs or (not options.spec and {spec.op for spec in specs} == {"copy", "upload"}):
         raise ValueError("--op and --dtype: these functions have no kernel in these dtypes")
-    version, jobs = tvm_attn.__version__, options.jobs or get_num_threads()
-    with common.progress(len(specs)) as step:
-        bundle = bundling.write(options.output, specs, version, jobs, step)
+    version = tvm_attn.__version__
+    jobs = options.jobs or get_num_threads()
+    with common.progress(len(specs)) as announce:
+        bundle = bundling.write(options.output, specs, version, jobs, announce)
     return {
         "bundle": str(bundle.folder),
         "tiers": bundle.tiers(),

@@ -35,7 +35,7 @@ def integer(low: int, high: int | None = None) -> Callable[[str], int]:
 
 
 def add_list(parser: argparse.ArgumentParser, flag: str, about: str, **options: Any) -> None:
-    """A flag that takes several values, and may be repeated."""
+    """Adds a flag that takes several values, and may be repeated."""
     parser.add_argument(flag, nargs="+", action="extend", help=about, **options)
 
 
@@ -44,7 +44,7 @@ def add_dtypes(parser: argparse.ArgumentParser, choices: Sequence[str], about: s
 
 
 def add_kernel_filters(parser: argparse.ArgumentParser, dtypes: str, head_dims: str) -> None:
-    """The flags that say which kernels, and the words for their defaults."""
+    """Adds the flags that choose kernels. `dtypes` and `head_dims` describe their defaults."""
     about = "as the functions are named; default: all"
     add_list(parser, "--op", about, choices=list(FUNCTIONS), metavar="FUNCTION")
     add_dtypes(parser, (*FLOAT_DTYPES, "int8", "uint8"), f"of K and V; default: {dtypes}")
@@ -75,10 +75,13 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) 
 
 @contextmanager
 def progress(total: int | None) -> Iterator[Callable[[str], None]]:
-    """Call the result as each step starts. A terminal gets a bar, a log a line per new label."""
+    """Gives a function to call with a label as each item starts.
+
+    A terminal gets a progress bar, and a log gets a line for each new label.
+    """
     console = Console(stderr=True)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
-    # No refresh thread: it would disturb the measurements.
+    # A thread that refreshes the bar would disturb the measurements.
     bar = Progress(
         *columns,
         console=console,
@@ -86,14 +89,17 @@ def progress(total: int | None) -> Iterator[Callable[[str], None]]:
         transient=True,
         disable=not console.is_terminal,
     )
-    task, done, last = bar.add_task("", total=total), 0, ""
+    task = bar.add_task("", total=total)
+    done = 0
+    last = ""
 
-    def step(label: str) -> None:
+    def announce(label: str) -> None:
         nonlocal done, last
         bar.update(task, completed=done, description=label, refresh=True)
         if not console.is_terminal and label != last:
             print(f"[{done}/{total or '?'}] {label}", file=sys.stderr, flush=True)
-        done, last = done + 1, label
+        done = done + 1
+        last = label
 
     with bar:
-        yield step
+        yield announce

@@ -16,7 +16,11 @@ from tvm_attn.bench.contenders import OPERATORS
 from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
 
-_SHAPE = (1, 16, 4, 1024, 1024, 64)
+_BATCH = 1
+_HEADS = 16
+_KV_HEADS = 4
+_TOKENS = 1024
+_HEAD_DIM = 64
 _PROMPT = "Why is the sky blue? Answer in one sentence."
 _SENTENCES = (
     "The ferry leaves the harbour at dawn.",
@@ -37,10 +41,11 @@ def run(options: argparse.Namespace) -> Report:
 
 
 def _run_case(dtype: str) -> Report:
-    case = Attention("demo", dtype, _SHAPE, causal=True)
+    shape = _BATCH, _HEADS, _KV_HEADS, _TOKENS, _TOKENS, _HEAD_DIM
+    case = Attention("demo", dtype, shape, causal=True)
     prepared = worker.prepare(OPERATORS[0], case, tvm_attn.get_num_threads())
-    for why in prepared.failures.values():
-        raise RuntimeError(why)
+    if prepared.failures:
+        raise RuntimeError(next(iter(prepared.failures.values())))
     seconds = min(worker.best_time("attention") for _ in range(3))
     error = case.errors(prepared.samples)["attention"]
     if not error <= 1:
@@ -65,7 +70,7 @@ def _run_model(name: str, prompt: str) -> Report:
     runs = {}
     for implementation in (NAME, "eager"):
         model = kind.from_pretrained(name, dtype=torch.float32, attn_implementation=implementation)
-        for _ in range(2):  # the first may compile
+        for _ in range(2):  # The first run may compile.
             start = time.perf_counter()
             with torch.no_grad():
                 text = (
@@ -77,8 +82,8 @@ def _run_model(name: str, prompt: str) -> Report:
 
 def _generate(model: Any, tokenizer: Any, prompt: str) -> str:
     if tokenizer.chat_template:
-        turns = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        messages = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     inputs = tokenizer(prompt, return_tensors="pt")
     tokens = model.generate(**inputs, max_new_tokens=48, do_sample=False)
     return str(tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))

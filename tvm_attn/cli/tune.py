@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
@@ -25,8 +25,12 @@ from tvm_attn.spec import CUDA_TARGETS, TIERS, KernelSpec
 from tvm_attn.tuning.machines import LocalMachine
 from tvm_attn.tuning.trials import GpuMachine, Machine
 
-_TRIALS, _MOST_SHAPES = 32, 4
-_FEW_ROWS = 16  # for a KV head. `attention` then takes the schedule of `decode`
+if TYPE_CHECKING:  # The tuner imports TVM, which the other subcommands do not wait for.
+    from tvm_attn.tuning.tuner import Outcome
+
+_TRIALS = 32
+_MOST_SHAPES = 4
+_FEW_ROWS = 16  # With so few rows for a KV head, `attention` takes the schedule of `decode`.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +63,8 @@ def _shape(text: str) -> Shape:
     sizes = [common.integer(1)(x) for x in text.removesuffix(",causal").split(",")]
     if len(sizes) != 5 or sizes[1] % sizes[2]:
         raise argparse.ArgumentTypeError(f"got {text!r}, expected B,H,Hkv,L,S where Hkv divides H")
-    return Shape(sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], text.endswith(",causal"))
+    batch, heads, kv_heads, queries, keys = sizes
+    return Shape(batch, heads, kv_heads, queries, keys, causal=text.endswith(",causal"))
 
 
 def _minutes(text: str) -> float:
@@ -84,21 +89,21 @@ def run(options: argparse.Namespace) -> Report:
     work = {spec: work[spec] for spec in _still_to_do(list(work), logs, machine.cpu)}
     trials = options.trials or (None if options.minutes else _TRIALS)
     kernels = []
-    with common.progress(trials and len(work) * trials + 1) as step:
-        step("loading TVM and MetaSchedule")
+    with common.progress(trials and len(work) * trials + 1) as announce:
+        announce("loading TVM and MetaSchedule")
         from tvm_attn.tuning.tuner import Budget, tune
 
         for done, (spec, shapes) in enumerate(work.items()):
             budget = Budget(trials, (end - time.monotonic()) / (len(work) - done))
-            search = options.seed, options.search == "random"
-            on_trial = functools.partial(step, spec.name)
-            outcome = tune(spec, budget, logs, machine, shapes, *search, on_trial)
+            is_random = options.search == "random"
+            on_trial = functools.partial(announce, spec.name)
+            outcome = tune(spec, budget, logs, machine, shapes, options.seed, is_random, on_trial)
             kernels.append(_row(spec, outcome))
     about = {"cpu": machine.cpu, "tier": tier, "threads": machine.threads}
     return about | {"log_dir": str(logs), "kernels": kernels}
 
 
-def _row(spec: KernelSpec, outcome: Any) -> Report:
+def _row(spec: KernelSpec, outcome: Outcome) -> Report:
     return {"kernel": records.kernel_key(spec), "tier": spec.target} | dataclasses.asdict(outcome)
 
 
@@ -109,12 +114,13 @@ def _export(options: argparse.Namespace, logs: Path) -> Report:
         )
     if options.minutes:
         raise ValueError("--minutes: expected --trials with --export, which times nothing")
-    work, trials = _work(options, options.target), options.trials or _TRIALS
+    work = _work(options, options.target)
+    trials = options.trials or _TRIALS
     nvcc.command()
     from tvm_attn.tuning import exchange
 
-    with common.progress(None) as step:
-        count = exchange.export(options.export, work, trials, logs, options.seed, step)
+    with common.progress(None) as announce:
+        count = exchange.export(options.export, work, trials, logs, options.seed, announce)
     return {"exported": str(options.export), "candidates": count}
 
 
@@ -151,10 +157,11 @@ def _machine_and_tier(options: argparse.Namespace) -> tuple[Machine, str]:
 
 
 def _work(options: argparse.Namespace, tier: str) -> dict[KernelSpec, list[Shape]]:
-    """Each kernel to tune, and the largest of its shapes. With none it gets the built-in ones."""
+    """Returns each kernel to tune with its largest shapes. With none, it gets built-in ones."""
     calls = [item for path in options.recorded or () for item in recording.read(path).items()]
     if not calls or options.op or options.dtype or options.head_dim:
-        functions, sizes = options.op or catalog.FUNCTIONS, options.head_dim or [64]
+        functions = options.op or catalog.FUNCTIONS
+        sizes = options.head_dim or [64]
         for function, dtype, size in itertools.product(
             functions, options.dtype or ["float32"], sizes
         ):
@@ -175,7 +182,7 @@ def _work(options: argparse.Namespace, tier: str) -> dict[KernelSpec, list[Shape
         # Timed on the other kind of shape, a schedule would get slower at its own.
         shapes += [x for x in options.shape or () if _is_few(x) == (spec.family == "decode")]
         largest = sorted(set(shapes), key=lambda x: (-x.batch * x.heads * x.queries * x.keys, x))
-        shapes[:] = [x for x in largest if 0 not in x[:5]][:_MOST_SHAPES]
+        shapes[:] = [x for x in largest if 0 not in x.sizes][:_MOST_SHAPES]
         if spec.is_cached and not spec.is_cuda and shapes:
             shapes += _for_the_other_loop(shapes)
     if not work:
@@ -184,7 +191,7 @@ def _work(options: argparse.Namespace, tier: str) -> dict[KernelSpec, list[Shape
 
 
 def _for_the_other_loop(shapes: list[Shape]) -> Iterator[Shape]:
-    """The decisions of a loop that no shape takes would be picked by noise."""
+    """Yields a shape for any decoding loop that none takes, lest noise pick its decisions."""
     one = shapes[0]._replace(batch=1)
     if not any(_is_few(x, FEW_ROW_STRIP) for x in shapes):
         yield shapes[0]._replace(heads=FEW_ROW_STRIP * one.kv_heads, queries=1)
@@ -197,7 +204,7 @@ def _is_few(shape: Shape, rows: int = _FEW_ROWS) -> bool:
 
 
 def _still_to_do(specs: list[KernelSpec], logs: Path, cpu: str) -> list[KernelSpec]:
-    """After a run that was stopped, less the kernels that it had finished."""
+    """Returns the kernels to tune, without those that a stopped run had finished."""
     has_ended = {
         (tier, record.kernel): record.is_winner
         for tier in {spec.target for spec in specs}
@@ -211,8 +218,8 @@ def _still_to_do(specs: list[KernelSpec], logs: Path, cpu: str) -> list[KernelSp
 
 def show(report: Report, console: Console) -> None:
     if folder := report.get("exported"):
-        steps = f"Run `python -m tvm_attn.measure {folder}` on the GPU, then --import the folder"
-        console.print(f"Built {report['candidates']} candidates. {steps}", soft_wrap=True)
+        advice = f"Run `python -m tvm_attn.measure {folder}` on the GPU, then --import the folder"
+        console.print(f"Built {report['candidates']} candidates. {advice}", soft_wrap=True)
         return
     rows = [
         (

@@ -32,6 +32,10 @@ class Shape(NamedTuple):
     keys: int
     causal: bool = False
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.kv_heads, self.queries, self.keys
+
 
 def recorder(spec: KernelSpec, path: Path) -> Callable[[Arguments], None]:
     """Returns a function that records this kernel's calls in the file at `path`.

@@ -11,7 +11,6 @@ import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import tvm_ffi
 from filelock import FileLock
@@ -31,7 +30,9 @@ class Log:
     """One kernel's part of the database. Each record is on disk once `add` returns."""
 
     def __init__(self, logs: Path, spec: KernelSpec, cpu: str) -> None:
-        self.folder, self.spec, self.cpu = logs / spec.target, spec, cpu
+        self.folder = logs / spec.target
+        self.spec = spec
+        self.cpu = cpu
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self.folder / ".lock")
         self.for_search = ms.database.MemoryDatabase()
@@ -46,7 +47,7 @@ class Log:
             self.for_search.commit_tuning_record(self._record(record.decisions, record.seconds))
 
     def unfinished(self) -> list[records.Record]:
-        """The trials of a run that was stopped before it named a winner."""
+        """Returns the trials of a run that was stopped before it named a winner."""
         ends = [n + 1 for n, record in enumerate(self.earlier) if record.is_winner]
         return self.earlier[max(ends, default=0) :]
 
@@ -56,7 +57,9 @@ class Log:
         with self._lock:
             _append(self.folder / records.RECORD_FILE, [self._number, record.as_json()])
 
-    def _record(self, decisions: Decisions, seconds: float, is_winner: bool = False) -> Any:
+    def _record(
+        self, decisions: Decisions, seconds: float, is_winner: bool = False
+    ) -> ms.database.TuningRecord:
         module = self._workload.mod
         sch = s_tir.Schedule(module)
         search.annotate(sch, self.spec, self.cpu, decisions)
@@ -67,6 +70,7 @@ class Log:
         return ms.database.TuningRecord(sch.trace, self._workload, [seconds], target, arguments)
 
     def _workload_number(self) -> int:
+        """Returns the line of this kernel's workload in its file, and adds it if it is new."""
         path = self.folder / _WORKLOAD_FILE
         lines = path.read_bytes().splitlines() if path.exists() else []
         for number, line in enumerate(lines):
@@ -78,9 +82,9 @@ class Log:
         return len(lines)
 
 
-def _append(path: Path, entry: Any) -> None:
-    """On a line of its own, even after a cut-off one."""
+def _append(path: Path, entry: object) -> None:
+    """Adds the entry on a line of its own, even if the file ends in a cut-off one."""
     with path.open("a+b") as file:
         is_at_start = not file.tell() or os.pread(file.fileno(), 1, file.tell() - 1) == b"\n"
-        line = json.dumps(entry, separators=(",", ":"))
-        file.write(b"\n" * (not is_at_start) + f"{line}\n".encode())
+        line = json.dumps(entry, separators=(",", ":")) + "\n"
+        file.write((line if is_at_start else "\n" + line).encode())

@@ -20,10 +20,19 @@ from tvm_attn.schedules.spaces import space_of
 from tvm_attn.spec import KernelSpec
 from tvm_attn.tuning import search
 from tvm_attn.tuning.database import Log
-from tvm_attn.tuning.measure import CANDIDATES, DAMAGE, FORMAT, TIMES, Field, read_fields, read_json
+from tvm_attn.tuning.measure import (
+    CANDIDATES,
+    DAMAGE,
+    FORMAT,
+    TIMES,
+    Exported,
+    read_exported,
+    read_json,
+)
 from tvm_attn.tuning.tuner import Outcome, name_winner
 
-_DRAWS = 16  # for each trial. The spaces are small, so many draws repeat or do not fit
+# So many are drawn for each trial, because in a small space many draws repeat or do not fit.
+_DRAWS = 16
 
 
 def export(
@@ -34,7 +43,7 @@ def export(
     seed: int,
     on_trial: Callable[[str], object],
 ) -> int:
-    """Returns the number of candidates."""
+    """Builds the candidates into a folder, lists them there, and returns their number."""
     folder.mkdir(parents=True, exist_ok=True)
     kernels: list[dict[str, Any]] = []
     for spec, shapes in work.items():
@@ -51,6 +60,7 @@ def export(
 
 
 def _draw(spec: KernelSpec, trials: int, logs: Path, seed: int) -> list[Decisions]:
+    """Returns the decisions in use, followed by up to `trials` random others."""
     found = {records.decisions_for(spec, logs): None}
     context = search.make_context(spec, "", seed, is_random=True)
     context.pre_tuning(_DRAWS * trials, _DRAWS * trials)
@@ -69,38 +79,46 @@ def _build(folder: Path, spec: KernelSpec, decisions: Decisions) -> Entry:
 
 
 def import_times(folder: Path, logs: Path) -> tuple[str, dict[KernelSpec, Outcome]]:
-    """The GPU's name, and each kernel's outcome. Nothing is recorded unless all is sound."""
-    (fields, digest), (found, _) = read_fields(folder), read_json(folder / TIMES)
+    """Records the times that came back, and returns the GPU's name and each kernel's outcome.
+
+    Nothing is recorded unless the whole file is sound.
+    """
+    exported, digest = read_exported(folder)
+    found, _ = read_json(folder / TIMES)
     try:
         if found["candidates"] != digest:
             raise ValueError("they are those of other candidates")
         gpu = "".join(found["gpu"])
-        measured = [dict(_times(*pair)) for pair in zip(fields, found["seconds"], strict=True)]
+        measured = [dict(_times(*pair)) for pair in zip(exported, found["seconds"], strict=True)]
     except DAMAGE as error:
         raise ValueError(f"{folder / TIMES}: cannot use these times: {error}") from None
     outcomes = {}
-    for field, times_of in zip(fields, measured, strict=True):
-        log = Log(logs, field.spec, gpu)
+    for kernel, times_of in zip(exported, measured, strict=True):
+        log = Log(logs, kernel.spec, gpu)
         for decisions, times in times_of.items():
             log.add(decisions, times)
-        outcomes[field.spec] = name_winner(
-            log, times_of, next(iter(times_of)), len(times_of) - 1, 0
+        in_use = next(iter(times_of))
+        outcomes[kernel.spec] = name_winner(
+            log, times_of, in_use, trials=len(times_of) - 1, resumed=0
         )
     return gpu, outcomes
 
 
-def _times(field: Field, seconds: Any) -> Iterator[tuple[Decisions, list[float]]]:
-    spec = field.spec
-    if seconds[0] is None:
+def _times(
+    kernel: Exported, seconds: list[list[float] | None]
+) -> Iterator[tuple[Decisions, list[float]]]:
+    spec = kernel.spec
+    of_kernel_in_use = seconds[0]
+    if of_kernel_in_use is None:
         raise ValueError(f"the kernel in use, {spec.name}, gave a wrong result there")
-    for values, times in zip(field.decisions, seconds, strict=True):
+    for values, times in zip(kernel.decisions, seconds, strict=True):
         decisions = space_of(spec.family, spec.target)(**values)
         if not decisions.fits(spec):
             raise ValueError(f"{decisions} is outside the search space of {spec.name}")
         if times is not None:
             if (
                 not times
-                or len(times) != len(seconds[0])
+                or len(times) != len(of_kernel_in_use)
                 or not all(0 < x < math.inf for x in times)
             ):
                 raise ValueError(f"{spec.name} has the times {times}")

@@ -17,7 +17,9 @@ from tvm_attn.tuning.trials import Candidate
 
 class LocalMachine:
     def __init__(self) -> None:
-        self.cpu, self.threads, self.tier = cpu_name(), get_num_threads(), current_target().tier
+        self.cpu = cpu_name()
+        self.threads = get_num_threads()
+        self.tier = current_target().tier
 
     def load(self, spec: KernelSpec, library: Path) -> Candidate:
         kernel = Kernel(library, PARAMETERS[spec.op], cache.launcher())

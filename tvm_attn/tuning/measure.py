@@ -14,16 +14,17 @@ from tvm_attn.parameters import REVISION
 from tvm_attn.runtime.bundle import Entry
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.spec import KernelSpec
-from tvm_attn.tuning.trials import Candidate, Course, GpuMachine, WrongResult
+from tvm_attn.tuning.trials import Candidate, GpuMachine, Problems, WrongResult
 
 FORMAT = 1
-CANDIDATES, TIMES = "candidates.json", "times.json"
+CANDIDATES = "candidates.json"
+TIMES = "times.json"
 DAMAGE = (ValueError, TypeError, LookupError, AttributeError)
 
 
 @dataclass(frozen=True)
-class Field:
-    """The candidates of one kernel. The first is the one in use."""
+class Exported:
+    """The exported candidates of one kernel, of which the first is the one in use."""
 
     spec: KernelSpec
     shapes: list[Shape]
@@ -33,7 +34,7 @@ class Field:
 
 
 def read_json(path: Path) -> tuple[Any, str]:
-    """One of the two files, and its digest."""
+    """Returns the content of candidates.json or times.json, and its digest."""
     content = path.read_bytes()
     try:
         found = json.loads(content)
@@ -45,13 +46,13 @@ def read_json(path: Path) -> tuple[Any, str]:
     return found, hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest()
 
 
-def read_fields(folder: Path) -> tuple[list[Field], str]:
+def read_exported(folder: Path) -> tuple[list[Exported], str]:
     found, digest = read_json(folder / CANDIDATES)
     if (revision := found.get("revision", 1)) not in range(1, REVISION + 1):
         raise ValueError(f"{folder / CANDIDATES} lists kernels of a later release")
     try:
-        fields = [
-            Field(
+        exported = [
+            Exported(
                 KernelSpec.from_json(one["spec"]),
                 [*map(_shape, one["shapes"])],
                 [dict(x["decisions"]) for x in one["candidates"]],
@@ -60,19 +61,19 @@ def read_fields(folder: Path) -> tuple[list[Field], str]:
             )
             for one in found["kernels"]
         ]
-        if not fields or not all(one.spec.is_cuda and one.files for one in fields):
+        if not exported or not all(one.spec.is_cuda and one.files for one in exported):
             raise ValueError("a kernel with no candidate for a GPU")
     except DAMAGE as error:
         raise ValueError(
             f"{folder / CANDIDATES} is damaged ({type(error).__name__}: {error})"
         ) from None
-    return fields, digest
+    return exported, digest
 
 
-def _shape(values: Any) -> Shape:
+def _shape(values: list[Any]) -> Shape:
     shape = Shape(*values)
     if (
-        not all(type(size) is int and size > 0 for size in shape[:5])
+        not all(type(size) is int and size > 0 for size in shape.sizes)
         or shape.heads % shape.kv_heads
     ):
         raise ValueError(f"no call has the shape {values}")
@@ -80,23 +81,31 @@ def _shape(values: Any) -> Shape:
 
 
 def measure(folder: Path, rounds: int, output: Path) -> None:
-    (fields, digest), kernels = read_fields(folder), []
-    for entry in (entry for field in fields for entry in field.files):
+    exported, digest = read_exported(folder)
+    seconds = []
+    for entry in (entry for kernel in exported for entry in kernel.files):
         if Entry.of(entry.file, (folder / Path(entry.file).name).read_bytes()) != entry:
             raise ValueError(f"{folder / entry.file} does not match its checksum")
-    for field in fields:
-        print(field.spec.name, file=sys.stderr, flush=True)
-        course = Course(field.spec, GpuMachine(field.spec.target, field.revision), field.shapes)
-        candidates = [_admit(course, folder / Path(entry.file).name) for entry in field.files]
-        times = iter(course.race([x for x in candidates if x], rounds))
-        kernels.append([next(times) if x else None for x in candidates])
-    report = {"format": FORMAT, "candidates": digest, "gpu": course.machine.cpu, "seconds": kernels}
+    for kernel in exported:
+        print(kernel.spec.name, file=sys.stderr, flush=True)
+        problems = Problems(
+            kernel.spec, GpuMachine(kernel.spec.target, kernel.revision), kernel.shapes
+        )
+        candidates = [_admit(problems, folder / Path(entry.file).name) for entry in kernel.files]
+        times = iter(problems.race([x for x in candidates if x], rounds))
+        seconds.append([next(times) if x else None for x in candidates])
+    report = {
+        "format": FORMAT,
+        "candidates": digest,
+        "gpu": problems.machine.cpu,
+        "seconds": seconds,
+    }
     output.write_text(json.dumps(report))
 
 
-def _admit(course: Course, library: Path) -> Candidate | None:
+def _admit(problems: Problems, library: Path) -> Candidate | None:
     try:
-        return course.admit(library.absolute(), library.name)
+        return problems.admit(library.absolute(), library.name)
     except WrongResult as error:
         print(f"dropped a candidate: {error}", file=sys.stderr)
         return None

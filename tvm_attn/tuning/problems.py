@@ -13,13 +13,18 @@ from tvm_attn.runtime.recording import Shape
 from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.spec import KernelSpec
 
-_INT8_STEP = 1 / 32
-_MOST_EXACT_PAIRS, _MOST_ELEMENTS = 2**21, 2**27
-_UNCACHED_BYTES = 24 << 20  # for each timed decode; together they outgrow a CPU's caches
+_INT8_SCALE = 1 / 32
+_MOST_EXACT_PAIRS = 2**21
+_MOST_ELEMENTS = 2**27
+# Each timed decoding problem reads so much, so that together they outgrow a CPU's caches.
+_UNCACHED_BYTES = 24 << 20
 
 
 class Problem:
-    """A call's arguments by name. Those left out are null or 0."""
+    """One call of a kernel, with its parameters by name. Those left out are null or 0.
+
+    `result_and_limit` computes the exact result and the error that is allowed.
+    """
 
     def __init__(
         self,
@@ -28,44 +33,64 @@ class Problem:
         tensors: dict[str, np.ndarray],
         **values: float,
     ) -> None:
-        self.result_and_limit, self.tensors, self.out = result_and_limit, tensors, tensors["out"]
+        self.result_and_limit = result_and_limit
+        self.tensors = tensors
+        self.out = tensors["out"]
         for name, array in tensors.items():
             values |= {name: array.ctypes.data, f"{name}_type": TYPE_CODES[array.dtype.name]}
             values |= {
                 f"{name}_stride{n}": x // array.itemsize for n, x in enumerate(array.strides)
             }
-        self.by_name, self.parameters = values, PARAMETERS[spec.op]
+        self.by_name = values
+        self.parameters = PARAMETERS[spec.op]
         self.values = [values.get(name, 0) for name, _ in self.parameters]
 
 
 def problems(spec: KernelSpec, threads: int, shapes: Sequence[Shape]) -> list[Problem]:
-    """The one to check, then those to time."""
-    more = (threads + 1) // 2
+    """Returns the problem to check a candidate on, followed by those to time it on."""
+    more = (threads + 1) // 2  # More threads get larger batches.
     if spec.family == "rows":
-        return [_rotary(spec, *sizes) for sizes in ((33, 26), (2000 * more, 64), (200, 128))]
+        return [
+            _rotary(spec, L=33, D=26),
+            _rotary(spec, L=2000 * more, D=64),
+            _rotary(spec, L=200, D=128),
+        ]
     if spec.family == "decode":
         row_bytes = (spec.head_dim + spec.value_dim) * numpy_dtype(spec.dtype).itemsize
-        keys, checked = _UNCACHED_BYTES // row_bytes // 8, Shape(2, 6, 2, 3, 1531, True)
-        rows = (2, 16, 4, 1), (2, 4, 4, 1), (4, 8, 2, 1), (2, 12, 2, 2)
-        usual = [Shape(B * more, H, Hkv, L, keys, True) for B, H, Hkv, L in rows]
-        usual += [Shape(more, 16, 1, 1, keys, True), Shape(more, 3, 1, 100, 1000, True)]
+        keys = _UNCACHED_BYTES // row_bytes // 8
+        checked = Shape(batch=2, heads=6, kv_heads=2, queries=3, keys=1531, causal=True)
+        usual = [
+            Shape(batch=2 * more, heads=16, kv_heads=4, queries=1, keys=keys, causal=True),
+            Shape(batch=2 * more, heads=4, kv_heads=4, queries=1, keys=keys, causal=True),
+            Shape(batch=4 * more, heads=8, kv_heads=2, queries=1, keys=keys, causal=True),
+            Shape(batch=2 * more, heads=12, kv_heads=2, queries=2, keys=keys, causal=True),
+            Shape(batch=more, heads=16, kv_heads=1, queries=1, keys=keys, causal=True),
+            Shape(batch=more, heads=3, kv_heads=1, queries=100, keys=1000, causal=True),
+        ]
     else:
-        checked = Shape(2, 6, 2, 203, 531, True)
-        usual = [Shape(6 * more, 8, 8, 160, 160), Shape(more, 6, 6, 448, 448)]
-        usual += [Shape(more, 2, 1, 1400, 1400, True), Shape(more, 8, 8, 32, 1000)]
+        checked = Shape(batch=2, heads=6, kv_heads=2, queries=203, keys=531, causal=True)
+        usual = [
+            Shape(batch=6 * more, heads=8, kv_heads=8, queries=160, keys=160),
+            Shape(batch=more, heads=6, kv_heads=6, queries=448, keys=448),
+            Shape(batch=more, heads=2, kv_heads=1, queries=1400, keys=1400, causal=True),
+            Shape(batch=more, heads=8, kv_heads=8, queries=32, keys=1000),
+        ]
         if spec.is_cuda:
-            usual = [Shape(8, 16, 16, 1000, 1000), Shape(1, 24, 6, 6000, 6000, True)]
+            usual = [
+                Shape(batch=8, heads=16, kv_heads=16, queries=1000, keys=1000),
+                Shape(batch=1, heads=24, kv_heads=6, queries=6000, keys=6000, causal=True),
+            ]
     make = {"quantized": _quantized, "backward": _backward}.get(spec.family, _attention)
     return [make(spec, *_bounded(shape, spec)) for shape in (checked, *(shapes or usual))]
 
 
 def further_checks(spec: KernelSpec) -> list[Problem]:
-    """Those that reach a loop which the first of `problems` does not."""
-    return [_attention(spec, *Shape(1, 6, 2, 29, 531, True))] if spec.is_cached else []
+    """Returns the problems that reach a loop which the first of `problems` does not."""
+    return [_attention(spec, B=1, H=6, Hkv=2, L=29, S=531, causal=True)] if spec.is_cached else []
 
 
 def _bounded(shape: Shape, spec: KernelSpec) -> Shape:
-    """With a smaller batch, if its tensors would be huge."""
+    """Returns the shape with a smaller batch, if its tensors would be huge."""
     rows = shape.heads * shape.queries + shape.kv_heads * shape.keys
     most = _MOST_ELEMENTS // (rows * (spec.head_dim + spec.value_dim))
     return shape._replace(batch=min(shape.batch, max(most, 1)))
@@ -74,7 +99,7 @@ def _bounded(shape: Shape, spec: KernelSpec) -> Shape:
 def _normal(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     values = np.random.default_rng(shape).standard_normal(shape, "float32")
     if dtype == "int8":
-        values = (values / _INT8_STEP).round().clip(-127, 127)
+        values = (values / _INT8_SCALE).round().clip(-127, 127)
     return values.astype(numpy_dtype(dtype))
 
 
@@ -88,10 +113,10 @@ def _attention(
     out = np.empty((B, H, L, spec.value_dim), q.dtype)
     tensors = {"q": q, "k": k, "v": v, "out": out, "lengths": np.full(B, S)}
     if is_int8:
-        tensors["k_scale"] = tensors["v_scale"] = np.full((B, Hkv, S), _INT8_STEP, "float32")
+        tensors["k_scale"] = tensors["v_scale"] = np.full((B, Hkv, S), _INT8_SCALE, "float32")
 
     def result_and_limit() -> tuple[np.ndarray, float]:
-        real = (x * _INT8_STEP if is_int8 else x for x in (k, v))
+        real = (x * _INT8_SCALE if is_int8 else x for x in (k, v))
         options = {"causal": causal, "align": "bottom_right"}
         exact, limit = reference.result_and_limit(reference.attention, q, *real, **options)
         return exact, reference.dynamic_limit(exact) if spec.family == "dynamic" else limit
@@ -108,10 +133,12 @@ def _backward(
     operands = [tensors[x] for x in "qkv"]
     options: dict[str, Any] = {"causal": causal, "align": "bottom_right"}
     # The time does not depend on these, so a large problem goes without the real ones.
-    out, lse = np.zeros(tensors["out"].shape), np.full((B, H, L), np.log(S))
+    out = np.zeros(tensors["out"].shape)
+    lse = np.full((B, H, L), np.log(S))
     if B * H * L * S <= _MOST_EXACT_PAIRS:
         out, lse = reference.attention(*operands, **options)
-    tensors["out"][...], dout = out, _normal(out.shape[::-1], spec.dtype).T.copy()
+    tensors["out"][...] = out
+    dout = _normal(out.shape[::-1], spec.dtype).T.copy()
     gradients = np.empty(sum(x.size for x in operands), dout.dtype)
     parts = np.split(gradients, np.cumsum([x.size for x in operands[:2]]))
     tensors |= {
@@ -147,6 +174,7 @@ def _sizes(B: int, H: int, Hkv: int, L: int, S: int, causal: bool) -> dict[str, 
 def _quantized(
     spec: KernelSpec, B: int, H: int, Hkv: int, L: int, S: int, causal: bool = False
 ) -> Problem:
+    # Each tensor has a scale and a zero point.
     pairs = {"q": (2**-5, 120), "k": (2**-5, 131), "v": (2**-5, 140), "p": (2**-10, 0)}
     pairs |= {"out": (2**-8, 128)}
     shapes = (B, H, L, spec.head_dim), (B, Hkv, S, spec.head_dim), (B, Hkv, S, spec.value_dim)

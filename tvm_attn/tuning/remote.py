@@ -8,7 +8,6 @@ import struct
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tvm
@@ -23,11 +22,13 @@ from tvm_attn.spec import KernelSpec
 from tvm_attn.tuning.problems import Problem
 from tvm_attn.tuning.trials import Candidate
 
-_CONNECT_SECONDS, _CPUINFO_BYTES, _ALIGNMENT = 10, 16384, 64
+_CONNECT_SECONDS = 10
+_CPUINFO_BYTES = 16384
+_ALIGNMENT = 64
 
 
 class RemoteMachine:
-    """It holds one session, so that all candidates race on the same machine."""
+    """A server of the tracker. One session is held, so that all candidates run on one machine."""
 
     def __init__(self, host: str, port: int, key: str) -> None:
         try:
@@ -40,9 +41,11 @@ class RemoteMachine:
             raise ValueError(
                 f"--rpc: the tracker has no server with the key {key!r}, but {sorted(keys)}"
             )
-        self._session, self._numbers = tracker.request(key), itertools.count()
+        self._session = tracker.request(key)
+        self._numbers = itertools.count()
         with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
-            path, includes = Path(folder, "remote.so"), tvm_ffi.libinfo.include_paths()
+            path = Path(folder, "remote.so")
+            includes = tvm_ffi.libinfo.include_paths()
             options = (
                 *native.LAUNCHER_OPTIONS,
                 *(f"-I{x}" for x in includes),
@@ -55,18 +58,21 @@ class RemoteMachine:
         text = self._send(np.zeros(_CPUINFO_BYTES, np.uint8))
         self.threads = int(self._module["describe"](text, _CPUINFO_BYTES))
         info = cpu.parse_cpuinfo(text.numpy().tobytes().decode(errors="replace").splitlines())
-        self.cpu, self.tiers = cpu.cpu_name(info), cpu.tiers_for(set(info.get("flags", "").split()))
-        self._sent: weakref.WeakKeyDictionary[Problem, tuple[Any, Any]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self.cpu = cpu.cpu_name(info)
+        self.tiers = cpu.tiers_for(set(info.get("flags", "").split()))
+        self._sent: weakref.WeakKeyDictionary[
+            Problem, tuple[tvm.runtime.Tensor, tvm.runtime.Tensor]
+        ] = weakref.WeakKeyDictionary()
 
     def load(self, spec: KernelSpec, library: Path) -> Candidate:
-        name, parameters = f"candidate{next(self._numbers)}.so", PARAMETERS[spec.op]
+        name = f"candidate{next(self._numbers)}.so"
+        parameters = PARAMETERS[spec.op]
         self._session.upload(str(library), name)
         there = str(self._session.get_function("tvm.rpc.server.workpath")(name))
         path = self._send(np.frombuffer(f"{there}\0".encode(), np.uint8).copy())
         types = np.array([FFI_TYPES[x.kind] for x in (*COMMON_PARAMETERS, *parameters)], np.int32)
-        sent_types, function = self._send(types), self._module["run"]
+        sent_types = self._send(types)
+        function = self._module["run"]
 
         def run(problem: Problem) -> float:
             if problem not in self._sent:
@@ -88,9 +94,11 @@ class RemoteMachine:
         for start, block in _blocks(problem):
             block[...] = memory[start : start + block.size]
 
-    def _send_problem(self, problem: Problem) -> tuple[Any, Any]:
+    def _send_problem(self, problem: Problem) -> tuple[tvm.runtime.Tensor, tvm.runtime.Tensor]:
+        """Uploads a problem, and returns its parameters' values and its memory on the server."""
         blocks = _blocks(problem)
-        memory, words = np.zeros(blocks[-1][0] + blocks[-1][1].size, np.uint8), b""
+        memory = np.zeros(blocks[-1][0] + blocks[-1][1].size, np.uint8)
+        words = b""
         for start, block in blocks:
             memory[start : start + block.size] = block
         for (_, kind), value in zip(problem.parameters, problem.values, strict=True):
@@ -100,14 +108,15 @@ class RemoteMachine:
             words += struct.pack("d" if kind == "float64" else "q", value)
         return self._send(np.frombuffer(words, np.int64).copy()), self._send(memory)
 
-    def _send(self, array: np.ndarray) -> Any:
+    def _send(self, array: np.ndarray) -> tvm.runtime.Tensor:
         return tvm.runtime.tensor(array, self._session.cpu())
 
 
 def _blocks(problem: Problem) -> list[tuple[int, np.ndarray]]:
-    """The bytes behind the problem's arrays, each with its offset in the server's memory."""
+    """Returns the bytes behind the problem's arrays, each with its offset on the server."""
     owners = (x.base if isinstance(x.base, np.ndarray) else x for x in problem.tensors.values())
-    blocks, start = [], _ALIGNMENT  # an offset of 0 would mean null
+    blocks = []
+    start = _ALIGNMENT  # An offset of 0 would mean null.
     for owner in {id(x): x for x in owners}.values():
         blocks.append((start, owner.ravel("K").view(np.uint8)))
         start += -(-owner.nbytes // _ALIGNMENT) * _ALIGNMENT

@@ -12,7 +12,6 @@ import sys
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import tvm
@@ -30,7 +29,7 @@ BATCH = 8  # trials between two fits of the cost model
 
 
 def workload(spec: KernelSpec, tokens: int = 1024) -> tvm.IRModule:
-    """A plain definition, which identifies a kernel in the database."""
+    """Returns a plain definition of the kernel, which identifies it in the database."""
     if spec.family == "rows":
         x, bias = (te.placeholder(n, spec.dtype) for n in ((tokens, tokens), (tokens,)))
         out = te.compute(x.shape, lambda a, b: x[a, b] + bias[b], "out")
@@ -58,7 +57,7 @@ def workload(spec: KernelSpec, tokens: int = 1024) -> tvm.IRModule:
 def annotate(
     sch: s_tir.Schedule, spec: KernelSpec, cpu: str, fixed: Decisions | None = None
 ) -> None:
-    """Sample each decision, or take it from `fixed`."""
+    """Annotates the root block with each decision, which is sampled or taken from `fixed`."""
     root = sch.get_sblock("root")
     labels = {"format": records.FORMAT, "kernel": records.kernel_key(spec), "cpu": cpu}
     for name, label in labels.items():
@@ -98,7 +97,7 @@ def make_context(spec: KernelSpec, cpu: str, seed: int, is_random: bool) -> ms.T
 
 @contextmanager
 def _no_stock_intrinsics() -> Iterator[None]:
-    """A context imports those of every target, which takes most of a minute. None is used here."""
+    """Keeps a context from importing every target's intrinsics, which takes most of a minute."""
     name = "tvm.s_tir.tensor_intrin"
     stand_in = types.ModuleType(name)
     sys.modules.setdefault(name, stand_in)
@@ -119,6 +118,8 @@ def make_cost_model(spec: KernelSpec) -> ms.CostModel:
 
 @derived_object
 class _FitsTier(ms.postproc.PyPostproc):
+    """Drops the candidates whose decisions do not fit the kernel."""
+
     def __init__(self, spec: KernelSpec) -> None:
         self.spec = spec
 
@@ -128,7 +129,7 @@ class _FitsTier(ms.postproc.PyPostproc):
     def apply(self, sch: s_tir.Schedule) -> bool:
         return decisions_of(sch, self.spec).fits(self.spec)
 
-    def clone(self) -> Any:
+    def clone(self) -> _FitsTier:
         return _FitsTier(self.spec)
 
 
@@ -140,14 +141,14 @@ class _ChangeOneDecision(ms.mutator.PyMutator):
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         pass
 
-    def apply(self, trace: s_tir.Trace, _: Any) -> s_tir.Trace:
+    def apply(self, trace: s_tir.Trace, _: object) -> s_tir.Trace:
         sample = self.generator.choice(
-            [step for step in trace.insts if step in trace.decisions and len(step.attrs[0]) > 1]
+            [inst for inst in trace.insts if inst in trace.decisions and len(inst.attrs[0]) > 1]
         )
         others = [n for n in range(len(sample.attrs[0])) if n != int(trace.decisions[sample])]
         return trace.with_decision(sample, self.generator.choice(others), remove_postproc=True)
 
-    def clone(self) -> Any:
+    def clone(self) -> _ChangeOneDecision:
         return _ChangeOneDecision(self.generator)
 
 
@@ -156,6 +157,8 @@ class _Features(ms.feature_extractor.PyFeatureExtractor):
     def __init__(self, spec: KernelSpec) -> None:
         self.spec = spec
 
-    def extract_from(self, context: ms.TuneContext, candidates: list[Any]) -> list[Any]:
+    def extract_from(
+        self, context: ms.TuneContext, candidates: list[ms.MeasureCandidate]
+    ) -> list[tvm.runtime.Tensor]:
         rows = (decisions_of(one.sch, self.spec).features(self.spec) for one in candidates)
         return [tvm.runtime.tensor(np.array([row], "float32")) for row in rows]

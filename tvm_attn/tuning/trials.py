@@ -22,8 +22,8 @@ from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import KernelSpec
 from tvm_attn.tuning.problems import Problem, further_checks, problems
 
-Candidate = Callable[[Problem], float]  # runs it, and gives the seconds
-_LAUNCHES = 8  # in a row, so that the GPU does not wait for the host
+Candidate = Callable[[Problem], float]  # A candidate runs a problem, and returns the seconds.
+_LAUNCHES = 8  # So many launches go in a row, so that the GPU does not wait for the host.
 
 
 class WrongResult(RuntimeError):
@@ -31,24 +31,28 @@ class WrongResult(RuntimeError):
 
 
 class Machine(Protocol):
+    """Whatever runs the candidates: this CPU, a remote one, or a GPU."""
+
     cpu: str  # the name of whatever runs the kernels
     threads: int
 
     def load(self, spec: KernelSpec, library: Path) -> Candidate: ...
 
     def solve(self, candidate: Candidate, problem: Problem) -> None:
-        """Run it on the problem's arrays as they are now, and leave the result in them."""
+        """Runs a candidate on the problem's arrays as they are now, and leaves the result there."""
 
 
-class Course:
+class Problems:
     """The problems of one spec, on one machine."""
 
     def __init__(self, spec: KernelSpec, machine: Machine, shapes: Sequence[Shape] = ()) -> None:
-        self.spec, self.machine = spec, machine
+        self.spec = spec
+        self.machine = machine
         self.checked, *self.timed = problems(spec, machine.threads, shapes)
         self._checks = [(x, *x.result_and_limit()) for x in (self.checked, *further_checks(spec))]
 
     def admit(self, library: Path, label: object) -> Candidate:
+        """Loads a candidate, and raises WrongResult unless it agrees with the definition."""
         candidate = self.machine.load(self.spec, library)
         for problem, exact, limit in self._checks:
             problem.out.view(np.uint8)[...] = 0xFF  # NaN in every float dtype
@@ -58,7 +62,10 @@ class Course:
         return candidate
 
     def race(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
-        """Each one's seconds per round. They take turns, so a drifting clock hits all alike."""
+        """Returns each candidate's seconds in each round.
+
+        Every round runs all of them, so that a drifting clock affects all alike.
+        """
         seconds: list[list[float]] = [[] for _ in candidates]
         for _ in range(rounds + 1):
             for times, candidate in zip(seconds, candidates, strict=True):
@@ -67,13 +74,14 @@ class Course:
 
 
 def time_ratio(times: Sequence[float], yardstick: Sequence[float]) -> float:
+    """Returns the median, over the rounds, of a candidate's time over another's."""
     return statistics.median(a / b for a, b in zip(times, yardstick, strict=True))
 
 
 class GpuMachine:
-    """The first GPU, for kernels of one `revision`."""
+    """The first GPU, which runs kernels of one `revision` of the calling convention."""
 
-    threads = 16  # scales the built-in problems
+    threads = 16  # This only sets the size of the built-in problems.
 
     def __init__(self, target: str, revision: int = REVISION) -> None:
         self.revision = revision
@@ -107,8 +115,9 @@ class GpuMachine:
         problem.out[...] = np.frombuffer(result, problem.out.dtype).reshape(problem.out.shape)
 
     def _address(self, problem: Problem, array: np.ndarray) -> int:
-        """In a copy of the whole array that this one is a view of."""
-        whole, copies = array, self._copies.setdefault(problem, {})
+        """Returns the array's address on the GPU, in a copy of the whole array that it views."""
+        whole = array
+        copies = self._copies.setdefault(problem, {})
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
         if (start := whole.ctypes.data) not in copies:

@@ -21,15 +21,16 @@ from tvm_attn.tuning.bench import Bench
 from tvm_attn.tuning.database import Log
 from tvm_attn.tuning.trials import Candidate, Machine, WrongResult, time_ratio
 
-_TRIAL_ROUNDS, _FINAL_ROUNDS = 11, 41
+_TRIAL_ROUNDS = 11
+_FINAL_ROUNDS = 41
 _FINALISTS = 4
-_MARGIN = 0.99  # a smaller gain over the kernel in use is noise
+_MARGIN = 0.99  # A smaller gain over the kernel in use is noise.
 _ANY_NUMBER = 10**6
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The search ends at whichever comes first. It makes one trial at least, and the final."""
+    """A search ends at whichever limit comes first, but has at least one trial and the final."""
 
     trials: int | None
     seconds: float = math.inf
@@ -39,7 +40,7 @@ class Budget:
 class Outcome:
     decisions: Decisions
     trials: int
-    resumed: int  # of those, from a run that was stopped
+    resumed: int  # So many of the trials come from a run that was stopped.
     seconds_before: float
     seconds_after: float
 
@@ -54,10 +55,13 @@ def tune(
     is_random: bool = False,
     on_trial: Callable[[], object] = bool,
 ) -> Outcome:
+    """Searches for the spec's fastest decisions, and records each trial and the winner."""
     deadline = time.monotonic() + budget.seconds
-    bench, log = Bench(spec, machine, shapes), Log(logs, spec, machine.cpu)
-    standing, resumed = records.decisions_for(spec, logs), log.unfinished()
-    yardstick = bench.build(standing)
+    bench = Bench(spec, machine, shapes)
+    log = Log(logs, spec, machine.cpu)
+    in_use = records.decisions_for(spec, logs)
+    resumed = log.unfinished()
+    yardstick = bench.build(in_use)
 
     context = search.make_context(spec, machine.cpu, seed + len(log.earlier), is_random)
     model = search.make_cost_model(spec)
@@ -92,19 +96,20 @@ def tune(
     for record in sorted(resumed, key=lambda one: one.seconds)[:_FINALISTS]:
         if candidate := _checked(bench, record.decisions):
             finalists[record.decisions] = candidate
-    finalists[standing] = yardstick
+    finalists[in_use] = yardstick
     times_of = dict(zip(finalists, bench.race([*finalists.values()], _FINAL_ROUNDS), strict=True))
-    return name_winner(log, times_of, standing, len(resumed) + len(measured), len(resumed))
+    return name_winner(log, times_of, in_use, len(resumed) + len(measured), len(resumed))
 
 
 def name_winner(
-    log: Log, times_of: dict[Decisions, list[float]], standing: Decisions, trials: int, resumed: int
+    log: Log, times_of: dict[Decisions, list[float]], in_use: Decisions, trials: int, resumed: int
 ) -> Outcome:
-    ratios = {one: time_ratio(times, times_of[standing]) for one, times in times_of.items()}
+    """Records the fastest decisions as the winner, unless they hardly beat those in use."""
+    ratios = {one: time_ratio(times, times_of[in_use]) for one, times in times_of.items()}
     fastest = min(ratios, key=ratios.__getitem__)
-    winner = fastest if ratios[fastest] < _MARGIN else standing
+    winner = fastest if ratios[fastest] < _MARGIN else in_use
     log.add(winner, times_of[winner], is_winner=True)
-    before = statistics.median(times_of[standing])
+    before = statistics.median(times_of[in_use])
     return Outcome(winner, trials, resumed, before, before * ratios[winner])
 
 
