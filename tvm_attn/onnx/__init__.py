@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tvm_attn.runtime.model.loader import Model, load
 
 if TYPE_CHECKING:
+    import onnx
+    import onnxruntime
+
+    from tvm_attn.onnx.ort.session import Session
     from tvm_attn.relax import Report
 
 __all__ = ["Model", "compile", "load", "session"]
 
 
 # These import TVM and ONNX when they are called, since `load` needs neither.
-def compile(model: Any, output: str | os.PathLike[str], *, target: str = "host") -> Report:
+def compile(
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    output: str | os.PathLike[str],
+    *,
+    target: str = "host",
+) -> Report:
     """Compile an ONNX model, with its weights, to a file that `load` opens.
 
     Args:
@@ -31,8 +40,11 @@ def compile(model: Any, output: str | os.PathLike[str], *, target: str = "host")
     return compile_model(model, output, target)
 
 
-def session(model: Any, options: Any = None) -> Any:
-    """An `onnxruntime.InferenceSession` whose attention runs on these kernels.
+def session(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    options: onnxruntime.SessionOptions | None = None,
+) -> Session:
+    """Return an `onnxruntime.InferenceSession` whose attention runs on these kernels.
 
     Args:
         model: a path, a `ModelProto` or its bytes.

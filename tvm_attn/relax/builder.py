@@ -17,20 +17,22 @@ class Builder:
         self.emit: Callable[[Value], Value] = self.blocks.emit
 
     def size_tensor(self, size: Size) -> Value:
-        """The size as a vector of one."""
+        """Returns the size as a vector of one element."""
         if isinstance(size := sizes.simplify(size), int):
             return graph.constant([size], "int64")
         return self.emit(relax.op.shape_to_tensor(as_shape([size])))
 
     def apply(self, name: str, *operands: Value | float) -> Value:
-        """An elementwise operator. A number takes the dtype of the last tensor."""
+        """Emits an elementwise operator. A number takes the dtype of the last tensor."""
         dtype = dtype_of([x for x in operands if not isinstance(x, int | float)][-1])
         tensors = [graph.constant(x, dtype) if isinstance(x, int | float) else x for x in operands]
         return self.emit(getattr(relax.op, name)(*self.aligned(tensors)))
 
     def aligned(self, tensors: Sequence[Value], matrix_axes: int = 0) -> list[Value]:
-        """Relax loses the shape where two sizes may differ. Then the fuller tensor sets the size,
-        and the other one has to have it too, or 1."""
+        """Broadcasts tensors to common sizes, since Relax loses a shape whose sizes may differ.
+
+        The tensor with the most axes above 1 sets each size. The others have to have it too, or 1.
+        """
         shapes = [shape_of(x) for x in tensors]
         leads = [x[: len(x) - matrix_axes][::-1] for x in shapes]
         fullest = sorted(leads, key=lambda lead: -sum(not sizes.equals(x, 1) for x in lead))
@@ -74,12 +76,12 @@ class Builder:
     def arange(self, count: Size) -> Value:
         return self.emit(relax.op.arange(0, sizes.expression(count), 1, "int64"))
 
-    def cut(self, x: Value, axis: int, start: Size, stop: Size, step: int = 1) -> Value:
-        """With `0 <= start <= stop <= size`."""
+    def cut(self, x: Value, axis: int, start: Size, stop: Size, stride: int = 1) -> Value:
+        """Slices an axis, where `0 <= start <= stop <= size`."""
         axis %= len(dims := shape_of(x))
-        if step == 1 and sizes.equals(start, 0) and sizes.same(stop, dims[axis]):
+        if stride == 1 and sizes.equals(start, 0) and sizes.same(stop, dims[axis]):
             return x
-        bounds = ([sizes.expression(n)] for n in (start, stop, step))
+        bounds = ([sizes.expression(n)] for n in (start, stop, stride))
         return self.emit(relax.op.strided_slice(x, [axis], *bounds, assume_inbound=True))
 
     def split(self, x: Value, axis: int, widths: Sequence[Size]) -> list[Value]:
@@ -90,7 +92,7 @@ class Builder:
         return [self.cut(x, axis, *edges[n : n + 2]) for n in range(len(widths))]
 
     def concat(self, pieces: Sequence[Value], axis: int) -> Value:
-        """A reshape makes the run check the sizes that only it can compare."""
+        """Joins tensors. Each is reshaped first, so that a run checks the sizes only it knows."""
         shapes = [shape_of(x) for x in pieces]
         axis %= len(shapes[0])
         # A cache's new part comes last, and has the sizes that the rest of the layer uses.
@@ -118,7 +120,10 @@ class Builder:
         return self.concat([*before, x, *after], axis)
 
     def take(self, x: Value, indices: Value, axis: int = 0) -> Value:
-        """Here, a negative index counts from the end, and one out of range is an error."""
+        """Gathers along an axis.
+
+        A negative index counts from the end, and a bad one is an error.
+        """
         return self.emit(relax.op.take(x, indices, axis % len(shape_of(x))))
 
     def mean(self, x: Value, axes: Sequence[int]) -> Value:
@@ -126,6 +131,6 @@ class Builder:
 
 
 def _leading(candidates: list[Size]) -> Size:
-    """A constant, else the first that is no clamped size, as that of a slice is."""
+    """Prefers a constant, and then a size that is not clamped as that of a slice is."""
     wide = [x for x in candidates if not sizes.equals(x, 1)]
     return min(wide, key=lambda x: 0 if isinstance(x, int) else 2 if sizes.is_clamped(x) else 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tvm
 from tvm import relax, tirx
@@ -11,12 +11,17 @@ from tvm import relax, tirx
 from tvm_attn.relax import sizes
 from tvm_attn.relax.graph import Value, as_shape, constant, dtype_of, reshape, shape_of
 
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.fx import Node
+    from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
-_SWAP = [0, 2, 1, 3]
+_SWAP = [0, 2, 1, 3]  # swaps heads and tokens
 
 
-def from_exported_program(program: Any, **options: Any) -> tvm.IRModule:
-    """TVM's function of this name, but SDPA keeps its `scale`, `enable_gqa` and bool mask."""
+def from_exported_program(program: ExportedProgram, **options: Any) -> tvm.IRModule:
+    """Import as TVM's function of this name does, but keep all of SDPA's arguments."""
     import torch
     from tvm.relax.frontend import torch as frontend
 
@@ -31,9 +36,9 @@ def from_exported_program(program: Any, **options: Any) -> tvm.IRModule:
     )
 
 
-def convert_sdpa(node: Any, importer: Any) -> Value:
-    """For a `custom_convert_map` of one's own."""
-    given = dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
+def convert_sdpa(node: Node, importer: ExportedProgramImporter) -> Value:
+    """Convert one SDPA node. It can also go into a `custom_convert_map` of your own."""
+    given: dict[str, Any] = dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
     if given.get("dropout_p"):
         raise ValueError(f"{node.name}: got dropout_p={given['dropout_p']}, expected 0")
     emit = importer.block_builder.emit
@@ -58,7 +63,8 @@ def convert_sdpa(node: Any, importer: Any) -> Value:
         operands[n] = relax.op.permute_dims(with_four_axes(value, [*lead, *shape[-2:]]), _SWAP)
     bias = None
     if given.get("attn_mask") is not None:
-        bias, dtype = importer.env[given["attn_mask"]], dtype_of(operands[0].args[0])
+        bias = importer.env[given["attn_mask"]]
+        dtype = dtype_of(operands[0].args[0])
         if dtype_of(bias) == "bool":
             bias = emit(relax.op.where(bias, constant(0, dtype), constant(-math.inf, dtype)))
         bias = with_four_axes(bias, [*lead, shapes[0][-2], shapes[1][-2]])

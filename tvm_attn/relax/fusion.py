@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tvm import relax
 
 from tvm_attn.relax import sizes, views
 from tvm_attn.relax.graph import (
+    Binding,
     Emitter,
     Graph,
     Unfusable,
@@ -48,7 +49,7 @@ class Report:
 
 
 class Fusion:
-    """Variables keep their identity.
+    """Rewrites functions, and gathers their `sites` and a `report`. Variables keep their identity.
 
     Args:
         label: what the report calls a variable, if not by its name.
@@ -59,9 +60,10 @@ class Fusion:
     def __init__(
         self,
         label: Callable[[Value], str | None] = lambda _: None,
-        accept: Callable[[Value, Site, list[Any]], None] = lambda *_: None,
+        accept: Callable[[Value, Site, list[Binding]], None] = lambda *_: None,
     ) -> None:
-        self.label, self.accept = lambda x: label(x) or str(x.name), accept
+        self.label = lambda x: label(x) or str(x.name)
+        self.accept = accept
         self.sites: dict[str, Site] = {}
         self.report = Report()
 
@@ -80,8 +82,9 @@ class Fusion:
         ]
         return relax.SeqExpr(blocks, expr.body)
 
-    def _block(self, block: Any, escaping: set[Value]) -> Any:
-        graph, replaced = Graph(block.bindings, escaping), {}
+    def _block(self, block: relax.BindingBlock, escaping: set[Value]) -> relax.BindingBlock:
+        graph = Graph(block.bindings, escaping)
+        replaced = {}
         for var, value in list(graph.values.items()):
             if isinstance(value, relax.If | relax.Function):
                 replaced[var] = [relax.VarBinding(var, self.rewrite(value))]
@@ -94,8 +97,9 @@ class Fusion:
             except Unfusable as reason:
                 self.report.left.append(Finding(self.label(var), str(reason)))
                 continue
-            replaced[result], self.sites[site.name] = emit.bindings, site
-            del graph.values[result]  # so that a later attention looks no further back
+            replaced[result] = emit.bindings
+            self.sites[site.name] = site
+            del graph.values[result]  # A later attention must look no further back than this.
             self.report.fused.append(Finding(self.label(var), _describe(site)))
         if not replaced:
             return block
@@ -104,7 +108,7 @@ class Fusion:
 
 
 def _call(graph: Graph, found: Attention, emit: Emitter) -> tuple[Site, Value]:
-    """Emits the call, and a new binding of the variable that it returns."""
+    """Emits the kernel's call, and returns its site and the variable that it binds anew."""
     chosen = [x.made_strided(emit) for x in _choose_operands(found)]
     out = next((x for x in reversed(found.results) if x.is_strided), found.results[0])
     written = out if out.is_strided else replace(out, roles=tuple("".join(out.roles)))
@@ -112,7 +116,8 @@ def _call(graph: Graph, found: Attention, emit: Emitter) -> tuple[Site, Value]:
     out_quant, rounded = _result_quant(graph, out.value) if found.p_quant else (None, None)
     site = _site(found, chosen, written, extras, out_quant)
 
-    inputs, target = [_converted(x.value, site.dtype) for x in chosen], out.value
+    inputs = [_converted(x.value, site.dtype) for x in chosen]
+    target = out.value
     shape = target.ty.shape if out.is_strided else as_shape(map(out.size, written.roles))
     kind = relax.TensorType(shape, site.dtype, target.ty.vdevice)
     value = emit(relax.call_dps_packed(site.name, [*inputs, *extras.values()], kind))
@@ -120,7 +125,7 @@ def _call(graph: Graph, found: Attention, emit: Emitter) -> tuple[Site, Value]:
         value = emit(reshape(value, shape_of(target)))
     if rounded is not None:
         target = rounded
-    elif out_quant:  # quantizing this again gives the same steps
+    elif out_quant:  # Quantizing this again gives the same levels.
         pair = constant(out_quant[0], "float32"), constant(out_quant[1], "uint8")
         value = emit(relax.op.dequantize(value, *pair))
     value = emit(_converted(value, dtype_of(target)))
@@ -134,7 +139,8 @@ def _site(
     found: Attention, chosen: list[View], out: View, extras: dict[str, Value], quant: Quant | None
 ) -> Site:
     q, k, v = chosen
-    dims, dtypes = (q.size("d"), v.size("d")), {dtype_of(x.value) for x in chosen}
+    dims = (q.size("d"), v.size("d"))
+    dtypes = {dtype_of(x.value) for x in chosen}
     if not all(isinstance(x, int) and 1 <= x <= MAX_HEAD_DIM for x in dims):
         raise Unfusable(f"the head sizes are {dims}, not constants from 1 to {MAX_HEAD_DIM}")
     quants: tuple[Quant, ...] = ()
@@ -158,7 +164,7 @@ def _site(
 
 
 def _choose_operands(found: Attention) -> list[View]:
-    """The earliest form of each that needs no copy, with as many heads in K as in V."""
+    """Returns the earliest forms of q, k and v that need no copy, with K's heads equal to V's."""
     choices = []
     for forms in found.operands:
         forms = [x for x in forms if bool(x.quant) == bool(found.p_quant)]
@@ -172,7 +178,10 @@ def _choose_operands(found: Attention) -> list[View]:
 
 
 def _result_quant(graph: Graph, out: Value) -> tuple[Quant, Value | None]:
-    """As for uint8, and the result of the `quantize` if the kernel's can stand for it."""
+    """Returns the result's scale and zero point as for uint8.
+
+    It also returns the result of the `quantize`, if the kernel's own can stand for it.
+    """
     value = out
     while (user := graph.only_user(value)) is not None:
         name, call = graph.producer(user)
@@ -188,11 +197,11 @@ def _result_quant(graph: Graph, out: Value) -> tuple[Quant, Value | None]:
 
 def _as_unsigned(quant: Quant | None, value: Value) -> Quant:
     assert quant
-    return quant[0], quant[1] + 128 * (dtype_of(value) == "int8")
+    return views.as_unsigned(quant, dtype_of(value))
 
 
 def _converted(value: Value, dtype: str) -> Value:
-    if dtype_of(value) == "int8":  # to uint8, whose zero point is 128 higher
+    if dtype_of(value) == "int8":  # As uint8, its values and its zero point are 128 higher.
         value = relax.op.add(relax.op.astype(value, "int32"), constant(128, "int32"))
     elif dtype_of(value) == dtype:
         return value
@@ -201,5 +210,8 @@ def _converted(value: Value, dtype: str) -> Value:
 
 def _describe(site: Site) -> str:
     parts = [site.op, site.dtype, f"head size {site.dims[0]}", f"scale {site.options.scale:.4g}"]
-    parts += ["causal"] * (site.options.right == 0) + ["softcap"] * bool(site.options.softcap)
+    if site.options.right == 0:
+        parts.append("causal")
+    if site.options.softcap:
+        parts.append("softcap")
     return ", ".join(parts + [f"{dtype} {name}" for name, dtype in site.extras])

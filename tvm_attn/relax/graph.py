@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
+from numpy.typing import ArrayLike
 from tvm import relax
 
 from tvm_attn.relax import sizes
 from tvm_attn.relax.sizes import Shape
 
+# TVM has no type annotations, so these names only tell the reader what is meant.
 Value = Any  # a Relax variable or constant, or a call that is not bound yet
+Binding = Any  # a `VarBinding` or a `MatchCast`
+Attrs = Any  # the attributes of a call
 
 
 class Unfusable(Exception):
@@ -22,7 +26,7 @@ class Unfusable(Exception):
 
 class Operation(NamedTuple):
     args: list[Value]
-    attrs: Any = None
+    attrs: Attrs = None
 
 
 def shape_of(value: Value) -> Shape:
@@ -37,7 +41,7 @@ def dtype_of(value: Value) -> str:
     return str(value.ty.dtype)
 
 
-def constant(value: Any, dtype: str | None = None) -> Value:
+def constant(value: ArrayLike, dtype: str | None = None) -> Value:
     array = np.asarray(value, dtype)
     return relax.const(tvm.runtime.tensor(array))
 
@@ -51,13 +55,13 @@ def reshape(value: Value, dims: Iterable[sizes.Size]) -> Value:
 
 
 def op_name(expr: Value) -> str:
-    """As in "add" or "nn.softmax". Empty for all but a call of an operator."""
+    """Returns the name of the operator that is called, such as "nn.softmax", or else ""."""
     is_op = isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op)
     return expr.op.name.removeprefix("relax.") if is_op else ""
 
 
 def operands(expr: Value) -> Iterator[Value]:
-    """The variables that an expression reads."""
+    """Gives the variables that an expression reads."""
     if isinstance(expr, relax.Var):
         yield expr
     elif isinstance(expr, relax.Call | relax.Tuple):
@@ -69,9 +73,10 @@ def operands(expr: Value) -> Iterator[Value]:
         yield from relax.analysis.free_vars(expr)
 
 
-def live(bindings: Sequence[Any], escaping: Iterable[Value]) -> list[Any]:
-    """Without the pure operators whose results nothing reads."""
-    needed, kept = set(escaping), []
+def live(bindings: Sequence[Binding], escaping: Iterable[Value]) -> list[Binding]:
+    """Returns the bindings without the pure operators whose results nothing reads."""
+    needed = set(escaping)
+    kept = []
     for binding in reversed(bindings):
         value = binding.value
         is_pure = isinstance(value, relax.Var | relax.Tuple | relax.TupleGetItem) or (
@@ -84,10 +89,11 @@ def live(bindings: Sequence[Any], escaping: Iterable[Value]) -> list[Any]:
 
 
 class Graph:
-    """`escaping` are the variables that something outside the block reads."""
+    """The live bindings of a block. `escaping` are the variables that are read outside it."""
 
-    def __init__(self, bindings: Sequence[Any], escaping: set[Value]) -> None:
-        self.escaping, self.bindings = escaping, live(bindings, escaping)
+    def __init__(self, bindings: Sequence[Binding], escaping: set[Value]) -> None:
+        self.escaping = escaping
+        self.bindings = live(bindings, escaping)
         self.values = {x.var: x.value for x in self.bindings if isinstance(x, relax.VarBinding)}
         self.places = {binding.var: n for n, binding in enumerate(self.bindings)}
         self.users: dict[Value, list[Value]] = defaultdict(list)
@@ -96,11 +102,14 @@ class Graph:
                 self.users[operand].append(binding.var)
 
     def producer(self, value: Value) -> tuple[str, Operation]:
-        """Whatever changes nothing is a "copy"."""
-        expr: Any = self.values.get(value)
+        """Returns the name and operands of what computes a value.
+
+        What changes nothing is a "copy".
+        """
+        expr: Value = self.values.get(value)
         if isinstance(expr, relax.TupleGetItem) and expr.index == 0:
-            whole: Any = self.values.get(expr.tuple_value)
-            if op_name(whole) == "nn.dropout":  # which Relax only has in its inference form
+            whole: Value = self.values.get(expr.tuple_value)
+            if op_name(whole) == "nn.dropout":  # Relax has dropout only in its inference form.
                 return "copy", Operation([whole.args[0]])
         if isinstance(expr, relax.Var | tvm.ir.GenericConst):
             return "copy", Operation([expr])
@@ -113,12 +122,12 @@ class Graph:
         return name, Operation(list(expr.args), expr.attrs)
 
     def original(self, value: Value, *skipped: str) -> Value:
-        """Before any copies, and any of these operators."""
+        """Returns the value as it was before any copies, and before any of these operators."""
         name, call = self.producer(value)
         return self.original(call.args[0], *skipped) if name in ("copy", *skipped) else value
 
     def number(self, value: Value) -> float | None:
-        """What all of a tensor's elements are, where that is known."""
+        """Returns the number that all of a tensor's elements are, if that is known."""
         if isinstance(value, tvm.ir.GenericConst):
             if sizes.equals(sizes.product(shape_of(value)), 1):
                 return float(value.value.numpy().item())
@@ -135,10 +144,11 @@ class Graph:
         return {"zeros": 0.0, "zeros_like": 0.0, "ones": 1.0, "ones_like": 1.0}.get(name)
 
     def factor(self, value: Value) -> tuple[Value, float] | None:
-        """`(x, c)` if `value` is x times the number c, and has x's shape."""
+        """Returns `(x, c)` if `value` is x times the number c, and has x's shape."""
         name, call = self.producer(value)
         for side in {"multiply": (0, 1), "divide": (0,)}.get(name, ()):
-            x, number = call.args[side], self.number(call.args[1 - side])
+            x = call.args[side]
+            number = self.number(call.args[1 - side])
             if number and np.isfinite(number) and sizes.same_shape(shape_of(x), shape_of(value)):
                 return x, number if name == "multiply" else 1 / number
         return None
@@ -149,7 +159,8 @@ class Graph:
 
     def only_leads_to(self, value: Value, end: Value) -> bool:
         """Whether nothing needs `value` once `end` is computed in another way."""
-        pending, seen = [value], {end}
+        pending = [value]
+        seen = {end}
         while pending:
             if (one := pending.pop()) not in seen:
                 if one in self.escaping or self.places[one] > self.places[end]:
@@ -163,11 +174,9 @@ class Emitter:
     """Binds nested calls one by one, and keeps the bindings."""
 
     def __init__(self, is_dataflow: bool) -> None:
-        self.bindings: list[Any] = []
-        self._builder, self._kind = (
-            relax.BlockBuilder(),
-            relax.DataflowVar if is_dataflow else relax.Var,
-        )
+        self.bindings: list[Binding] = []
+        self._builder = relax.BlockBuilder()
+        self._kind = relax.DataflowVar if is_dataflow else relax.Var
 
     def __call__(self, expr: Value) -> Value:
         if isinstance(expr, relax.Tuple):

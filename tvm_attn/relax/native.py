@@ -20,7 +20,7 @@ def kernel_code(spec: KernelSpec) -> bytes:
 
 
 def build(source: Path, *options: str, files: Mapping[str, bytes] | None = None) -> bytes:
-    """A library, or an object with "-c", from a source that includes `attend.c` and `files`."""
+    """Compiles a source that includes `attend.c` and `files`. The option "-c" gives an object."""
     inputs = {path.name: path.read_bytes() for path in (*_SHARED, source)}
     inputs |= {"parameters.h": header.attend().encode(), **(files or {})}
 

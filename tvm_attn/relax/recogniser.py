@@ -20,7 +20,7 @@ _LONGEST_CHAIN = 10
 
 @dataclass
 class Attention:
-    """Each operand comes with its earlier forms, and the result with its later ones."""
+    """One attention, with the earlier forms of each operand and the later ones of its result."""
 
     operands: list[list[View]]
     results: list[View]
@@ -60,7 +60,8 @@ def recognise(graph: Graph, anchor: Value) -> Attention:
 def _operator(
     name: str, args: list[Value], attrs: Value
 ) -> tuple[list[Value], Options, dict[str, Value]]:
-    is_packed, causal = name.endswith("var_len"), attrs.causal_mask
+    is_packed = name.endswith("var_len")
+    causal = attrs.causal_mask
     alignments = {None: "top_left", "TopLeft": "top_left"}
     alignments["BottomRight"] = "bottom_right" if is_packed else "distance"
     if causal not in alignments:
@@ -71,7 +72,8 @@ def _operator(
     width = shape_of(args[0])[-1]
     default = width**-0.5 if isinstance(width, int) and width else 1.0
     scale = default if attrs.scale is None else float(attrs.scale.value)
-    left, right = window - 1 if window else UNBOUNDED, 0 if causal else UNBOUNDED
+    left = window - 1 if window else UNBOUNDED
+    right = 0 if causal else UNBOUNDED
     names = ("q_offsets", "k_offsets") if is_packed else ("mask",)
     options = Options(scale, 0.0, left, right, alignments[causal])
     return args[:3], options, dict(zip(names, args[3:], strict=False))
@@ -93,11 +95,9 @@ def _pattern(graph: Graph, softmax: Value) -> Attention:
     path = next(_paths(graph, [softmax], logits), None)
     if path is None:
         raise Unfusable("the probabilities change before they meet the values")
-    (q, k), (_, v), second = (
-        graph.producer(first)[1].args,
-        graph.producer(path[-1])[1].args,
-        path[-1],
-    )
+    q, k = graph.producer(first)[1].args
+    _, v = graph.producer(path[-1])[1].args
+    second = path[-1]
     if not graph.only_leads_to(first, second):
         raise Unfusable("the scores or the probabilities are also used elsewhere")
     batch, heads = _batch_and_heads(graph, q, [first, *(x.result for x in changes), *path[:-1]])
@@ -115,11 +115,13 @@ def _pattern(graph: Graph, softmax: Value) -> Attention:
 
     def view(value: Value, matrix: str, may_broadcast: bool = False) -> View:
         dims = shape_of(value)
-        roles, extents = views.leading_roles(dims, batch, heads), {"b": batch, "h": heads}
+        roles = views.leading_roles(dims, batch, heads)
+        extents = {"b": batch, "h": heads}
         if roles is None and may_broadcast and len(dims) <= len(shape_of(first)):
             lead = ((1, 1) + dims[:-2])[-2:]  # noqa: RUF005
             if len(shape_of(first)) == len(shape_of(second)) == 4 or sizes.same_shape(lead, (1, 1)):
-                roles, extents = ["b", "h"][4 - len(dims) :], dict(zip("bh", lead, strict=True))
+                roles = ["b", "h"][4 - len(dims) :]
+                extents = dict(zip("bh", lead, strict=True))
         if roles is None or len(dims) < 2:
             raise Unfusable("q, k and v do not share their sequences and heads")
         return View.of(
@@ -127,7 +129,8 @@ def _pattern(graph: Graph, softmax: Value) -> Attention:
         )
 
     def as_mask(change: scores.Change) -> Value:
-        mask, rank = graph.original(change.tensor, "broadcast_to"), len(shape_of(change.result))
+        mask = graph.original(change.tensor, "broadcast_to")
+        rank = len(shape_of(change.result))
         dims = shape_of(mask)
         if rank == len(dims) == 3 and not sizes.equals(dims[0], 1) and not sizes.equals(batch, 1):
             return reshape(change.tensor, (batch, heads, *shape_of(change.tensor)[1:]))
@@ -146,7 +149,7 @@ def _pattern(graph: Graph, softmax: Value) -> Attention:
 
 
 def _batch_and_heads(graph: Graph, q: Value, chain: list[Value]) -> tuple[Size, Size]:
-    """Exporters often merge the two for the products."""
+    """Finds the batch size and the head count, which exporters often merge for the products."""
     shapes = [shape_of(x) for x in chain]
     if not 2 <= len(shapes[0]) <= 4:
         raise Unfusable(f"the scores have {len(shapes[0])} axes, not 2 to 4")
@@ -158,7 +161,7 @@ def _batch_and_heads(graph: Graph, q: Value, chain: list[Value]) -> tuple[Size, 
 
 
 def _paths(graph: Graph, path: list[Value], logits: Value) -> Iterator[list[Value]]:
-    """From the softmax to a product that has the probabilities on its left."""
+    """Gives each path from the softmax to a product that has the probabilities on its left."""
     value = path[-1]
     for user in graph.users[value] if len(path) < _LONGEST_CHAIN else ():
         name, (args, _) = graph.producer(user)
@@ -180,7 +183,10 @@ def _paths(graph: Graph, path: list[Value], logits: Value) -> Iterator[list[Valu
 
 
 def _zeroes_empty_rows(graph: Graph, args: list[Value], weights: Value, logits: Value) -> bool:
-    """As the kernels do by themselves. ONNX exports test for NaN, and PyTorch for rows of -inf."""
+    """Whether this `where` only zeroes rows that see no key, as the kernels do anyway.
+
+    ONNX exports find those rows by NaN, and PyTorch by logits that are all -inf.
+    """
     if graph.number(args[1]) != 0 or not args[2].same_as(weights):
         return False
     name, call = graph.producer(args[0])
@@ -192,7 +198,8 @@ def _zeroes_empty_rows(graph: Graph, args: list[Value], weights: Value, logits: 
         if name != expected:
             return False
         if name == "max":
-            rank, axes = len(shape_of(logits)), call.attrs.axis or ()
+            rank = len(shape_of(logits))
+            axes = call.attrs.axis or ()
             if [int(x) % rank for x in axes] != [rank - 1] or not call.attrs.keepdims:
                 return False
         value = call.args[0]
@@ -200,15 +207,15 @@ def _zeroes_empty_rows(graph: Graph, args: list[Value], weights: Value, logits: 
 
 
 def _probability_quant(graph: Graph, path: list[Value]) -> Quant | None:
-    steps = [(x, *graph.producer(x)) for x in path]
-    rounding = [(x, call) for x, name, call in steps if name in ("quantize", "dequantize")]
+    producers = [(x, *graph.producer(x)) for x in path]
+    rounding = [(x, call) for x, name, call in producers if name in ("quantize", "dequantize")]
     if not rounding:
         return None
-    order = [name for _, name, _ in steps if name in ("quantize", "dequantize")]
+    order = [name for _, name, _ in producers if name in ("quantize", "dequantize")]
     if order != ["quantize", "dequantize"] * (len(order) // 2) or any(map(graph.factor, path)):
         raise Unfusable("the probabilities change while they are quantized")
     pairs = {views.quant_of(graph, call.args) for _, call in rounding}
     dtypes = {dtype_of(x) for x, _ in rounding} - set(FLOAT_DTYPES)
     if len(pairs) > 1 or (pair := pairs.pop()) is None or dtypes not in ({"uint8"}, {"int8"}):
         raise Unfusable("the probabilities have no single, constant 8-bit quantization")
-    return pair[0], pair[1] + 128 * (dtypes == {"int8"})
+    return views.as_unsigned(pair, dtypes.pop())

@@ -14,11 +14,13 @@ from tvm_attn.relax.graph import Graph, Unfusable, Value, constant, dtype_of, sh
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 _LONGEST_CHAIN = 16
-_ABSORBING = -1e30  # adding a score to a number below this leaves it as it is
-_HIDING = -1e9  # a key whose score is replaced by this gets no weight beside any real score
+_ABSORBING = -1e30  # Adding a score to a number below this leaves that number as it is.
+_HIDING = -1e9  # A key whose score is replaced by this gets no weight beside any real score.
 
 
 class Change(NamedTuple):
+    """One operation on the scores, with its other operand as a `tensor` or a `number`."""
+
     kind: str  # "keep", "scale", "tanh", "add", "subtract", "show", "hide" or "maximum"
     result: Value
     tensor: Value = None
@@ -26,7 +28,7 @@ class Change(NamedTuple):
 
 
 def trace(graph: Graph, value: Value, depth: int = _LONGEST_CHAIN) -> tuple[Value, list[Change]]:
-    """The product that `value` comes from, and the changes since, in their order."""
+    """Returns the product that `value` comes from, and the changes since, in their order."""
     name, _ = graph.producer(value)
     if name == "matmul":
         return value, []
@@ -42,7 +44,7 @@ def trace(graph: Graph, value: Value, depth: int = _LONGEST_CHAIN) -> tuple[Valu
 
 
 def _candidates(graph: Graph, value: Value) -> list[tuple[Value, Change]]:
-    """Each operand that might be the scores."""
+    """Returns each operand that might be the scores, with the change that it would undergo."""
     name, (args, _) = graph.producer(value)
     if found := graph.factor(value):
         return [(found[0], Change("scale", value, number=found[1]))]
@@ -64,8 +66,9 @@ def _candidates(graph: Graph, value: Value) -> list[tuple[Value, Change]]:
 def combine(
     changes: list[Change], scale: float, dtype: str, as_mask: Callable[[Change], Value]
 ) -> tuple[float, float, Value | None]:
-    """The kernel's scale, softcap and mask."""
-    cap, masking = 0.0, list[Change]()
+    """Turns the changes into the kernel's scale, softcap and mask."""
+    cap = 0.0
+    masking = list[Change]()
     for change in changes:
         if change.kind == "tanh":
             if cap or masking:
@@ -76,14 +79,16 @@ def combine(
                 raise Unfusable("the scores change sign after the mask or softcap")
             # `scale` stays outside the cap's division, where the kernel has it.
             scale, cap = scale * change.number, cap * change.number
-            masking += [change] * bool(masking)
+            if masking:
+                masking.append(change)
         elif change.kind != "keep":
             masking.append(change)
     return scale, cap, _mask(masking, dtype, as_mask) if masking else None
 
 
 def _mask(changes: list[Change], dtype: str, as_mask: Callable[[Change], Value]) -> Value:
-    first, real = changes[0], real_of(dtype)
+    first = changes[0]
+    real = real_of(dtype)
     if len(changes) == 1 and first.kind == "add":
         return as_mask(first)
     if len(changes) == 1 and first.number == -math.inf and first.kind in ("show", "hide"):
@@ -106,8 +111,10 @@ def _mask(changes: list[Change], dtype: str, as_mask: Callable[[Change], Value])
 
 
 def _hiding(bias: Value, real: str) -> Value:
-    """A NaN or a huge score outlasts a finite bias, though the graph had replaced it. So a key that
-    has no weight beside the best of its row gets -inf."""
+    """Gives -inf to each key that has no weight beside the best of its row.
+
+    The graph had replaced that key's score, but a NaN or a huge score would outlast a finite bias.
+    """
     is_low = relax.op.less_equal(bias, constant(_ABSORBING, real))
     best = relax.op.max(bias, [-1], keepdims=True)
     has_better = relax.op.less(constant(_ABSORBING / 2, real), best)
@@ -115,7 +122,7 @@ def _hiding(bias: Value, real: str) -> Value:
 
 
 def _fill(change: Change, is_alone: bool, real: str) -> float:
-    """What to add to a score, so that the softmax comes out as if the score had been replaced."""
+    """Returns the bias that gives the softmax which replacing the score would have given."""
     if change.number <= _ABSORBING:
         return change.number
     is_half = dtype_of(change.result) == "float16"

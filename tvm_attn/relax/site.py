@@ -7,7 +7,6 @@ import hashlib
 import json
 import struct
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 from tvm import relax
@@ -19,7 +18,8 @@ from tvm_attn.runtime.cpu import Target
 from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.spec import KernelSpec
 
-# In the order of `attend.c`. A sequence has `lengths` keys, and its first query is at `positions`.
+# A site's further tensors, in the order of `attend.c`. A sequence has `lengths` keys, and its first
+# query is at `positions`.
 EXTRAS = ("mask", "lengths", "positions", "sinks", "q_offsets", "k_offsets")
 # "distance" puts the first query at |S - L|, which is how Relax reads "BottomRight".
 ALIGNMENTS = ("top_left", "bottom_right", "distance")
@@ -42,7 +42,8 @@ class Site:
 
     dtype: str
     dims: tuple[int, int]
-    axes: tuple[tuple[int, ...], ...]  # in q, k, v and the result: of sequence, head, token and D
+    # For q, k, v and the result, these are the axes of sequence, head, token and width.
+    axes: tuple[tuple[int, ...], ...]
     result_rank: int
     options: Options
     extras: tuple[tuple[str, str], ...] = ()  # names and dtypes
@@ -50,19 +51,22 @@ class Site:
 
     @property
     def op(self) -> str:
-        return _OPS[2 if self.quants else "q_offsets" in dict(self.extras)]
+        if self.quants:
+            return "quantized_attention"
+        return "varlen_attention" if "q_offsets" in dict(self.extras) else "attention"
 
     @property
     def name(self) -> str:
         return f"tvm_attn_{self.op}_{hashlib.sha256(repr(self).encode()).hexdigest()[:12]}"
 
     def spec(self, target: Target) -> KernelSpec:
-        mask, is_capped = dict(self.extras).get("mask"), self.options.softcap > 0
+        mask = dict(self.extras).get("mask")
+        is_capped = self.options.softcap > 0
         spec = KernelSpec(self.op, self.dtype, *self.dims, target.tier, mask, is_capped)
         return dataclasses.replace(spec, modelled=target.modelled).on_lowest_tier()
 
     def place_of(self, extra: str) -> int:
-        """Its place among the inputs, or 0 if it is absent."""
+        """Returns an extra tensor's place among the inputs, or 0 if it is absent."""
         names = [name for name, _ in self.extras]
         return 3 + names.index(extra) if extra in names else 0
 
@@ -72,13 +76,15 @@ class Site:
 
     @property
     def factors(self) -> dict[str, float]:
-        q, k, v, p, out = [step for step, _ in self.quants] or [1.0] * 5
-        scale, softcap = self.options.scale * q * k, self.options.softcap
+        q, k, v, p, out = [scale for scale, _ in self.quants] or [1.0] * 5
+        scale = self.options.scale * q * k
+        softcap = self.options.softcap
         return {"scale": scale, "softcap": softcap, "p_scale": p, "out_factor": p * v / out}
 
     def words(self) -> list[int]:
-        """The `Site` of `attend.c`."""
-        options, extras = self.options, dict(self.extras)
+        """Returns the words of the struct `Site` in `attend.c`."""
+        options = self.options
+        extras = dict(self.extras)
         words = [_OPS.index(self.op), *self.dims, self.result_rank]
         words += [numpy_dtype(x).itemsize for x in (self.dtype, extras.get("mask", "bool"))]
         words += [TYPE_CODES[extras.get(x, "int64")] for x in ("q_offsets", "k_offsets")]
@@ -89,13 +95,13 @@ class Site:
 
 
 def placeholder(q: Value, k: Value, v: Value, options: Options, **extras: Value | None) -> Value:
-    """Attention on `[B,H,L,D]` tensors with more options than Relax's own. Only fusing runs it."""
+    """Stands for attention on `[B,H,L,D]` with more options than Relax has. It must be fused."""
     given = {name: x for name, x in extras.items() if x is not None}
     settings = tvm.ir.StringImm(json.dumps([dataclasses.asdict(options), list(given)]))
     result = relax.TensorType(as_shape(shape_of(q)[:3] + shape_of(v)[3:]), dtype_of(q))
     return relax.call_pure_packed(PLACEHOLDER, q, k, v, *given.values(), settings, ty_args=result)
 
 
-def read_placeholder(args: list[Any]) -> tuple[list[Value], Options, dict[str, Value]]:
+def read_placeholder(args: list[Value]) -> tuple[list[Value], Options, dict[str, Value]]:
     options, names = json.loads(args[-1].value)
     return args[1:4], Options(**options), dict(zip(names, args[4:-1], strict=True))

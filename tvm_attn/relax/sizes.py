@@ -9,9 +9,10 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-Size = Any
+Size = Any  # an int, or a TIR expression of int64
 Shape = tuple[Size, ...]
-SIGNED = "value of "  # starts the name of a symbol that is read from a tensor, and may be negative
+# This starts the name of a symbol that is read from a tensor, and so may be negative.
+SIGNED = "value of "
 _LARGEST = 2**40
 
 
@@ -19,12 +20,12 @@ def symbol(name: str) -> Size:
     return tirx.Var(name, "int64")
 
 
-def expression(size: Size) -> Any:
+def expression(size: Size) -> Size:
     return tirx.IntImm("int64", size) if isinstance(size, int) else size
 
 
 def simplify(size: Size) -> Size:
-    """An `int` wherever the value is known."""
+    """Simplifies a size, to an `int` wherever its value is known."""
     if isinstance(size, int | tirx.IntImm):
         return int(size)
     if isinstance(size, tirx.Var):
@@ -70,8 +71,9 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def quotient(above: Iterable[Size], below: Iterable[Size]) -> Size:
-    """Of two products. TVM does not cancel symbolic factors."""
-    kept, divisors = _factors(above), []
+    """Divides one product by another, and cancels symbolic factors, which TVM does not."""
+    kept = _factors(above)
+    divisors = []
     for factor in _factors(below):
         match = next((n for n, x in enumerate(kept) if same(x, factor)), None)
         if match is None:

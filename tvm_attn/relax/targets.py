@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tvm
 
 from tvm_attn.runtime.cpu import TILE_REQUEST, Target, current_target
@@ -12,7 +10,8 @@ from tvm_attn.spec import TARGETS, TIERS, KernelSpec, on_x86
 _CUDA = {"cuda-sm90": range(90, 91), "cuda-sm80": range(80, 1000)}
 
 
-def resolve(target: Any) -> Target:
+def resolve(target: str | tvm.target.Target) -> Target:
+    """Returns the kernels' target for a name or a TVM target."""
     if isinstance(target, str) and target in TARGETS:
         return Target(target)
     if target == "host":
@@ -37,13 +36,17 @@ def resolve(target: Any) -> Target:
 
 
 def implied_by(module: tvm.IRModule) -> Target:
+    """Returns the current TVM target, else that of the module's device, else this CPU."""
     devices = dict(module.global_infos).get("vdevice", ())
     target = tvm.target.Target.current() or next((x.target for x in devices), None)
     return resolve(target or "host")
 
 
 def cpu_fits(spec: KernelSpec) -> str:
-    """In C: whether this CPU runs the kernel. Only one that has tiles grants them."""
+    """Returns a C expression for whether this CPU runs the kernel.
+
+    It tests AMX by asking Linux for it, which only a CPU with AMX grants.
+    """
     features = _features(spec.target) if spec.target in TIERS and not spec.modelled else []
     tests = (
         f"!syscall{TILE_REQUEST}" if x == "amx-tile" else f'__builtin_cpu_supports("{x}")'
@@ -53,7 +56,7 @@ def cpu_fits(spec: KernelSpec) -> str:
 
 
 def _features(name: str) -> list[str]:
-    """As C compilers and LLVM name them."""
+    """Returns the features of a tier, as C compilers and LLVM name them."""
     tier = TIERS[name]
     needs = {"avx2": tier.vector_bytes >= 32, "avx512bw": tier.vector_bytes >= 64}
     needs |= {"avx512vnni": tier.byte_dot, "avx512bf16": tier.bf16_dot, "amx-tile": tier.tiles}

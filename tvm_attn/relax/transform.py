@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import tvm
 import tvm_ffi.libinfo
@@ -31,25 +30,29 @@ class FuseAttention:
             target, else that of the module's virtual device, else this CPU.
     """
 
-    def __init__(self, target: Any = None) -> None:
+    def __init__(self, target: str | tvm.target.Target | None = None) -> None:
         self.target = None if target is None else targets.resolve(target)
         self.report = Report()
 
-    def transform_module(self, module: tvm.IRModule, _context: Any) -> tvm.IRModule:
+    def transform_module(
+        self, module: tvm.IRModule, _context: tvm.transform.PassContext
+    ) -> tvm.IRModule:
         target = self.target or targets.implied_by(module)
 
-        def accept(_anchor: Any, site: Site, _bindings: Any) -> None:
+        def accept(_anchor: object, site: Site, _bindings: object) -> None:
             if site.dtype == "float64" and site.spec(target).is_cuda:
                 raise Unfusable("there is no float64 kernel for CUDA")
 
-        module, fusion = module.clone(), Fusion(accept=accept)
+        module = module.clone()
+        fusion = Fusion(accept=accept)
         for name, function in list(module.functions.items()):
             if isinstance(function, relax.Function) and "Codegen" not in (function.attrs or {}):
                 before = len(fusion.report.fused)
                 rewritten = fusion.rewrite(function)
                 if len(fusion.report.fused) > before:
                     module[name] = relax.BlockBuilder(module).normalize(rewritten)
-        self.report, attrs = fusion.report, dict(module.attrs or {})
+        self.report = fusion.report
+        attrs = dict(module.attrs or {})
         linked = list(attrs.get(_LINKED, ()))
         new = {name: site for name, site in fusion.sites.items() if name not in linked}
         if not new:

@@ -16,17 +16,19 @@ from tvm_attn.relax.graph import Emitter, Graph, Value, dtype_of, reshape, shape
 from tvm_attn.relax.sizes import Shape, Size
 
 ROLES = "bhtd"
-Quant = tuple[float, int]
+Quant = tuple[float, int]  # a scale and a zero point
 _RESHAPES = ("reshape", "expand_dims", "squeeze", "copy")
 
 
 @dataclass(frozen=True)
 class View:
+    """A Relax value, with the roles that its axes have in attention."""
+
     value: Value
     roles: tuple[str, ...]  # those that each axis holds, outermost first
     sizes: dict[str, Size]
     scale: float = 1.0  # what the tensor is still to be multiplied by
-    quant: Quant | None = None  # set if `value` holds 8-bit steps
+    quant: Quant | None = None  # set if `value` holds 8-bit levels
 
     @classmethod
     def of(cls, value: Value, roles: Sequence[str], extents: dict[str, Size]) -> View:
@@ -42,11 +44,12 @@ class View:
 
     @property
     def axes(self) -> tuple[int, ...]:
-        """That of each of ROLES, or -1."""
+        """The axis of each of ROLES, or -1 for one that is left out."""
         return tuple(self.roles.index(x) if x in self.roles else -1 for x in ROLES)
 
     @property
     def is_strided(self) -> bool:
+        """Whether a kernel can read it in place."""
         order = "".join(self.roles)
         is_apart = all(len(axis) < 2 for axis in self.roles) and "g" not in order
         return is_apart and "d" not in order[:-1]
@@ -64,14 +67,17 @@ class View:
         return replace(self, value=emit(value), roles=tuple(wanted))
 
     def reshaped(self, value: Value, may_group: bool = False) -> View | None:
-        """The same elements, in the shape of `value`."""
-        pending, extents, roles = list("".join(self.roles)), dict(self.sizes), []
+        """Returns the same elements in the shape of `value`, or None if roles would be cut."""
+        pending = list("".join(self.roles))
+        extents = dict(self.sizes)
+        roles = []
         for dim in shape_of(value):
             axis = ""
             while not sizes.same(sizes.product(extents[x] for x in axis), dim):
                 if not pending:
                     return None
-                role, heads = pending.pop(0), extents.get("h")
+                role = pending.pop(0)
+                heads = extents.get("h")
                 is_whole = may_group and (role, axis) == ("h", "") and "g" not in pending
                 if is_whole and isinstance(dim, int) and isinstance(heads, int) and 0 < dim < heads:
                     extents |= {"h": dim, "g": heads // dim}
@@ -82,7 +88,7 @@ class View:
 
 
 def sources(graph: Graph, view: View, operand: str) -> list[View]:
-    """`view`, then each earlier form of the operand "q", "k" or "v"."""
+    """Returns `view`, followed by each earlier form of the operand "q", "k" or "v"."""
     found = [view]
     while earlier := _earlier(graph, found[-1], operand):
         found.append(earlier)
@@ -105,7 +111,8 @@ def _earlier(graph: Graph, view: View, operand: str) -> View | None:
     if operand != "q" and name == "broadcast_to":
         return _unbroadcast(view, call.args[0])
     if operand != "q" and name == "repeat" and call.attrs.axis is not None:
-        axis, source = int(call.attrs.axis), call.args[0]
+        axis = int(call.attrs.axis)
+        source = call.args[0]
         if view.roles[axis] == "h" and "g" not in "".join(view.roles):
             heads = View.of(source, view.roles, view.sizes | {"h": shape_of(source)[axis]})
             return replace(view, value=source, roles=heads.roles, sizes=heads.sizes)
@@ -114,7 +121,9 @@ def _earlier(graph: Graph, view: View, operand: str) -> View | None:
 
 def _unbroadcast(view: View, source: Value) -> View | None:
     before, after = shape_of(source), shape_of(view.value)
-    added, roles, extents = len(after) - len(before), [], dict(view.sizes)
+    added = len(after) - len(before)
+    roles = []
+    extents = dict(view.sizes)
     # With the copies still there, repeating the heads would tile them, and not group them.
     repeatable = ("b", "g") if "g" in "".join(view.roles) else ("b", "h")
     for axis, old, new in zip(view.roles, (1,) * added + before, after, strict=True):
@@ -122,7 +131,7 @@ def _unbroadcast(view: View, source: Value) -> View | None:
             roles.append(axis)
         elif sizes.equals(old, 1) and axis in repeatable:
             roles.append("")
-        elif axis == "b":  # it is 1 or the queries' batch, and the call checks that
+        elif axis == "b":  # It is 1 or the queries' batch, and the call checks that.
             roles.append(axis)
             extents["b"] = old
         else:
@@ -131,7 +140,7 @@ def _unbroadcast(view: View, source: Value) -> View | None:
 
 
 def destinations(graph: Graph, view: View) -> Iterator[View]:
-    """`view`, then each later form of a result, while nothing else reads the one before."""
+    """Gives `view`, then each later form of a result, while nothing else reads the last."""
     later: View | None = view
     while later:
         yield (view := later)
@@ -150,13 +159,19 @@ def permutation(attrs: Value, rank: int) -> list[int]:
 
 
 def quant_of(graph: Graph, args: Sequence[Value]) -> Quant | None:
-    """The scale and zero point of a `quantize` or `dequantize`, if they are one constant pair."""
+    """Returns the scale and zero point of a `quantize` or `dequantize`, if both are constants."""
     scale, zero = map(graph.number, args[1:3])
     return (scale, int(zero)) if scale and 0 < scale < float("inf") and zero is not None else None
 
 
+def as_unsigned(quant: Quant, dtype: str) -> Quant:
+    """Returns the scale and zero point that an 8-bit tensor has once it is stored as uint8."""
+    scale, zero = quant
+    return (scale, zero + 128) if dtype == "int8" else quant
+
+
 def leading_roles(shape: Shape, batch: Size, heads: Size) -> list[str] | None:
-    """Those of the axes before a matrix's two, if they hold all sequences and heads in order."""
+    """Returns the roles of the axes before a matrix's two, if they are sequences and heads."""
     lead = shape[:-2]
     if sizes.same_shape(lead, (batch, heads)):
         return ["b", "h"]

@@ -1,4 +1,4 @@
-"""From ONNX to Relax, with every size symbolic or known."""
+"""Imports ONNX to Relax, with every size either symbolic or known."""
 
 # Each adds its converters to `node.CONVERTERS`.
 from tvm_attn.onnx.frontend import (  # noqa: F401

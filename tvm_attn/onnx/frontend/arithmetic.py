@@ -86,7 +86,7 @@ def _clip(node: Node, b: Builder) -> Value:
 
 @converts("Cast", "CastLike")
 def _cast(node: Node, b: Builder) -> Value:
-    node.ignore("saturate", "round_mode")  # both are about float8
+    node.ignore("saturate", "round_mode")  # Both only concern float8.
     dtype = dtype_of(node.tensor(1)) if node.has(1) else dtype_named(node.attribute("to"))
     return b.astype(node.tensor(0), dtype)
 
@@ -105,7 +105,8 @@ def _thresholded_relu(node: Node, b: Builder) -> Value:
 
 @converts("Elu", "Selu")
 def _elu(node: Node, b: Builder) -> Value:
-    x, is_scaled = node.tensor(0), node.proto.op_type == "Selu"
+    x = node.tensor(0)
+    is_scaled = node.proto.op_type == "Selu"
     alpha = node.attribute("alpha", 1.6732632423543772 if is_scaled else 1.0)
     below = b.apply("multiply", b.apply("subtract", b.apply("exp", x), 1), alpha)
     result = b.apply("where", b.apply("less", x, 0), below, x)
@@ -133,16 +134,17 @@ def _gelu(node: Node, b: Builder) -> Value:
 
 @converts("Swish", MICROSOFT + "QuickGelu")
 def _swish(node: Node, b: Builder) -> Value:
-    x, alpha = (
-        node.tensor(0),
-        node.attribute("alpha", 1.0 if node.proto.op_type == "Swish" else 1.702),
-    )
+    x = node.tensor(0)
+    alpha = node.attribute("alpha", 1.0 if node.proto.op_type == "Swish" else 1.702)
     return b.apply("multiply", x, b.apply("sigmoid", b.apply("multiply", x, alpha)))
 
 
 @converts("Softmax", "LogSoftmax")
 def _softmax(node: Node, b: Builder) -> Value:
-    x, is_old = node.tensor(0), node.opset < 13  # which takes all axes from `axis` on together
+    # Before opset 13, a softmax takes all axes from `axis` on together.
+
+    x = node.tensor(0)
+    is_old = node.opset < 13
     dims = shape_of(x)
     axis = axis_in(node.attribute("axis", 1 if is_old else -1), len(dims))
     x = b.reshape(x, [*dims[:axis], sizes.product(dims[axis:])]) if is_old else x
@@ -152,13 +154,13 @@ def _softmax(node: Node, b: Builder) -> Value:
 
 
 def _log_softmax(b: Builder, x: Value, axis: int) -> Value:
-    """The largest weight stays out of the sum, which would lose the small ones beside it."""
+    """The largest weight stays out of the sum, in which it would swamp the small ones."""
     x = b.astype(x, arithmetic_of(dtype_of(x)))
     x = b.apply("subtract", x, b.emit(relax.op.max(x, axis, keepdims=True)))
-    is_peak = b.apply("equal", x, 0)
-    terms = b.apply("where", is_peak, 0, b.apply("exp", x)), b.astype(is_peak, dtype_of(x))
-    small, peaks = (b.emit(relax.op.sum(one, axis, keepdims=True)) for one in terms)
-    rest = b.apply("add", small, b.apply("subtract", peaks, 1))
+    is_max = b.apply("equal", x, 0)
+    terms = b.apply("where", is_max, 0, b.apply("exp", x)), b.astype(is_max, dtype_of(x))
+    small, maxima = (b.emit(relax.op.sum(one, axis, keepdims=True)) for one in terms)
+    rest = b.apply("add", small, b.apply("subtract", maxima, 1))
     total = b.apply("add", rest, 1)
     rounded = b.apply("subtract", total, 1)
     logarithm = b.apply("multiply", b.apply("log", total), b.apply("divide", rest, rounded))
@@ -167,12 +169,11 @@ def _log_softmax(b: Builder, x: Value, axis: int) -> Value:
 
 @converts(*_REDUCTIONS)
 def _reduce(node: Node, b: Builder) -> Value:
-    x, name, keeps = (
-        node.tensor(0),
-        _REDUCTIONS[node.proto.op_type],
-        bool(node.attribute("keepdims", 1)),
-    )
-    rank, spares = len(shape_of(x)), node.attribute("noop_with_empty_axes", 0)
+    x = node.tensor(0)
+    name = _REDUCTIONS[node.proto.op_type]
+    keeps = bool(node.attribute("keepdims", 1))
+    rank = len(shape_of(x))
+    spares = node.attribute("noop_with_empty_axes", 0)
     axes = [axis_in(n, rank) for n in node.constants(1, "axes") or ([] if spares else range(rank))]
     if name != "l2":
         return b.emit(getattr(relax.op, name)(x, axes, keeps))
@@ -183,7 +184,8 @@ def _reduce(node: Node, b: Builder) -> Value:
 
 @converts("ArgMax", "ArgMin")
 def _place_of_best(node: Node, b: Builder) -> Value:
-    x, keeps = node.tensor(0), bool(node.attribute("keepdims", 1))
+    x = node.tensor(0)
+    keeps = bool(node.attribute("keepdims", 1))
     axis = axis_in(node.attribute("axis", 0), len(dims := shape_of(x)))
     best = b.emit(
         (relax.op.max if node.proto.op_type == "ArgMax" else relax.op.min)(x, [axis], True)
@@ -202,7 +204,9 @@ def _quantize(node: Node, b: Builder) -> Value:
     node.ignore("saturate")
     node.choice("block_size", 0)
     node.choice("precision", 0, 1)
-    x, scale, axis = node.tensor(0), node.tensor(1), node.attribute("axis", 1)
+    x = node.tensor(0)
+    scale = node.tensor(1)
+    axis = node.attribute("axis", 1)
     named = dtype_named(code) if (code := node.attribute("output_dtype", 0)) else None
     is_forward = node.proto.op_type == "QuantizeLinear"
     stored = (
@@ -214,7 +218,9 @@ def _quantize(node: Node, b: Builder) -> Value:
     )
     zero = node.tensor(2) if node.has(2) else constant(0, stored)
     if sizes.equals(sizes.product(shape_of(scale)), 1):
-        scale, zero, axis = b.reshape(scale, ()), b.reshape(zero, ()), -1
+        scale = b.reshape(scale, ())
+        zero = b.reshape(zero, ())
+        axis = -1
     if is_forward:
         return b.emit(relax.op.quantize(b.astype(x, "float32"), scale, zero, axis, stored))
     return b.emit(relax.op.dequantize(x, scale, zero, axis, named or dtype_of(scale)))

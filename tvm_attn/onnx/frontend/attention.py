@@ -19,11 +19,12 @@ from tvm_attn.relax.site import Options, placeholder
 from tvm_attn.relax.sizes import Size
 from tvm_attn.spec import FLOAT_DTYPES
 
-PRODUCT, CAPPED, MASKED, WEIGHTS = range(4)  # the stages at which scores can be an output
+# A node can have its scores as an output, at any of these stages.
+PRODUCT, CAPPED, MASKED, WEIGHTS = range(4)
 
 
 def split_heads(b: Builder, x: Value, heads: int) -> Value:
-    """`[B,L,H*D]` as `[B,H,L,D]`."""
+    """Turns `[B,L,H*D]` into `[B,H,L,D]`."""
     if len(dims := shape_of(x)) != 3:
         raise ValueError(f"got an operand with {len(dims)} axes, expected 3")
     if heads < 1 or (isinstance(dims[2], int) and dims[2] % heads):
@@ -65,13 +66,13 @@ def _four_axes(*operands: Value) -> list[sizes.Shape]:
 
 
 def positions_from(b: Builder, options: Options, first: Size) -> Value | None:
-    """Puts the first query at the key `first`, even if q and k only seem to have one length."""
+    """Returns the `positions` that put the first query at the key `first`, if any are needed."""
     is_needed = not sizes.equals(first, 0) and min(options.left, options.right) < UNBOUNDED
     return b.size_tensor(first) if is_needed else None
 
 
 def lengthened(b: Builder, mask: Value, keys: Size) -> Value:
-    """A mask that stops early hides the remaining keys."""
+    """Extends a mask that stops early, so that it hides the remaining keys."""
     *lead, own = shape_of(mask)
     if sizes.same(own, keys):
         return mask
@@ -80,6 +81,7 @@ def lengthened(b: Builder, mask: Value, keys: Size) -> Value:
 
 
 def repeated(b: Builder, x: Value, heads: Size) -> Value:
+    """Repeats each KV head for the query heads of its group."""
     batch, own, *matrix = shape_of(x)
     if sizes.same(own, heads):
         return x
@@ -90,10 +92,12 @@ def repeated(b: Builder, x: Value, heads: Size) -> Value:
 def scores(
     b: Builder, q: Value, k: Value, options: Options, stage: int, **extras: Value | None
 ) -> Value:
-    """The `[B,H,L,S]` that a kernel never stores, for a node that has it as an output."""
-    (_, heads, queries, _), keys, real = shape_of(q), shape_of(k)[2], arithmetic_of(dtype_of(q))
-    turned = b.permute(repeated(b, b.astype(k, real), heads), 0, 1, 3, 2)
-    x = b.apply("multiply", b.matmul(b.astype(q, real), turned), options.scale)
+    """Computes the `[B,H,L,S]` scores, which no kernel stores, for a node that outputs them."""
+    _, heads, queries, _ = shape_of(q)
+    keys = shape_of(k)[2]
+    real = arithmetic_of(dtype_of(q))
+    transposed = b.permute(repeated(b, b.astype(k, real), heads), 0, 1, 3, 2)
+    x = b.apply("multiply", b.matmul(b.astype(q, real), transposed), options.scale)
     if stage >= CAPPED and options.softcap:
         x = b.apply(
             "multiply", b.apply("tanh", b.apply("divide", x, options.softcap)), options.softcap
@@ -101,7 +105,8 @@ def scores(
     if stage < MASKED:
         return b.astype(x, dtype_of(q))
     mask, lengths, first = (extras.get(name) for name in ("mask", "lengths", "positions"))
-    hidden, key = [], b.arange(keys)
+    hidden = []
+    key = b.arange(keys)
     if mask is not None and dtype_of(mask) == "bool":
         hidden.append(b.apply("logical_not", mask))
     elif mask is not None:
@@ -126,7 +131,8 @@ def scores(
 @converts("Attention")
 def _attention(node: Node, b: Builder) -> list[Value | None]:
     q, k, v = map(node.tensor, range(3))
-    is_flat, dtype = len(shape_of(q)) == 3, dtype_of(q)
+    is_flat = len(shape_of(q)) == 3
+    dtype = dtype_of(q)
     if is_flat:
         names = "q_num_heads", "kv_num_heads", "kv_num_heads"
         q, k, v = (
@@ -143,10 +149,8 @@ def _attention(node: Node, b: Builder) -> list[Value | None]:
     if min(left, right) < -1:
         raise ValueError(f"got window sizes {left} and {right}, expected -1 or more")
     left, right = (UNBOUNDED if x < 0 else min(x, UNBOUNDED) for x in (left, right))
-    scale, cap = (
-        scale_for(q, node.attribute("scale", None)),
-        max(node.attribute("softcap", 0.0), 0.0),
-    )
+    scale = scale_for(q, node.attribute("scale", None))
+    cap = max(node.attribute("softcap", 0.0), 0.0)
     options = Options(scale, cap, left, 0 if node.choice("is_causal", 0, 1) else right)
     positions = positions_from(b, options, past)
     mask, lengths = node.optional(3), node.optional(6)
@@ -169,7 +173,7 @@ def _attention(node: Node, b: Builder) -> list[Value | None]:
 
 @converts("ai.onnx.preview.FlexAttention")
 def _flex_attention(node: Node, b: Builder) -> Value:
-    """As its definition. Fusing then takes the mods that scale, cap, bias or mask."""
+    """Emits the definition. Fusing then takes the mods that scale, cap, bias or mask."""
     q, k, v = node.tensors()
     (_, heads, _, _), *_ = _four_axes(q, k, v)
     real = arithmetic_of(dtype_of(q))
@@ -190,7 +194,7 @@ def _flex_attention(node: Node, b: Builder) -> Value:
 def rotated(
     b: Builder, x: Value, cos: Value, sin: Value, is_interleaved: bool, width: Size = 0
 ) -> Value:
-    """`x` is `[B,H,L,D]`, and the tables are `[B,L,R/2]`."""
+    """Applies a rotary embedding to `[B,H,L,D]`, with tables of `[B,L,R/2]`."""
     *lead, size = shape_of(x)
     half = shape_of(cos)[-1]
     if not (
@@ -210,13 +214,16 @@ def rotated(
         parts = [
             b.reshape(b.concat([b.unsqueeze(part, 4) for part in parts], 4), [*lead, 2 * half])
         ]
-    return b.concat(parts + [b.cut(x, 3, 2 * half, size)] * (2 * half < size), 3)
+    if 2 * half < size:
+        parts.append(b.cut(x, 3, 2 * half, size))
+    return b.concat(parts, 3)
 
 
 @converts("RotaryEmbedding")
 def _rotary_embedding(node: Node, b: Builder) -> Value:
     x, cos, sin = map(node.tensor, range(3))
-    is_flat, heads = len(shape_of(x)) == 3, node.attribute("num_heads", 0)
+    is_flat = len(shape_of(x)) == 3
+    heads = node.attribute("num_heads", 0)
     x = split_heads(b, x, heads) if is_flat else x
     if node.has(3):
         cos, sin = (b.take(table, node.tensor(3)) for table in (cos, sin))

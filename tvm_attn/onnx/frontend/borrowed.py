@@ -23,7 +23,8 @@ _BORROWED = """
 
 @converts(*_BORROWED.split())
 def _borrowed(node: Node, b: Builder) -> Value:
-    if "Pool" in node.proto.op_type:  # where TVM's windows differ from ONNX's
+    # With other values than these, TVM's windows differ from ONNX's.
+    if "Pool" in node.proto.op_type:
         node.choice("ceil_mode", 0)
         node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER")
         node.choice("dilations", [1] * len(node.attribute("kernel_shape", [])))

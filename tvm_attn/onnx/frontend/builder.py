@@ -13,8 +13,8 @@ from tvm_attn.relax import builder, graph, sizes
 from tvm_attn.relax.graph import Value, as_shape, shape_of
 from tvm_attn.relax.sizes import Shape, Size
 
-# What a name in the ONNX graph stands for: a Relax value, a constant array, or an array of objects
-# that are sizes.
+# A name in the ONNX graph stands for a Relax value, a constant array, or an array of objects that
+# are sizes.
 Operand = Any
 
 
@@ -51,7 +51,7 @@ class Builder(builder.Builder):
         return self._constants[id(operand)][1]
 
     def sizes(self, operand: Operand) -> list[Size]:
-        """The elements of a small integer tensor."""
+        """Returns the elements of a small integer tensor, as symbols if only a run knows them."""
         if isinstance(operand, np.ndarray):
             return list(operand.reshape(-1).tolist())
         count = sizes.product(shape_of(operand))

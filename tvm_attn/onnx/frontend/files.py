@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias, cast
 
 import numpy as np
 import onnx
@@ -20,9 +20,14 @@ DTYPES = ("float32", "float64", "float16", "bfloat16", "bool")
 DTYPES += tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))  # type: ignore[assignment]
 
 
+ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+
+
 @dataclass
 class Source:
-    model: Any  # its external weights are not loaded
+    """A model whose external weights are not loaded, and where to find them."""
+
+    model: onnx.ModelProto
     path: Path | None
     weights_folder: Path | None = None  # where external weights are, if not beside the model
 
@@ -31,27 +36,27 @@ class Source:
         return {domain_of(x): x.version for x in self.model.opset_import}
 
     @property
-    def inputs(self) -> list[Any]:
+    def inputs(self) -> list[onnx.ValueInfoProto]:
         weights = {x.name for x in self.model.graph.initializer}
         return [x for x in self.model.graph.input if x.name not in weights]
 
     def files(self) -> set[Path]:
-        """The model's own, and those of its external weights."""
+        """Returns the model's own file, and those of its external weights."""
         entries = (x for tensor in tensors_of(self.model.graph) for x in tensor.external_data)
         names = {x.value for x in entries if x.key == "location"}
         return {self.path, *(self.path.parent / x for x in names)} if self.path else set()
 
-    def array(self, tensor: Any) -> np.ndarray:
+    def array(self, tensor: onnx.TensorProto) -> np.ndarray:
         try:
             if not external_data_helper.uses_external_data(tensor):
                 return numpy_helper.to_array(tensor)
-            # Into a copy, so that the model does not keep the bytes.
+            # The bytes are read into a copy, so that the model does not keep them.
             copy = onnx.TensorProto.FromString(tensor.SerializeToString())
             return numpy_helper.to_array(copy, str(self.follow_links(copy)))
         except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
             raise ValueError(f"cannot read the weight {tensor.name!r}: {error}") from None
 
-    def follow_links(self, tensor: Any) -> Path:
+    def follow_links(self, tensor: onnx.TensorProto) -> Path:
         """Points an external weight at its real file, and gives the folder that it starts from.
 
         In Hugging Face's cache, both the model and its weights are links into another folder.
@@ -69,11 +74,11 @@ class Source:
         raise ValueError(f"the file of {tensor.name!r} is outside the model's folder")
 
 
-def read(model: Any, weights_folder: Path | None = None) -> Source:
+def read(model: ModelLike, weights_folder: Path | None = None) -> Source:
     path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
     name = str(path or "model")
     if path or isinstance(model, bytes):
-        content = path.read_bytes() if path else model
+        content = path.read_bytes() if path else cast(bytes, model)
         try:
             model = onnx.ModelProto.FromString(content)
         except DecodeError:
@@ -94,7 +99,7 @@ def read(model: Any, weights_folder: Path | None = None) -> Source:
     return Source(model, path, weights_folder)
 
 
-def domain_of(proto: Any) -> str:
+def domain_of(proto: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
     return "" if proto.domain == "ai.onnx" else str(proto.domain)
 
 
@@ -110,7 +115,7 @@ def element_type(dtype: str) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype)))
 
 
-def declared_shape(info: Any) -> list[int | str | None] | None:
+def declared_shape(info: onnx.ValueInfoProto) -> list[int | str | None] | None:
     kind = info.type.tensor_type
     dims = (
         x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param or None
@@ -119,21 +124,21 @@ def declared_shape(info: Any) -> list[int | str | None] | None:
     return list(dims) if kind.HasField("shape") else None
 
 
-def subgraphs(node: Any) -> Iterator[Any]:
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
-def nodes_of(graph: Any) -> Iterator[Any]:
-    """Those of its subgraphs too."""
+def nodes_of(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Gives the nodes of a graph and of its subgraphs."""
     for node in graph.node:
         yield node
         for inner in subgraphs(node):
             yield from nodes_of(inner)
 
 
-def names_in(graph: Any) -> Iterator[str]:
-    """Every name that it or a subgraph has for a tensor."""
+def names_in(graph: onnx.GraphProto) -> Iterator[str]:
+    """Gives every name that a graph or its subgraphs have for a tensor."""
     yield from (x.name for x in (*graph.input, *graph.initializer, *graph.value_info))
     for node in graph.node:
         yield from node.output
@@ -141,19 +146,22 @@ def names_in(graph: Any) -> Iterator[str]:
             yield from names_in(inner)
 
 
-def names_read(node: Any) -> Iterator[str]:
-    """Its inputs, and whatever its subgraphs name."""
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """Gives a node's inputs, and whatever its subgraphs name."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
         yield from (name for inner in graph.node for name in names_read(inner))
         yield from (x.name for x in graph.output)
 
 
-def needed_nodes(nodes: Any, outputs: Any) -> list[Any]:
-    """Those that the outputs need, each after its inputs' nodes and otherwise in their order."""
+def needed_nodes(
+    nodes: Sequence[onnx.NodeProto], outputs: Iterable[onnx.ValueInfoProto]
+) -> list[onnx.NodeProto]:
+    """Returns the nodes that the outputs need, each after those of its inputs."""
     places = {name: n for n, node in enumerate(nodes) for name in node.output if name}
     sources = [[places[x] for x in names_read(node) if x in places] for node in nodes]
-    needed, pending = set[int](), [places[x.name] for x in outputs if x.name in places]
+    needed = set[int]()
+    pending = [places[x.name] for x in outputs if x.name in places]
     while pending:
         if (n := pending.pop()) not in needed:
             needed.add(n)
@@ -169,12 +177,12 @@ def needed_nodes(nodes: Any, outputs: Any) -> list[Any]:
     return [nodes[n] for n in ordered]
 
 
-def label(node: Any) -> str:
+def label(node: onnx.NodeProto) -> str:
     kind = ".".join(filter(None, (domain_of(node), node.op_type)))
     return f"node {node.name or next(filter(None, node.output), '')!r} ({kind})"
 
 
-def tensors_of(graph: Any) -> Iterator[Any]:
+def tensors_of(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     for node in graph.node:
         yield from (x.t for x in node.attribute if x.HasField("t"))

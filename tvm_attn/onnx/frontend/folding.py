@@ -16,7 +16,7 @@ from tvm_attn.onnx.frontend.node import Node
 from tvm_attn.relax import sizes
 from tvm_attn.relax.sizes import Size, expression
 
-_MOST_GROWTH = 2**16  # elements; a larger broadcast stays in the graph
+_MOST_GROWTH = 2**16  # A broadcast to more elements than this stays in the graph.
 _MOVES = (
     "Gather",
     "Slice",
@@ -50,7 +50,7 @@ _COMPARISONS: dict[str, Callable[[Size, Size], Any]] = {
 
 
 def fold(node: Node, opsets: Mapping[str, int]) -> list[np.ndarray] | None:
-    """The outputs, or None if they need a run."""
+    """Returns the node's outputs, or None if only a run can compute them."""
     inputs: list[Any] = node.inputs
     kind = node.proto.op_type
     if not all(x is None or isinstance(x, np.ndarray) for x in inputs):
@@ -59,7 +59,7 @@ def fold(node: Node, opsets: Mapping[str, int]) -> list[np.ndarray] | None:
     if not symbolic:
         if kind in ("Expand", "ConstantOfShape") and np.prod(inputs[-1]) > _MOST_GROWTH:
             return None
-        if kind.endswith("antizeLinear"):  # the evaluator lacks the older, narrower versions
+        if kind.endswith("antizeLinear"):  # The evaluator lacks the older, narrower versions.
             opsets = {"": max(opsets[""], 19)}
         with suppress(NotImplementedError, RuntimeError):
             return _evaluate(node.proto, opsets, inputs)
@@ -69,7 +69,7 @@ def fold(node: Node, opsets: Mapping[str, int]) -> list[np.ndarray] | None:
     if kind == "Cast" and node.attributes["to"] == onnx.TensorProto.INT64:
         return inputs
     if kind == "ReduceProd" and inputs[0].ndim == 1:
-        shape = (1,) * node.attributes.get("keepdims", 1)
+        shape = (1,) if node.attributes.get("keepdims", 1) else ()
         return [sizes_array([sizes.product(inputs[0].tolist())], shape)]
     if kind not in (*_ARITHMETIC, *_COMPARISONS) or len(inputs) > 2 + (kind == "Where"):
         return None
@@ -83,7 +83,7 @@ def fold(node: Node, opsets: Mapping[str, int]) -> list[np.ndarray] | None:
 
 
 def _moved(node: Node, opsets: Mapping[str, int], count: int) -> list[np.ndarray]:
-    """Moves the sizes' numbers, since the evaluator takes no objects."""
+    """Runs a node that only moves elements on the sizes' indices, which are plain numbers."""
     table: list[Size] = []
     inputs: list[Any] = list(node.inputs)
     for n, array in enumerate(inputs[:count]):
@@ -93,7 +93,9 @@ def _moved(node: Node, opsets: Mapping[str, int], count: int) -> list[np.ndarray
     return [sizes_array([table[n] for n in x.flat], x.shape) for x in moved]
 
 
-def _evaluate(proto: Any, opsets: Mapping[str, int], inputs: list[Any]) -> list[np.ndarray]:
+def _evaluate(
+    proto: onnx.NodeProto, opsets: Mapping[str, int], inputs: list[Any]
+) -> list[np.ndarray]:
     copy = onnx.NodeProto(op_type=proto.op_type, output=proto.output, attribute=proto.attribute)
     copy.input.extend("" if x is None else f"input {n}" for n, x in enumerate(inputs))
     feeds = {name: x for name, x in zip(copy.input, inputs, strict=True) if name}

@@ -26,9 +26,13 @@ Scope = MutableMapping[str, Operand]
 
 class Importer:
     def __init__(self, source: files.Source) -> None:
-        self.source, self.builder, self.opsets = source, Builder(), source.opsets
+        self.source = source
+        self.builder = Builder()
+        self.opsets = source.opsets
         self.values: dict[str, Operand] = {}
-        self.nodes: dict[Value, Any] = {}  # the top-level node that each variable comes from
+        self.nodes: dict[
+            Value, onnx.NodeProto
+        ] = {}  # the top-level node that each variable comes from
         self.symbols: dict[str, sizes.Size] = {}
         self.read_from: dict[sizes.Size, tuple[str, int]] = {}  # the tensor and axis of a symbol
         self._context = onnx.checker.C.CheckerContext()
@@ -36,11 +40,12 @@ class Importer:
         self._context.opset_imports = self.opsets
 
     def build(self) -> tvm.IRModule:
-        graph, blocks = self.source.model.graph, self.builder.blocks
+        graph = self.source.model.graph
+        blocks = self.builder.blocks
         parameters = [self.parameter(x) for x in self.source.inputs]
         with blocks.function("main", [x for x in parameters if x is not None]), ExitStack() as end:
             results: list[Value] = []
-            # Also after an error, or TVM would print a warning about the open block.
+            # The function is closed after an error too, or TVM would warn of its open block.
             end.callback(lambda: blocks.emit_func_output(relax.Tuple(results)))
             self._add_weights(graph, self.values)
             for proto in files.needed_nodes(graph.node, graph.output):
@@ -49,7 +54,8 @@ class Importer:
                     if isinstance(value := self.values.get(name), relax.Var):
                         self.nodes.setdefault(value, proto)
             results += self.results()
-        module, owner = blocks.get(), None
+        module = blocks.get()
+        owner = None
         for binding in reversed([x for one in module["main"].body.blocks for x in one.bindings]):
             owner = self.nodes.setdefault(binding.var, owner)
         return module
@@ -57,15 +63,15 @@ class Importer:
     def label(self, value: Value) -> str | None:
         return files.label(node) if (node := self.nodes.get(value)) else None
 
-    def parameter(self, info: Any) -> Value | None:
+    def parameter(self, info: onnx.ValueInfoProto) -> Value | None:
         try:
             self.values[info.name] = self.variable(info)
         except ValueError as error:
             raise ValueError(f"the input {info.name!r}: {error}") from None
         return self.values[info.name]
 
-    def variable(self, info: Any) -> Value:
-        """Sizes of one name are one symbol."""
+    def variable(self, info: onnx.ValueInfoProto) -> Value:
+        """Returns a variable of the declared type, in which sizes of one name are one symbol."""
         if (declared := files.declared_shape(info)) is None:
             raise ValueError("it is no tensor, or its number of axes is not declared")
         dims = []
@@ -78,25 +84,26 @@ class Importer:
         dtype = files.dtype_named(info.type.tensor_type.elem_type)
         return relax.Var(info.name, relax.TensorType(as_shape(dims), dtype))
 
-    def weight(self, tensor: Any) -> Operand:
+    def weight(self, tensor: onnx.TensorProto) -> Operand:
         return self.source.array(tensor)
 
     def results(self) -> list[Value]:
         names = [x.name for x in self.source.model.graph.output]
         return [self.builder.tensor(x) for x in self._look_up(names, self.values)]
 
-    def add_node(self, proto: Any) -> None:
+    def add_node(self, proto: onnx.NodeProto) -> None:
         self._convert(proto, self.values)
 
-    def _add_weights(self, graph: Any, scope: Scope) -> None:
+    def _add_weights(self, graph: onnx.GraphProto, scope: Scope) -> None:
         scope.update((x.name, self.weight(x)) for x in graph.initializer)
 
     def _look_up(self, names: Sequence[str], scope: Scope) -> list[Operand | None]:
-        for name in (x for x in names if x and x not in scope):
-            raise ValueError(f"nothing in the graph gives {name!r}")
+        for name in names:
+            if name and name not in scope:
+                raise ValueError(f"nothing in the graph gives {name!r}")
         return [scope[x] if x else None for x in names]
 
-    def _convert(self, proto: Any, scope: Scope) -> None:
+    def _convert(self, proto: onnx.NodeProto, scope: Scope) -> None:
         try:
             outputs = self._outputs(proto, scope)
             for n, name in enumerate(proto.output):
@@ -114,17 +121,19 @@ class Importer:
             cause = str(error).strip().split("\n\n")[0] or type(error).__name__
             raise ValueError(f"{files.label(proto)}: {cause}") from error
 
-    def _outputs(self, proto: Any, scope: Scope) -> list[Operand | None]:
-        domain, kind = files.domain_of(proto), proto.op_type
+    def _outputs(self, proto: onnx.NodeProto, scope: Scope) -> list[Operand | None]:
+        domain = files.domain_of(proto)
+        kind = proto.op_type
         if domain not in self.opsets:
             raise ValueError("the model imports no opset of its domain")
-        if not domain and kind != "SimplifiedLayerNormalization":  # which is ONNX Runtime's
+        # That one operator of the default domain is ONNX Runtime's own.
+        if not domain and kind != "SimplifiedLayerNormalization":
             if not onnx.defs.has(kind, self.opsets[""]):
                 raise ValueError(f"opset {self.opsets['']} has no such operator")
             if not any(files.subgraphs(proto)) and kind != "Constant" and not proto.domain:
                 onnx.checker.check_node(proto, self._context)
 
-        def inline(graph: Any, arguments: list[Operand]) -> list[Operand]:
+        def inline(graph: onnx.GraphProto, arguments: list[Operand]) -> list[Operand]:
             inner = ChainMap(
                 dict(zip((x.name for x in graph.input), arguments, strict=True)), scope
             )
@@ -146,7 +155,8 @@ class Importer:
         )
         converter = CONVERTERS.get(f"{domain}.{kind}" if domain else kind)
         may_fold = not domain and kind not in _NEVER_FOLDED and (converter or kind == "Constant")
-        is_misread = kind.endswith("Softmax") and node.opset < 13  # by ONNX's own evaluator
+        # ONNX's own evaluator gets the old softmax wrong.
+        is_misread = kind.endswith("Softmax") and node.opset < 13
         if may_fold and not is_misread and (folded := fold(node, self.opsets)) is not None:
             return list(folded)
         if not converter:
@@ -156,7 +166,7 @@ class Importer:
             raise ValueError(f"the attribute {min(node.unread)} is not supported")
         return outputs if isinstance(outputs, list) else [outputs]
 
-    def _attribute(self, attribute: Any) -> Any:
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
             return self.source.array(value)

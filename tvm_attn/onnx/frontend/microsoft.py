@@ -25,8 +25,10 @@ def _scale(node: Node, q: Value) -> float:
 
 
 def _padding(node: Node, b: Builder, mask: Value, q: Value, keys: Size) -> Value:
-    """What a mask of ones and zeros, or of ends and perhaps starts, adds to the scores."""
-    batch, dims, mask = shape_of(q)[0], shape_of(mask), b.astype(mask, "int64")
+    """Returns the bias for a mask of ones and zeros, or of ends and perhaps starts."""
+    batch = shape_of(q)[0]
+    dims = shape_of(mask)
+    mask = b.astype(mask, "int64")
     if len(dims) in (2, 3):
         is_seen = b.apply("less", 0, b.unsqueeze(mask, *range(1, 5 - len(dims))))
     elif len(dims) != 1 or sizes.same(dims[0], 3 * batch + 2):
@@ -53,17 +55,21 @@ def _multi_head(
     mask: Value | None,
     bias: Value | None,
 ) -> list[Value | None]:
-    """The result, the present K and V, and the scores."""
+    """Returns the result, the present K and V, and the scores."""
     node.ignore("mask_filter_value")
     q, k, v = operands
-    is_causal, queries = node.choice("unidirectional", 0, 1), shape_of(q)[2]
-    first, is_self = shape_of(past[0])[2] if past else 0, sizes.same(queries, shape_of(k)[2])
+    is_causal = node.choice("unidirectional", 0, 1)
+    queries = shape_of(q)[2]
+    first = shape_of(past[0])[2] if past else 0
+    is_self = sizes.same(queries, shape_of(k)[2])
     if past:
         k, v = b.concat([past[0], k], 2), b.concat([past[1], v], 2)
-    keys, real = shape_of(k)[2], arithmetic_of(dtype_of(q))
+    keys = shape_of(k)[2]
+    real = arithmetic_of(dtype_of(q))
     biases = [bias, None if mask is None else _padding(node, b, mask, q, keys)]
-    if is_causal and not is_self:  # the last query sees every key, however many are new
-        query, last = b.unsqueeze(b.arange(queries), 1), b.size_tensor(queries - 1)
+    if is_causal and not is_self:  # The last query sees every key, however many are new.
+        query = b.unsqueeze(b.arange(queries), 1)
+        last = b.size_tensor(queries - 1)
         is_ahead = b.apply("less", b.apply("add", query, b.size_tensor(first)), b.arange(keys))
         is_hidden = b.apply("logical_and", is_ahead, b.apply("less", query, last))
         biases.append(b.apply("where", is_hidden, -math.inf, constant(0, real)))
@@ -106,12 +112,13 @@ def _attention(node: Node, b: Builder) -> list[Value | None]:
 @converts(MICROSOFT + "MultiHeadAttention")
 def _multi_head_attention(node: Node, b: Builder) -> list[Value | None]:
     node.refuse_inputs_from(8)
-    operands, heads = [], node.attribute("num_heads")
+    operands = []
+    heads = node.attribute("num_heads")
     for x in (node.tensor(n) for n in range(3) if node.has(n)):
         rank = len(shape_of(x))
         if rank == 5:  # [B,L,H,3,D] or [B,S,H,2,D]
             operands += [(b.permute(part, 0, 2, 1, 3), True) for part in _unstacked(b, x, 3)]
-        else:  # with four axes, it comes from a cache and has its bias already
+        else:  # An input with four axes comes from a cache, and has its bias already.
             operands.append((x, False) if rank == 4 else (split_heads(b, x, heads), True))
     if len(operands) != 3:
         raise ValueError("its first inputs do not amount to a query, a key and a value")
@@ -150,7 +157,7 @@ def _group_query_attention(node: Node, b: Builder) -> list[Value | None]:
     (total,) = b.sizes(node.tensor(6))
     if node.choice("do_rotary", 0, 1):
         places = b.apply("add", b.unsqueeze(first, 1), b.arange(queries))
-        if node.has(9):  # of which a first prompt uses only the first
+        if node.has(9):  # A first prompt uses only the first of the given positions.
             is_first = b.apply("equal", b.size_tensor(total), b.size_tensor(queries))
             start = b.cut(b.cut(node.tensor(9), 0, 0, 1), 1, 0, 1)
             places = b.apply("where", is_first, b.apply("add", places, start), node.tensor(9))
@@ -159,7 +166,8 @@ def _group_query_attention(node: Node, b: Builder) -> list[Value | None]:
         cos, sin = (b.cut(table, 1, 0, shape_of(k)[2]) for table in (cos, sin))
         k = rotated(b, k, cos, sin, is_interleaved)
     k, v = (_appended(b, node.optional(n), x, first, lengths, total) for n, x in ((3, k), (4, v)))
-    window, is_causal = node.attribute("local_window_size", -1), node.choice("causal", 1, 0)
+    window = node.attribute("local_window_size", -1)
+    is_causal = node.choice("causal", 1, 0)
     band = window - 1 if window > 0 else UNBOUNDED, 0 if is_causal else UNBOUNDED
     options = Options(_scale(node, q), max(node.attribute("softcap", 0.0), 0.0), *band)
     mask = attention.lengthened(b, node.tensor(10), shape_of(k)[2]) if node.has(10) else None
@@ -183,14 +191,17 @@ def _all_or_none(b: Builder, new: Value, queries: Size) -> Value:
 def _appended(
     b: Builder, past: Value | None, new: Value, first: Value, lengths: Value, total: Size
 ) -> Value:
-    """The past cache with the new rows written from `first` on. It grows by zeros to `total`.
+    """Returns the past cache with the new rows from `first` on, grown by zeros to `total`.
 
     Unused slots keep what they held, because the present cache may be the past one's memory.
     """
     batch, heads, count, width = shape_of(new)
     old_slots = 0 if past is None else shape_of(past)[2]
-    capacity, zeros_place = sizes.larger(old_slots, total), b.size_tensor(count)
-    slot, first, lengths = b.arange(capacity), b.unsqueeze(first, 1, 2), b.unsqueeze(lengths, 1, 2)
+    capacity = sizes.larger(old_slots, total)
+    zeros_place = b.size_tensor(count)
+    slot = b.arange(capacity)
+    first = b.unsqueeze(first, 1, 2)
+    lengths = b.unsqueeze(lengths, 1, 2)
     # The old rows come last, so that a length beyond them is an index out of range.
     is_old = b.apply(
         "logical_or",
@@ -201,7 +212,9 @@ def _appended(
     row = b.apply("subtract", slot, first)
     is_new = b.apply("logical_and", b.apply("less", -1, row), b.apply("less", row, zeros_place))
     place = b.apply("where", is_new, row, place)
-    rows = [new, b.full([batch, heads, 1, width], 0, dtype_of(new)), *[past] * (past is not None)]
+    rows = [new, b.full([batch, heads, 1, width], 0, dtype_of(new))]
+    if past is not None:
+        rows.append(past)
     indices = b.unsqueeze(b.broadcast(place, [batch, heads, capacity]), 3)
     return b.emit(relax.op.gather_nd(b.concat(rows, 2), indices, 2))
 
@@ -211,10 +224,11 @@ def _rotary_embedding(node: Node, b: Builder) -> Value:
     node.choice("is_packed_batching", 0)
     node.choice("scale", 1.0)
     x, places, cos, sin = node.tensors()
-    dims, heads = shape_of(x), node.attribute("num_heads", 0)
+    dims = shape_of(x)
+    heads = node.attribute("num_heads", 0)
     if len(dims) == 3:
         x = split_heads(b, x, heads or sizes.quotient(dims[2:], [2, shape_of(cos)[1]]))
-    if len(shape_of(places)) < 2:  # that of the first token
+    if len(shape_of(places)) < 2:  # Only the first token's position is given.
         places = b.unsqueeze(b.apply("add", b.arange(shape_of(x)[2]), places), 0)
     width = node.attribute("rotary_embedding_dim", 0)
     x = rotated(

@@ -13,7 +13,7 @@ from tvm_attn.relax import sizes
 from tvm_attn.relax.graph import Value, constant, dtype_of, shape_of
 from tvm_attn.relax.sizes import Size
 
-_NO_BOUND = 2**31 - 1  # exporters write this, or the largest int64, for "to the end"
+_NO_BOUND = 2**31 - 1  # Exporters write this, or the largest int64, for "to the end".
 
 
 @converts("Identity", "Dropout")
@@ -39,7 +39,8 @@ def _if(node: Node, _: Builder) -> list[Operand]:
 
 @converts("Reshape")
 def _reshape(node: Node, b: Builder) -> Value:
-    before, dims = shape(node.inputs[0]), list(node.sizes(1, "shape") or ())
+    before = shape(node.inputs[0])
+    dims = list(node.sizes(1, "shape") or ())
     copies_zeros = not node.attribute("allowzero", 0)
     for n, size in enumerate(dims[: len(before)] if copies_zeros else ()):
         if sizes.equals(size, 0):
@@ -49,7 +50,7 @@ def _reshape(node: Node, b: Builder) -> Value:
     if any(sizes.equals(x, -1) for x in dims):
         rest = sizes.quotient(before, [x for x in dims if not sizes.equals(x, -1)])
         dims = [rest if sizes.equals(x, -1) else x for x in dims]
-    elif not all(sizes.at_most(0, x) for x in dims):  # only the run knows whether one is -1
+    elif not all(sizes.at_most(0, x) for x in dims):  # Only a run knows whether one of them is -1.
         others = sizes.larger(sizes.product(sizes.larger(x, -x) for x in dims), 1)
         rest = sizes.expression(sizes.product(before) // others)
         dims = [x if sizes.at_most(0, x) else tirx.Select(x.equal(-1), rest, x) for x in dims]
@@ -58,7 +59,8 @@ def _reshape(node: Node, b: Builder) -> Value:
 
 @converts("Flatten")
 def _flatten(node: Node, b: Builder) -> Value:
-    dims, axis = shape(node.inputs[0]), node.attribute("axis", 1)
+    dims = shape(node.inputs[0])
+    axis = node.attribute("axis", 1)
     return b.reshape(node.tensor(0), [sizes.product(dims[:axis]), sizes.product(dims[axis:])])
 
 
@@ -71,7 +73,8 @@ def _unsqueeze(node: Node, b: Builder) -> Value:
 
 @converts("Squeeze")
 def _squeeze(node: Node, b: Builder) -> Value:
-    dims, axes = shape(node.inputs[0]), node.constants(1, "axes")
+    dims = shape(node.inputs[0])
+    axes = node.constants(1, "axes")
     if axes is None and not all(isinstance(x, int) for x in dims):
         raise ValueError("without axes, the rank of its result depends on the inputs' sizes")
     gone = (
@@ -92,7 +95,8 @@ def _transpose(node: Node, b: Builder) -> Value:
 
 @converts("Expand")
 def _expand(node: Node, b: Builder) -> Value:
-    own, wanted = shape(node.inputs[0]), node.sizes(1) or []
+    own = shape(node.inputs[0])
+    wanted = node.sizes(1) or []
     padded = ([1] * (max(len(own), len(wanted)) - len(x)) + list(x) for x in (own, wanted))
 
     def wider(size: Size, other: Size) -> Size:
@@ -122,7 +126,8 @@ def _constant_of_shape(node: Node, b: Builder) -> Value:
 @converts("Range")
 def _range(node: Node, b: Builder) -> Value:
     node.ignore("stash_type")
-    first, (step,) = node.tensor(0), node.constants(2) or [0]
+    first = node.tensor(0)
+    (step,) = node.constants(2) or [0]
     if not step or step != int(step):
         raise ValueError(f"a step of {step} is not supported, only whole ones")
     if "float" in dtype_of(first):
@@ -131,21 +136,24 @@ def _range(node: Node, b: Builder) -> Value:
     else:
         (start,), (stop,) = (b.sizes(x) for x in node.inputs[:2])
         count = ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
-    steps = b.astype(b.arange(sizes.larger(sizes.simplify(count), 0)), dtype_of(first))
-    return b.apply("add", b.apply("multiply", steps, step), b.reshape(first, ()))
+    counts = b.astype(b.arange(sizes.larger(sizes.simplify(count), 0)), dtype_of(first))
+    return b.apply("add", b.apply("multiply", counts, step), b.reshape(first, ()))
 
 
 @converts("Concat")
 def _concat(node: Node, b: Builder) -> Value:
-    pieces, axis = node.tensors(), node.attribute("axis")
+    pieces = node.tensors()
+    axis = node.attribute("axis")
     axis = axis_in(axis, len(shape_of(pieces[0])))
     return b.concat(pieces, axis)
 
 
 @converts("Split")
 def _split(node: Node, b: Builder) -> list[Value]:
-    dims, count = shape(node.inputs[0]), node.attribute("num_outputs", len(node.proto.output))
-    axis, widths = axis_in(node.attribute("axis", 0), len(dims)), node.sizes(1, "split")
+    dims = shape(node.inputs[0])
+    count = node.attribute("num_outputs", len(node.proto.output))
+    axis = axis_in(node.attribute("axis", 0), len(dims))
+    widths = node.sizes(1, "split")
     if widths is None:
         each = sizes.simplify((dims[axis] + count - 1) // count)
         widths = [*[each] * (count - 1), dims[axis] - each * (count - 1)]
@@ -154,11 +162,11 @@ def _split(node: Node, b: Builder) -> list[Value]:
 
 @converts("Slice")
 def _slice(node: Node, b: Builder) -> Value:
-    x, starts, stops = node.tensor(0), node.sizes(1, "starts") or [], node.sizes(2, "ends") or []
-    axes, steps = (
-        node.constants(3, "axes") or range(len(starts)),
-        node.constants(4) or [1] * len(starts),
-    )
+    x = node.tensor(0)
+    starts = node.sizes(1, "starts") or []
+    stops = node.sizes(2, "ends") or []
+    axes = node.constants(3, "axes") or range(len(starts))
+    steps = node.constants(4) or [1] * len(starts)
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
         size = shape_of(x)[axis_in(axis, len(shape_of(x)))]
         if step > 0:
@@ -198,7 +206,8 @@ def _gather_elements(node: Node, b: Builder) -> Value:
 
 @converts("GatherND")
 def _gather_nd(node: Node, b: Builder) -> Value:
-    data, indices = node.tensor(0), b.astype(node.tensor(1), "int64")
+    data = node.tensor(0)
+    indices = b.astype(node.tensor(1), "int64")
     return b.emit(relax.op.gather_nd(data, indices, node.attribute("batch_dims", 0)))
 
 
@@ -226,7 +235,8 @@ def _trilu(node: Node, b: Builder) -> Value:
 @converts("Pad")
 def _pad(node: Node, b: Builder) -> Value:
     node.choice("mode", "constant")
-    x, pads = node.tensor(0), node.constants(1, "pads") or []
+    x = node.tensor(0)
+    pads = node.constants(1, "pads") or []
     fill = node.tensor(2) if node.has(2) else constant(node.attribute("value", 0), dtype_of(x))
     axes = node.constants(3) or range(len(shape_of(x)))
     for axis, *ends in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):

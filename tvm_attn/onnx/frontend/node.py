@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import onnx
 
 from tvm_attn.onnx.frontend.builder import Builder, Operand
 from tvm_attn.relax.graph import Value
 from tvm_attn.relax.sizes import Size
 
-Converter = Callable[["Node", Builder], Any]  # gives an operand, or a list with one for each output
-CONVERTERS: dict[str, Converter] = {}  # by type, after the domain and a dot if it has one
+# A converter returns an operand, or a list with one for each output.
+Converter = Callable[["Node", Builder], Any]
+# The key is the node's type, after its domain and a dot if it has one.
+CONVERTERS: dict[str, Converter] = {}
 MICROSOFT = "com.microsoft."
 _REQUIRED: Any = object()
 
@@ -28,14 +31,14 @@ def converts(*names: str) -> Callable[[Converter], Converter]:
 
 @dataclass
 class Node:
-    """An attribute that no converter reads is an error, so none is silently ignored."""
+    """A node with its inputs. An attribute that no converter reads is an error."""
 
-    proto: Any
+    proto: onnx.NodeProto
     opset: int
     inputs: list[Operand | None]
     attributes: dict[str, Any]
     builder: Builder
-    inline: Callable[[Any, list[Operand]], list[Operand]]  # converts a subgraph
+    inline: Callable[[onnx.GraphProto, list[Operand]], list[Operand]]  # converts a subgraph
     unread: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -48,7 +51,7 @@ class Node:
         return self.attributes.get(name, default)
 
     def choice(self, name: str, *allowed: Any) -> Any:
-        """The first is the default."""
+        """Returns an attribute that has to be one of `allowed`, whose first is its default."""
         if (value := self.attribute(name, allowed[0])) not in allowed:
             expected = " or ".join(map(repr, allowed))
             raise ValueError(f"the attribute {name}={value!r} is not supported, only {expected}")
@@ -64,8 +67,9 @@ class Node:
         return place < len(self.proto.output) and bool(self.proto.output[place])
 
     def refuse_inputs_from(self, place: int) -> None:
-        for n in filter(self.has, range(place, len(self.inputs))):
-            raise ValueError(f"its input {n}, {self.proto.input[n]!r}, is not supported")
+        for n in range(place, len(self.inputs)):
+            if self.has(n):
+                raise ValueError(f"its input {n}, {self.proto.input[n]!r}, is not supported")
 
     def tensor(self, place: int) -> Value:
         if not self.has(place):
@@ -79,7 +83,7 @@ class Node:
         return [self.tensor(n) for n in range(len(self.inputs))]
 
     def sizes(self, place: int, attribute: str = "") -> list[Size] | None:
-        """From an input, or from the attribute that older opsets have in its place."""
+        """Reads sizes from an input, or from the attribute that older opsets have instead."""
         if self.has(place):
             return self.builder.sizes(self.inputs[place])
         return self.attribute(attribute, None) if attribute else None

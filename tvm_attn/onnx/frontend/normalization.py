@@ -1,4 +1,4 @@
-"""The forms of layer normalisation, as plain steps that fuse into one kernel."""
+"""The forms of layer normalisation, as plain operations that fuse into one kernel."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def normalized(
     centers: bool,
     weights: Sequence[Value | None],
 ) -> list[Value]:
-    """The result, the mean and the inverse deviation. `weights` are a scale and a bias."""
+    """Returns the result, the mean if it `centers`, and the inverse deviation.
+
+    `weights` are a scale and a bias.
+    """
     wide = b.astype(x, arithmetic_of(dtype_of(x)))
     mean = b.mean(wide, axes) if centers else None
     wide = wide if mean is None else b.apply("subtract", wide, mean)
@@ -30,13 +33,14 @@ def normalized(
     result = b.astype(b.apply("multiply", wide, inverse), dtype_of(weights[0]))
     for op, weight in zip(("multiply", "add"), weights, strict=True):
         result = result if weight is None else b.apply(op, result, weight)
-    return [result, *[mean] * centers, inverse]
+    return [result, mean, inverse] if centers else [result, inverse]
 
 
 @converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def _layer_norm(node: Node, b: Builder) -> list[Value]:
-    node.ignore("stash_type")  # sums are never narrower than float32
-    x, centers = node.tensor(0), node.proto.op_type == "LayerNormalization"
+    node.ignore("stash_type")  # Sums are never narrower than float32.
+    x = node.tensor(0)
+    centers = node.proto.op_type == "LayerNormalization"
     axes = range(axis_in(node.attribute("axis", -1), rank := len(shape_of(x))), rank)
     weights = node.tensor(1), node.optional(2)
     return normalized(b, x, axes, node.attribute("epsilon", 1e-5), centers, weights)
@@ -46,7 +50,9 @@ def _layer_norm(node: Node, b: Builder) -> list[Value]:
 def _skip_layer_norm(node: Node, b: Builder) -> list[Value | None]:
     centers = "Simplified" not in node.proto.op_type
     x = b.apply("add", node.tensor(0), node.tensor(1))
-    x = b.apply("add", x, node.tensor(3 + centers)) if node.has(3 + centers) else x
+    bias_input = 4 if centers else 3
+    if node.has(bias_input):
+        x = b.apply("add", x, node.tensor(bias_input))
     weights = node.tensor(2), node.optional(3) if centers else None
     result = normalized(b, x, [-1], node.attribute("epsilon", 1e-12), centers, weights)
     return [result[0], result[1] if centers else None, result[-1], x]
@@ -78,7 +84,8 @@ def _batch_norm(node: Node, b: Builder) -> Value:
     node.choice("training_mode", 0)
     node.ignore("momentum")
     x, *vectors = node.tensors()
-    real, after = arithmetic_of(dtype_of(x)), range(1, len(shape_of(x)) - 1)
+    real = arithmetic_of(dtype_of(x))
+    after = range(1, len(shape_of(x)) - 1)
     gain, bias, mean, variance = (b.unsqueeze(b.astype(one, real), *after) for one in vectors)
     inverse = b.apply("rsqrt", b.apply("add", variance, node.attribute("epsilon", 1e-5)))
     centered = b.apply("subtract", b.astype(x, real), mean)

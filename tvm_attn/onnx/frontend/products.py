@@ -27,21 +27,23 @@ def _gemm(node: Node, b: Builder) -> Value:
         for n, name in enumerate(("transA", "transB"))
     )
     product = scaled(b.matmul(left, right), "alpha")
-    if not node.has(2) or not node.attribute("beta", 1.0):  # as in BLAS, even NaN counts for 0
+    # As in BLAS, a beta of 0 ignores even NaN.
+    if not node.has(2) or not node.attribute("beta", 1.0):
         return product
     return b.apply("add", product, scaled(node.tensor(2), "beta"))
 
 
 @converts("Einsum")
 def _einsum(node: Node, b: Builder) -> Value:
-    """As one product, which attention may be part of."""
+    """Emits it as one matrix product, so that attention may be found in it."""
     equation = node.attribute("equation").replace(" ", "")
     *terms, result = words = equation.replace("->", ",").split(",")
     if "->" not in equation or len(terms) > 2 or any(len(set(x)) < len(x) for x in words):
         raise ValueError(
             f"{equation!r} is not supported, only up to two operands with '->' and no repeats"
         )
-    operands, extents = node.tensors(), dict[str, sizes.Size]()
+    operands = node.tensors()
+    extents = dict[str, sizes.Size]()
     for n, term in enumerate(terms):
         extents |= {
             x: size
@@ -65,30 +67,34 @@ def _einsum(node: Node, b: Builder) -> Value:
         merged = (sizes.product(extents[x] for x in group) for group in groups)
         return b.reshape(x, [*(extents[x] for x in batch), *merged])
 
-    product, order = (
-        b.matmul(matrices(0, rows, summed), matrices(1, summed, columns)),
-        batch + rows + columns,
-    )
+    product = b.matmul(matrices(0, rows, summed), matrices(1, summed, columns))
+    order = batch + rows + columns
     return b.permute(b.reshape(product, [extents[x] for x in order]), *map(order.index, result))
 
 
 @converts("Conv")
 def _conv(node: Node, b: Builder) -> Value:
-    """Each window becomes a row of a matrix."""
-    x, (filters, channels, *window) = node.tensor(0), shape_of(node.tensor(1))
-    rank, groups = len(window), node.attribute("group", 1)
-    steps, gaps = (node.attribute(name, [1] * rank) for name in ("strides", "dilations"))
+    """Emits it as a matrix product, in which each window is a row."""
+    x = node.tensor(0)
+    filters, channels, *window = shape_of(node.tensor(1))
+    rank = len(window)
+    groups = node.attribute("group", 1)
+    strides, gaps = (node.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     pads = node.attribute("pads", [0] * 2 * rank)
     mode = node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     node.ignore("kernel_shape")
     for n in reversed(range(rank)):
-        size, span, ends = shape_of(x)[2 + n], (window[n] - 1) * gaps[n] + 1, pads[n::rank]
+        size = shape_of(x)[2 + n]
+        span = (window[n] - 1) * gaps[n] + 1
+        ends = pads[n::rank]
         if mode.startswith("SAME"):
-            total = sizes.larger(sizes.simplify((size - 1) // steps[n] * steps[n] + span - size), 0)
+            total = sizes.larger(
+                sizes.simplify((size - 1) // strides[n] * strides[n] + span - size), 0
+            )
             ends = [total // 2, total - total // 2][:: 1 if mode == "SAME_UPPER" else -1]
         x = b.pad(x, 2 + n, [*map(sizes.simplify, ends)], constant(0, dtype_of(x)))
-        count = sizes.simplify((shape_of(x)[2 + n] - span) // steps[n] + 1)
-        starts = b.unsqueeze(b.apply("multiply", b.arange(count), steps[n]), 1)
+        count = sizes.simplify((shape_of(x)[2 + n] - span) // strides[n] + 1)
+        starts = b.unsqueeze(b.apply("multiply", b.arange(count), strides[n]), 1)
         x = b.take(x, b.apply("add", starts, b.tensor(np.arange(window[n]) * gaps[n])), 2 + n)
     batch, places = shape_of(x)[0], shape_of(x)[2::2]
     x = b.permute(x, 0, *range(2, 2 + 2 * rank, 2), 1, *range(3, 2 + 2 * rank, 2))

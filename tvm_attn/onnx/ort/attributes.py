@@ -35,12 +35,12 @@ class KernelKey(NamedTuple):
             "mask": files.dtype_named(self.mask_type) if self.mask_type else None,
             "softcap": self.has_softcap,
         }
-        KernelSpec.from_json(values)  # which checks the values, since they may come from a file
+        KernelSpec.from_json(values)  # This checks the values, which may come from a file.
         return KernelSpec(**values, modelled=target.modelled).on_lowest_tier()  # type: ignore[arg-type]
 
 
-def describe(site: Site, threads: int) -> list[Any]:
-    """`threads` is 0 for one on each core."""
+def describe(site: Site, threads: int) -> list[onnx.AttributeProto]:
+    """Returns the attributes of a site's node. `threads` is 0 for one on each core."""
     mask = dict(site.extras).get("mask")
     values: dict[str, Any] = {
         "element_type": files.element_type(site.dtype),
@@ -58,12 +58,13 @@ def describe(site: Site, threads: int) -> list[Any]:
         values[f"{name}_axes"] = axes
     for name in ("mask", "lengths", "positions", "sinks"):
         values[f"{name}_input"] = site.place_of(name)
-    for name, factor in site.factors.items():  # as tensors, since a float attribute has 32 bits
+    # These are tensors, since a float attribute has only 32 bits.
+    for name, factor in site.factors.items():
         values[name] = onnx.numpy_helper.from_array(np.array(factor, np.float64))
     return [onnx.helper.make_attribute(name, value) for name, value in values.items()]
 
 
-def kernel_key(node: Any) -> KernelKey:
+def kernel_key(node: onnx.NodeProto) -> KernelKey:
     values = {x.name: onnx.helper.get_attribute_value(x) for x in node.attribute}
     try:
         has_softcap = onnx.numpy_helper.to_array(values["softcap"]).item() > 0

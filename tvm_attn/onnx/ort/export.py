@@ -41,23 +41,32 @@ _DIRECT = {
     "minimum": "Min",
 }
 _SIZE_NODES = {tirx.Add: "Add", tirx.Sub: "Sub", tirx.Mul: "Mul", tirx.FloorDiv: "Div"}
-_SINCE = {"Slice": 10, "Equal": 11, "Max": 8, "GatherND": 12}  # in the form that is written here
+# The first opset that has each of these in the form that is written here.
+_SINCE = {"Slice": 10, "Equal": 11, "Max": 8, "GatherND": 12}
 
 
 class Exporter:
-    """`values` defines the variables, and `names` has those that the graph still computes."""
+    """Writes Relax values as ONNX nodes.
+
+    `values` defines the variables, and `names` has those that the graph still computes.
+    """
 
     def __init__(
         self,
         importer: Importer,
-        values: Mapping[Value, Any],
+        values: Mapping[Value, Value],
         names: Mapping[Value, str],
         fresh: Iterator[str],
     ) -> None:
-        self.importer, self.values, self.names, self.fresh = importer, values, names, fresh
+        self.importer = importer
+        self.values = values
+        self.names = names
+        self.fresh = fresh
         self.opset = importer.opsets.get("", 0)
-        self.nodes, self.weights, self.infos = list[Any](), list[Any](), list[Any]()
-        self.calls: list[Any] = []  # the custom nodes, which still lack their attributes
+        self.nodes: list[onnx.NodeProto] = []
+        self.weights: list[onnx.TensorProto] = []
+        self.infos: list[onnx.ValueInfoProto] = []
+        self.calls: list[onnx.NodeProto] = []  # the custom nodes, which still lack their attributes
         self._written: dict[Value, str] = {}
         self._nearby: list[Value] = []
 
@@ -69,7 +78,7 @@ class Exporter:
         self.nodes.append(helper.make_node("Identity", [self._sizes(dims)], [name]))
 
     def _collect_nearby(self, value: Value, seen: set[Value]) -> None:
-        """A size is best read from a tensor that the attention takes anyway."""
+        """Notes the tensors that the attention takes anyway, to read sizes from."""
         if value not in seen:
             seen.add(value)
             if value in self.names:
@@ -104,10 +113,8 @@ class Exporter:
             raise Unfusable("one of its operands cannot be written as ONNX")
         args, attrs = call.args, call.attrs
         if name in ("less_equal", "greater_equal") and self.opset < 12:
-            kinds, pair = (
-                (_DIRECT[name.removesuffix("_equal")], "Equal"),
-                [*map(self._tensor, args)],
-            )
+            kinds = (_DIRECT[name.removesuffix("_equal")], "Equal")
+            pair = [*map(self._tensor, args)]
             return self._node("Or", *(self._node(kind, *pair) for kind in kinds))
         if name in _DIRECT:
             return self._node(_DIRECT[name], *map(self._tensor, args))
@@ -124,7 +131,8 @@ class Exporter:
             return self._node("Range", *scalars)
         if not isinstance(args[0].ty, relax.TensorType):
             raise Unfusable(f"{name} cannot be written as ONNX")
-        x, rank = self._tensor(args[0]), len(shape_of(args[0]))
+        x = self._tensor(args[0])
+        rank = len(shape_of(args[0]))
         match name:
             case "astype":
                 return self._node("Cast", x, to=element_type(dtype_of(var)))
@@ -171,7 +179,7 @@ class Exporter:
         return self._node("Concat", *map(self._size, dims), axis=0)
 
     def _size(self, size: sizes.Size) -> str:
-        """As a vector of one."""
+        """Writes a size as a vector of one element."""
         if isinstance(size := sizes.simplify(size), int):
             return self._constant([size], "int64")
         near = (
@@ -181,7 +189,8 @@ class Exporter:
             if sizes.same(own, size)
         )
         far = [self.importer.read_from[size]] if size in self.importer.read_from else []
-        for name, axis in itertools.chain(near, far):
+        if source := next(itertools.chain(near, far), None):
+            name, axis = source
             return self._node("Gather", self._node("Shape", name), self._constant([axis], "int64"))
         if size in self.importer.builder.read_from:
             vector, place = self.importer.builder.read_from[size]

@@ -14,14 +14,14 @@ _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def weights_folder(options: SessionOptions) -> Path | None:
-    with suppress(RuntimeError):  # which says that there is no such entry
+    with suppress(RuntimeError):  # ONNX Runtime raises this if there is no such entry.
         if folder := options.get_session_config_entry(_WEIGHTS_FOLDER):
             return Path(folder).absolute()
     return None
 
 
 def with_weights_in(folder: Path, options: SessionOptions) -> SessionOptions:
-    """A copy of the options, which lacks only their custom operators.
+    """Returns a copy of the options that names the folder, and lacks their custom operators.
 
     An entry can never be removed, and options have no method that copies them. But a session that
     is never initialized gives a copy of those that it was made with.
@@ -30,7 +30,8 @@ def with_weights_in(folder: Path, options: SessionOptions) -> SessionOptions:
         onnx.helper.make_graph([], "empty", [], []),
         opset_imports=[onnx.helper.make_opsetid("", 17)],
     )
-    profiles, options.enable_profiling = options.enable_profiling, False  # or it starts a file
+    profiles = options.enable_profiling
+    options.enable_profiling = False  # The empty session would start a profile's file.
     try:
         session = _pybind_state.InferenceSession(options, model.SerializeToString(), False, False)
     finally:

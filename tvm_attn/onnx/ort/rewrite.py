@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from contextlib import suppress
-from typing import Any
 
 import onnx
 from tvm import relax
@@ -15,12 +14,12 @@ from tvm_attn.onnx.ort.attributes import DOMAIN, describe
 from tvm_attn.onnx.ort.export import Exporter
 from tvm_attn.onnx.ort.survey import Survey
 from tvm_attn.relax.fusion import Fusion, Report
-from tvm_attn.relax.graph import Unfusable, Value, live, operands
+from tvm_attn.relax.graph import Binding, Unfusable, Value, live, operands
 from tvm_attn.relax.site import Site
 
 
-def rewrite(source: files.Source, threads: int) -> tuple[Any, Report]:
-    """A changed copy, whose attention runs on so many threads."""
+def rewrite(source: files.Source, threads: int) -> tuple[onnx.ModelProto, Report]:
+    """Returns a changed copy of the model, whose attention runs on so many threads."""
     survey = Survey(source)
     function = survey.build()["main"]
     changes = _Changes(survey, _definitions(function), threads)
@@ -30,24 +29,26 @@ def rewrite(source: files.Source, threads: int) -> tuple[Any, Report]:
     return changes.applied_to(source.model), fusion.report
 
 
-def _definitions(function: Value) -> dict[Value, Any]:
+def _definitions(function: Value) -> dict[Value, Value]:
     bindings = [x for block in function.body.blocks for x in block.bindings]
     return {x.var: x.value for x in live(bindings, operands(function.body.body))}
 
 
 class _Changes:
-    def __init__(self, survey: Survey, values: dict[Value, Any], threads: int) -> None:
-        self.survey, self.values, self.threads = survey, values, threads
+    def __init__(self, survey: Survey, values: dict[Value, Value], threads: int) -> None:
+        self.survey = survey
+        self.values = values
+        self.threads = threads
         self.nodes = survey.source.model.graph.node
-        named = reversed(survey.values.items())  # a variable's first name is its node's
+        named = reversed(survey.values.items())  # A variable's first name is that of its node.
         self.names = {value: name for name, value in named if isinstance(value, relax.Var)}
         taken = set(files.names_in(survey.source.model.graph))
         self.fresh = (x for n in itertools.count() if (x := f"{DOMAIN}_{n}") not in taken)
         self.replaced: set[str] = set()
         self.exporters: list[Exporter] = []
 
-    def replace_attention(self, anchor: Value, site: Site, bindings: list[Any]) -> None:
-        """The node of the result is written anew, and so are an operator's further outputs."""
+    def replace_attention(self, anchor: Value, site: Site, bindings: list[Binding]) -> None:
+        """Writes anew the node of the result, and any further outputs of an operator."""
         survey = self.survey
         owner, operator = survey.nodes[bindings[-1].var], survey.nodes[anchor]
         if "If" in (owner.op_type, operator.op_type):
@@ -65,8 +66,8 @@ class _Changes:
         self.replaced.update(outputs)
         self.exporters.append(exporter)
 
-    def replace_shapes(self, remaining: dict[Value, Any]) -> None:
-        """Or asking for the scores' shape would keep all the old nodes running."""
+    def replace_shapes(self, remaining: dict[Value, Value]) -> None:
+        """Rewrites each `Shape` of a fused tensor, which would keep the old nodes running."""
         fused_away = self.values.keys() - remaining.keys()
         kept = {value: name for value, name in self.names.items() if value not in fused_away}
         for node in (x for x in self.nodes if x.op_type == "Shape"):
@@ -78,12 +79,13 @@ class _Changes:
                     self.replaced.update(node.output)
                     self.exporters.append(exporter)
 
-    def applied_to(self, original: Any) -> Any:
+    def applied_to(self, original: onnx.ModelProto) -> onnx.ModelProto:
         if not self.exporters:
             return original
         model = onnx.ModelProto()
         model.CopyFrom(original)
-        graph, nodes = model.graph, [x for x in self.nodes if self.replaced.isdisjoint(x.output)]
+        graph = model.graph
+        nodes = [x for x in self.nodes if self.replaced.isdisjoint(x.output)]
         for exporter in self.exporters:
             nodes += exporter.nodes
             graph.initializer.extend(exporter.weights)

@@ -8,7 +8,6 @@ import threading
 import weakref
 from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
-from typing import Any
 
 import onnx
 from onnxruntime import InferenceSession, SessionOptions
@@ -36,11 +35,11 @@ class Session(InferenceSession):
     _given_options: SessionOptions
 
     def get_session_options(self) -> SessionOptions:
-        """These are the caller's, which name no folder of weights, and so suit another model."""
+        """Return the caller's options, which name no weights and so suit another model."""
         return self._given_options
 
 
-def make_session(model: Any, options: SessionOptions | None) -> Session:
+def make_session(model: files.ModelLike, options: SessionOptions | None) -> Session:
     given = SessionOptions() if options is None else options
     if not isinstance(given, SessionOptions):
         raise TypeError(f"options: got {type(given).__name__}, expected SessionOptions or None")
@@ -54,12 +53,15 @@ def make_session(model: Any, options: SessionOptions | None) -> Session:
                 _register(given)
                 _register(used)
     session = Session(rewritten.SerializeToString(), used, providers=["CPUExecutionProvider"])
-    session.report, session._given_options = report, given
+    session.report = report
+    session._given_options = given
     return session
 
 
-def _locate_weights(source: files.Source, model: Any, options: SessionOptions) -> SessionOptions:
-    """The options with which ONNX Runtime finds the external weights of `model`."""
+def _locate_weights(
+    source: files.Source, model: onnx.ModelProto, options: SessionOptions
+) -> SessionOptions:
+    """Returns options with which ONNX Runtime finds the external weights of `model`."""
     external = [x for x in files.tensors_of(model.graph) if x.external_data]
     if not external:
         return options

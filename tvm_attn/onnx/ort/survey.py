@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import onnx
@@ -17,24 +16,24 @@ from tvm_attn.onnx.frontend.importer import ATTENTION_TYPES, Importer
 from tvm_attn.relax.fusion import Finding
 from tvm_attn.relax.graph import Value
 
-_LARGEST_READ = 4096  # elements. A larger weight is no scale, shape or axis
+_LARGEST_READ = 4096  # A weight with more elements than this is no scale, shape or axis.
 _CANDIDATES = (*ATTENTION_TYPES, "FlexAttention", "Softmax")
 
 
 class Survey(Importer):
-    """A result that it cannot work out is a free variable, of the type that ONNX infers."""
+    """An importer that makes any result it cannot work out a variable of the inferred type."""
 
     def __init__(self, source: files.Source) -> None:
         super().__init__(source)
         self.left: list[Finding] = []
         self._read_elsewhere = [x.name for x in source.model.graph.output]
 
-    def parameter(self, info: Any) -> Value | None:
+    def parameter(self, info: onnx.ValueInfoProto) -> Value | None:
         with suppress(ValueError):
             return super().parameter(info)
         return None
 
-    def weight(self, tensor: Any) -> Operand:
+    def weight(self, tensor: onnx.TensorProto) -> Operand:
         is_top_level = tensor.name in self._weights
         if not is_top_level or (
             math.prod(tensor.dims) <= _LARGEST_READ and tensor.name not in self._inputs
@@ -44,9 +43,9 @@ class Survey(Importer):
         info = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
         with suppress(ValueError):
             return self.variable(self._inputs.get(tensor.name, info))
-        return np.empty(0, "S1")  # of a type that no converter takes
+        return np.empty(0, "S1")  # No converter takes this type.
 
-    def add_node(self, proto: Any) -> None:
+    def add_node(self, proto: onnx.NodeProto) -> None:
         try:
             super().add_node(proto)
         except ValueError as error:
@@ -72,13 +71,13 @@ class Survey(Importer):
         return {x.name for x in self.source.model.graph.initializer}
 
     @functools.cached_property
-    def _inputs(self) -> dict[str, Any]:
+    def _inputs(self) -> dict[str, onnx.ValueInfoProto]:
         may_be_fed = self.source.model.ir_version >= 4
         return {x.name: x for x in self.source.model.graph.input if may_be_fed}
 
     @functools.cached_property
-    def _inferred(self) -> dict[str, Any]:
-        """What the file records, unless the inputs as they are now say otherwise."""
+    def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
+        """The types that the file records, unless its inputs now imply others."""
         bare = onnx.ModelProto()
         bare.CopyFrom(self.source.model)
         bare.graph.ClearField("value_info")
@@ -86,7 +85,7 @@ class Survey(Importer):
         stale = (x for x in recorded.keys() & fresh.keys() if self._differ(recorded[x], fresh[x]))
         return recorded | {name: fresh[name] for name in stale}
 
-    def _differ(self, recorded: Any, fresh: Any) -> bool:
+    def _differ(self, recorded: onnx.ValueInfoProto, fresh: onnx.ValueInfoProto) -> bool:
         shapes = (files.declared_shape(x) or [] for x in (recorded, fresh))
         return any(
             isinstance(old, int) and old != new and (isinstance(new, int) or new in self.symbols)
@@ -94,7 +93,7 @@ class Survey(Importer):
         )
 
 
-def _infer(model: Any) -> dict[str, Any]:
+def _infer(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
     graph = model.graph
     with suppress(ValueError, onnx.shape_inference.InferenceError):
         graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph

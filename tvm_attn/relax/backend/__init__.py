@@ -1,1 +1,1 @@
-"""From a Relax function to a compiled model: tensors, fused groups, kernels and a plan."""
+"""Compiles a Relax function to a model: its tensors, fused groups, kernels and plan."""

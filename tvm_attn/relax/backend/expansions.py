@@ -12,7 +12,8 @@ from tvm_attn.relax import sizes
 from tvm_attn.relax.builder import Builder
 from tvm_attn.relax.graph import Value, constant, dtype_of, shape_of
 
-Expansion = Callable[[Builder, Value], Value]  # takes the call, and gives its result
+# An expansion takes the call, and returns its result.
+Expansion = Callable[[Builder, Value], Value]
 EXPANSIONS: dict[str, Expansion] = {}
 
 
@@ -28,7 +29,7 @@ def expands(*names: str) -> Callable[[Expansion], Expansion]:
 def _clip(b: Builder, call: Value) -> Value:
     x, low, high = call.args
     for op, bound in (("maximum", low.value), ("minimum", high.value)):
-        if "float" not in dtype_of(x):  # a bound may lie outside an integer's range
+        if "float" not in dtype_of(x):  # A bound may lie outside an integer's range.
             limits = np.iinfo(dtype_of(x))
             bound = min(max(bound, limits.min), limits.max)
         x = b.apply(op, x, bound)
@@ -53,17 +54,19 @@ def _leaky_relu(b: Builder, call: Value) -> Value:
 
 @expands("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d")
 def _max_pool(b: Builder, call: Value) -> Value:
-    """It takes one axis at a time. TVM's own code drops NaN, and never gives -inf."""
+    """Pools one axis at a time. TVM's own code drops NaN, and never gives -inf."""
     (x,), attrs = call.args, call.attrs
     if not attrs.layout.startswith("NC") or attrs.out_layout != attrs.layout:
         raise ValueError(f"the layout {attrs.layout} is not supported, only channels first")
     lowest = -math.inf if "float" in dtype_of(x) else np.iinfo(dtype_of(x)).min
     for n, count in enumerate(shape_of(call)[2:]):
-        axis, step, before = 2 + n, int(attrs.strides[n]), int(attrs.padding[n])
+        axis = 2 + n
+        stride = int(attrs.strides[n])
+        before = int(attrs.padding[n])
         starts = [tap * int(attrs.dilation[n]) for tap in range(int(attrs.pool_size[n]))]
-        span = (count - 1) * step + 1
+        span = (count - 1) * stride + 1
         after = sizes.larger(sizes.simplify(starts[-1] + span - before - shape_of(x)[axis]), 0)
         x = b.pad(x, axis, [before, after], constant(lowest, dtype_of(x)))
-        taps = [b.cut(x, axis, start, sizes.simplify(start + span), step) for start in starts]
+        taps = [b.cut(x, axis, start, sizes.simplify(start + span), stride) for start in starts]
         x = functools.reduce(functools.partial(b.apply, "maximum"), taps)
     return x

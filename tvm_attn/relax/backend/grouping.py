@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 from tvm_attn.kernels.model.steps import REDUCTIONS, Group, Step
 from tvm_attn.relax.backend.plan import Register, Word
-from tvm_attn.relax.backend.tensors import Tensor
+from tvm_attn.relax.backend.tensors import FIRST_ENTRY, Tensor, whole_axis
 
 FOREIGN = ("given", "constant", "alias", "attention", "legalized", "result")
-_FREE = ("number", "sizes", "arange", "view")  # cheaper to repeat than to store
-_APART = ("concat", "index", "divisor")  # the last two, so that their refusal names its node
-_MOST_STEPS = 64
+_FREE = ("number", "sizes", "arange", "view")  # These are cheaper to repeat than to store.
+# These always get a kernel of their own, so that a refusal by the last two names its node.
+_APART = ("concat", "index", "divisor")
+_MOST_MEMBERS = 64
 
 
 class Use(NamedTuple):
+    """One way in which a kernel reads a tensor."""
+
     kernel: Tensor  # the tensor that it stores
     reach: str  # "element": at the same index. "row": in the same row. "once", or "often"
 
@@ -25,9 +28,10 @@ _REACHES = ("element", "row", "once", "often")
 
 
 def stored_tensors(tensors: Sequence[Tensor], wanted: Collection[Tensor]) -> list[Tensor]:
-    """In order: those of `tensors` that `wanted` need, and that no kernel can take in."""
+    """Returns, in order, the tensors that `wanted` need and that no kernel can take in."""
     uses: dict[Tensor, set[Use]] = defaultdict(set)
-    needed, stored = set(wanted), list[Tensor]()
+    needed = set(wanted)
+    stored = list[Tensor]()
     members: dict[Tensor, list[str]] = {}
     for tensor in reversed(tensors):
         if tensor not in needed and tensor not in uses:
@@ -35,7 +39,8 @@ def stored_tensors(tensors: Sequence[Tensor], wanted: Collection[Tensor]) -> lis
         own = uses.pop(tensor, set())
         if tensor in needed or not _joins(tensor, own, members):
             stored.append(tensor)
-            own, members[tensor] = {Use(tensor, "element")}, []
+            own = {Use(tensor, "element")}
+            members[tensor] = []
         if tensor.op in FOREIGN:
             needed.update(tensor.inputs)
             continue
@@ -47,9 +52,11 @@ def stored_tensors(tensors: Sequence[Tensor], wanted: Collection[Tensor]) -> lis
 
 
 def _joins(tensor: Tensor, uses: set[Use], members: dict[Tensor, list[str]]) -> bool:
+    """Whether the tensor can be computed inside the kernel that reads it."""
     if tensor.op in _FREE:
         return True
-    kernels, reaches = {x.kernel for x in uses}, {x.reach for x in uses}
+    kernels = {x.kernel for x in uses}
+    reaches = {x.reach for x in uses}
     if tensor.op in (*FOREIGN, *_APART) or len(kernels) > 1 or "often" in reaches:
         return False
     others = members[kernels.pop()]
@@ -57,7 +64,7 @@ def _joins(tensor: Tensor, uses: set[Use], members: dict[Tensor, list[str]]) -> 
         return reaches == {"element"} and not {"product", *REDUCTIONS}.intersection(others)
     if tensor.op in REDUCTIONS and ("once" in reaches or "product" in others):
         return False
-    return len(others) < _MOST_STEPS
+    return len(others) < _MOST_MEMBERS
 
 
 def _reads(tensor: Tensor) -> Iterator[tuple[Tensor, str]]:
@@ -74,27 +81,30 @@ def _reads(tensor: Tensor) -> Iterator[tuple[Tensor, str]]:
 
 
 def _view_reach(view: Tensor, source: Tensor) -> str:
-    is_in_place = all(x in ((n, 0, 1), (None, 0, 0)) for n, x in enumerate(view.attrs))
+    is_in_place = all(x in (whole_axis(n), FIRST_ENTRY) for n, x in enumerate(view.attrs))
     if is_in_place and source.shape == (*view.shape[:-1], 1):
         return "row"
-    walked = {axis for axis, _, step in view.attrs if isinstance(step, int)}
+    walked = {axis for axis, _, stride in view.attrs if isinstance(stride, int)}
     return "once" if all(n in walked for n, x in enumerate(view.shape) if x != 1) else "often"
 
 
 def describe(
     root: Tensor, stored: Collection[Tensor], pack: Callable[[Tensor], Tensor]
 ) -> tuple[Group, list[Tensor], list[Word]]:
-    """The kernel that stores `root`, the tensors that it reads, and the values of its sizes.
+    """Returns the kernel that stores `root`, the tensors that it reads, and its sizes' values.
 
     Only the last axis keeps a constant size, so that one kernel serves many shapes.
     """
-    steps, places = list[Step](), dict[Tensor, int]()
-    inputs, names = list[Tensor](), dict[Word, str]()
+    steps = list[Step]()
+    places = dict[Tensor, int]()
+    inputs = list[Tensor]()
+    names = dict[Word, str]()
 
     def named(word: Word) -> str:
         return names.setdefault(word, f"size{len(names)}")
 
     def plain(attrs: Any) -> Any:
+        """Replaces each register by the name of a size."""
         if isinstance(attrs, tuple):
             return tuple(map(plain, attrs))
         return named(attrs) if isinstance(attrs, Register) else attrs
@@ -109,7 +119,7 @@ def describe(
             else:
                 attrs = plain(tensor.attrs)
                 if tensor.op == "view" and not tensor.inputs[0].shape:
-                    attrs = ((None, 0, 0),)  # a kernel holds a scalar as a vector of one
+                    attrs = (FIRST_ENTRY,)  # A kernel holds a scalar as a vector of one.
                 sources = tensor.inputs
                 if (tensor.op, attrs) == ("product", (True,)):
                     sources = sources[0], pack(sources[1])

@@ -18,7 +18,7 @@ from tvm_attn.runtime.cpu import Target
 from tvm_attn.schedules.x86.lowering import generate, llvm_target
 from tvm_attn.schedules.x86.model import register_tile, schedule_group
 from tvm_attn.schedules.x86.space import Decisions
-from tvm_attn.spec import LINEAR_DIMS, KernelSpec
+from tvm_attn.spec import LINEAR_DIMS, NO_DIMS, KernelSpec
 
 
 class Kernels:
@@ -38,14 +38,14 @@ class Kernels:
         return cache.built("fused", (group, spec, decisions, tier, _sources()), make)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
-        """`[K,N]` as `[strip, term, column]`, so that a register tile reads one run of memory."""
+        """Lays `[K,N]` out as `[strip, term, column]`, so that a strip is one run of memory."""
         width = register_tile(*self._tuned(True, weights.dtype.name.endswith("64"))).strip
         terms, columns = weights.shape
         padded = np.pad(weights, ((0, -terms % TERM_MULTIPLE), (0, -columns % width)))
         return padded.reshape(len(padded), -(-columns // width), width).swapaxes(0, 1)
 
     def legalized(self, function: tirx.PrimFunc) -> bytes:
-        """As TVM defines it, with each block's outer loops spread over the threads."""
+        """Compiles TVM's own definition, with each block's outer loops over the threads."""
         tier = build.instruction_tier(self._tuned(False, False)[0])
 
         def make(path: Path) -> None:
@@ -63,9 +63,10 @@ class Kernels:
         return cache.built("legalized", (function.script(), tier, _sources()), make)
 
     def _find_tuned(self, is_product: bool, is_wide: bool) -> tuple[KernelSpec, Decisions]:
-        """The library's own kernel of this kind, and its decisions."""
-        op, dims = ("linear", LINEAR_DIMS) if is_product else ("activation", (0, 0))
-        real, (tier, modelled) = "float64" if is_wide else "float32", self.target
+        """Returns the library's own kernel of this kind, and its decisions."""
+        op, dims = ("linear", LINEAR_DIMS) if is_product else ("activation", NO_DIMS)
+        real = "float64" if is_wide else "float32"
+        tier, modelled = self.target
         spec = KernelSpec(op, real, *dims, tier, modelled=modelled).on_lowest_tier()
         return spec, records.decisions_for(spec)
 

@@ -1,4 +1,4 @@
-"""Turns each Relax operator into steps. Those that have none go to TVM's own definitions."""
+"""Turns each Relax operator into fusable tensors, or else hands it to TVM's own definition."""
 
 from __future__ import annotations
 
@@ -15,9 +15,18 @@ from tvm_attn.kernels.model.steps import REDUCTIONS, arithmetic_of
 from tvm_attn.relax import sizes, views
 from tvm_attn.relax.backend.expansions import EXPANSIONS
 from tvm_attn.relax.backend.plan import Word
-from tvm_attn.relax.backend.tensors import Axis, Dims, Tensor, Tensors
+from tvm_attn.relax.backend.tensors import Axis, Dims, Tensor, Tensors, whole_axis
 from tvm_attn.relax.builder import Builder
-from tvm_attn.relax.graph import Unfusable, Value, as_shape, dtype_of, op_name, shape_of
+from tvm_attn.relax.graph import (
+    Attrs,
+    Binding,
+    Unfusable,
+    Value,
+    as_shape,
+    dtype_of,
+    op_name,
+    shape_of,
+)
 from tvm_attn.relax.site import Site
 
 _RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
@@ -25,7 +34,10 @@ _DIVISIONS = ("divide", "mod", "floor_mod")
 
 
 class Lowering:
-    """`read_sizes` gives the elements of an int64 vector, which has to be computed by then."""
+    """Lowers a function's bindings one by one.
+
+    `read_sizes` gives the elements of an int64 vector, which has to be computed by then.
+    """
 
     def __init__(
         self,
@@ -34,8 +46,12 @@ class Lowering:
         sites: Mapping[str, Site],
         read_sizes: Callable[[Tensor], list[Word]],
     ) -> None:
-        self.module, self.tensors, self.sites, self.read_sizes = module, tensors, sites, read_sizes
-        self.plan, self.values = tensors.plan, dict[Value, Any]()
+        self.module = module
+        self.tensors = tensors
+        self.sites = sites
+        self.read_sizes = read_sizes
+        self.plan = tensors.plan
+        self.values = dict[Value, Any]()
 
     def of(self, value: Value) -> Any:
         if isinstance(value, relax.Tuple):
@@ -56,14 +72,15 @@ class Lowering:
         except Unfusable:
             raise ValueError("the shape of its result depends on the data") from None
 
-    def bind(self, binding: Any) -> None:
+    def bind(self, binding: Binding) -> None:
         var, value = binding.var, binding.value
         self.values[var] = self._call(var, value) if op_name(value) else self.of(value)
         if isinstance(binding, relax.MatchCast) and isinstance(binding.ty, relax.ShapeType):
             self.plan.symbols |= zip(binding.ty.values, self.values[var], strict=True)
 
     def _call(self, var: Value, call: Value) -> Any:
-        name, tensors = op_name(call), self.tensors
+        name = op_name(call)
+        tensors = self.tensors
         if name in ("call_tir", "call_dps_packed"):
             return self._foreign(var, call)
         if name == "tensor_to_shape":
@@ -74,7 +91,9 @@ class Lowering:
         is_known = rule or name in (*OPERATIONS, *REDUCTIONS, *_RESHAPES)
         if not is_known or (name == "strided_slice" and not call.attrs.assume_inbound):
             return self._legalized(call)
-        shape, dtype, args = self.dims(var), dtype_of(var), [self.of(x) for x in call.args]
+        shape = self.dims(var)
+        dtype = dtype_of(var)
+        args = [self.of(x) for x in call.args]
         if rule:
             return rule(shape, dtype, call.attrs, *args)
         if name in _RESHAPES:
@@ -92,8 +111,9 @@ class Lowering:
         return tensors.elementwise(name, args, shape, dtype)
 
     def _foreign(self, var: Value, call: Value) -> Any:
-        """Attention, or a function that TVM has defined."""
-        callee, args = call.args[0], self.of(call.args[1])
+        """Lowers a call of attention, or of a function that TVM has defined."""
+        callee = call.args[0]
+        args = self.of(call.args[1])
         inputs = [x for x in args if isinstance(x, Tensor)]
         if isinstance(callee, relax.ExternFunc):
             site = self.sites[callee.global_symbol]
@@ -115,7 +135,7 @@ class Lowering:
         legalize = _cumsum if op_name(call) == "cumsum" else call.op.get_attr("FLegalize")
         if not legalize:
             raise ValueError(f"there is no CPU code for Relax's {op_name(call)}")
-        symbols: dict[Word, Any] = {}
+        symbols: dict[Word, sizes.Size] = {}
         args = [self._with_plain_sizes(x, symbols) for x in call.args]
 
         def emit(b: Builder) -> Value:
@@ -132,10 +152,11 @@ class Lowering:
         b = Builder()
         with b.blocks.function("expanded", []), ExitStack() as end:
             results: list[Value] = []
-            # Also after an error, or TVM would print a warning about the open block.
+            # The function is closed after an error too, or TVM would warn of its open block.
             end.callback(lambda: b.blocks.emit_func_output(results))
             results.append(emit(b))
-        outer, self.module = self.module, b.blocks.get()
+        outer = self.module
+        self.module = b.blocks.get()
         body = self.module["expanded"].body
         try:
             for binding in (x for block in body.blocks for x in block.bindings):
@@ -144,9 +165,12 @@ class Lowering:
             self.module = outer
         return self.of(body.body)[0]
 
-    def _with_plain_sizes(self, value: Value, symbols: dict[Word, Any]) -> Value:
-        """TVM's definitions compare sizes by identity, which two formulas never share. They also
-        round each step in 16 bits, or have no code for that, so they get float32."""
+    def _with_plain_sizes(self, value: Value, symbols: dict[Word, sizes.Size]) -> Value:
+        """Returns an operand that suits TVM's own definitions.
+
+        They compare sizes by identity, which two formulas never share, so each size becomes a
+        symbol. In 16 bits they round after every operation or have no code, so they get float32.
+        """
         if not isinstance(value.ty, relax.TensorType):
             return value
         tensor = self.tensors.astype(self.of(value), arithmetic_of(dtype_of(value)))
@@ -161,16 +185,16 @@ class Lowering:
 
     # The rules. Each takes the result's shape and dtype, the attributes and the arguments.
 
-    def _astype(self, _shape: Dims, dtype: str, _attrs: Any, x: Tensor) -> Tensor:
+    def _astype(self, _shape: Dims, dtype: str, _attrs: Attrs, x: Tensor) -> Tensor:
         return self.tensors.astype(x, dtype)
 
-    def _add(self, shape: Dims, _dtype: str, _attrs: Any, *terms: Tensor) -> Tensor:
+    def _add(self, shape: Dims, _dtype: str, _attrs: Attrs, *terms: Tensor) -> Tensor:
         for x, other in (terms, terms[::-1]):
             if x.op == "erf" and x.shape == shape and (other.op, other.attrs) == ("number", (1,)):
                 return self.tensors.elementwise("one_plus_erf", x.inputs)  # as in GELU
         return self.tensors.elementwise("add", terms, shape)
 
-    def _power(self, shape: Dims, dtype: str, _attrs: Any, x: Tensor, exponent: Tensor) -> Tensor:
+    def _power(self, shape: Dims, dtype: str, _attrs: Attrs, x: Tensor, exponent: Tensor) -> Tensor:
         tensors = self.tensors
         if exponent.op == "number" and exponent.attrs[0] in (2, 3):
             square = tensors.elementwise("multiply", [x, x], shape)
@@ -181,40 +205,41 @@ class Lowering:
         operands = [tensors.astype(one, real) for one in (x, exponent)]
         return tensors.astype(tensors.elementwise("power", operands, shape), dtype)
 
-    def _permute_dims(self, shape: Dims, _dtype: str, attrs: Any, x: Tensor) -> Tensor:
+    def _permute_dims(self, shape: Dims, _dtype: str, attrs: Attrs, x: Tensor) -> Tensor:
         return self.tensors.permute(x, views.permutation(attrs, len(shape)))
 
-    def _broadcast_to(self, shape: Dims, _dtype: str, _attrs: Any, x: Tensor, _: Any) -> Tensor:
+    def _broadcast_to(self, shape: Dims, _dtype: str, _attrs: Attrs, x: Tensor, _: Any) -> Tensor:
         self.tensors.require_sizes(shape)
         return self.tensors.broadcast(x, shape, may_stretch=True)
 
     def _strided_slice(
-        self, shape: Dims, _dtype: str, _attrs: Any, x: Tensor, *cuts: Any
+        self, shape: Dims, _dtype: str, _attrs: Attrs, x: Tensor, *cuts: Any
     ) -> Tensor:
-        axes: list[Axis] = [(n, 0, 1) for n in range(len(shape))]
+        axes: list[Axis] = [whole_axis(n) for n in range(len(shape))]
         if x.op == "constant" and all(isinstance(n, int) for cut in cuts for n in cut):
             spans = {axis: slice(*span) for axis, *span in zip(*cuts, strict=True)}
             part = x.content[tuple(spans.get(n, slice(None)) for n in range(len(shape)))]
-            if part.shape == shape:  # so that a part of a weight is packed too
+            if part.shape == shape:  # A slice of a weight stays a constant, and so is packed too.
                 return self.tensors.constant(part)
         self.tensors.require_sizes(shape)
-        for axis, start, stop, step in zip(*cuts, strict=True):
-            axes[axis], size = (axis, start, step), x.shape[axis]
+        for axis, start, stop, stride in zip(*cuts, strict=True):
+            axes[axis] = (axis, start, stride)
+            size = x.shape[axis]
             inside = self.plan.compute("less", stop, self.plan.compute("add", size, 1))
             self.plan.require(inside, f"it needs {stop} entries of an axis that has {size}")
         return self.tensors.view(x, shape, axes)
 
     def _arange(
-        self, shape: Dims, dtype: str, _attrs: Any, start: Word, _: Word, step: Word
+        self, shape: Dims, dtype: str, _attrs: Attrs, start: Word, _: Word, stride: Word
     ) -> Tensor:
         return self.tensors.astype(
-            self.tensors.make("arange", "int64", shape, (), (start, step)), dtype
+            self.tensors.make("arange", "int64", shape, (), (start, stride)), dtype
         )
 
-    def _shape_to_tensor(self, shape: Dims, dtype: str, _attrs: Any, words: list[Word]) -> Tensor:
+    def _shape_to_tensor(self, shape: Dims, dtype: str, _attrs: Attrs, words: list[Word]) -> Tensor:
         return self.tensors.make("sizes", dtype, shape, (), tuple(words))
 
-    def _concat(self, shape: Dims, dtype: str, attrs: Any, pieces: list[Tensor]) -> Tensor:
+    def _concat(self, shape: Dims, dtype: str, attrs: Attrs, pieces: list[Tensor]) -> Tensor:
         axis = int(attrs.axis) % len(shape)
         problem = f"cannot join {[list(x.shape) for x in pieces]} along axis {axis}"
         for piece in pieces:
@@ -222,14 +247,15 @@ class Lowering:
                 self.plan.require_equal(piece.shape[n], shape[n], problem)
         return self.tensors.make("concat", dtype, shape, pieces, (axis,))
 
-    def _take(self, shape: Dims, _dtype: str, attrs: Any, x: Tensor, index: Tensor) -> Tensor:
-        axis, added = int(attrs.axis), len(index.shape) - 1
+    def _take(self, shape: Dims, _dtype: str, attrs: Attrs, x: Tensor, index: Tensor) -> Tensor:
+        axis = int(attrs.axis)
+        added = len(index.shape) - 1
         axes = [None if n == axis else n + added * (n > axis) for n in range(len(x.shape))]
         index = self.tensors.reshape(index, index.shape + (1,) * (len(x.shape) - axis - 1))
         return self.tensors.gather(x, shape, axes, [index])
 
     def _gather_elements(
-        self, shape: Dims, _dtype: str, attrs: Any, x: Tensor, index: Tensor
+        self, shape: Dims, _dtype: str, attrs: Attrs, x: Tensor, index: Tensor
     ) -> Tensor:
         axes = [None if n == int(attrs.axis) else n for n in range(len(shape))]
         for n in (n for n in axes if n is not None):
@@ -239,66 +265,74 @@ class Lowering:
             )
         return self.tensors.gather(x, shape, axes, [index])
 
-    def _gather_nd(self, shape: Dims, _dtype: str, attrs: Any, x: Tensor, index: Tensor) -> Tensor:
-        batch, (*lead, depth) = int(attrs.batch_dims), index.shape
+    def _gather_nd(
+        self, shape: Dims, _dtype: str, attrs: Attrs, x: Tensor, index: Tensor
+    ) -> Tensor:
+        batch = int(attrs.batch_dims)
+        *lead, depth = index.shape
         assert isinstance(depth, int)
         for ours, theirs in zip(x.shape[:batch], lead, strict=False):
             self.plan.require_equal(ours, theirs, "the data and the indices differ in their batch")
-        spread, walked = (
-            (*lead, *[1] * (len(shape) - len(lead))),
-            [(n, 0, 1) for n in range(len(lead))],
-        )
+        spread = (*lead, *[1] * (len(shape) - len(lead)))
+        walked = [whole_axis(n) for n in range(len(lead))]
         parts = [self.tensors.view(index, spread, [*walked, (None, n, 0)]) for n in range(depth)]
         axes = [*range(batch), *[None] * depth, *range(len(lead), len(shape))]
         return self.tensors.gather(x, shape, axes, parts)
 
-    def _mean(self, shape: Dims, dtype: str, attrs: Any, x: Tensor) -> Tensor:
-        tensors, axes, real = self.tensors, _axes(attrs, x), arithmetic_of(dtype)
+    def _mean(self, shape: Dims, dtype: str, attrs: Attrs, x: Tensor) -> Tensor:
+        tensors = self.tensors
+        axes = _axes(attrs, x)
+        real = arithmetic_of(dtype)
         count = self.plan.product([x.shape[n] for n in axes])
         divisor = tensors.reshape(tensors.make("sizes", "int64", (1,), (), (count,)), ())
         total = tensors.reduce("sum", tensors.astype(x, real), axes)
         mean = tensors.elementwise("divide", [total, tensors.astype(divisor, real)])
         return tensors.reshape(tensors.astype(mean, dtype), shape)
 
-    def _softmax(self, _shape: Dims, dtype: str, attrs: Any, x: Tensor) -> Tensor:
-        tensors, axes = self.tensors, [int(attrs.axis) % len(x.shape)]
+    def _softmax(self, _shape: Dims, dtype: str, attrs: Attrs, x: Tensor) -> Tensor:
+        tensors = self.tensors
+        axes = [int(attrs.axis) % len(x.shape)]
         x = tensors.astype(x, arithmetic_of(dtype))
         shifted = tensors.elementwise("subtract", [x, tensors.reduce("max", x, axes)])
         weights = tensors.elementwise("exp", [shifted])
         shares = tensors.elementwise("divide", [weights, tensors.reduce("sum", weights, axes)])
         return tensors.astype(shares, dtype)
 
-    def _quantize(self, shape: Dims, dtype: str, attrs: Any, x: Tensor, *pair: Tensor) -> Tensor:
-        tensors, (scale, zero), limits = (
-            self.tensors,
-            self._pair(shape, attrs, pair),
-            np.iinfo(dtype),
-        )
-        steps = tensors.elementwise("divide", [tensors.astype(x, "float32"), scale])
-        steps = tensors.elementwise("add", [tensors.elementwise("round", [steps]), zero])
+    def _quantize(self, shape: Dims, dtype: str, attrs: Attrs, x: Tensor, *pair: Tensor) -> Tensor:
+        tensors = self.tensors
+        scale, zero = self._pair(shape, attrs, pair)
+        limits = np.iinfo(dtype)
+        levels = tensors.elementwise("divide", [tensors.astype(x, "float32"), scale])
+        levels = tensors.elementwise("add", [tensors.elementwise("round", [levels]), zero])
         for op, limit in (("maximum", limits.min), ("minimum", limits.max)):
-            steps = tensors.elementwise(op, [steps, tensors.number(limit, "float32", ())])
-        return tensors.astype(steps, dtype)
+            levels = tensors.elementwise(op, [levels, tensors.number(limit, "float32", ())])
+        return tensors.astype(levels, dtype)
 
-    def _dequantize(self, shape: Dims, dtype: str, attrs: Any, x: Tensor, *pair: Tensor) -> Tensor:
-        tensors, (scale, zero) = self.tensors, self._pair(shape, attrs, pair)
-        steps = tensors.elementwise("subtract", [tensors.astype(x, "float32"), zero])
-        return tensors.astype(tensors.elementwise("multiply", [steps, scale]), dtype)
+    def _dequantize(
+        self, shape: Dims, dtype: str, attrs: Attrs, x: Tensor, *pair: Tensor
+    ) -> Tensor:
+        tensors = self.tensors
+        scale, zero = self._pair(shape, attrs, pair)
+        levels = tensors.elementwise("subtract", [tensors.astype(x, "float32"), zero])
+        return tensors.astype(tensors.elementwise("multiply", [levels, scale]), dtype)
 
-    def _pair(self, shape: Dims, attrs: Any, pair: tuple[Tensor, ...]) -> list[Tensor]:
-        """A scale and a zero point, in float32, along their axis."""
+    def _pair(self, shape: Dims, attrs: Attrs, pair: tuple[Tensor, ...]) -> list[Tensor]:
+        """Returns a scale and a zero point in float32, along their axis."""
         after = (1,) * (len(shape) - 1 - int(attrs.axis) % len(shape)) if shape else ()
         spread = (
             self.tensors.reshape(x, () if x.shape in ((), (1,)) else x.shape + after) for x in pair
         )
         return [self.tensors.astype(x, "float32") for x in spread]
 
-    def _matmul(self, shape: Dims, dtype: str, _attrs: Any, x: Tensor, w: Tensor) -> Tensor:
-        tensors, full = self.tensors, list(shape)
+    def _matmul(self, shape: Dims, dtype: str, _attrs: Attrs, x: Tensor, w: Tensor) -> Tensor:
+        tensors = self.tensors
+        full = list(shape)
         if len(w.shape) == 1:
-            w, full = tensors.reshape(w, (*w.shape, 1)), [*full, 1]
+            w = tensors.reshape(w, (*w.shape, 1))
+            full = [*full, 1]
         if len(x.shape) == 1:
-            x, full = tensors.reshape(x, (1, *x.shape)), [*full[:-1], 1, full[-1]]
+            x = tensors.reshape(x, (1, *x.shape))
+            full = [*full[:-1], 1, full[-1]]
         problem = f"cannot multiply {list(x.shape)} by {list(w.shape)}"
         self.plan.require_equal(x.shape[-1], w.shape[-2], problem)
         is_packed = w.op == "constant" and len(w.shape) == 2
@@ -308,7 +342,7 @@ class Lowering:
         return tensors.reshape(tensors.make("product", dtype, full, [x, w], (is_packed,)), shape)
 
 
-def _axes(attrs: Any, x: Tensor) -> list[int]:
+def _axes(attrs: Attrs, x: Tensor) -> list[int]:
     rank = len(x.shape)
     return [*range(rank)] if attrs.axis is None else [int(n) % rank for n in attrs.axis]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -53,23 +52,28 @@ Word = int | Register
 
 
 class Plan:
-    """Every register is written once. An instruction: opcode, result, count, and operands."""
+    """A list of instructions, each an opcode, a result, a count and that many operands.
+
+    Every register is written once.
+    """
 
     def __init__(self) -> None:
-        self.blobs, self.words, self.registers = Blobs(), list[int](), list[int]()
+        self.blobs = Blobs()
+        self.words = list[int]()
+        self.registers = list[int]()
         self.labels: dict[int, str] = {}  # for each instruction that may fail
-        self.symbols: dict[Any, Word] = {}
+        self.symbols: dict[sizes.Size, Word] = {}
         self.label = "the model"
         self.base = self.register()  # the address of the file's first byte
         self._numbers: dict[int, Register] = {}
-        self._computed: dict[tuple[Any, ...], Word] = {}
+        self._computed: dict[tuple[object, ...], Word] = {}
 
     def register(self, value: int = 0) -> Register:
         self.registers.append(value)
         return Register(len(self.registers) - 1)
 
     def held(self, word: Word) -> int:
-        """The number of a register that holds it."""
+        """Returns the number of a register that holds the word."""
         if not isinstance(word, Register):
             if word not in self._numbers:
                 self._numbers[word] = self.register(word)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from tvm_attn.relax.backend import grouping
 from tvm_attn.relax.backend.kernels import Kernels
 from tvm_attn.relax.backend.lowering import Lowering
 from tvm_attn.relax.backend.plan import Plan, Register, Word
-from tvm_attn.relax.backend.tensors import Tensor, Tensors
+from tvm_attn.relax.backend.tensors import Tensor, Tensors, whole_axis
 from tvm_attn.relax.graph import Value, dtype_of, shape_of
 from tvm_attn.relax.site import Site
 from tvm_attn.runtime.cpu import Target
@@ -34,11 +34,13 @@ _ELEMENT_WORK = 16  # in multiply-adds
 
 class Program:
     def __init__(self, plan: Plan, target: Target) -> None:
-        self.plan, self.target, self.tensors = plan, target, Tensors(plan)
+        self.plan = plan
+        self.target = target
+        self.tensors = Tensors(plan)
         self.kernels = Kernels(target)
         self.libraries: list[tuple[int, int]] = []  # where each kernel's code is in the file
         self.slots = 0
-        self._numbers: dict[Any, int] = {}
+        self._numbers: dict[Hashable, int] = {}
         self._addresses: dict[Tensor, Word] = {}
         self._kept: dict[Tensor, int] = {}  # the outputs, and where the plan pauses for each
         self._slots: dict[Tensor, tuple[int, Word]] = {}
@@ -52,14 +54,17 @@ class Program:
         sites: Mapping[str, Site],
         label: Callable[[Value], str | None],
     ) -> dict[str, Any]:
-        """The manifest's part about running the plan. `label` names a variable's node."""
+        """Emits the plan, and returns the manifest's part about it.
+
+        `label` names a variable's node.
+        """
         lowering = Lowering(module, self.tensors, sites, self._read_sizes)
         inputs = [self._input(lowering, parameter) for parameter in function.params]
         for binding in (x for block in function.body.blocks for x in block.bindings):
             self.plan.label = label(binding.var) or self.plan.label
             try:
                 lowering.bind(binding)
-            except (ValueError, AssertionError, RuntimeError) as error:  # the last two are TVM's
+            except (ValueError, AssertionError, RuntimeError) as error:  # TVM raises the last two.
                 raise ValueError(f"{self.plan.label}: {error}") from None
         results = [*map(self._own_memory, lowering.of(function.body.body))]
         self._compute(results)
@@ -81,27 +86,29 @@ class Program:
         for size in shape_of(parameter):
             if isinstance(size, tirx.Var) and size not in self.plan.symbols:
                 self.plan.symbols[size] = self.plan.register()
-        shape, address = lowering.dims(parameter), self.plan.register()
+        shape = lowering.dims(parameter)
+        address = self.plan.register()
         tensor = self.tensors.make("given", dtype_of(parameter), shape, attrs=(address,))
         lowering.values[parameter], self._addresses[tensor] = tensor, address
         sizes = [x.number if isinstance(x, Register) else None for x in shape]
         return {"dtype": tensor.dtype, "sizes": sizes, "address": address.number}
 
     def _own_memory(self, tensor: Tensor) -> Tensor:
-        """An output gets memory from the caller, and shares it with nothing."""
+        """Returns an output as a tensor that shares no memory, since the caller gets it."""
         storage = tensor.storage
         if storage.op in ("given", "constant") or storage in (*self._kept, *self._addresses):
-            axes = tuple((n, 0, 1) for n in range(len(tensor.shape)))
+            axes = tuple(whole_axis(n) for n in range(len(tensor.shape)))
             tensor = self.tensors.make("view", tensor.dtype, tensor.shape, [tensor], axes, object())
         self._kept[tensor.storage] = 0
         return tensor
 
     def _read_sizes(self, tensor: Tensor) -> list[Word]:
-        """The plan's arithmetic comes in order, so all that this tensor needs runs now."""
+        """Computes the tensor now, since later sizes depend on it, and returns its elements."""
         label = self.plan.label
         self._compute([tensor], frees=False)
         self.plan.label = label
-        address, (count,) = self._addresses[tensor.storage], tensor.shape
+        address = self._addresses[tensor.storage]
+        (count,) = tensor.shape
         assert isinstance(count, int)
         return [self.plan.emit("load", (address, n)) for n in range(count)]
 
@@ -128,7 +135,7 @@ class Program:
     def _prepare(
         self, tensor: Tensor, in_memory: set[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor], Callable[[], None]]:
-        """What its call reads, and a function that emits the call."""
+        """Returns the tensor, what its call reads, and a function that emits the call."""
         if tensor.op == "attention":
             return tensor, tensor.inputs, lambda: self._attend(tensor)
         if tensor.op == "legalized":
@@ -136,7 +143,8 @@ class Program:
         group, reads, sizes = grouping.describe(tensor, in_memory, self._pack)
 
         def emit() -> None:
-            plan, number = self.plan, self._kernel(repr(group), lambda: self.kernels.fused(group))
+            plan = self.plan
+            number = self._kernel(repr(group), lambda: self.kernels.fused(group))
             pointers = [self._address(x) for x in (*reads, tensor)]
             elements = plan.product(tensor.shape)
             work = plan.compute("mul", elements, _ELEMENT_WORK)
@@ -154,13 +162,16 @@ class Program:
         return self._packed[weights]
 
     def _attend(self, tensor: Tensor) -> None:
-        site, spec = tensor.content, tensor.content.spec(self.target)
+        site = tensor.content
+        spec = tensor.content.spec(self.target)
         operands: list[Word] = [self._kernel(spec, lambda: native.kernel_code(spec)), *site.words()]
         for x in (*tensor.inputs, tensor):
             operands += [self._address(x), len(x.shape), *x.shape]
         self.plan.emit("attend", operands)
 
-    def _call_packed(self, function: tirx.PrimFunc, args: list[Any], results: list[Tensor]) -> None:
+    def _call_packed(
+        self, function: tirx.PrimFunc, args: list[Tensor | Word], results: list[Tensor]
+    ) -> None:
         code = self.kernels.legalized(function)
         operands: list[Word] = [self._kernel(code, lambda: code)]
         for x in (*args, *results):
@@ -169,15 +180,17 @@ class Program:
             )
         self.plan.emit("call_packed", operands)
 
-    def _kernel(self, identity: Any, code: Callable[[], bytes]) -> int:
+    def _kernel(self, identity: Hashable, code: Callable[[], bytes]) -> int:
         if identity not in self._numbers:
-            library, self._numbers[identity] = code(), len(self.libraries)
+            library = code()
+            self._numbers[identity] = len(self.libraries)
             self.libraries.append((self.plan.blobs.add(np.frombuffer(library, "u1")), len(library)))
         return self._numbers[identity]
 
     def _address(self, tensor: Tensor) -> Word:
-        """Memory is found when its address is first needed."""
-        plan, storage = self.plan, tensor.storage
+        """Returns the tensor's address, and finds memory for it on first use."""
+        plan = self.plan
+        storage = tensor.storage
         if storage in self._addresses:
             return self._addresses[storage]
         if storage.op == "constant":

@@ -1,4 +1,4 @@
-"""A model as a graph of the few steps that fused kernels know. Building it checks shapes."""
+"""A model as a graph of the few operations that fused kernels know. Building it checks shapes."""
 
 from __future__ import annotations
 
@@ -12,13 +12,23 @@ from tvm_attn.kernels.model.steps import arithmetic_of
 from tvm_attn.relax.backend.plan import Plan, Register, Word
 
 Dims = tuple[Word, ...]
+# A view reads each axis of its source along one of its own axes (or None), from a start and with
+# a stride.
 Axis = tuple[int | None, Word, Word]
+FIRST_ENTRY: Axis = (None, 0, 0)
+
+
+def whole_axis(axis: int | None) -> Axis:
+    return axis, 0, 1
 
 
 @dataclass(eq=False)
 class Tensor:
-    """A `Step`, or one of the tensors that kernels read: "given", "constant", "alias" of another
-    tensor's memory, "result" of a call that fills several, and a call itself."""
+    """The result of an operation that a kernel can fuse, or a tensor that kernels only read.
+
+    The latter is "given", a "constant", an "alias" of another tensor's memory, a call, or one
+    "result" of a call that fills several.
+    """
 
     op: str
     dtype: str
@@ -34,10 +44,11 @@ class Tensor:
 
 
 class Tensors:
-    """All of them, each after its inputs. Equal steps are made once."""
+    """All of a model's tensors, each after its inputs. Equal ones are made once."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.all = plan, list[Tensor]()
+        self.plan = plan
+        self.all = list[Tensor]()
         self._made: dict[Any, Tensor] = {}
 
     def make(
@@ -67,10 +78,8 @@ class Tensors:
     def view(self, source: Tensor, shape: Sequence[Word], axes: Sequence[Axis]) -> Tensor:
         if source.op == "number":
             return self.number(source.attrs[0], source.dtype, shape)
-        axes = [
-            (None, 0, 0) if size == 1 else x for x, size in zip(axes, source.shape, strict=True)
-        ]
-        is_whole = all(x in ((n, 0, 1), (None, 0, 0)) for n, x in enumerate(axes))
+        axes = [FIRST_ENTRY if size == 1 else x for x, size in zip(axes, source.shape, strict=True)]
+        is_whole = all(x in (whole_axis(n), FIRST_ENTRY) for n, x in enumerate(axes))
         if is_whole and tuple(shape) == source.shape:
             return source
         return self.make("view", source.dtype, shape, [source], tuple(axes))
@@ -78,29 +87,33 @@ class Tensors:
     def permute(self, source: Tensor, order: Sequence[int]) -> Tensor:
         if source.op == "constant":
             return self.constant(source.content.transpose(order))
-        axes = [(list(order).index(n), 0, 1) for n in range(len(order))]
+        axes = [whole_axis(list(order).index(n)) for n in range(len(order))]
         return self.view(source, [source.shape[n] for n in order], axes)
 
     def broadcast(self, source: Tensor, shape: Sequence[Word], may_stretch: bool = False) -> Tensor:
         """With `may_stretch`, a size that only a run knows may turn out to be 1."""
-        plan, added, axes = self.plan, len(shape) - len(source.shape), list[Axis]()
+        plan = self.plan
+        added = len(shape) - len(source.shape)
+        axes = list[Axis]()
         problem = f"the shape {list(source.shape)} does not broadcast to {list(shape)}"
         for n, size in enumerate(source.shape, added):
-            fits, step = plan.compute("equal", size, shape[n]), 1
+            fits = plan.compute("equal", size, shape[n])
+            stride = 1
             if size != 1 and fits != 1 and may_stretch and isinstance(size, Register):
-                step = plan.compute("sub", 1, is_one := plan.compute("equal", size, 1))  # type: ignore[assignment]
+                stride = plan.compute("sub", 1, is_one := plan.compute("equal", size, 1))  # type: ignore[assignment]
                 fits = plan.compute("max", fits, is_one)
             plan.require(1 if size == 1 else fits, problem)
-            axes.append((n, 0, step))
+            axes.append((n, 0, stride))
         return self.view(source, shape, axes)
 
     def reshape(self, source: Tensor, shape: Sequence[Word]) -> Tensor:
-        plan, problem = self.plan, f"cannot reshape {list(source.shape)} to {list(shape)}"
+        plan = self.plan
+        problem = f"cannot reshape {list(source.shape)} to {list(shape)}"
         if source.op == "constant" and plan.product(shape) == source.content.size:
             return self.constant(source.content.reshape(shape))
         if [x for x in shape if x != 1] == [x for x in source.shape if x != 1]:
             places = (n for n, x in enumerate(shape) if x != 1)
-            axes = [(None if x == 1 else next(places), 0, 1) for x in source.shape]
+            axes = [whole_axis(None if x == 1 else next(places)) for x in source.shape]
             return self.view(source, shape, axes)
         self.require_sizes(shape)
         plan.require_equal(plan.product(source.shape), plan.product(shape), problem)
@@ -125,11 +138,11 @@ class Tensors:
         )
 
     def reduce(self, op: str, source: Tensor, axes: Sequence[int]) -> Tensor:
-        """The reduced axes stay, with a size of 1."""
+        """Reduces these axes, which stay with a size of 1."""
         for axis in sorted(axes, reverse=True):
             order = [n for n in range(len(source.shape)) if n != axis] + [axis]
-            turned = self.permute(source, order)
-            reduced = self.make(op, source.dtype, (*turned.shape[:-1], 1), [turned])
+            moved = self.permute(source, order)
+            reduced = self.make(op, source.dtype, (*moved.shape[:-1], 1), [moved])
             source = self.reshape(
                 reduced, [1 if n == axis else x for n, x in enumerate(source.shape)]
             )

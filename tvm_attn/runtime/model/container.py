@@ -16,7 +16,8 @@ from tvm_attn.runtime.dlpack import aligned_empty
 
 FORMAT = 1
 ALIGNMENT = 64
-_MAGIC, _ELF = b"tvm-attn model\0\0", b"\x7fELF"
+_MAGIC = b"tvm-attn model\0\0"
+_ELF = b"\x7fELF"
 _TRAILER = struct.Struct("<Q32sQ16s")  # the manifest's offset, digest of all before, format, magic
 
 
@@ -24,7 +25,8 @@ class Blobs:
     """Arrays, each at an aligned offset."""
 
     def __init__(self) -> None:
-        self.arrays, self.size = list[np.ndarray](), 0
+        self.arrays = list[np.ndarray]()
+        self.size = 0
 
     def add(self, array: np.ndarray) -> int:
         offset = self.size
@@ -34,17 +36,18 @@ class Blobs:
 
 
 def write(path: Path, blobs: Blobs, manifest: dict[str, Any]) -> None:
-    """By a rename, so that the path never holds a part of a model."""
-    partial, digest = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial"), hashlib.sha256()
+    """Writes the file by a rename, so that the path never holds a part of a model."""
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    digest = hashlib.sha256()
     try:
         with partial.open("wb") as file:
 
-            def put(content: Any) -> None:
+            def put(content: bytes | memoryview) -> None:
                 digest.update(content)
                 file.write(content)
 
             for array in blobs.arrays:
-                put(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+                put(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
                 put(bytes(-array.nbytes % ALIGNMENT))
             put(json.dumps(manifest).encode())
             file.write(_TRAILER.pack(blobs.size, digest.digest(), FORMAT, _MAGIC))
@@ -54,9 +57,10 @@ def write(path: Path, blobs: Blobs, manifest: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
-    """The file's bytes, checked, and its manifest."""
+    """Returns the file's bytes, after checking their digest, and its manifest."""
     with path.open("rb") as file:
-        start, size = file.read(len(_ELF)), os.fstat(file.fileno()).st_size - _TRAILER.size
+        start = file.read(len(_ELF))
+        size = os.fstat(file.fileno()).st_size - _TRAILER.size
         file.seek(max(size, 0))
         offset, digest, version, magic = _TRAILER.unpack(file.read().rjust(_TRAILER.size))
         if magic != _MAGIC:

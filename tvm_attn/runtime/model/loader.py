@@ -21,12 +21,14 @@ from tvm_attn.runtime.model import container
 from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.runtime.threads import get_num_threads
 
-_KERNEL_WORDS, _SLOT_WORDS = 3, 2
+_KERNEL_WORDS = 3
+_SLOT_WORDS = 2
+_Words = ctypes.Array[Any]  # rows of int64, which only the driver reads
 _ONNX_TYPES = {"float32": "float", "float64": "double"}
 
 
 class Argument(NamedTuple):
-    """As ONNX Runtime describes an input or an output."""
+    """An input or an output, as ONNX Runtime describes one."""
 
     name: str
     type: str
@@ -39,7 +41,7 @@ def load(path: str | os.PathLike[str]) -> Model:
 
 
 def _driver(code: bytes) -> ctypes.CDLL:
-    """Models of one release share it, and so share its threads."""
+    """Loads a model's driver. Models of one release share it, and so share its threads."""
     driver = memory_library.load(code)
     driver.tvm_attn_model_load.argtypes = c_void_p, c_void_p, c_int64
     driver.tvm_attn_model_free.argtypes = (c_void_p, c_int64) * 2
@@ -64,7 +66,8 @@ class Model:
                 f"{path}: {error}; compile it on a system no newer than this"
             ) from None
         self._kernels = (c_int64 * _KERNEL_WORDS * len(manifest["kernels"]))()
-        self._base, self._idle = content.ctypes.data, list[Any]()
+        self._base = content.ctypes.data
+        self._idle = list[_Words]()
         weakref.finalize(self, _free, self._driver, self._kernels, self._idle).atexit = False
         for kernel, (offset, size) in zip(self._kernels, manifest["kernels"], strict=True):
             if failure := self._driver.tvm_attn_model_load(kernel, self._base + offset, size):
@@ -87,9 +90,9 @@ class Model:
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
-        run_options: Any = None,
+        run_options: object = None,
     ) -> list[np.ndarray]:
-        """The named outputs, or all of them for None, as in `onnxruntime.InferenceSession`."""
+        """Return the named outputs, or all for None, as `onnxruntime.InferenceSession` does."""
         outputs = {x["name"]: x for x in self._manifest["outputs"]}
         if isinstance(output_names, str) or not outputs.keys() >= set(output_names or ()):
             raise ValueError(
@@ -124,17 +127,18 @@ class Model:
         if not isinstance(feeds, Mapping):
             raise TypeError(f"input_feed: got {type(feeds).__name__}, expected a dict of arrays")
         if feeds.keys() != set(names):
-            missing, unknown = (
-                [x for x in names if x not in feeds],
-                [x for x in feeds if x not in names],
-            )
+            missing = [x for x in names if x not in feeds]
+            unknown = [x for x in feeds if x not in names]
             problem = (
                 f"{missing} are missing" if missing else f"{unknown} are no inputs of the model"
             )
             raise ValueError(f"input_feed: {problem}")
-        held, seen = [], dict[int, tuple[int, str]]()
+        held = []
+        seen = dict[int, tuple[int, str]]()
         for one in self._manifest["inputs"]:
-            name, dtype, declared = one["name"], numpy_dtype(one["dtype"]), one["declared"]
+            name = one["name"]
+            dtype = numpy_dtype(one["dtype"])
+            declared = one["declared"]
             given = feeds[name]
             array = np.asarray(given, dtype if isinstance(given, list) else None)
             if array.dtype != dtype:
@@ -154,8 +158,9 @@ class Model:
             held.append(array)
         return held
 
-    def _follow_plan(self, registers: np.ndarray, slots: Any) -> list[np.ndarray]:
-        (offset, length), threads = self._manifest["plan"], get_num_threads()
+    def _follow_plan(self, registers: np.ndarray, slots: _Words) -> list[np.ndarray]:
+        offset, length = self._manifest["plan"]
+        threads = get_num_threads()
         position = c_int64()
         state = registers.ctypes.data, self._kernels, slots, threads
 
@@ -169,7 +174,8 @@ class Model:
                 kind = MemoryError if failure == b"out of memory" else ValueError
                 raise kind(": ".join(filter(None, (label, failure.decode()))))
 
-        outputs, results = self._manifest["outputs"], {}
+        outputs = self._manifest["outputs"]
+        results = {}
         for place, one in sorted(enumerate(outputs), key=lambda x: x[1]["pause"]):
             run_to(one["pause"])
             shape = registers[one["shape"]].tolist()
@@ -184,7 +190,7 @@ def _argument(one: Mapping[str, Any]) -> Argument:
     return Argument(one["name"], f"tensor({kind})", list(one["declared"]))
 
 
-def _free(driver: ctypes.CDLL, kernels: Any, idle: list[Any]) -> None:
+def _free(driver: ctypes.CDLL, kernels: _Words, idle: list[_Words]) -> None:
     driver.tvm_attn_model_free(kernels, len(kernels), None, 0)
     for slots in idle:
         driver.tvm_attn_model_free(None, 0, slots, len(slots))
