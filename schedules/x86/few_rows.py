@@ -8,6 +8,7 @@ and during p.v the next keys.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from tvm import tirx
@@ -131,9 +132,7 @@ class FloatProducts:
 
             with ir.loop("pass", passes) as n:
                 if self.prefetcher:
-                    for j in range(keys):
-                        start = tile.v.start(g * keys + j)
-                        self.prefetcher.part(tile.v.data, start, self.value.width, n, passes)
+                    self.prefetcher.sweep(tile.v, self.value.width, passes, g * passes + n, keys)
                 with unrolled(unroll) as m:
                     add(n * unroll + m)
             if head.loads > whole:
@@ -153,19 +152,22 @@ class FloatProducts:
         """One pass over the keys. `loads` is its first load of a row and their count, and `part`
         is its number and that of all passes."""
         columns, lanes, (first, count) = self.value, self.value.lanes, loads
+        number, passes = part
         unroll = min(self.decisions.pv_unroll, self.lanes)
         sums = RegisterTile(height, count * columns.vectors, lanes, self.context.real)
-        with ir.loop("keys", ir.ceil_div(step.tile.count, unroll)) as g, unrolled(unroll) as m:
-            j = g * unroll + m
+        groups = let("groups", ir.ceil_div(step.tile.count, unroll))
+        with ir.loop("keys", groups) as g:
             if self.prefetcher:
-                ahead = step.tile.next_k
-                self.prefetcher.part(ahead.data, ahead.start(j), self.head.width, *part)
-            start = let("start", values.start(j))
-            loaded = [x for n in range(count) for x in columns.load(values.data, start, first + n)]
-            for i in range(height):
-                weight = let("weight", splat(step.weights[i, j], lanes))
-                for n, value in enumerate(loaded):
-                    assign(sums[i, n], sums[i, n] + value * weight)
+                visit = number * groups + g
+                self.prefetcher.sweep(step.tile.next_k, self.head.width, passes, visit, unroll)
+            with unrolled(unroll) as m:
+                j = g * unroll + m
+                start = let("start", values.start(j))
+                loaded = [columns.load(values.data, start, first + n) for n in range(count)]
+                for i in range(height):
+                    weight = let("weight", splat(step.weights[i, j], lanes))
+                    for n, value in enumerate(itertools.chain(*loaded)):
+                        assign(sums[i, n], sums[i, n] + value * weight)
         with unrolled(height) as i, unrolled(sums.columns) as n:
             place = lanes_from((first * columns.vectors + n) * lanes, lanes)
             weighted = step.accumulator.weighted[step.s, i, place]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tvm_attn.kernels.decode.operands import Stream
 from tvm_attn.kernels.prefill.step import Step
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
@@ -28,14 +29,24 @@ class Prefetcher:
     def row(self, operand: Operand, offset: Expr) -> None:
         start = let("start", offset)
         for _, data in operand.cases():
-            self.part(data, start, operand.width, 0, 1)
+            self._span(data, start, operand.width)
 
-    def part(self, data: Buffer, start: Expr, width: int, n: Expr, parts: int) -> None:
-        """Fetch part n of a row that is cut into so many."""
-        line = _LINE_BITS // data.ty.dtype.dtype.bits
-        first = start + ir.quotient(n * width, parts)
-        for column in range(0, math.ceil(width / parts), line):
-            self.element(data[first + column])
+    def sweep(self, stream: Stream, width: int, parts: int, visit: Expr, count: int) -> None:
+        """Fetch the next `count` parts of a tile whose rows are each cut into `parts`.
+
+        They come in the order of their addresses, so that the hardware's prefetcher follows too.
+        """
+        common = math.gcd(parts, count)
+        parts, count = parts // common, count // common
+        for n in range(count):
+            number = let("number", visit * count + n)
+            row, part = ir.quotient(number, parts), ir.remainder(number, parts)
+            start = let("start", stream.start(row) + ir.quotient(part * width, parts))
+            self._span(stream.data, start, math.ceil(width / parts))
+
+    def _span(self, data: Buffer, start: Expr, width: int) -> None:
+        for column in range(0, width, _LINE_BITS // data.ty.dtype.dtype.bits):
+            self.element(data[start + column])
 
     def __call__(self, step: Step, g: Expr) -> None:
         """With a tiled step's group of keys g, fetch a few of the rows that are needed next."""

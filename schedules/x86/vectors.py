@@ -65,22 +65,28 @@ def fold(vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> list
     lanes, block = kind.lanes, min(kind.lanes, 128 // kind.bits)
 
     def halved(a: Expr, b: Expr, unit: int, span: int) -> Expr:
-        evens = [
+        """In each span, interleave units of the lower halves of a and b, and of the upper ones."""
+        lower = [
             which * lanes + run + start + lane
             for run in range(0, lanes, span)
+            for start in range(0, span // 2, unit)
             for which in (0, 1)
-            for start in range(0, span, 2 * unit)
             for lane in range(unit)
         ]
-        odds = [n + unit for n in evens]
-        return let("halved", combine(tirx.Shuffle([a, b], evens), tirx.Shuffle([a, b], odds)))
+        upper = [n + span // 2 for n in lower]
+        return let("halved", combine(tirx.Shuffle([a, b], lower), tirx.Shuffle([a, b], upper)))
 
     used = min(len(vectors), lanes)
-    for unit, span in ((1, block), (block, lanes)):
-        for _ in range((span // unit).bit_length() - 1):
-            pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
-            vectors = [halved(a, b, unit, span) for a, b in pairs]
+    vectors = [_whole(x) for x in vectors]
+    for unit in (2**n for n in range(lanes.bit_length() - 1)):
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [halved(a, b, unit, block if unit < block else lanes) for a, b in pairs]
     return [x if used == lanes else tirx.Shuffle([x], [*range(used)]) for x in vectors]
+
+
+def _whole(vector: Expr) -> Expr:
+    """TVM shuffles lane by lane, and LLVM would then load each lane alone."""
+    return let("whole", tirx.call_llvm_pure_intrin(vector.ty.dtype, "llvm.arithmetic.fence", vector))
 
 
 def fold_into(

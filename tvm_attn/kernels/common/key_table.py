@@ -74,6 +74,9 @@ class KeyTable:
             for operand, offsets in self.offsets.items():
                 start = let("start", operand.offset(place.page, 0, place.slot))
                 stride = let("stride", tirx.Select(remaining > 0, operand.strides[2], ir.index(0)))
-                with ir.row(run) as n:
-                    assign(offsets[half + at + n], start + n * stride)
+                offset = ir.variable("offset")  # AVX2 cannot multiply vectors of 64 bits.
+                assign(offset, start)
+                with ir.loop("key", run) as n:
+                    assign(offsets[half + at + n], offset)
+                    assign(offset, offset + stride)
             assign(done, at + run)

@@ -178,7 +178,7 @@ class FewRowStep:
     def _over_keys(self, start: Callable[[Expr], Expr], combine: Combine, term: ir.Entry) -> Buffer:
         """For each row, its `start` combined with the `term` of each of its keys."""
         strip, lanes, real = self.shape[0], self.products.lanes, self.context.real
-        by_lane = ir.allocate("by_lane", (strip, lanes), real, "local")
+        by_lane = ir.allocate("by_lane", (strip, lanes), real)
         running = ir.allocate("running", (lanes,), real, "local")
         result = ir.allocate("of_row", (strip,), real, "local")
         with ir.loop("row", strip) as i, ir.row(lanes) as lane:
