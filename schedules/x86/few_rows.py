@@ -2,8 +2,8 @@
 
 Few rows cannot fill a vector, so the head lies along it. K and V are widened in registers, straight
 from memory, and each q.k ends in a horizontal sum. Each height of a strip has register tiles of its
-own, which sum a pair's terms in the same order. While q.k runs, the tile's values are prefetched,
-and during p.v the next keys.
+own, which sum a pair's terms in the same order. Meanwhile the next tile's keys and values are
+prefetched side by side, since the hardware follows two streams faster than one.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from tvm import tirx
 
 from tvm_attn.kernels.common import softmax
 from tvm_attn.kernels.common.context import Context
-from tvm_attn.kernels.decode.operands import Stream
+from tvm_attn.kernels.decode.operands import HeadTile, Stream
 from tvm_attn.kernels.decode.plan import FewRowTiling
 from tvm_attn.kernels.decode.step import Combine, FewRowStep
 from tvm_attn.kernels.tir import ir
@@ -106,6 +106,13 @@ class FloatProducts:
             count -= 1
         return count
 
+    def _prefetch(self, tile: HeadTile, first: int, passes: int, visit: Expr, keys: int) -> None:
+        """A product fetches half of the next tile, from key `first` on. It makes `passes` over its
+        own tile, with so many `keys` in each visit."""
+        if self.prefetcher:
+            for stream, columns in (tile.next_k, self.head), (tile.next_v, self.value):
+                self.prefetcher.sweep(stream.skip(first), columns.width, 2 * passes, visit, keys)
+
     def _qk(self, step: FewRowStep, height: int, by_lane: Buffer) -> None:
         head, tile, k = self.head, step.tile, step.tile.k
         keys = self._fitting(self.decisions.qk_sums, height, head)
@@ -131,8 +138,7 @@ class FloatProducts:
                             assign(sums[i, j], sums[i, j] + key * q)
 
             with ir.loop("pass", passes) as n:
-                if self.prefetcher:
-                    self.prefetcher.sweep(tile.v, self.value.width, passes, g * passes + n, keys)
+                self._prefetch(tile, 0, passes, g * passes + n, keys)
                 with unrolled(unroll) as m:
                     add(n * unroll + m)
             if head.loads > whole:
@@ -157,9 +163,7 @@ class FloatProducts:
         sums = RegisterTile(height, count * columns.vectors, lanes, self.context.real)
         groups = let("groups", ir.ceil_div(step.tile.count, unroll))
         with ir.loop("keys", groups) as g:
-            if self.prefetcher:
-                visit = number * groups + g
-                self.prefetcher.sweep(step.tile.next_k, self.head.width, passes, visit, unroll)
+            self._prefetch(step.tile, self.tiling.key_tile // 2, passes, number * groups + g, unroll)
             with unrolled(unroll) as m:
                 j = g * unroll + m
                 start = let("start", values.start(j))

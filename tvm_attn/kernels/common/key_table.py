@@ -21,7 +21,7 @@ class KeyTable:
         self.room = key_tile + spare
         tensors = task.context.k, task.context.v
         operands = [*tensors, *(x.scales for x in tensors if x.scales)]
-        self.offsets = {x: ir.allocate("offsets", (3 * self.room,), "int64") for x in operands}
+        self.offsets = {x: ir.allocate("offsets", (4 * self.room,), "int64") for x in operands}
 
     def advance(self, number: Expr, origin: Expr) -> None:
         """Move on to the walk's tile of this number, whose first key is `origin`."""
@@ -42,6 +42,21 @@ class KeyTable:
         with ir.loop("key", self.room) as j:
             assign(self.offsets[operand][2 * self.room + j], j * operand.width)
         return ir.index(2 * self.room)
+
+    def list_by_token(self, operand: Operand, half: Expr, heads: Expr, share: Expr) -> Expr:
+        """Take a tile's rows of so many heads token by token, and cut them into as many shares.
+        Fill in entries for one share, and return where they start."""
+        offsets, first = self.offsets[operand], 3 * self.room
+        key, head = ir.variable("key"), ir.variable("head")
+        first_key, first_head = ir.divide(share * self.key_tile, heads)
+        assign(key, half + first_key)
+        assign(head, first_head)
+        with ir.loop("entry", self.key_tile) as n:
+            assign(offsets[first + n], self.offset(operand, head, key))
+            wraps = let("wraps", (head + 1).equal(heads))
+            assign(key, key + wraps.astype("int64"))
+            assign(head, tirx.Select(wraps, ir.index(0), head + 1))
+        return ir.index(first)
 
     def load_scales(self, tensor: KVTensor, kv_head: Expr, half: Expr) -> Buffer | None:
         """The scales of a tile's rows, if the tensor has any. A bad one refuses the call."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
@@ -49,27 +49,39 @@ class Stream:
     def start(self, j: Expr) -> Expr:
         return self.offsets[self.half + j] + self.shift
 
+    def skip(self, rows: int) -> Stream:
+        return replace(self, half=self.half + rows)
+
 
 class HeadTile:
-    """The `count` keys from `origin` on, of the task's KV head `h`. `next_k` and `next_v` are the
-    rows that the task reads next."""
+    """The `count` keys from `origin` on, of the task's KV head `h`, in the walk's tile `t`.
+    `next_k` and `next_v` are as many rows that the task reads soon, in the order of memory."""
 
     def __init__(self, task: PlannedTask, table: KeyTable, t: Expr, origin: Expr, h: Expr) -> None:
-        context, self.table, self.origin = task.context, table, origin
+        context, self.task, self.table, self.origin = task.context, task, table, origin
         self.count = let("tile_keys", tirx.min(table.stop - origin, ir.index(table.key_tile)))
-        self.kv_head, self.half = let("kv_head", task.kv_head + h), table.half(t)
-        self.k = self._stream(context.k, self.kv_head, self.half)
-        self.v = self._stream(context.v, self.kv_head, self.half)
-        is_last = (h + 1).equal(task.kv_heads)
-        self.next_kv_head = let(
-            "next_kv_head", tirx.Select(is_last, task.kv_head, self.kv_head + 1)
-        )
-        self.next_half = table.half(t + is_last.astype("int64"))
-        self.next_k = self._stream(context.k, self.next_kv_head, self.next_half)
-        self.next_v = self._stream(context.v, self.next_kv_head, self.next_half)
+        self.kv_head = let("kv_head", task.kv_head + h)
+        self.half = table.half(t)
+        self.k = self._stream(context.k)
+        self.v = self._stream(context.v)
+        self.next_k = self._upcoming(context.k, t, h)
+        self.next_v = self._upcoming(context.v, t, h)
         self.k_scales = table.load_scales(context.k, self.kv_head, self.half)
         self.v_scales = table.load_scales(context.v, self.kv_head, self.half)
 
-    def _stream(self, tensor: KVTensor, kv_head: Expr, half: Expr) -> Stream:
+    def _stream(self, tensor: KVTensor) -> Stream:
+        shift = let("shift", self.kv_head * tensor.strides[1])
+        return Stream(tensor.data, self.table.offsets[tensor], self.half, shift)
+
+    def _upcoming(self, tensor: KVTensor, t: Expr, h: Expr) -> Stream:
+        """The next head's rows or, in a token-major cache, this head's share of the next tile."""
+        task, table = self.task, self.table
+        half, kv_head = ir.variable("next_half"), ir.variable("next_kv_head")
+        is_last = (h + 1).equal(task.kv_heads)
+        assign(half, table.half(t + is_last.astype("int64")))
+        assign(kv_head, tirx.Select(is_last, task.kv_head, self.kv_head + 1))
+        with ir.when(tirx.all(task.kv_heads > 1, tensor.strides[1] < tensor.strides[2])):
+            assign(half, table.list_by_token(tensor, table.half(t + 1), task.kv_heads, h))
+            assign(kv_head, task.kv_head)
         shift = let("shift", kv_head * tensor.strides[1])
-        return Stream(tensor.data, self.table.offsets[tensor], half, shift)
+        return Stream(tensor.data, table.offsets[tensor], let("half", half), shift)

@@ -189,7 +189,7 @@ class Plan:
         k, kv_heads = self.context.k, self.context.args.kv_heads
         fit = ir.quotient(few.strips, ir.ceil_div(rows, few.strip))
         affordable = ir.quotient(most_rows, 2 * tirx.max(rows, ir.index(_FEWEST_ROWS)))
-        are_together = k.strides[1] < few.key_tile * k.strides[2]
+        are_together = k.strides[1] <= few.key_tile * k.strides[2]
         most = tirx.Select(are_together, ir.clamp(affordable, 1, fit), ir.index(1))
         return evened(kv_heads, let("most_heads", most))
 
