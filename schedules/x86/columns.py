@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tvm import tirx
+from tvm import DataType, tirx
 
 from tvm_attn.kernels.common.kv import KVTensor
 from tvm_attn.kernels.tir import ir
@@ -25,6 +25,7 @@ class Columns:
         has_pairs = isinstance(self.element, BFloat16) and self.width % (2 * self.lanes) == 0
         self.vectors = 2 if has_pairs else 1
         self.size = self.vectors * self.lanes
+        self.load_bytes = self.size * DataType(self.element.storage).itemsize
         self.loads = -(-self.width // self.size)
         self.places = self.loads * self.size
 

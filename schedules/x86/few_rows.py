@@ -9,6 +9,7 @@ prefetched side by side, since the hardware follows two streams faster than one.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from tvm import tirx
@@ -20,6 +21,7 @@ from tvm_attn.kernels.decode.plan import FewRowTiling
 from tvm_attn.kernels.decode.step import Combine, FewRowStep
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
+from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.schedules.x86.columns import Columns
 from tvm_attn.schedules.x86.prefetch import prefetcher
 from tvm_attn.schedules.x86.primitives import largest_divisor, vector_lanes
@@ -34,6 +36,7 @@ from tvm_attn.schedules.x86.vectors import (
 )
 from tvm_attn.spec import TIERS
 
+_LINE_BYTES = 64
 _MOST_KEYS = 8  # in a register tile, since each takes an address register
 
 
@@ -61,6 +64,10 @@ class FloatProducts:
             assign(self.q[s, i, n], 0)
         with ir.loop("column", q.width) as d:
             assign(self.q[s, i, head.place_of(d)], row[d])
+
+    def prefetch_row(self, tensor: Operand, start: Expr) -> None:
+        if self.prefetcher:
+            self.prefetcher.row(tensor, start)
 
     def across_lanes(self, rows: Buffer, result: Buffer, combine: Combine) -> None:
         vectors = [rows[i, lanes_from(0, self.lanes)] for i in range(self.tiling.strip)]
@@ -113,11 +120,17 @@ class FloatProducts:
             for stream, columns in (tile.next_k, self.head), (tile.next_v, self.value):
                 self.prefetcher.sweep(stream.skip(first), columns.width, 2 * passes, visit, keys)
 
+    def _least_unroll(self, columns: Columns, loads: int) -> int:
+        """How often a loop must repeat so many loads to prefetch whole cache lines of K and V."""
+        visits = math.ceil(2 * _LINE_BYTES / (loads * columns.load_bytes))
+        return 1 << (visits - 1).bit_length() if self.prefetcher else 1
+
     def _qk(self, step: FewRowStep, height: int, by_lane: Buffer) -> None:
         head, tile, k = self.head, step.tile, step.tile.k
         keys = self._fitting(self.decisions.qk_sums, height, head)
         whole = head.width // head.size
-        unroll = largest_divisor(whole, max(self.decisions.qk_unroll // head.vectors, 1))
+        loads = max(self.decisions.qk_unroll // head.vectors, self._least_unroll(head, keys))
+        unroll = largest_divisor(whole, loads)
         passes = whole // unroll
         with (
             ir.loop("key_group", ir.ceil_div(step.vectors * self.lanes, keys)) as g,
@@ -159,7 +172,7 @@ class FloatProducts:
         is its number and that of all passes."""
         columns, lanes, (first, count) = self.value, self.value.lanes, loads
         number, passes = part
-        unroll = min(self.decisions.pv_unroll, self.lanes)
+        unroll = min(max(self.decisions.pv_unroll, self._least_unroll(columns, count)), self.lanes)
         sums = RegisterTile(height, count * columns.vectors, lanes, self.context.real)
         groups = let("groups", ir.ceil_div(step.tile.count, unroll))
         with ir.loop("keys", groups) as g:

@@ -25,6 +25,11 @@ class KVTensor(Operand):
         if dtype in SCALED_DTYPES:
             self.scales = Operand(args, f"{name}_scale", FLOAT_DTYPES)
 
+    @property
+    def is_token_major(self) -> Expr:
+        """Whether the KV heads of a token lie together, and not the tokens of a KV head."""
+        return self.strides[1] < self.strides[2]
+
 
 class Place(NamedTuple):
     """A key's indices on the first and the third axis of K and V."""

@@ -80,7 +80,7 @@ class HeadTile:
         is_last = (h + 1).equal(task.kv_heads)
         assign(half, table.half(t + is_last.astype("int64")))
         assign(kv_head, tirx.Select(is_last, task.kv_head, self.kv_head + 1))
-        with ir.when(tirx.all(task.kv_heads > 1, tensor.strides[1] < tensor.strides[2])):
+        with ir.when(tirx.all(task.kv_heads > 1, tensor.is_token_major)):
             assign(half, table.list_by_token(tensor, table.half(t + 1), task.kv_heads, h))
             assign(kv_head, task.kv_head)
         shift = let("shift", kv_head * tensor.strides[1])

@@ -185,13 +185,10 @@ class Plan:
             assign(self.at(b + 1, column), self.at(b, column) + count)
 
     def _heads_in_a_task(self, few: FewRowTiling, rows: Expr, most_rows: Expr) -> Expr:
-        """Where the KV heads of a token or a page lie together, a task reads them together."""
-        k, kv_heads = self.context.k, self.context.args.kv_heads
+        """With several KV heads, a task waits for cold memory less often and reads whole pages."""
         fit = ir.quotient(few.strips, ir.ceil_div(rows, few.strip))
         affordable = ir.quotient(most_rows, 2 * tirx.max(rows, ir.index(_FEWEST_ROWS)))
-        are_together = k.strides[1] <= few.key_tile * k.strides[2]
-        most = tirx.Select(are_together, ir.clamp(affordable, 1, fit), ir.index(1))
-        return evened(kv_heads, let("most_heads", most))
+        return evened(self.context.args.kv_heads, let("most_heads", ir.clamp(affordable, 1, fit)))
 
 
 def _is_tiled(context: Context, sequence: Sequence, few: FewRowTiling | None) -> Expr:

@@ -21,6 +21,7 @@ from tvm_attn.kernels.flex.mods import refuse_poison
 from tvm_attn.kernels.flex.over_keys import KeyMods
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
+from tvm_attn.kernels.tir.operands import Operand
 
 Combine = Callable[[Expr, Expr], Expr]
 
@@ -37,6 +38,9 @@ class FewRowProducts(Protocol):
 
     def load_query(self, s: Expr, i: Expr, start: Expr) -> None:
         """Take row i of strip s from this offset in q."""
+
+    def prefetch_row(self, tensor: Operand, start: Expr) -> None:
+        """Start to fetch the row at this offset, if the schedule prefetches at all."""
 
     def multiply_keys(self, step: FewRowStep) -> None:
         """Fill in the step's logits with q.k."""
