@@ -164,7 +164,7 @@ class DecodeDecisions(Decisions):
         sums = 16 if _is_wide(spec.target) else 8
         return cls(
             partition=512,
-            key_tile=64 if row_bytes <= 128 else 32 if row_bytes <= 512 else 16,
+            key_tile=64 if row_bytes <= 128 else 32 if row_bytes <= 256 else 16,
             qk_sums=sums,
             pv_sums=sums,
             qk_unroll=8,

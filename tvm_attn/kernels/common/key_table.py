@@ -23,12 +23,13 @@ class KeyTable:
         operands = [*tensors, *(x.scales for x in tensors if x.scales)]
         self.offsets = {x: ir.allocate("offsets", (4 * self.room,), "int64") for x in operands}
 
-    def advance(self, number: Expr, origin: Expr) -> None:
-        """Move on to the walk's tile of this number, whose first key is `origin`."""
+    def advance(self, number: Expr, origin: Expr, next_origin: Expr) -> None:
+        """Move on to the walk's tile of this number. The origins are two tiles' first keys."""
         is_first = number.equal(0).astype("int64")
         with ir.loop("tile", is_first + 1) as n:
             ahead = let("ahead", n + 1 - is_first)
-            self._locate(self.half(number + ahead), let("first", origin + ahead * self.key_tile))
+            first = let("first", tirx.Select(ahead > 0, next_origin, origin))
+            self._locate(self.half(number + ahead), first)
 
     def half(self, number: Expr) -> Expr:
         """Where the entries of a tile start."""

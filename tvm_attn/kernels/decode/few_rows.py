@@ -1,7 +1,6 @@
 """The few-row loop: attention for rows that are too few to fill a vector.
 
-K and V are read where they lie, since a copy would cost as much as the products. A task may take
-several KV heads. It then visits all of them for each tile, and so reads a page in one go.
+K and V are read where they lie, since a copy would cost as much as the products.
 """
 
 from __future__ import annotations
@@ -10,12 +9,11 @@ from tvm import tirx
 
 from tvm_attn.kernels.common.key_table import KeyTable
 from tvm_attn.kernels.common.softmax import Accumulator
-from tvm_attn.kernels.decode.operands import HeadTile, Strips
+from tvm_attn.kernels.decode.operands import HeadTile, Strips, Walk
 from tvm_attn.kernels.decode.partials import Partials
 from tvm_attn.kernels.decode.plan import FewRowTiling, PlannedTask
 from tvm_attn.kernels.decode.step import FewRowProducts, FewRowStep
 from tvm_attn.kernels.tir import ir
-from tvm_attn.kernels.tir.ir import Expr, let
 
 _SCALES_IN_A_LINE = 16
 
@@ -23,7 +21,7 @@ _SCALES_IN_A_LINE = 16
 def attend_few_rows(
     task: PlannedTask, tiling: FewRowTiling, products: FewRowProducts, partials: Partials
 ) -> None:
-    context, sequence, size = task.context, task.sequence, tiling.key_tile
+    context, sequence = task.context, task.sequence
     strips = Strips(task, tiling)
     accumulator = Accumulator(strips.shape, products.value_places, context.real)
     with ir.loop("strip", strips.count) as s:
@@ -32,20 +30,20 @@ def attend_few_rows(
             token = sequence.first_query + strips.query[s, i]
             products.load_query(s, i, context.q.offset(sequence.batch, strips.head[s, i], token))
 
-    start = task.keys.start
     _, last_query = context.head_and_query(task.kv_head, task.first_row + task.rows - 1)
     stop = ir.opaque("stop", tirx.min(task.keys.stop, sequence.band.stop(last_query)))
-    table = KeyTable(task, size, products.spare_keys, stop)
-    with ir.when(start < stop), ir.loop("tile", ir.ceil_div(stop - start, size)) as t:
-        origin = let("origin", start + t * size)
-        table.advance(t, origin)
+    table = KeyTable(task, tiling.key_tile, products.spare_keys, stop)
+    walk = Walk(task, table)
+    with ir.loop("tile", walk.tiles) as t:
+        here, after = walk.visit(t), walk.visit(t + 1)
+        table.advance(t, here.origin, after.origin)
         with ir.when(t.equal(0)):
             _prefetch_first_tile(task, table, products)
-        with ir.loop("kv_head", task.kv_heads) as h, ir.stage("tile"):
-            tile = HeadTile(task, table, t, origin, h)
-            _prefetch_scales(tile, table.half(t + 1), products)
+        with ir.loop("kv_head", walk.heads) as h, ir.stage("tile"):
+            tile = HeadTile(walk, here, after, h)
+            _prefetch_scales(tile, products)
             with ir.loop("strip", strips.of_a_head) as n, ir.stage("step"):
-                FewRowStep(strips, h, n, tile, products, accumulator).run()
+                FewRowStep(strips, here.first_head + h, n, tile, products, accumulator).run()
 
     with ir.loop("strip", strips.count) as s, ir.loop("row", strips.height[s]) as i:
         partials.store(
@@ -65,9 +63,8 @@ def _prefetch_first_tile(task: PlannedTask, table: KeyTable, products: FewRowPro
             products.prefetch_row(tensor, table.offset(tensor, task.kv_head + h, j))
 
 
-def _prefetch_scales(tile: HeadTile, half: Expr, products: FewRowProducts) -> None:
-    """Fetch this head's scales in the tile whose entries start at `half`."""
-    table, context = tile.table, tile.task.context
+def _prefetch_scales(tile: HeadTile, products: FewRowProducts) -> None:
+    table, context = tile.table, tile.table.task.context
     for scales in filter(None, (context.k.scales, context.v.scales)):
         for j in (*range(0, table.key_tile, _SCALES_IN_A_LINE), table.key_tile - 1):
-            products.prefetch_row(scales, table.offset(scales, tile.kv_head, half + j))
+            products.prefetch_row(scales, table.offset(scales, tile.next_head, tile.next_half + j))

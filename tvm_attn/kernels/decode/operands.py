@@ -53,35 +53,68 @@ class Stream:
         return replace(self, half=self.half + rows)
 
 
+@dataclass(frozen=True)
+class Visit:
+    """A tile of keys from `origin` on, for the task's KV heads from `first_head` on."""
+
+    origin: Expr
+    first_head: Expr
+    half: Expr  # Its entries in the key table start here.
+
+
+class Walk:
+    """The order in which a task visits its `tiles`, with so many `heads` for each.
+
+    It follows memory. Where a page or a token holds the KV heads close together, a tile is visited
+    for all of them at once. Otherwise each head has all its tiles visited before the next head.
+    """
+
+    def __init__(self, task: PlannedTask, table: KeyTable) -> None:
+        self.task, self.table, strides = task, table, task.context.k.strides
+        are_close = strides[1] <= table.key_tile * strides[2]
+        self.heads = let("heads", tirx.Select(are_close, task.kv_heads, ir.index(1)))
+        keys = tirx.max(table.stop - task.keys.start, ir.index(0))
+        self._of_a_head = ir.opaque("of_a_head", ir.ceil_div(keys, table.key_tile))
+        rounds = tirx.Select(are_close, ir.index(1), task.kv_heads)
+        self.tiles = ir.opaque("tiles", self._of_a_head * rounds)
+
+    def visit(self, t: Expr) -> Visit:
+        """Past the last tile, the last one stands in."""
+        head, tile = ir.divide(tirx.min(t, self.tiles - 1), self._of_a_head)
+        origin = let("origin", self.task.keys.start + tile * self.table.key_tile)
+        return Visit(origin, head, self.table.half(t))
+
+
 class HeadTile:
-    """The `count` keys from `origin` on, of the task's KV head `h`, in the walk's tile `t`.
-    `next_k` and `next_v` are as many rows that the task reads soon, in the order of memory."""
+    """The `count` keys from `origin` on, of a visit's KV head `h`. `next_k` and `next_v` are as
+    many rows that the task reads soon, in the order of memory."""
 
-    def __init__(self, task: PlannedTask, table: KeyTable, t: Expr, origin: Expr, h: Expr) -> None:
-        context, self.task, self.table, self.origin = task.context, task, table, origin
-        self.count = let("tile_keys", tirx.min(table.stop - origin, ir.index(table.key_tile)))
-        self.kv_head = let("kv_head", task.kv_head + h)
-        self.half = table.half(t)
-        self.k = self._stream(context.k)
-        self.v = self._stream(context.v)
-        self.next_k = self._upcoming(context.k, t, h)
-        self.next_v = self._upcoming(context.v, t, h)
-        self.k_scales = table.load_scales(context.k, self.kv_head, self.half)
-        self.v_scales = table.load_scales(context.v, self.kv_head, self.half)
+    def __init__(self, walk: Walk, here: Visit, after: Visit, h: Expr) -> None:
+        task, context, table = walk.task, walk.task.context, walk.table
+        self.table, self.origin, self.half = table, here.origin, here.half
+        self.count = let("tile_keys", tirx.min(table.stop - here.origin, ir.index(table.key_tile)))
+        kv_head = let("kv_head", task.kv_head + here.first_head + h)
+        is_last = (h + 1).equal(walk.heads)
+        next_head = tirx.Select(is_last, task.kv_head + after.first_head, kv_head + 1)
+        self.next_head = let("next_head", next_head)
+        self.next_half = let("next_half", tirx.Select(is_last, after.half, here.half))
+        self.k = self._stream(context.k, kv_head, here.half)
+        self.v = self._stream(context.v, kv_head, here.half)
+        self.next_k = self._upcoming(context.k, walk, after, h)
+        self.next_v = self._upcoming(context.v, walk, after, h)
+        self.k_scales = table.load_scales(context.k, kv_head, here.half)
+        self.v_scales = table.load_scales(context.v, kv_head, here.half)
 
-    def _stream(self, tensor: KVTensor) -> Stream:
-        shift = let("shift", self.kv_head * tensor.strides[1])
-        return Stream(tensor.data, self.table.offsets[tensor], self.half, shift)
-
-    def _upcoming(self, tensor: KVTensor, t: Expr, h: Expr) -> Stream:
-        """The next head's rows or, in a token-major cache, this head's share of the next tile."""
-        task, table = self.task, self.table
-        half, kv_head = ir.variable("next_half"), ir.variable("next_kv_head")
-        is_last = (h + 1).equal(task.kv_heads)
-        assign(half, table.half(t + is_last.astype("int64")))
-        assign(kv_head, tirx.Select(is_last, task.kv_head, self.kv_head + 1))
-        with ir.when(tirx.all(task.kv_heads > 1, tensor.is_token_major)):
-            assign(half, table.list_by_token(tensor, table.half(t + 1), task.kv_heads, h))
-            assign(kv_head, task.kv_head)
+    def _stream(self, tensor: KVTensor, kv_head: Expr, half: Expr) -> Stream:
         shift = let("shift", kv_head * tensor.strides[1])
-        return Stream(tensor.data, table.offsets[tensor], let("half", half), shift)
+        return Stream(tensor.data, self.table.offsets[tensor], let("half", half), shift)
+
+    def _upcoming(self, tensor: KVTensor, walk: Walk, after: Visit, h: Expr) -> Stream:
+        """The next rows of a head or, in a token-major cache, this head's share of the next tile."""
+        half, kv_head = ir.variable("upcoming_half"), ir.variable("upcoming_head")
+        assign(half, self.next_half)
+        assign(kv_head, self.next_head)
+        with ir.when(tirx.all(walk.heads > 1, tensor.is_token_major)):
+            assign(half, self.table.list_by_token(tensor, after.half, walk.heads, h))
+            assign(kv_head, walk.task.kv_head)
+        return self._stream(tensor, kv_head, half)

@@ -55,7 +55,7 @@ class CachedTile(Tile):
     ) -> None:
         super().__init__(rows, number, tiles, origin, table.stop)
         with ir.when(self.count > 0):
-            table.advance(number, origin)
+            table.advance(number, origin, origin + table.key_tile)
         self._table, self._kv_head = table, rows.task.kv_head
         self._half, self._next_half = table.half(number), table.half(number + 1)
 
