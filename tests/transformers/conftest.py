@@ -9,9 +9,13 @@ tvm_attn.transformers.register()
 
 
 @pytest.fixture(autouse=True)
-def _no_full_collection(monkeypatch):
-    """`generate_batch` ends with one, which takes longer than a tiny model's whole run."""
+def _few_garbage_collections(monkeypatch):
+    """One takes longer than a tiny model's whole run, and `generate_batch` always ends with one."""
     monkeypatch.setattr(gc, "collect", lambda: 0)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)
+    yield
+    gc.set_threshold(*thresholds)
 
 
 @pytest.fixture(autouse=True)

@@ -42,7 +42,9 @@ def scenarios(model):
         found["last logits"] = _forward({"input_ids": _tokens(), "logits_to_keep": 3})
     if "input_ids" in takes and "pixel_values" in takes:
         found["text and image"] = _with_image(takes)
-    if isinstance(model, transformers.GenerationMixin) and not model.config.is_encoder_decoder:
+    # CSM's `generate` gives frames of audio codes, which no batch of tokens can equal.
+    is_text = not model.config.is_encoder_decoder and model.config.model_type != "csm"
+    if isinstance(model, transformers.GenerationMixin) and is_text:
         found["generate_batch"] = _generate_batch  # last, as it may leave `eager` switched
     return found
 
@@ -141,7 +143,7 @@ def _image(config, takes):
         )
         name = "pixel_values" if "pixel_values" in takes else "hidden_states"
         return {name: noise(32, size), grid: torch.tensor([[1, 4, 4]] * 2)}
-    size = getattr(vision, "image_size", None) or 224
+    size = getattr(vision, "image_size", None) or 128
     shape = (channels, *(size if isinstance(size, (list, tuple)) else (size, size)))
     frames = getattr(vision, "num_frames", None) or getattr(vision, "frames_per_clip", None)
     name = "pixel_values" if "pixel_values" in takes else "pixel_values_videos"
