@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,29 +13,40 @@ from tvm_attn.bench.cases import Forms
 from tvm_attn.bench.contenders import OURS, Contender
 from tvm_attn.bench.onnx_models import OnnxModel
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PEER = "sdpa"
 _SENTENCES = 8
 _SHORT_PROMPT = 64
-_ALLOWED_DIFFERENCE = {"float32": 1e-3, "bfloat16": 0.1}  # relative, in the Euclidean norm
+_PROMPTS, _SHORTEST_PROMPT, _NEW_TOKENS = 16, 200, 16
+# `sdpa` scores every query of a step against every sequence's keys, so small steps suit it.
+_BATCHING = {"max_batch_tokens": 256, "num_blocks": 128}
+_PACKED_TOKENS = 256
+# These are relative, in the Euclidean norm.
+_ALLOWED_DIFFERENCE = {"float32": 1e-3, "bfloat16": 0.1, "int8": 0.1}
 
 
 @dataclass(frozen=True)
 class Model:
     dtype: str
     model: str
-    task: str  # "encode", "prefill" or "decode"
+    task: str  # a key of `_TASKS`
     tokens: int
+    window: int | None = None
+    quantized: bool = False  # our attention runs in 8 bits, and the peer's in `dtype`
     group: str = "models"
 
     @property
     def name(self) -> str:
-        return f"{'MiniLM' if self.model == ENCODER else 'SmolLM2'} {self.task} {self.tokens}"
+        name = f"{'MiniLM' if self.model == ENCODER else 'SmolLM2'} {self.task} {self.tokens}"
+        return f"{name} window {self.window}" if self.window else name
 
     @property
     def stored(self) -> str:
-        return self.dtype
+        return "int8" if self.quantized else self.dtype
 
     def sample(self, result: np.ndarray) -> np.ndarray:
         return result.astype(np.float64)
@@ -44,16 +54,23 @@ class Model:
     def errors(self, samples: Mapping[Any, np.ndarray]) -> dict[Any, float]:
         """Each result's distance from `sdpa`'s, as a share of what is allowed."""
         peer = samples[_PEER, self.task]
-        allowed = _ALLOWED_DIFFERENCE[self.dtype] * float(np.linalg.norm(peer))
+        allowed = _ALLOWED_DIFFERENCE[self.stored] * float(np.linalg.norm(peer))
         return {name: float(np.linalg.norm(x - peer)) / allowed for name, x in samples.items()}
 
 
 def models(dtype: str) -> list[Model | OnnxModel]:
     if dtype not in _ALLOWED_DIFFERENCE:
         return []
-    encoding = [Model(dtype, ENCODER, "encode", tokens) for tokens in (128, 512)]
-    tasks = [(task, tokens) for task in ("prefill", "decode") for tokens in (2048, 8191)]
-    return [*encoding, *(Model(dtype, GENERATOR, *x) for x in tasks), *onnx_models.cases(dtype)]
+    if dtype == "int8":
+        return [Model("float32", ENCODER, "encode", 512, quantized=True)]
+    cases = [Model(dtype, ENCODER, "encode", tokens) for tokens in (128, 512)]
+    for task in ("prefill", "decode"):
+        cases += [Model(dtype, GENERATOR, task, tokens) for tokens in (2048, 8191)]
+    if dtype == "float32":  # In bfloat16, each of these takes many minutes on most CPUs.
+        cases.append(Model(dtype, GENERATOR, "prefill", 4096, window=512))
+        cases.append(Model(dtype, GENERATOR, "packed fine-tuning", 2048))
+        cases.append(Model(dtype, GENERATOR, "generate_batch", 2000))
+    return [*cases, *onnx_models.cases(dtype)]
 
 
 def _forms(implementation: str, case: Model, threads: int) -> Forms:
@@ -69,39 +86,97 @@ def _forms(implementation: str, case: Model, threads: int) -> Forms:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     kind = transformers.AutoModel if case.task == "encode" else transformers.AutoModelForCausalLM
-    dtype = getattr(torch, case.dtype)
-    model = kind.from_pretrained(case.model, dtype=dtype, attn_implementation=implementation)
-    config = model.config
+    settings = {"dtype": getattr(torch, case.dtype), "attn_implementation": implementation}
+    if case.window:  # Mistral is Llama with a window, and takes the same weights.
+        kind = transformers.MistralForCausalLM
+        settings["sliding_window"] = case.window
+    model = kind.from_pretrained(case.model, **settings)
     tokens = torch.randint(1000, 20000, (_SENTENCES, case.tokens))
-    if case.task == "encode":
-        return {case.task: lambda: model(tokens).last_hidden_state}
-    if case.task == "prefill":
-        return {case.task: lambda: model(tokens[:1], logits_to_keep=1).logits}
+    return {case.task: _TASKS[case.task](model, tokens)}
 
-    is_renamed = "cache" in inspect.signature(model.forward).parameters
-    keyword = "cache" if is_renamed else "past_key_values"
-    is_ours = implementation == tvm_attn.transformers.NAME
-    cache_type = tvm_attn.transformers.InPlaceCache if is_ours else transformers.DynamicCache
-    cache, short = cache_type(config=config), transformers.DynamicCache(config=config)
+
+def _encode(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
+    return lambda: model(tokens).last_hidden_state
+
+
+def _prefill(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
+    return lambda: model(tokens[:1], logits_to_keep=1).logits
+
+
+def _decode(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
+    import torch
+    from transformers import DynamicCache
+
+    from tvm_attn.transformers import InPlaceCache
+
+    config = model.config
+    cache_type = DynamicCache if config._attn_implementation == _PEER else InPlaceCache
+    cache, short = cache_type(config=config), DynamicCache(config=config)
     # A step's time does not depend on what the cache holds, so a short prompt's keys repeat to
     # fill it. Random ones would amplify rounding until no two implementations agreed.
-    model(tokens[:1, :_SHORT_PROMPT], **{keyword: short})
-    slots = torch.arange(case.tokens) % _SHORT_PROMPT
+    model(tokens[:1, :_SHORT_PROMPT], cache=short)
+    slots = torch.arange(tokens.shape[1]) % _SHORT_PROMPT
     for n, layer in enumerate(short.layers):
         cache.update(layer.keys[:, :, slots], layer.values[:, :, slots], n)
 
-    def step() -> torch.Tensor:
-        logits: torch.Tensor = model(tokens[:1, :1], **{keyword: cache}).logits
+    def step() -> Tensor:
+        logits: Tensor = model(tokens[:1, :1], cache=cache).logits
         cache.crop(-1)
         return logits
 
-    return {case.task: step}
+    return step
+
+
+def _fine_tune(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
+    """A forward and a backward pass over one row of packed sequences."""
+    import torch
+
+    row = tokens[:1]
+    positions = torch.arange(row.shape[1])[None] % _PACKED_TOKENS
+
+    def step() -> Tensor:
+        model.zero_grad()
+        with torch.enable_grad():
+            model(row, position_ids=positions, labels=row, use_cache=False).loss.backward()
+        gradient: Tensor = model.model.layers[0].self_attn.q_proj.weight.grad
+        return gradient
+
+    model.train()
+    return step
+
+
+def _generate_batch(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
+    """Greedy answers to prompts of evenly spread lengths, in no order."""
+    import torch
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    lengths = torch.linspace(_SHORTEST_PROMPT, tokens.shape[1], _PROMPTS).long()
+    prompts = [torch.randint(1000, 20000, (int(n),)).tolist() for n in lengths]
+    prompts = [prompts[n] for n in torch.randperm(_PROMPTS)]
+    greedy = GenerationConfig(max_new_tokens=_NEW_TOKENS, do_sample=False, eos_token_id=-1)
+
+    def run() -> Tensor:
+        results = model.generate_batch(prompts, greedy, ContinuousBatchingConfig(**_BATCHING))
+        if errors := [result.error for result in results.values() if result.error]:
+            raise RuntimeError(errors[0])
+        return torch.tensor([result.generated_tokens for result in results.values()])
+
+    return run
+
+
+_TASKS = {
+    "encode": _encode,
+    "prefill": _prefill,
+    "decode": _decode,
+    "packed fine-tuning": _fine_tune,
+    "generate_batch": _generate_batch,
+}
 
 
 def _ours(case: Model | OnnxModel, threads: int) -> Forms:
     if isinstance(case, OnnxModel):
         return onnx_models.forms(case.route, case, threads)
-    return _forms("tvm_attn", case, threads)
+    return _forms("tvm_attn_int8" if case.quantized else "tvm_attn", case, threads)
 
 
 def _sdpa(case: Model | OnnxModel, threads: int) -> Forms:
