@@ -1,0 +1,188 @@
+"""vLLM's CPU attention back end, with these kernels in place of its own.
+
+vLLM still allocates the cache and describes each batch. Its kernels store a page's keys in another
+order than ours, so whichever writes a cache also has to read it. That is settled for each layer
+when it is made, and never for a single call.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends import cpu_attn
+
+import tvm_attn
+from tvm_attn.vllm import logger
+from tvm_attn.vllm.cache import PagedCache
+
+_ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+_CACHE_DTYPES = ("auto", "float16", "bfloat16")
+_NO_WINDOW = -1
+
+
+class Backend(cpu_attn.CPUAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type[Attention]:
+        return Attention
+
+
+class Attention(cpu_attn.CPUAttentionBackendImpl):
+    """The attention of one layer. With `left_to_vllm`, every call goes to the base class."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._cache: PagedCache | None = None
+        self._options: dict[str, Any] = {
+            "scale": self.scale,
+            "softcap": self.logits_soft_cap or None,
+        }
+        if self.sliding_window != _NO_WINDOW:
+            # vLLM counts the query's own token. Without `causal`, the window has two sides.
+            self._options["window"] = (self.sliding_window - 1, self.sliding_window - 1)
+        if self.alibi_slopes is not None:
+            self._options["score_mod"] = _alibi(self.alibi_slopes)
+        reason = self._reason_to_leave()
+        self.left_to_vllm = reason is not None
+        kind = str(getattr(self.attn_type, "value", self.attn_type))
+        if reason:
+            _log_once(logging.WARNING, f"tvm-attn leaves {kind} attention to vLLM: {reason}.")
+        else:
+            _log_once(logging.INFO, f"tvm-attn runs {kind} attention.")
+
+    def _reason_to_leave(self) -> str | None:
+        """Layers that share a cache are decoders with one cache dtype, so they get one answer."""
+        if self.attn_type != AttentionType.DECODER and self.alibi_slopes is not None:
+            return "vLLM's kernels do not agree on ALiBi outside a decoder"
+        if self.attn_type in _ENCODERS:
+            return None
+        if self.kv_cache_dtype not in _CACHE_DTYPES:
+            return f"the plugin has no {self.kv_cache_dtype} cache"
+        if get_current_vllm_config().kv_transfer_config is not None:
+            return "a KV connector exchanges pages in the order of vLLM's kernels"
+        if self.attn_type == AttentionType.ENCODER_DECODER and self.sliding_window != _NO_WINDOW:
+            return "a window has no defined place in cross attention"
+        return None
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """Attend to one token, so that the kernels compile now and not in the first request."""
+        super().process_weights_after_loading(act_dtype)
+        if self.left_to_vllm:
+            return
+        q = torch.zeros(1, self.num_heads, self.head_size, dtype=act_dtype)
+        k = torch.zeros(1, self.num_kv_heads, self.head_size, dtype=act_dtype)
+        zero = torch.zeros(1, dtype=torch.int32)
+        batch = _Batch(slice(1), torch.arange(2), zero + 1, zero[None], causal=True)
+        cache = None
+        if self.attn_type not in _ENCODERS:
+            dtype = getattr(torch, self.kv_cache_dtype, act_dtype)  # "auto" is the model's.
+            page = torch.zeros(1, self.num_kv_heads, 1, 2 * self.head_size, dtype=dtype)
+            cache = PagedCache(page, self.head_size)
+            cache.write(k, k, zero)
+        with torch.no_grad():
+            self._attend(q, k, k, cache, batch, torch.empty_like(q))
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        if self.left_to_vllm:
+            super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
+        elif cache := self._open(kv_cache):
+            cache.write(key, value, slot_mapping)
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: cpu_attn.CPUAttentionMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        scales = output_scale, output_block_scale
+        is_quantized = output_scale is not None or output_block_scale is not None
+        # The base class also passes over a warm-up, which has no batch, and refuses output scales.
+        if self.left_to_vllm or attn_metadata is None or is_quantized:
+            return super().forward(
+                layer, query, key, value, kv_cache, attn_metadata, output, *scales
+            )
+        for batch in _batches(attn_metadata):
+            self._attend(query, key, value, self._open(kv_cache), batch, output)
+        return output
+
+    def _open(self, kv_cache: torch.Tensor) -> PagedCache | None:
+        """An encoder has no cache."""
+        if self.attn_type in _ENCODERS:
+            return None
+        if self._cache is None or self._cache.tensor is not kv_cache:
+            self._cache = PagedCache(kv_cache, self.head_size)
+        return self._cache
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cache: PagedCache | None,
+        batch: _Batch,
+        output: torch.Tensor,
+    ) -> None:
+        rows, offsets = batch.rows, batch.offsets
+        if rows != slice(query.shape[0]):
+            query, output = query[rows], output[rows]
+        options = {"causal": batch.causal, "sinks": self.sinks, "out": output, **self._options}
+        if cache:
+            tvm_attn.paged_attention(
+                query, cache.k, cache.v, offsets, batch.lengths, batch.page_table, **options
+            )
+        else:
+            tvm_attn.varlen_attention(query, key[rows], value[rows], offsets, offsets, **options)
+
+
+class _Batch(NamedTuple):
+    """The sequences of one call. `rows` are their tokens, without the padding that may follow."""
+
+    rows: slice
+    offsets: torch.Tensor
+    lengths: torch.Tensor
+    page_table: torch.Tensor
+    causal: bool
+
+
+def _batches(step: cpu_attn.CPUAttentionMetadata) -> Iterator[_Batch]:
+    """A step is one call, unless only some of its sequences are causal, as in diffusion models."""
+    offsets, lengths, table = step.query_start_loc, step.seq_lens, step.block_table
+    if step.dynamic_causal is None:
+        yield _Batch(slice(step.num_actual_tokens), offsets, lengths, table, step.causal)
+        return
+    first = 0
+    for causal, run in itertools.groupby(step.dynamic_causal[: len(lengths)].tolist()):
+        last = first + len(list(run))
+        own = offsets[first : last + 1]
+        rows = slice(int(own[0]), int(own[-1]))
+        yield _Batch(rows, own - own[0], lengths[first:last], table[first:last], bool(causal))
+        first = last
+
+
+def _alibi(slopes: torch.Tensor) -> Callable[..., Any]:
+    table = tvm_attn.capture(slopes)
+    return lambda score, b, h, i, j: score + table[h] * (j - i)
+
+
+@functools.cache
+def _log_once(level: int, message: str) -> None:
+    logger.log(level, message)

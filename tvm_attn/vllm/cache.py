@@ -1,0 +1,44 @@
+"""One layer's part of vLLM's KV cache, seen as ours without a copy."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+import tvm_attn
+from tvm_attn.runtime.tensors import describe
+
+
+class PagedCache:
+    """vLLM allocates `[pages,Hkv,page_size,D+Dv]`. Each head's page holds its keys, then its values.
+
+    `k` and `v` are described once, because every step would otherwise pay for that four times.
+    """
+
+    def __init__(self, tensor: torch.Tensor, head_size: int) -> None:
+        self.tensor = tensor
+        pages, heads, page_size, width = tensor.shape
+        sizes = page_size * head_size, page_size * (width - head_size)
+        # `view` refuses a layout in which a head's page is not one block.
+        k, v = tensor.view(pages, heads, -1).split(sizes, 2)
+        self.k = describe("k_cache", k.unflatten(2, (page_size, -1)))
+        self.v = describe("v_cache", v.unflatten(2, (page_size, -1)))
+
+    def write(self, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
+        """A slot of -1 marks padding. Either the tokens or the slots may be padded beyond that."""
+        if k.shape[0] != slots.shape[0]:
+            count = min(k.shape[0], slots.shape[0])
+            k, v, slots = k[:count], v[:count], slots[:count]
+        try:
+            tvm_attn.write_cache(k, v, self.k, self.v, slots=slots)
+        except ValueError:
+            # vLLM sends tokens that nobody will read to page 0, where their slots may repeat. Any
+            # other fault is raised again.
+            tvm_attn.write_cache(k, v, self.k, self.v, slots=self._without_repeats(slots))
+
+    def _without_repeats(self, slots: torch.Tensor) -> np.ndarray:
+        """Of the tokens that share a slot of page 0, only the first is kept."""
+        values = slots.numpy()
+        is_kept = (values < 0) | (values >= self.tensor.shape[2])
+        is_kept[np.unique(values, return_index=True)[1]] = True
+        return np.where(is_kept, values, -1)
