@@ -9,6 +9,7 @@ import pytest
 
 import tvm_attn
 from tests.support import assert_same_bits, check, operands, run_python
+from tvm_attn.compiler.link import link
 
 COUNT = "import tvm_attn; print(tvm_attn.get_num_threads())"
 PRELUDE = """
@@ -58,6 +59,25 @@ tvm_attn.attention(*inputs)
 print(tvm_attn.get_num_threads(), threads() - before)
 """
     assert run_python(PRELUDE + code)[0] == "3 0\n"
+
+
+def test_a_preloaded_openmp_runtime_is_the_one_that_is_shared(tmp_path):
+    """vLLM has its users preload Intel's, which PyTorch then runs on."""
+    source, library = tmp_path / "runtime.c", tmp_path / "runtime.so"
+    source.write_text(
+        "int teams; void GOMP_parallel(void (*run)(void *), void *data) { teams++; run(data); }"
+    )
+    link(source, library)
+    code = """
+import ctypes, torch
+teams = ctypes.c_int.in_dll(ctypes.CDLL(None), "teams")
+tvm_attn.set_num_threads(2)
+before = teams.value
+tvm_attn.attention(*inputs)
+print(teams.value > before)
+"""
+    tvm_attn.attention(*operands(L=1, S=1))  # The compiler must not run under the stand-in.
+    assert run_python(PRELUDE + code, LD_PRELOAD=str(library))[0] == "True\n"
 
 
 @pytest.mark.parametrize("first", ["", "import torch; torch.ones(2**22).exp()"])

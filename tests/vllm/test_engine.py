@@ -154,7 +154,7 @@ def test_layers_that_share_a_cache(tmp_path):
 
 
 def test_a_hybrid_of_attention_and_state(tmp_path):
-    config = GROUPED | {"layer_types": ["conv", "full_attention"]}
+    config = GROUPED | {"layer_types": ["conv", "full_attention"], "conv_dim": 256}
     ours, stock, calls = both(random_model(tmp_path, "lfm2", **config), two_batches)
     assert_same_text(ours, stock)
     assert has_mixed_batch(calls)

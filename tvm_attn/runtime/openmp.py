@@ -23,7 +23,10 @@ def shared_team() -> int:
 @functools.cache
 def _torch_openmp() -> int:
     try:
-        library = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        # As for PyTorch's own calls, a runtime in LD_PRELOAD comes before the one that it ships.
+        library = ctypes.CDLL(None)
+        if not hasattr(library, "GOMP_parallel"):
+            library = ctypes.CDLL(sys.modules["torch._C"].__file__)
         address = ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value or 0
         return 0 if _may_be_inherited(address) else address
     except (OSError, AttributeError):
