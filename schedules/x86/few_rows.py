@@ -176,7 +176,9 @@ class FloatProducts:
         sums = RegisterTile(height, count * columns.vectors, lanes, self.context.real)
         groups = let("groups", ir.ceil_div(step.tile.count, unroll))
         with ir.loop("keys", groups) as g:
-            self._prefetch(step.tile, self.tiling.key_tile // 2, passes, number * groups + g, unroll)
+            self._prefetch(
+                step.tile, self.tiling.key_tile // 2, passes, number * groups + g, unroll
+            )
             with unrolled(unroll) as m:
                 j = g * unroll + m
                 start = let("start", values.start(j))

@@ -86,7 +86,9 @@ def fold(vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> list
 
 def _whole(vector: Expr) -> Expr:
     """TVM shuffles lane by lane, and LLVM would then load each lane alone."""
-    return let("whole", tirx.call_llvm_pure_intrin(vector.ty.dtype, "llvm.arithmetic.fence", vector))
+    return let(
+        "whole", tirx.call_llvm_pure_intrin(vector.ty.dtype, "llvm.arithmetic.fence", vector)
+    )
 
 
 def fold_into(

@@ -1,4 +1,4 @@
-"""All but `test_registration.py` need vLLM, and run through `scripts/vllm test`."""
+"""The tests of the back end and of the engine need vLLM, and run through `scripts/vllm test`."""
 
 import importlib.util
 import os

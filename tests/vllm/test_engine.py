@@ -49,7 +49,7 @@ ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_
 
 @contextmanager
 def engine(model, with_plugin, **options):
-    """Gives the engine, and a list of the keyword arguments of each call that reaches the kernels."""
+    """Gives the engine, and a list that describes its calls of attention, replays aside."""
     calls = []
 
     def watched(function):
@@ -129,7 +129,11 @@ def has_mixed_batch(calls):
 @pytest.mark.parametrize(
     ("kind", "config", "features"),
     [
-        ("gemma2", GROUPED | ALTERNATING | {"head_dim": 64, "attn_logit_softcapping": 2.0}, "softcap window"),
+        (
+            "gemma2",
+            GROUPED | ALTERNATING | {"head_dim": 64, "attn_logit_softcapping": 2.0},
+            "softcap window",
+        ),
         ("granite_swa", GROUPED | ALTERNATING | {"attention_multiplier": 0.1}, "sinks window"),
         ("bloom", {}, "score_mod"),
     ],
@@ -217,9 +221,7 @@ def test_cross_attention_in_whisper():
         for pitch in (900, 4000)
     ]
     options = {"skip_tokenizer_init": False, "max_num_batched_tokens": 4096, "max_num_seqs": 2}
-    ours, stock, calls = both(
-        "openai/whisper-tiny", lambda llm: greedy(llm, batch, 6), **options
-    )
+    ours, stock, calls = both("openai/whisper-tiny", lambda llm: greedy(llm, batch, 6), **options)
     assert_same_text(ours, stock)
     assert {call["causal"] for call in calls} == {True, False}
 

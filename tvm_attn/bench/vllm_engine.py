@@ -56,7 +56,7 @@ def _start(with_plugin: bool, options: argparse.Namespace) -> None:
     _llm = vllm.LLM(
         GENERATOR,
         dtype=options.dtype,
-        enforce_eager=options.eager,
+        enforce_eager=not options.compile,
         max_model_len=longest,
         kv_cache_memory_bytes=(options.sequences + 1) * longest * _BYTES_PER_TOKEN,
         enable_prefix_caching=True,
@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("--sequences", type=int, default=8, help="default: 8")
     parser.add_argument("--rounds", type=int, default=7, help="of decoding; default: 7")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
-    parser.add_argument("--eager", action="store_true", help="run without torch.compile")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile: slow to start")
     options = parser.parse_args()
     if min(options.tokens, options.sequences, options.rounds) < 1:
         parser.error("--tokens, --sequences and --rounds have to be at least 1")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from tvm_attn.parameters import REVISION, arguments_of
 from tvm_attn.runtime.views import Device
@@ -13,13 +14,26 @@ Arguments = dict[str, Any]  # Each name has a number, or a tuple for a tensor or
 Run = Callable[[Any, Sequence[float]], int]
 
 
+class Launch(NamedTuple):
+    kernel: NamedKernel
+    workers: Device | int
+    values: list[float]
+
+
+# While this holds a list, every launch is added to it.
+LAUNCHES: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)
+
+
 class NamedKernel:
     """A kernel that takes its arguments by name. `observe`, if set, sees those of each call."""
 
     observe: Callable[[Arguments], None] | None = None
 
     def __init__(self, op: str, run: Run, revision: int = REVISION) -> None:
-        self._run = run
+        self.run = run
+        self.parameters = [
+            x for argument in arguments_of(op, revision) for x in argument.parameters
+        ]
         self._places: dict[str, Any] = {}
         self._zeros: list[float] = []
         for argument in arguments_of(op, revision):
@@ -37,7 +51,9 @@ class NamedKernel:
         values, places = self._zeros.copy(), self._places
         for name, value in arguments.items():
             values[places[name]] = value
-        return self._run(workers, values)
+        if (launches := LAUNCHES.get()) is not None:
+            launches.append(Launch(self, workers, values))
+        return self.run(workers, values)
 
 
 class OlderKernel(NamedKernel):

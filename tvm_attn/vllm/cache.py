@@ -6,14 +6,11 @@ import numpy as np
 import torch
 
 import tvm_attn
-from tvm_attn.runtime.tensors import describe
+from tvm_attn.vllm.replay import Replay
 
 
 class PagedCache:
-    """vLLM allocates `[pages,Hkv,page_size,D+Dv]`. Each head's page holds its keys, then its values.
-
-    `k` and `v` are described once, because every step would otherwise pay for that four times.
-    """
+    """vLLM allocates `[pages,Hkv,page_size,D+Dv]`. A head's page holds its keys, then values."""
 
     def __init__(self, tensor: torch.Tensor, head_size: int) -> None:
         self.tensor = tensor
@@ -21,8 +18,9 @@ class PagedCache:
         sizes = page_size * head_size, page_size * (width - head_size)
         # `view` refuses a layout in which a head's page is not one block.
         k, v = tensor.view(pages, heads, -1).split(sizes, 2)
-        self.k = describe("k_cache", k.unflatten(2, (page_size, -1)))
-        self.v = describe("v_cache", v.unflatten(2, (page_size, -1)))
+        self.k = k.unflatten(2, (page_size, -1))
+        self.v = v.unflatten(2, (page_size, -1))
+        self._write = Replay(_write_cache)
 
     def write(self, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
         """A slot of -1 marks padding. Either the tokens or the slots may be padded beyond that."""
@@ -30,7 +28,7 @@ class PagedCache:
             count = min(k.shape[0], slots.shape[0])
             k, v, slots = k[:count], v[:count], slots[:count]
         try:
-            tvm_attn.write_cache(k, v, self.k, self.v, slots=slots)
+            self._write(k, v, self.k, self.v, slots)
         except ValueError:
             # vLLM sends tokens that nobody will read to page 0, where their slots may repeat. Any
             # other fault is raised again.
@@ -42,3 +40,13 @@ class PagedCache:
         is_kept = (values < 0) | (values >= self.tensor.shape[2])
         is_kept[np.unique(values, return_index=True)[1]] = True
         return np.where(is_kept, values, -1)
+
+
+def _write_cache(
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+) -> None:
+    tvm_attn.write_cache(k, v, k_cache, v_cache, slots=slots)
