@@ -10,7 +10,8 @@ import pytest
 from tests.gpu.machine import moving_arrays
 from tvm_attn.runtime.cpu import using_tier
 from tvm_attn.runtime.tensors import numpy_dtype
-from tvm_attn.spec import CUDA_TARGETS, FLOAT_DTYPES, TIERS
+from tvm_attn.spec import CUDA_TARGETS, FLOAT_DTYPES
+from tvm_attn.tiers import TIERS
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
+from tvm_attn.tiers import TIERS, tier_for
+
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 SCALED_DTYPES = ("int8",)  # A cache of such a dtype has scales.
 INDICES = ("int32", "int64")
@@ -39,32 +41,6 @@ _PLAIN_OPS = {
     "rows": "rotary",
 }
 INTEGER_FAMILIES = ("quantized", "dynamic")
-
-
-@dataclass(frozen=True)
-class Tier:
-    """A class of CPUs that share one build of a kernel."""
-
-    name: str
-    vector_bytes: int
-    vector_registers: int
-    byte_dot: bool = False  # vpdpbusd
-    bf16_dot: bool = False  # vdpbf16ps
-    tiles: bool = False  # AMX
-
-
-# The lowest tier comes first. A CPU that runs a tier also runs those before it.
-TIERS = {
-    tier.name: tier
-    for tier in (
-        Tier("generic", vector_bytes=16, vector_registers=16),
-        Tier("avx2", vector_bytes=32, vector_registers=16),
-        Tier("avx512", vector_bytes=64, vector_registers=32),
-        Tier("avx512_vnni", vector_bytes=64, vector_registers=32, byte_dot=True),
-        Tier("avx512_bf16", vector_bytes=64, vector_registers=32, byte_dot=True, bf16_dot=True),
-        Tier("amx", vector_bytes=64, vector_registers=32, byte_dot=True, bf16_dot=True, tiles=True),
-    )
-}
 CUDA_TARGETS = {"cuda-sm80": "sm_80", "cuda-sm90": "sm_90a"}
 TARGETS = (*TIERS, *CUDA_TARGETS)
 
@@ -83,12 +59,12 @@ def code_tier(tier: str, family: str, dtype: str) -> str:
 
     That is a lower one if the kernel has no use for this tier's dot instructions.
     """
-    if tier not in TIERS or not TIERS[tier].byte_dot:
+    if tier not in TIERS:
         return tier
     if family in INTEGER_FAMILIES:
-        return tier if TIERS[tier].tiles else "avx512_vnni"
+        return tier_for("int8", tier)
     takes_pairs = family in ("forward", "backward") and dtype == "bfloat16"
-    return tier if takes_pairs and TIERS[tier].bf16_dot else "avx512"
+    return tier_for("bfloat16" if takes_pairs else "float", tier)
 
 
 class Instruction(NamedTuple):

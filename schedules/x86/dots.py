@@ -15,7 +15,8 @@ from tvm_attn.kernels.tir.dtypes import ELEMENTS
 from tvm_attn.kernels.tir.ir import Buffer, Expr
 from tvm_attn.schedules.x86 import amx
 from tvm_attn.schedules.x86.microkernels import ramp
-from tvm_attn.spec import INTEGER_FAMILIES, TIERS, KernelSpec, on_x86
+from tvm_attn.spec import INTEGER_FAMILIES, KernelSpec, on_x86
+from tvm_attn.tiers import TIERS
 
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 

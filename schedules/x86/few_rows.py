@@ -34,7 +34,7 @@ from tvm_attn.schedules.x86.vectors import (
     splat,
     unrolled,
 )
-from tvm_attn.spec import TIERS
+from tvm_attn.tiers import TIERS
 
 _LINE_BYTES = 64
 _MOST_KEYS = 8  # in a register tile, since each takes an address register

@@ -34,8 +34,11 @@ def schedule_integer(spec: KernelSpec, decisions: ForwardDecisions) -> s_tir.Sch
 
 
 def tiling_for(spec: KernelSpec, decisions: ForwardDecisions) -> Tiling:
-    lanes, dot = vector_lanes(spec), dot_for(spec)
-    strip, (depth, depths) = decisions.vectors * lanes, (dot.depth, dot.depths) if dot else (1, 1)
+    lanes = vector_lanes(spec)
+    strip = decisions.vectors * lanes
+    dot = dot_for(spec)
+    depth = dot.depth if dot else 1
+    depths = dot.depths if dot else 1
     return Tiling(
         strip=strip,
         strips=max(decisions.query_tile // strip, 1),
@@ -53,8 +56,11 @@ def tiling_for(spec: KernelSpec, decisions: ForwardDecisions) -> Tiling:
 def schedule_tiled(
     function: tirx.PrimFunc, spec: KernelSpec, decisions: ForwardDecisions
 ) -> s_tir.Schedule:
-    sch, tiling = s_tir.Schedule(function), tiling_for(spec, decisions)
-    lanes, dot, depth = vector_lanes(spec), dot_for(spec), tiling.depth
+    sch = s_tir.Schedule(function)
+    tiling = tiling_for(spec, decisions)
+    depth = tiling.depth
+    lanes = vector_lanes(spec)
+    dot = dot_for(spec)
     spread_tasks_and_rows(sch, lanes)
     schedule_logits(sch, spec, decisions, dot)
 

@@ -19,33 +19,29 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.parameters import SCRATCH_SYMBOL
 from tvm_attn.schedules.x86 import amx, microkernels, names
 from tvm_attn.schedules.x86.routines import Routine
-from tvm_attn.spec import TIERS, KernelSpec, on_x86
+from tvm_attn.spec import KernelSpec, on_x86
+from tvm_attn.tiers import TIERS
 
-_AVX512 = {"mcpu": "x86-64-v4", "mattr": ["-prefer-256-bit"]}
-_X86_OPTIONS: dict[str, dict[str, Any]] = {
-    "generic": {"mcpu": "x86-64"},
-    "avx2": {"mcpu": "x86-64-v3"},
-    "avx512": _AVX512,
-    "avx512_vnni": {**_AVX512, "mattr": [*_AVX512["mattr"], "+avx512vnni"]},
-    "avx512_bf16": {**_AVX512, "mattr": [*_AVX512["mattr"], "+avx512bf16"]},
-    "amx": {**_AVX512, "mattr": [*_AVX512["mattr"], "+avx512bf16", "+amx-bf16", "+amx-int8"]},
-}
 _CACHE_LINE = 64
-_ZERO, _PARALLEL = ir.index(0), tirx.ForKind.PARALLEL
+_ZERO = ir.index(0)
+_PARALLEL = tirx.ForKind.PARALLEL
 
 
 def llvm_target(tier: str) -> tvm.target.Target:
-    options = _X86_OPTIONS[tier] if on_x86() else {}
+    if not on_x86():
+        return tvm.target.Target({"kind": "llvm"})
+    options = {"mcpu": TIERS[tier].llvm_cpu, "mattr": list(TIERS[tier].llvm_features)}
     return tvm.target.Target({"kind": "llvm", **options})
 
 
 def generate(
     routines: Sequence[Routine], spec: KernelSpec, target: tvm.target.Target
 ) -> tvm.runtime.Module:
-    """One function that runs the routines in order."""
-    function, tier = routines[0].schedule.mod["main"], TIERS[spec.target]
+    """Returns one function that runs the routines in order."""
+    function = routines[0].schedule.mod["main"]
     args = ir.Arguments(**{parameter.name: parameter for parameter in function.params})
-    scratch, has_tiles = _Scratch(args), tier.tiles and not spec.modelled
+    scratch = _Scratch(args)
+    has_tiles = TIERS[spec.target].tiles and not spec.modelled
     phases: list[list[tirx.Stmt]] = []
     for routine in routines:
         if not routine.joins:
@@ -54,10 +50,7 @@ def generate(
     body = tirx.stmt_seq(*(_on_threads(bodies, scratch, has_tiles) for bodies in phases))
     if has_tiles:
         body = amx.if_permitted(body)
-    wrappers = ["bf16_dot"] * tier.bf16_dot + ["amx"] * tier.tiles
-    imports = ["support", *(name + "_model" * spec.modelled for name in wrappers)]
-    sources = [Path(__file__).with_name(f"{name}.ll").read_text() for name in imports]
-    for source in (*sources, f"@{SCRATCH_SYMBOL} = constant i64 {scratch.bytes}\n"):
+    for source in (*_llvm_sources(spec), f"@{SCRATCH_SYMBOL} = constant i64 {scratch.bytes}\n"):
         body = tirx.AttrStmt(ir.index(0), "pragma_import_llvm", source, body)
     module = _run(
         tvm.IRModule({"main": function.with_body(body)}),
@@ -76,6 +69,17 @@ def generate(
     return tvm.get_global_func("target.build.llvm")(module, target)
 
 
+def _llvm_sources(spec: KernelSpec) -> list[str]:
+    """Returns the functions that a kernel calls, which TensorIR cannot express."""
+    suffix = "_model" if spec.modelled else ""
+    files = ["support.ll"]
+    if TIERS[spec.target].bf16_dot:
+        files.append(f"bf16_dot{suffix}.ll")
+    if TIERS[spec.target].tiles:
+        files.append(f"amx{suffix}.ll")
+    return [Path(__file__).with_name(name).read_text() for name in files]
+
+
 def _flattened(
     routine: Routine,
     args: ir.Arguments,
@@ -83,21 +87,22 @@ def _flattened(
     target: tvm.target.Target,
     is_modelled: bool,
 ) -> tirx.Stmt:
-    """The body as plain loops over flat buffers, in terms of `args`."""
+    """Returns the body as plain loops over flat buffers, in terms of `args`."""
     function = routine.schedule.mod["main"]
     renamed = dict(zip(function.params, vars(args).values(), strict=True))
     scratch.start_routine()
     concealer = names.Concealer()
+    to_loops = [s_tir.transform.ConvertBlocksToOpaque()]
+    if routine.shrinks_sums:  # These two passes are slow, and run only where they are needed.
+        to_loops.insert(0, s_tir.transform.PlanAndUpdateBufferAllocationLocation())
+        to_loops.append(s_tir.transform.CompactBufferAllocation())
     module = _run(
         tvm.IRModule({"main": function}),
         tirx.transform.BindTarget(target.with_host(target)),
         s_tir.transform.LowerInitBlock(),
         _rewrite(tirx.Bind, concealer.conceal),
         _rewrite(s_tir.SBlock, scratch.place),
-        # The first and the last of these three are slow, and run only where they are needed.
-        *[s_tir.transform.PlanAndUpdateBufferAllocationLocation()] * routine.shrinks_sums,
-        s_tir.transform.ConvertBlocksToOpaque(),
-        *[s_tir.transform.CompactBufferAllocation()] * routine.shrinks_sums,
+        *to_loops,
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.FlattenBuffer(),
@@ -108,14 +113,14 @@ def _flattened(
     return module["main"].body
 
 
-def _run(module: tvm.IRModule, *passes: Any) -> tvm.IRModule:
+def _run(module: tvm.IRModule, *passes: tvm.transform.Pass) -> tvm.IRModule:
     for apply in passes:
         module = apply(module)
     return module
 
 
-def _rewrite(kind: type | tuple[type, ...], rewrite: Callable[[Any], Any]) -> Any:
-    """A pass that replaces each node of one kind, innermost first."""
+def _rewrite(kind: type | tuple[type, ...], rewrite: Callable[[Any], Any]) -> tvm.transform.Pass:
+    """Returns a pass that replaces each node of one kind, innermost first."""
     return tirx.transform.Apply(
         lambda function: function.with_body(tvm_ffi.structural_map(function.body, (kind, rewrite)))
     )
@@ -125,7 +130,8 @@ class _Scratch:
     """Gives every tile a fixed place in its thread's share of the workspace."""
 
     def __init__(self, args: ir.Arguments) -> None:
-        self.workspace, self.threads = args.workspace, args.threads
+        self.workspace = args.workspace
+        self.threads = args.threads
         self.start = tirx.Var("scratch_start", "int64")
         self.bytes = self._used = 0
 
@@ -157,7 +163,8 @@ def _on_threads(bodies: list[tirx.Stmt], scratch: _Scratch, has_tiles: bool) -> 
     The loops of several bodies share one launch, so that no thread waits between them. Each worker
     then runs what comes before those loops too, which must therefore only read.
     """
-    worker, queues = tirx.Var("worker", "int64"), list[ir.Buffer]()
+    worker = tirx.Var("worker", "int64")
+    queues: list[ir.Buffer] = []
 
     def drained(loop: tirx.For) -> tirx.Stmt:
         queues.append(_counter("queue"))

@@ -9,7 +9,8 @@ from tvm import s_tir
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.schedules.x86 import microkernels
-from tvm_attn.spec import TIERS, KernelSpec
+from tvm_attn.spec import KernelSpec
+from tvm_attn.tiers import TIERS
 
 Handle = Any  # a schedule's reference to a block or a loop
 

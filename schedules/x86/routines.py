@@ -60,7 +60,8 @@ def routines(spec: KernelSpec, own: Decisions, *more: Decisions) -> list[Routine
 def _attention(
     spec: KernelSpec, tiled: ForwardDecisions, decoding: DecodeDecisions | None
 ) -> list[Routine]:
-    tiling, lanes = tiling_for(spec, tiled), vector_lanes(spec)
+    tiling = tiling_for(spec, tiled)
+    lanes = vector_lanes(spec)
     keys = decoding.partition if decoding else _PARTITION
     splits = SplitRule(keys, most_splits=256, most_results=2**15, keys_per_row=32)
     few_rows = _few_row_tiling(spec, decoding, tiling.strip) if decoding else None

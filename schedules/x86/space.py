@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from tvm_attn.schedules.decisions import Candidates, Decisions
-from tvm_attn.spec import ITEM_BYTES, TIERS, KernelSpec
+from tvm_attn.spec import ITEM_BYTES, KernelSpec
+from tvm_attn.tiers import TIERS
 
 FEW_ROW_STRIP = 4  # So many rows for a KV head always take the few-row loop,
 MOST_FEW_ROWS = 48  # and more than these never do.
@@ -63,7 +64,16 @@ class ForwardDecisions(Decisions):
         query_tiles = [tile for tile in (256, 384) if tile * row_bytes <= _TASK_BYTES]
         query_tile = max([*query_tiles, 192])  # fewer rows would share each copy of K and V
         if TIERS[spec.target].tiles:
-            return cls(query_tile, 128, 2, 32, 32, qk_unroll=1, pv_unroll=1, prefetch=1)
+            return cls(
+                query_tile=query_tile,
+                key_tile=128,
+                vectors=2,
+                key_rows=32,
+                value_rows=32,
+                qk_unroll=1,
+                pv_unroll=1,
+                prefetch=1,
+            )
         # Without a fused multiply-add, `generic` needs registers for the products too.
         rows = {"generic": 4, "avx2": 6}.get(spec.target, 8)
         return cls(
@@ -78,7 +88,7 @@ class ForwardDecisions(Decisions):
         )
 
     def is_valid(self, tier: str) -> bool:
-        """In range, with whole groups in a key tile, and with sums and operands in registers."""
+        """A key tile has to hold whole groups, and the registers all sums and operands."""
         if not super().is_valid(tier):
             return False
         registers = (max(self.key_rows, self.value_rows) + 1) * self.vectors + self._SPARE_REGISTERS
@@ -86,7 +96,7 @@ class ForwardDecisions(Decisions):
         return fit and self.key_tile % self.key_rows == 0
 
     def features(self, spec: KernelSpec) -> list[int]:
-        """Beside the decisions: register use, waste and cache use."""
+        """The cost model sees the decisions, and measures of register use, waste and cache use."""
         return [
             *super().features(spec),
             self.vectors * self.key_rows,
@@ -108,7 +118,16 @@ class IntegerDecisions(ForwardDecisions):
         query_tile = 128 if is_static or spec.head_dim > 256 else 384
         if TIERS[spec.target].tiles:
             return replace(super().default(spec), query_tile=query_tile)
-        return cls(query_tile, 96, 2, rows, 6, qk_unroll=2, pv_unroll=1, prefetch=1)
+        return cls(
+            query_tile=query_tile,
+            key_tile=96,
+            vectors=2,
+            key_rows=rows,
+            value_rows=6,
+            qk_unroll=2,
+            pv_unroll=1,
+            prefetch=1,
+        )
 
 
 @dataclass(frozen=True)
@@ -118,7 +137,8 @@ class BackwardDecisions(ForwardDecisions):
     @classmethod
     def default(cls, spec: KernelSpec) -> Self:
         # A task holds five tiles of rows, and a step four of keys.
-        query_tile, key_tile = (192, 96) if spec.head_dim <= 64 else (128, 48)
+        query_tile = 192 if spec.head_dim <= 64 else 128
+        key_tile = 96 if spec.head_dim <= 64 else 48
         if TIERS[spec.target].tiles:
             return replace(super().default(spec), query_tile=query_tile, key_tile=64)
         return replace(super().default(spec), query_tile=query_tile, key_tile=key_tile, pv_unroll=2)
@@ -193,7 +213,7 @@ class DecodeDecisions(Decisions):
 @dataclass(frozen=True)
 class RowDecisions(Decisions):
     task_elements: int
-    vectors: int  # in one step along a row
+    vectors: int  # in one iteration along a row
 
     @staticmethod
     def candidates(tier: str) -> Candidates:

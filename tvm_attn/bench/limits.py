@@ -14,7 +14,7 @@ import numpy as np
 
 from tvm_attn.bench.cases import Counted
 from tvm_attn.compiler.link import link
-from tvm_attn.spec import TIERS, Tier
+from tvm_attn.tiers import TIERS, Tier
 
 _FLAGS = {32: ["-mavx2", "-mfma"], 64: ["-mavx512f", "-mfma"]}
 _READ_BYTES = 2**30  # well past any CPU's caches

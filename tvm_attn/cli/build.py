@@ -17,7 +17,8 @@ from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime import recording
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.threads import get_num_threads
-from tvm_attn.spec import CUDA_TARGETS, TARGETS, TIERS, KernelSpec, on_x86
+from tvm_attn.spec import CUDA_TARGETS, TARGETS, KernelSpec, on_x86
+from tvm_attn.tiers import TIERS
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8")
 _HEAD_DIMS = (64, 128)

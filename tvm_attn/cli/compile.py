@@ -10,7 +10,7 @@ from rich.console import Console
 import tvm_attn.onnx
 from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
-from tvm_attn.spec import TIERS
+from tvm_attn.tiers import TIERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

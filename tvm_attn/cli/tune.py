@@ -21,7 +21,8 @@ from tvm_attn.runtime import recording
 from tvm_attn.runtime.cpu import require_tier
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.x86.space import FEW_ROW_STRIP, MOST_FEW_ROWS
-from tvm_attn.spec import CUDA_TARGETS, TIERS, KernelSpec
+from tvm_attn.spec import CUDA_TARGETS, KernelSpec
+from tvm_attn.tiers import TIERS
 from tvm_attn.tuning.machines import LocalMachine
 from tvm_attn.tuning.trials import GpuMachine, Machine
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from tvm_attn.compiler.folders import PACKAGE
 
 # A folder counts with everything below it, so that no new or moved file can be missed.
-_ROOTS = ("spec.py", "parameters.py", "compiler", "kernels", "native", "schedules")
+_ROOTS = ("spec.py", "tiers.py", "parameters.py", "compiler", "kernels", "native", "schedules")
 
 
 def digest(is_cuda: bool) -> str:

@@ -20,7 +20,7 @@ from tvm_attn.relax.graph import Binding, Value
 from tvm_attn.relax.site import Site
 from tvm_attn.runtime.cpu import Target, current_target, supported_tiers
 from tvm_attn.runtime.model import container
-from tvm_attn.spec import TIERS
+from tvm_attn.tiers import TIERS
 
 
 def compile_model(model: files.ModelLike, output: str | os.PathLike[str], target: str) -> Report:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import tvm
 
 from tvm_attn.runtime.cpu import TILE_REQUEST, Target, current_target
-from tvm_attn.spec import TARGETS, TIERS, KernelSpec, on_x86
+from tvm_attn.spec import TARGETS, KernelSpec, on_x86
+from tvm_attn.tiers import TIERS
 
 _CUDA = {"cuda-sm90": range(90, 91), "cuda-sm80": range(80, 1000)}
 

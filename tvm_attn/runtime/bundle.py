@@ -14,7 +14,8 @@ from tvm_attn import parameters
 from tvm_attn.parameters import ARGUMENTS, FIXES, REVISION, parameters_of
 from tvm_attn.runtime.device import DeviceKernel
 from tvm_attn.runtime.library import Kernel, Launcher
-from tvm_attn.spec import CUDA_TARGETS, TARGETS, TIERS, KernelSpec
+from tvm_attn.spec import CUDA_TARGETS, TARGETS, KernelSpec
+from tvm_attn.tiers import TIERS
 
 FORMAT = 1
 MANIFEST = "manifest.json"

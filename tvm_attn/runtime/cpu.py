@@ -11,17 +11,8 @@ from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tvm_attn.spec import TIERS
+from tvm_attn.tiers import TIERS
 
-# Everything that LLVM may use for a tier, beyond the tiers below it, as Linux names it.
-_FEATURES = {
-    "generic": "",
-    "avx2": "ssse3 sse4_1 sse4_2 popcnt avx avx2 fma f16c bmi1 bmi2 abm movbe",
-    "avx512": "avx512f avx512bw avx512cd avx512dq avx512vl",
-    "avx512_vnni": "avx512_vnni",
-    "avx512_bf16": "avx512_bf16",
-    "amx": "amx_tile amx_bf16 amx_int8",
-}
 # The system call that asks Linux for AMX: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
 _ARCH_PRCTL = 158
 _REQUEST_PERMISSION = 0x1023
@@ -65,7 +56,7 @@ def tiers_for(flags: Set[str]) -> list[str]:
     """Returns the tiers that a CPU with these flags runs, lowest first."""
     tiers = []
     for tier in TIERS:
-        if not flags >= set(_FEATURES[tier].split()):
+        if not flags >= set(TIERS[tier].cpu_flags.split()):
             break
         tiers.append(tier)
     return tiers
