@@ -12,13 +12,24 @@ from tests.support import ROOT
     "page",
     [
         "README.md",
-        *(f"docs/{x}.md" for x in ("decoding", "flex", "pytorch", "quantized", "training")),
+        *(f"docs/{x}.md" for x in ("flex", "pytorch", "quantized", "training")),
     ],
 )
 def test_the_first_example_runs(page):
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1], names)
     assert names["out"].shape[:2] == (1, 8) and np.isfinite(np.asarray(names["out"])).all()
+
+
+def test_every_example_of_the_serving_guide_runs():
+    """Each one continues those before it. A block with a bare `*` is a signature."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/decoding.md").read_text(), re.S)
+    examples = [block for block in blocks if " *," not in block]
+    assert len(examples) > 1
+    names = {}
+    for example in examples:
+        exec(example, names)
+        assert np.isfinite(names.pop("out")).all()
 
 
 @pytest.mark.hub
