@@ -34,9 +34,11 @@ from tvm_attn.spec import KernelSpec
 def schedule_backward(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.Schedule:
     if spec.op == "linear":
         return _schedule_linear(spec, decisions)
-    lanes, group = vector_lanes(spec), decisions.key_rows
+    lanes = vector_lanes(spec)
+    group = decisions.key_rows
     dot = dot_for(spec) if spec.op != "probabilities" else None
-    strip, depth = decisions.vectors * lanes, dot.depth if dot else 1
+    strip = decisions.vectors * lanes
+    depth = dot.depth if dot else 1
     depths = dot.depths if dot else 1
     tiling = Tiling(
         strip=strip,
@@ -45,12 +47,13 @@ def schedule_backward(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.S
         key_group=group,
         # Every key of a group adds to dk and dv, so each needs a weight.
         key_multiple=math.lcm(group, depth * depths),
-        value_multiple=decisions.value_rows if dot else 1,  # `tensorize` takes whole tiles
+        value_multiple=decisions.value_rows if dot else 1,  # `tensorize` takes only whole tiles.
         depth=depth,
         depths=depths,
         prefetch=prefetcher(decisions.prefetch),
     )
-    sch = s_tir.Schedule((probabilities if spec.op == "probabilities" else backward)(spec, tiling))
+    kernel = probabilities if spec.op == "probabilities" else backward
+    sch = s_tir.Schedule(kernel(spec, tiling))
     spread_tasks_and_rows(sch, lanes)
     schedule_logits(sch, spec, decisions, dot)
     vectorize(sch, loops(sch, "load_k")[-1], lanes)
@@ -60,9 +63,9 @@ def schedule_backward(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.S
     vectorize(sch, loops(sch, "load_v")[-1], lanes)
     lay_out(sch, "load_dout", lambda s, i, d: (s, d // depth, i, d % depth))
     lay_out(sch, "add_dq", lambda s, i, d: (s, d, i))
-    for name in ("ds", *["drop"] * spec.dropout):
-        lay_out(sch, name, lambda i, j: (j, i))
+    lay_out(sch, "ds", lambda i, j: (j, i))
     if spec.dropout:
+        lay_out(sch, "drop", lambda i, j: (j, i))
         microkernels.vectorize(sch, loops(sch, "drop")[-1], lanes)
     microkernels.transpose(sch, loops(sch, "load_dout")[-2], lanes, depth)
     microkernels.transpose(sch, rows_innermost(sch, "store")[0], lanes)
@@ -97,8 +100,11 @@ def _pair_terms(sch: s_tir.Schedule, lanes: int, depth: int) -> None:
 
 
 def _schedule_linear(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.Schedule:
-    lanes, group, unroll = vector_lanes(spec), decisions.key_rows, decisions.qk_unroll
-    tiling = Tiling(decisions.vectors * lanes, 1, 1, key_group=group, key_multiple=unroll)
+    lanes = vector_lanes(spec)
+    group = decisions.key_rows
+    unroll = decisions.qk_unroll
+    strip = decisions.vectors * lanes
+    tiling = Tiling(strip=strip, strips=1, key_tile=1, key_group=group, key_multiple=unroll)
     sch = s_tir.Schedule(linear(spec, tiling))
     spread_tasks_and_rows(sch, lanes)
     for name in ("turn_x", "turn_w"):

@@ -19,7 +19,8 @@ class Columns:
     """
 
     def __init__(self, tensor: KVTensor, most_lanes: int) -> None:
-        self.width, self.element = tensor.width, tensor.element
+        self.width = tensor.width
+        self.element = tensor.element
         self.lanes = min(most_lanes, 1 << self.width.bit_length() - 1)
         # A word holds two bfloat16, which a shift and a mask widen with no shuffle.
         has_pairs = isinstance(self.element, BFloat16) and self.width % (2 * self.lanes) == 0
@@ -39,23 +40,22 @@ class Columns:
         return tirx.Select(is_early, column, column + (self.places - self.width))
 
     def load(self, data: Buffer, start: Expr, n: Expr) -> list[Expr]:
-        """The vectors of load n, in the row at `start`."""
+        """Returns the vectors of load n, in the row at `start`."""
         first = n * self.size
         if self.places > self.width:
             first = tirx.min(ir.index(first), ir.index(self.width - self.size))
-        stored, lanes = data[lanes_from(start + first, self.size)], self.lanes
-        real = vector_of(self.element.real, lanes)
-        if not isinstance(self.element, BFloat16):
-            return [let("widened", stored.astype(real))]
-        words, sixteen = vector_of("uint32", lanes), constant(16, "uint32", lanes)
+        stored = data[lanes_from(start + first, self.size)]
+        lanes = self.lanes
         if self.vectors == 1:
-            return [let("widened", tirx.reinterpret(real, stored.astype(words) << sixteen))]
-        pairs = let("pairs", tirx.reinterpret(words, stored))
-        halves = pairs << sixteen, pairs & constant(0xFFFF0000, "uint32", lanes)
-        return [let("widened", tirx.reinterpret(real, half)) for half in halves]
+            return [let("widened", self.element.widen(stored))]
+        real = vector_of(self.element.real, lanes)
+        pairs = let("pairs", tirx.reinterpret(vector_of("uint32", lanes), stored))
+        lower = pairs << constant(16, "uint32", lanes)
+        upper = pairs & constant(0xFFFF0000, "uint32", lanes)
+        return [let("widened", tirx.reinterpret(real, half)) for half in (lower, upper)]
 
     def only_fresh(self, vector: Expr) -> Expr:
-        """A last load that has moved back, with zeros for the columns that an earlier one had."""
+        """Zeroes the columns of a last load that has moved back, if an earlier load had them."""
         repeated = constant(self.places - self.width, "int64", self.lanes)
         zeros = constant(0, self.element.real, self.lanes)
         return tirx.Select(lanes_from(0, self.lanes) >= repeated, vector, zeros)

@@ -30,7 +30,7 @@ class Dot:
     depth: int
     lanes: int
     is_modelled: bool
-    depths: int = 1  # above 1, a tile instruction takes so many dots at once
+    depths: int = 1  # Above 1, a tile instruction takes so many dots at once.
 
     @property
     def sums(self) -> str:
@@ -50,7 +50,7 @@ class Dot:
 
     def _add(self, old: Expr, own: Expr, shared: Expr) -> Expr:
         result = f"{self.sums}x{self.lanes}"
-        if self.sums == "float32":  # the wrapper, or a model of it, comes from an `.ll` file
+        if self.sums == "float32":  # The wrapper, or a model of it, comes from an `.ll` file.
             return tirx.call_pure_extern(result, "tvm_attn_bf16_dot", old, shared, own)
         if self.is_modelled:
             pairs = zip(
@@ -59,34 +59,38 @@ class Dot:
             return sum((a * b for a, b in pairs), old)
         entries = f"{self.shared}x{self.lanes * self.depth}"
         own, shared = tirx.reinterpret(entries, own), tirx.reinterpret(entries, shared)
-        if self.depth == 4:  # it takes the unsigned bytes first, and does not saturate
+        if self.depth == 4:  # `vpdpbusd` takes the unsigned bytes first, and does not saturate.
             name = "llvm.x86.avx512.vpdpbusd.512"
             return tirx.call_llvm_pure_intrin(result, name, old, own, shared)
         name = f"llvm.x86.{_PMADDWD[self.lanes]}"
         return old + tirx.call_llvm_pure_intrin(result, name, own, shared)
 
     def _entries(self, words: Expr, dtype: str) -> list[Expr]:
-        bits, lanes = 32 // self.depth, self.lanes
+        bits = 32 // self.depth
+        lanes = self.lanes
         parts = (words >> tirx.Broadcast(n * bits, lanes) for n in range(self.depth))
         return [x.astype(f"{dtype}x{lanes}").astype(f"int32x{lanes}") for x in parts]
 
 
 def dot_for(spec: KernelSpec) -> Dot | None:
     tier = TIERS[spec.target]
-    lanes, is_modelled = tier.vector_bytes // 4, spec.modelled or not on_x86()
+    lanes = tier.vector_bytes // 4
+    is_modelled = spec.modelled or not on_x86()
     depths = amx.ROWS if tier.tiles else 1
+    dot = functools.partial(Dot, lanes=lanes, is_modelled=is_modelled, depths=depths)
     if spec.family in INTEGER_FAMILIES:
         # `vpmaddubsw` would take bytes on any tier, but it saturates.
-        entries = ("uint8", "int8", 4) if tier.byte_dot else ("int16", "int16", 2)
-        return Dot(*entries, lanes, is_modelled, depths)
+        if tier.byte_dot:
+            return dot(own="uint8", shared="int8", depth=4)
+        return dot(own="int16", shared="int16", depth=2)
     if tier.bf16_dot and spec.dtype == "bfloat16":
-        return Dot("uint16", "uint16", 2, lanes, is_modelled, depths)
+        return dot(own="uint16", shared="uint16", depth=2)
     return None
 
 
 @functools.cache
 def intrinsic(dot: Dot) -> str:
-    """The name that `tensorize` takes."""
+    """Registers the dot as a tensor intrinsic, and returns the name that `tensorize` takes."""
     name = f"tvm_attn.{dot}"
     s_tir.TensorIntrin.register(
         name, _function(dot, dot.describe), _function(dot, dot.implement), override=True

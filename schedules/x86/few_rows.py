@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -37,16 +38,28 @@ from tvm_attn.schedules.x86.vectors import (
 from tvm_attn.tiers import TIERS
 
 _LINE_BYTES = 64
-_MOST_KEYS = 8  # in a register tile, since each takes an address register
+_MOST_KEYS = 8  # A register tile has at most so many keys, since each takes an address register.
+
+
+class _Pass(NamedTuple):
+    """p.v makes `passes` over a tile's keys, each of which takes some `loads` of every row."""
+
+    number: Expr
+    passes: int
+    first_load: Expr
+    loads: int
 
 
 class FloatProducts:
     spare_keys = _MOST_KEYS
 
     def __init__(self, context: Context, tiling: FewRowTiling, decisions: DecodeDecisions) -> None:
-        self.context, self.tiling, self.decisions = context, tiling, decisions
+        self.context = context
+        self.tiling = tiling
+        self.decisions = decisions
         self.lanes = vector_lanes(context.spec)
-        self.head, self.value = Columns(context.k, self.lanes), Columns(context.v, self.lanes)
+        self.head = Columns(context.k, self.lanes)
+        self.value = Columns(context.v, self.lanes)
         self.value_places = self.value.places
         self.prefetcher = prefetcher(decisions.prefetch)
         self.q = ir.allocate(
@@ -57,7 +70,8 @@ class FloatProducts:
         return self.value.place_of(column)
 
     def load_query(self, s: Expr, i: Expr, start: Expr) -> None:
-        head, q = self.head, self.context.q
+        head = self.head
+        q = self.context.q
         row = ir.allocate("q_row", (q.width,), self.context.real)
         q.each_in_row(start, q.width, lambda d, value: assign(row[d], value))
         with ir.row(head.places) as n:
@@ -74,7 +88,8 @@ class FloatProducts:
         fold_into(result, [0], vectors, combine)
 
     def multiply_keys(self, step: FewRowStep) -> None:
-        lanes, room = self.head.lanes, self.tiling.key_tile + self.spare_keys
+        lanes = self.head.lanes
+        room = self.tiling.key_tile + self.spare_keys
         by_lane = ir.allocate("qk", (self.tiling.strip, room * lanes), self.context.real)
         for height in self._heights(step):
             self._qk(step, height, by_lane)
@@ -92,21 +107,21 @@ class FloatProducts:
             fewest, wider = divmod(self.value.loads, passes)
             if wider:
                 with ir.loop("pass", wider) as n, ir.stage("pass"):
-                    loads = n * (fewest + 1), fewest + 1
-                    self._pv(step, values, factor, height, loads, (n, passes))
+                    own = _Pass(n, passes, first_load=n * (fewest + 1), loads=fewest + 1)
+                    self._pv(step, values, factor, height, own)
             with ir.loop("pass", passes - wider) as n, ir.stage("pass"):
-                loads = wider * (fewest + 1) + n * fewest, fewest
-                self._pv(step, values, factor, height, loads, (wider + n, passes))
+                first_load = wider * (fewest + 1) + n * fewest
+                self._pv(step, values, factor, height, _Pass(wider + n, passes, first_load, fewest))
         keep_order()
 
     def _heights(self, step: FewRowStep) -> Iterator[int]:
-        """Each height in turn. What the loop's body emits runs if the strip has that one."""
+        """Yields each height. What the loop's body emits runs only if the strip has that one."""
         for height in range(1, self.tiling.strip + 1):
             with ir.when(step.height.equal(height)), ir.stage("product"):
                 yield height
 
     def _fitting(self, sums: int, height: int, columns: Columns) -> int:
-        """The columns of a register tile that has at most so many sums, and room for operands."""
+        """Returns how many columns fit a register tile of at most `sums`, beside its operands."""
         registers = TIERS[self.context.spec.target].vector_registers
         count = min(sums // height, _MOST_KEYS)
         while count * height + min(count, height) + columns.vectors > registers:
@@ -121,12 +136,14 @@ class FloatProducts:
                 self.prefetcher.sweep(stream.skip(first), columns.width, 2 * passes, visit, keys)
 
     def _least_unroll(self, columns: Columns, loads: int) -> int:
-        """How often a loop must repeat so many loads to prefetch whole cache lines of K and V."""
+        """Returns how often a loop must repeat so many loads to prefetch whole cache lines."""
         visits = math.ceil(2 * _LINE_BYTES / (loads * columns.load_bytes))
         return 1 << (visits - 1).bit_length() if self.prefetcher else 1
 
     def _qk(self, step: FewRowStep, height: int, by_lane: Buffer) -> None:
-        head, tile, k = self.head, step.tile, step.tile.k
+        head = self.head
+        tile = step.tile
+        k = step.tile.k
         keys = self._fitting(self.decisions.qk_sums, height, head)
         whole = head.width // head.size
         loads = max(self.decisions.qk_unroll // head.vectors, self._least_unroll(head, keys))
@@ -160,18 +177,12 @@ class FloatProducts:
                 assign(by_lane[i, lanes_from((g * keys + j) * head.lanes, head.lanes)], sums[i, j])
 
     def _pv(
-        self,
-        step: FewRowStep,
-        values: Stream,
-        factor: Buffer,
-        height: int,
-        loads: tuple[Expr, int],
-        part: tuple[Expr, int],
+        self, step: FewRowStep, values: Stream, factor: Buffer, height: int, own: _Pass
     ) -> None:
-        """One pass over the keys. `loads` is its first load of a row and their count, and `part`
-        is its number and that of all passes."""
-        columns, lanes, (first, count) = self.value, self.value.lanes, loads
-        number, passes = part
+        """Make one pass over the keys, and add its sums to the strip's weighted values."""
+        columns = self.value
+        lanes = self.value.lanes
+        number, passes, first, count = own
         unroll = min(max(self.decisions.pv_unroll, self._least_unroll(columns, count)), self.lanes)
         sums = RegisterTile(height, count * columns.vectors, lanes, self.context.real)
         groups = let("groups", ir.ceil_div(step.tile.count, unroll))

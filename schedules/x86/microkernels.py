@@ -5,34 +5,38 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import tvm_ffi
 from tvm import s_tir, tirx
+from tvm.s_tir.schedule import LoopRV
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
 
-_TRANSPOSE, _PACK, _PEEL = "tvm_attn.transpose", "tvm_attn.pack", "tvm_attn.peel"
+_TRANSPOSE = "tvm_attn.transpose"
+_PACK = "tvm_attn.pack"
+_PEEL = "tvm_attn.peel"
 _VECTORIZE = "tvm_attn.vectorize"
+_Node = TypeVar("_Node")  # It is a statement or an expression.
 
 
-def transpose(sch: s_tir.Schedule, outer: Any, lanes: int, depth: int = 1) -> None:
+def transpose(sch: s_tir.Schedule, outer: LoopRV, lanes: int, depth: int = 1) -> None:
     """Mark a copy that writes along `outer`, `depth` elements together, and reads across it."""
     sch.annotate(outer, _TRANSPOSE, [lanes, lanes * depth, depth])
 
 
-def pack(sch: s_tir.Schedule, outer: Any, lanes: int) -> None:
+def pack(sch: s_tir.Schedule, outer: LoopRV, lanes: int) -> None:
     """Mark a copy that zips `outer`'s few rows, which together fill 32-bit lanes, into one run."""
     sch.annotate(outer, _PACK, lanes)
 
 
-def peel_remainder(sch: s_tir.Schedule, loop: Any) -> None:
+def peel_remainder(sch: s_tir.Schedule, loop: LoopRV) -> None:
     """Mark a loop whose last pass may be partial, so that the others lose their guards."""
     sch.annotate(loop, _PEEL, 1)
 
 
-def vectorize(sch: s_tir.Schedule, loop: Any, lanes: int) -> None:
+def vectorize(sch: s_tir.Schedule, loop: LoopRV, lanes: int) -> None:
     """Mark a loop of any length to run in whole vectors, and what is left over singly."""
     sch.annotate(loop, _VECTORIZE, lanes)
 
@@ -52,19 +56,19 @@ def expand(loop: tirx.For) -> tirx.Stmt:
     return loop
 
 
-def substitute(node: Any, values: dict[tirx.Var, Expr]) -> Any:
+def substitute(node: _Node, values: dict[tirx.Var, Expr]) -> _Node:
     return tvm_ffi.structural_map(node, (tirx.Var, lambda var: values.get(var, var)))
 
 
 def repeated(
-    extent: Expr, body: Callable[[Expr], Any], kind: Any = tirx.ForKind.SERIAL
+    extent: Expr, body: Callable[[Expr], tirx.Stmt], kind: tirx.ForKind = tirx.ForKind.SERIAL
 ) -> tirx.Stmt:
     counter = tirx.Var("n", "int64")
     return tirx.For(counter, ir.index(0), ir.index(extent), kind, body(counter))
 
 
 def _vectorized(loop: tirx.For, lanes: int) -> tirx.Stmt:
-    def run(start: Expr, extent: Expr, kind: Any) -> tirx.Stmt:
+    def run(start: Expr, extent: Expr, kind: tirx.ForKind) -> tirx.Stmt:
         return repeated(extent, lambda n: substitute(loop.body, {loop.loop_var: start + n}), kind)
 
     is_constant = isinstance(loop.extent, tirx.IntImm)
@@ -83,10 +87,12 @@ def _vectorized(loop: tirx.For, lanes: int) -> tirx.Stmt:
 def _packed(outer: tirx.For, lanes: int) -> tirx.Stmt:
     inner = outer.body if isinstance(outer.body, tirx.For) else None
     store = inner.body if inner else outer.body
-    depth, width = int(outer.extent), int(inner.extent) if inner else 1
-    bits, dtype = 32 // depth, ir.dtype_of(store.value)
+    depth = int(outer.extent)
+    width = int(inner.extent) if inner else 1
+    bits = 32 // depth
+    dtype = ir.dtype_of(store.value)
 
-    def at(node: Any, a: Expr, b: Expr) -> Any:
+    def at(node: _Node, a: Expr, b: Expr) -> _Node:
         values = {outer.loop_var: ir.index(a), **({inner.loop_var: b} if inner else {})}
         return substitute(node, values)
 
@@ -107,19 +113,22 @@ def _packed(outer: tirx.For, lanes: int) -> tirx.Stmt:
 
     runs, rest = divmod(width, lanes)
     kind = tirx.ForKind.UNROLLED if runs <= 4 else tirx.ForKind.SERIAL
-    parts = [repeated(runs, lambda n: run(n * lanes, lanes), kind)] if runs else []
-    parts += [run(ir.index(runs * lanes), rest)] if rest else []
+    parts = []
+    if runs:
+        parts.append(repeated(runs, lambda n: run(n * lanes, lanes), kind))
+    if rest:
+        parts.append(run(ir.index(runs * lanes), rest))
     return tirx.SeqStmt(parts) if len(parts) > 1 else parts[0]
 
 
 def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.Stmt:
-    """Whole tiles of `rows` by `columns` turn in registers. What is left over goes singly."""
+    """Whole tiles of `rows` by `columns` are transposed in registers, and the rest singly."""
     inner = outer.body if isinstance(outer.body, tirx.For) else None
     store = inner.body if inner else outer.body
     height, width = int(outer.extent), int(inner.extent) if inner else 1
     dtype = ir.dtype_of(store.value)
 
-    def at(node: Any, a: Expr, b: Expr) -> Any:
+    def at(node: _Node, a: Expr, b: Expr) -> _Node:
         return substitute(node, {outer.loop_var: a, **({inner.loop_var: b} if inner else {})})
 
     def tile(a: Expr, b: Expr) -> tirx.Stmt:
@@ -136,7 +145,7 @@ def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.St
 
         body = [tirx.AllocBuffer(staged), *map(load_row, range(rows))]
         vectors = [staged[ramp(r * columns, columns)] for r in range(rows)]
-        for n, vector in enumerate(_turn(vectors, depth, body)):
+        for n, vector in enumerate(_transpose_vectors(vectors, depth, body)):
             start = at(store.indices[0], a, b + n * columns // rows)
             body.append(tirx.BufferStore(store.buffer, vector, [ramp(start, columns)]))
         return tirx.SeqStmt(body)
@@ -160,10 +169,14 @@ def ramp(start: Expr, lanes: int) -> Expr:
     return tirx.Ramp(ir.index(start), ir.index(1), lanes)
 
 
-def _turn(vectors: list[Expr], depth: int, body: list[tirx.Stmt]) -> list[Expr]:
-    """The vectors of the transposed tile. x86 shuffles are cheapest within 128 bits, so a square
-    is turned in 128-bit blocks first, and the blocks are then swapped."""
-    lanes, count = vectors[0].ty.dtype.lanes, len(vectors)
+def _transpose_vectors(vectors: list[Expr], depth: int, body: list[tirx.Stmt]) -> list[Expr]:
+    """Returns the vectors of the transposed tile.
+
+    x86 shuffles are cheapest within 128 bits. So a square is transposed in 128-bit blocks first,
+    and the blocks are then swapped.
+    """
+    lanes = vectors[0].ty.dtype.lanes
+    count = len(vectors)
     block = 128 // vectors[0].ty.dtype.bits
     side = block // depth
     if count * depth != lanes or count <= side:
@@ -175,7 +188,8 @@ def _turn(vectors: list[Expr], depth: int, body: list[tirx.Stmt]) -> list[Expr]:
 
 def _riffle(vectors: list[Expr], unit: int, span: int, body: list[tirx.Stmt]) -> list[Expr]:
     """Interleave all the vectors, `unit` lanes at a time, within each run of `span` lanes."""
-    lanes, half = vectors[0].ty.dtype.lanes, len(vectors) // 2
+    lanes = vectors[0].ty.dtype.lanes
+    half = len(vectors) // 2
 
     def zipped(a: Expr, b: Expr, upper: int) -> Expr:
         order = [

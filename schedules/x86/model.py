@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tvm import s_tir
 
+from tvm_attn.kernels.model.nodes import Group
 from tvm_attn.kernels.model.product import RegisterTile, product
 from tvm_attn.kernels.model.rows import rows
-from tvm_attn.kernels.model.steps import Group
 from tvm_attn.schedules.x86.primitives import spread_tasks_and_rows, vector_lanes
 from tvm_attn.schedules.x86.products import schedule_product
 from tvm_attn.schedules.x86.routines import Routine
@@ -15,7 +15,7 @@ from tvm_attn.spec import KernelSpec
 
 
 def register_tile(spec: KernelSpec, decisions: Decisions) -> RegisterTile:
-    """That of q.k in the tuned kernel."""
+    """Returns the register tile that q.k has in the tuned kernel."""
     assert isinstance(decisions, ForwardDecisions)
     return RegisterTile(decisions.vectors * vector_lanes(spec), decisions.key_rows)
 

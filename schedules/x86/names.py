@@ -16,10 +16,11 @@ from tvm_attn.schedules.x86.microkernels import ramp
 
 
 class Concealer:
-    """For the passes that work on blocks: parts each value from its name, and joins them again."""
+    """This parts each value from its name for the passes on blocks, and joins the two again."""
 
     def __init__(self) -> None:
-        self._numbers, self._value = itertools.count(), None
+        self._numbers = itertools.count()
+        self._value = None
 
     def conceal(self, bind: tirx.Bind) -> tirx.Stmt:
         if not isinstance(bind.var.ty, tvm.ir.PrimType):
@@ -40,11 +41,14 @@ class Concealer:
 
 
 def seal(bind: tirx.Bind) -> tirx.Stmt:
-    """For the code generator: sends a value through memory, which LLVM then removes. Vectors need
-    it too, because the range analysis fails on them."""
+    """Hides a value from the code generator, by a trip through memory that LLVM then removes.
+
+    Vectors need this too, because the range analysis fails on them.
+    """
     if not isinstance(bind.var.ty, tvm.ir.PrimType):
         return bind
-    lanes, dtype = bind.var.ty.dtype.lanes, ir.dtype_of(bind.var)
+    lanes = bind.var.ty.dtype.lanes
+    dtype = ir.dtype_of(bind.var)
     if lanes == 1 and not bind.var.name.startswith(ir.SEALED):
         return bind
     stored = dtype.replace("bool", "int32")
@@ -52,6 +56,6 @@ def seal(bind: tirx.Bind) -> tirx.Stmt:
     place = ramp(0, lanes) if lanes > 1 else ir.index(0)
     store = tirx.BufferStore(cell, bind.value.astype(stored), [place])
     loaded = cell[place]
-    if stored != dtype:  # the call hides the comparison too
+    if stored != dtype:  # The call hides the comparison too.
         loaded = tirx.call_intrin(dtype, "tirx.reinterpret", tirx.NE(loaded, ir.like(loaded, 0)))
     return tirx.SeqStmt([tirx.AllocBuffer(cell), store, tirx.Bind(bind.var, loaded)])

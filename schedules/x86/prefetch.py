@@ -19,10 +19,12 @@ _LINE_BITS = 512
 
 @dataclass(frozen=True)
 class Prefetcher:
-    level: int  # of the cache that rows are fetched into
+    level: int  # Rows are fetched into this level of the CPU's cache.
 
     def element(self, element: Expr) -> None:
-        for_reading, locality, data = 0, 4 - self.level, 1
+        for_reading = 0
+        locality = 4 - self.level
+        data = 1
         address = tirx.address_of(element)
         T.evaluate(tirx.call_intrin("void", "tirx.prefetch", address, for_reading, locality, data))
 
@@ -50,7 +52,11 @@ class Prefetcher:
 
     def __call__(self, step: Step, g: Expr) -> None:
         """With a tiled step's group of keys g, fetch a few of the rows that are needed next."""
-        context, rows, tile, tiling, s = step.context, step.rows, step.tile, step.tiling, step.s
+        context = step.context
+        rows = step.rows
+        tile = step.tile
+        tiling = step.tiling
+        s = step.s
         key = ir.variable("ahead")  # The strips share out the group's keys.
         assign(key, s)
         with ir.repeat_while(key < tiling.key_group):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from tvm import s_tir
+from tvm.s_tir.schedule import LoopRV
 
 from tvm_attn.schedules.x86 import amx, microkernels
 from tvm_attn.schedules.x86.dots import Dot, intrinsic
 from tvm_attn.schedules.x86.primitives import (
-    Handle,
     allow_in_place,
     largest_divisor,
     lay_out,
@@ -43,21 +43,21 @@ def schedule_product(
         amx.mark(sch, row, loops(sch, stage)[-1] if stage else tiles)
         return
     vector, lane = sch.split(i, [None, lanes])
-    steps, step, pair = sch.split(k, [None, unroll, dot.depth if dot else 1])
-    sch.reorder(tiles, steps, step, row, vector, lane, pair)
-    for loop in (_follow(sch, epilogue, tiles, lanes), step, row, vector):
+    runs, unrolled, pair = sch.split(k, [None, unroll, dot.depth if dot else 1])
+    sch.reorder(tiles, runs, unrolled, row, vector, lane, pair)
+    for loop in (_follow(sch, epilogue, tiles, lanes), unrolled, row, vector):
         sch.unroll(loop)
     if not dot:
         sch.vectorize(lane)
-    clear = sch.decompose_reduction(product, steps)
+    clear = sch.decompose_reduction(product, runs)
     sch.vectorize(sch.get_loops(clear)[-1])
     if dot:
         sch.tensorize(lane, intrinsic(dot))
     microkernels.peel_remainder(sch, tiles)
 
 
-def _follow(sch: s_tir.Schedule, epilogue: str, tiles: Handle, lanes: int) -> Handle:
-    """Returns the epilogue's loop over the rows of a tile."""
+def _follow(sch: s_tir.Schedule, epilogue: str, tiles: LoopRV, lanes: int) -> LoopRV:
+    """Move the epilogue into the loop over `tiles`, and return its loop over a tile's rows."""
     allow_in_place(sch, epilogue)
     sch.reverse_compute_at(sch.get_sblock(epilogue), tiles, preserve_unit_loops=True)
     rows, along = rows_innermost(sch, epilogue)
@@ -66,7 +66,7 @@ def _follow(sch: s_tir.Schedule, epilogue: str, tiles: Handle, lanes: int) -> Ha
 
 
 def arrange_across_keys(sch: s_tir.Schedule, copy: str, dot: Dot) -> None:
-    """For a product that sums over keys: those that one instruction sums lie side by side."""
+    """Lay out a tile so that the keys that one instruction sums lie side by side."""
     keys, columns = loops(sch, copy)[-2:]
     if dot.depths == 1:
         lay_out(sch, copy, lambda j, d: (j // dot.depth, d, j % dot.depth))
@@ -80,19 +80,21 @@ def arrange_across_keys(sch: s_tir.Schedule, copy: str, dot: Dot) -> None:
 def schedule_logits(
     sch: s_tir.Schedule, spec: KernelSpec, decisions: ForwardDecisions, dot: Dot | None
 ) -> None:
-    lanes, depth = vector_lanes(spec), dot.depth if dot else 1
+    lanes = vector_lanes(spec)
+    depth = dot.depth if dot else 1
     # Tiles are laid out with rows innermost, or just outside the entries that a dot sums.
     lay_out(sch, "load_q", lambda s, i, d: (s, d // depth, i, d % depth))
-    for name in ("score", *["arrange_mask"] * bool(spec.mask)):
-        lay_out(sch, name, lambda i, j: (j, i))
+    lay_out(sch, "score", lambda i, j: (j, i))
+    if spec.mask:
+        lay_out(sch, "arrange_mask", lambda i, j: (j, i))
 
-    # Memory is read along the head or the keys, so those copies turn their data in registers.
+    # Memory is read along the head or the keys, so those copies transpose their data in registers.
     microkernels.transpose(sch, loops(sch, "load_q")[-2], lanes, depth)
     if spec.mask:
         microkernels.transpose(sch, loops(sch, "arrange_mask")[0], lanes)
 
     unroll = largest_divisor(-(-spec.head_dim // depth), decisions.qk_unroll)
     schedule_product(sch, "qk", "score", decisions.key_rows, lanes, unroll, dot, "logits")
-    for name in ("hide", *["add_mask"] * bool(spec.mask)):
+    for name in ("hide", "add_mask") if spec.mask else ("hide",):
         allow_in_place(sch, name)
         vectorize(sch, rows_innermost(sch, name)[-1], lanes)

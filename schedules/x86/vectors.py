@@ -13,7 +13,7 @@ from tvm_attn.kernels.tir.ir import Buffer, Expr, let
 
 
 def lanes_from(start: Expr, lanes: int) -> Expr:
-    """An index for so many consecutive elements."""
+    """Returns an index for so many consecutive elements."""
     return tirx.Ramp(ir.index(start), ir.index(1), lanes) if lanes > 1 else ir.index(start)
 
 
@@ -42,10 +42,12 @@ def keep_order() -> None:
 
 
 class RegisterTile:
-    """Vectors of sums, by row and column, which start at 0."""
+    """A register tile holds vectors of sums, by row and column, which start at 0."""
 
     def __init__(self, rows: int, columns: int, lanes: int, dtype: str) -> None:
-        self.rows, self.columns, self.lanes = rows, columns, lanes
+        self.rows = rows
+        self.columns = columns
+        self.lanes = lanes
         self._sums = ir.allocate("sums", (rows * columns * lanes,), dtype, "local")
         with unrolled(rows * columns) as n:
             ir.assign(self._sums[lanes_from(n * lanes, lanes)], constant(0, dtype, lanes))
@@ -62,7 +64,8 @@ def fold(vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> list
     128 bits, where shuffles are cheapest.
     """
     kind = vectors[0].ty.dtype
-    lanes, block = kind.lanes, min(kind.lanes, 128 // kind.bits)
+    lanes = kind.lanes
+    block = min(kind.lanes, 128 // kind.bits)
 
     def halved(a: Expr, b: Expr, unit: int, span: int) -> Expr:
         """In each span, interleave units of the lower halves of a and b, and of the upper ones."""

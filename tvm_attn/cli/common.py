@@ -17,7 +17,7 @@ from rich.table import Table
 from tvm_attn.compiler.catalog import FUNCTIONS
 from tvm_attn.runtime.cpu import cpu_name, current_target
 from tvm_attn.runtime.threads import get_num_threads
-from tvm_attn.spec import CUDA_TARGETS, FLOAT_DTYPES, MAX_HEAD_DIM
+from tvm_attn.spec import CUDA_TARGETS, FLOAT_DTYPES, MAX_HEAD_DIM, SCALED_DTYPES
 
 Report = dict[str, Any]
 _SHORT_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "f64": "float64"}
@@ -47,7 +47,7 @@ def add_kernel_filters(parser: argparse.ArgumentParser, dtypes: str, head_dims: 
     """Adds the flags that choose kernels. `dtypes` and `head_dims` describe their defaults."""
     about = "as the functions are named; default: all"
     add_list(parser, "--op", about, choices=list(FUNCTIONS), metavar="FUNCTION")
-    add_dtypes(parser, (*FLOAT_DTYPES, "int8", "uint8"), f"of K and V; default: {dtypes}")
+    add_dtypes(parser, (*FLOAT_DTYPES, *SCALED_DTYPES, "uint8"), f"of K and V; default: {dtypes}")
     sizes = integer(1, MAX_HEAD_DIM)
     add_list(parser, "--head-dim", f"default: {head_dims}", type=sizes, metavar="D")
     about = "the kernels of a run with TVM_ATTN_RECORD=FILE"

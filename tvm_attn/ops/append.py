@@ -10,7 +10,7 @@ from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.results import write_back
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View
-from tvm_attn.spec import FLOAT_DTYPES, INDICES, real_of
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, SCALED_DTYPES, real_of
 
 # The values of these inputs end up in the cache, through which no gradient passes.
 _REACH_THE_CACHE = (
@@ -123,7 +123,7 @@ def append(
         arguments[f"computes_{name}"] = True
         arguments[f"shares_{name}"] = cache.kv_heads > 1 and not by_head
     rows = tokens.count * cache.kv_heads
-    checked = cache.capacity * cache.batch * cache.kv_heads if cache.dtype == "int8" else 0
+    checked = cache.capacity * cache.batch * cache.kv_heads if cache.dtype in SCALED_DTYPES else 0
     elements = rows * sum(cache.dims) + checked
     if not run_rows("write_cache", real_of(k.dtype), device, elements, arguments):
         refusals.explain_append(cache, tokens, computed, in_use)

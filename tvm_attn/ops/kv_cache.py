@@ -15,10 +15,10 @@ from tvm_attn.ops.memory import dense_rows, placed
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import Ints, View
-from tvm_attn.spec import FLOAT_DTYPES, INDICES
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, SCALED_DTYPES
 
 Scales: TypeAlias = Tensor | float | None
-CACHE_DTYPES = (*FLOAT_DTYPES, "int8")
+CACHE_DTYPES = (*FLOAT_DTYPES, *SCALED_DTYPES)
 CACHE_AXES = "[B or pages, Hkv, slots, D]"
 SCALE_AXES = "the cache's first three axes"
 

@@ -15,7 +15,7 @@ from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.memory import clear, dense_rows
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
 from tvm_attn.ops.results import finish, make_output
-from tvm_attn.spec import INDICES
+from tvm_attn.spec import INDICES, SCALED_DTYPES
 
 
 def decode_step(
@@ -70,7 +70,9 @@ def decode_step(
     if heads <= 0 or not kv_heads or heads % kv_heads:
         expected = f"H + 2 * Hkv, where H is a multiple of the cache's Hkv, {kv_heads}"
         raise ValueError(f"qkv: got {all_heads} heads, expected {expected}")
-    dtype = fused.dtype if fused.dtype != "int32" else cache.dtype.replace("int8", "float32")
+    dtype = fused.dtype
+    if dtype == "int32":
+        dtype = "float32" if cache.dtype in SCALED_DTYPES else cache.dtype
     cache.require("qkv", dtype, (width, width))
     counted = cache.add("lengths", lengths, INDICES)
     if active is not None:

@@ -259,7 +259,7 @@ class _Walks:
 
         def place(row: Expr) -> tuple[Sequence[Expr], Expr]:
             indices, exists = rows.place(row)
-            return indices, self.lse.counts(self.lse.rest.offset(*indices), exists)
+            return indices, self.lse.counts(self.lse.log_sum.offset(*indices), exists)
 
         tiles.load([(q, self.context.q), (dout, self.tensors["dout"])], stage, self.threads, place)
 
@@ -282,7 +282,7 @@ class _Walks:
         dlse, deltas = (Operand(context.args, name, [context.real]) for name in ("dlse", "delta"))
         record = registers("record", context.real, own.count, _QUERY_FIELD)
         with unrolled(own.count) as r:
-            offset = own.offset(self.lse.rest, r)
+            offset = own.offset(self.lse.log_sum, r)
             delta = record[r, _DELTA_FIELD]
             counts = self.lse.counts(offset, own.exists(r))
             starts = [own.offset(x, r) for x in (dout, context.out)]

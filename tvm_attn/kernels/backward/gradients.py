@@ -6,6 +6,8 @@ p, and with dp = dout.v the logits' gradient is p * (dp - delta), where delta is
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tvm import tirx
 
 from tvm_attn.kernels.backward.key_gradients import KeyGradient, TileSums
@@ -16,7 +18,7 @@ from tvm_attn.kernels.common.dropout import Draws
 from tvm_attn.kernels.common.tasks import KeyRange
 from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.flex.derivatives import backpropagate
-from tvm_attn.kernels.prefill.products import RealProducts, fill_up, multiply, whole
+from tvm_attn.kernels.prefill.products import RealProducts, fill_up, multiply, rounded_up
 from tvm_attn.kernels.prefill.rows import Rows
 from tvm_attn.kernels.prefill.step import Step
 from tvm_attn.kernels.prefill.tiles import Tile, each_tile
@@ -30,7 +32,8 @@ from tvm_attn.spec import FLOAT_KINDS, KernelSpec
 def backward(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
     def body(args: ir.Arguments) -> None:
         context = Context(spec, args)
-        status, chains = context.status, Chains(context, tiling)
+        status = context.status
+        chains = Chains(context, tiling)
         dk = KeyGradient(context, "dk", spec.head_dim, ir.round_up(chains.tasks * 2, 16))
         dv = KeyGradient(context, "dv", spec.value_dim, dk.stop)
         status.need_shared(dv.stop * 4)
@@ -45,27 +48,36 @@ def backward(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
 
 
 class _Task:
+    """A task sums dq for its rows, and adds its part of dk and dv to each tile in its turn."""
+
     def __init__(self, rows: Rows, turn: Turn, dk: KeyGradient, dv: KeyGradient) -> None:
-        self.rows, self.turn, self.context = rows, turn, rows.context
-        context, real = rows.context, rows.context.real
-        self.products, self.normalizers = RealProducts(rows, sums_values=True), Normalizers(rows)
+        self.rows = rows
+        self.turn = turn
+        self.context = rows.context
+        context = rows.context
+        real = rows.context.real
+        self.products = RealProducts(rows, sums_values=True)
+        self.normalizers = Normalizers(rows)
         self.scale = let("scale", context.args.scale.astype(real))
         self.dk = TileSums(dk, self.products, turn, self.scale)
         self.dv = TileSums(dv, self.products, turn, ir.like(self.scale, 1))
         v = self.products.v
         self.dout = ir.allocate("dout_tile", (*rows.shape, v.shape[1]), v.dtype)
         self.keys = self.products.k
-        if self.products.is_narrow:  # q.k sums along a key, and dq across the keys
-            shape = rows.tiling.key_tile, whole(context.k.width, rows.tiling.value_multiple)
+        if self.products.is_narrow:  # q.k sums along a key and dq across keys, so K is held twice.
+            shape = rows.tiling.key_tile, rounded_up(context.k.width, rows.tiling.value_multiple)
             self.keys = ir.allocate("across_keys", shape, self.products.element.storage)
         self.dq = ir.allocate("dq_sums", (*rows.shape, context.q.width), real)
         self.delta = ir.allocate("delta", rows.shape, real)
 
     def run(self) -> None:
-        rows, turn, order = self.rows, self.turn, self.context.args.takes_turns
+        rows = self.rows
+        turn = self.turn
+        order = self.context.args.takes_turns
         # The first and the last of a chain write every key's gradient, seen or not.
         ends = (x for sums in (self.dk, self.dv) for x in (sums.is_first, sums.is_last))
-        walks_all, (start, stop) = let("walks_all", tirx.any(*ends)), rows.visible_keys()
+        walks_all = let("walks_all", tirx.any(*ends))
+        start, stop = rows.visible_keys()
         start = ir.opaque("start", tirx.Select(walks_all, ir.index(0), start))
         stop = ir.opaque("stop", tirx.Select(walks_all, rows.sequence.keys, stop))
         with ir.when(order.equal(TAKES_TURNS["task"])):
@@ -105,12 +117,15 @@ class _Task:
 
     def _load_across(self, tile: Tile) -> None:
         if self.products.is_narrow:
-            k, count = self.context.k, ir.round_up(tile.count, self.rows.tiling.key_multiple)
+            k = self.context.k
+            count = ir.round_up(tile.count, self.rows.tiling.key_multiple)
             with ir.stage("across"), block("load_across", count, k.width) as (j, d):
                 assign(self.keys[j, d], k.data[tile.offset(k, j) + d])
 
     def _finish(self, s: Expr) -> None:
-        context, strip, real = self.context, self.rows.strip, let("real", self.rows.real_rows(s))
+        context = self.context
+        strip = self.rows.strip
+        real = let("real", self.rows.real_rows(s))
         # Filler rows are stored over the last real one.
         with ir.each("filler", strip - real) as i, ir.each("column", context.q.width) as d:
             assign(self.dq[s, real + i, d], self.dq[s, real - 1, d])
@@ -120,19 +135,18 @@ class _Task:
             assign(dq.data[offsets[i] + d], context.element.narrow(self.dq[s, i, d] * self.scale))
 
     def _begin(self, s: Expr) -> None:
-        context, rows, args, width = (
-            self.context,
-            self.rows,
-            self.context.args,
-            self.context.v.width,
-        )
+        context = self.context
+        rows = self.rows
+        args = self.context.args
+        width = self.context.v.width
         dout = Operand(args, "dout", [context.spec.dtype])
         lse, dlse, delta = (
             Operand(args, name, [context.real]) for name in ("lse", "dlse", "delta")
         )
         self.products.load_queries(s)
         with ir.each("row", rows.strip) as i:
-            counts, out = self.normalizers.load(s, i), let("out", rows.offset(context.out, s, i))
+            counts = self.normalizers.load(s, i)
+            out = let("out", rows.offset(context.out, s, i))
             self.dk.load_row(s, i, context.q, rows.offset(context.q, s, i), counts)
             self.dv.load_row(s, i, dout, rows.offset(dout, s, i), counts)
             total = ir.summed(
@@ -153,13 +167,13 @@ class _Task:
             assign(self.dq[s, i, d], 0)
 
     def _step(self, step: Step) -> None:
-        context, s, strip = self.context, step.s, step.strip
+        context = self.context
+        s = step.s
+        strip = step.strip
         p = kept = self.normalizers.probabilities(step)
         if context.spec.dropout:
-            kept, draws = (
-                ir.allocate("kept", p.shape, context.real),
-                Draws(context.args, context.real),
-            )
+            kept = ir.allocate("kept", p.shape, context.real)
+            draws = Draws(context.args, context.real)
             at_key = draws.for_rows(self.rows.sequence.batch, strip, self.rows.place(s))
             with ir.each("key", step.padded) as j:
                 factor = at_key(step.first + j)
@@ -176,11 +190,9 @@ class _Task:
                 assign(ds[i, j], context.score.chain(ds[i, j], step.scores[j, i]))
         self.dk.add(step, ds)
         with ir.stage("queries"):
-            widen, k, ds = (
-                self.products.widen,
-                self.keys,
-                self.products.as_entries("round", ds, step.padded),
-            )
+            widen = self.products.widen
+            k = self.keys
+            ds = self.products.as_entries("round", ds, step.padded)
             dq = ir.allocate("dq", (strip, int(k.shape[1])), context.real, "local")
             multiply(
                 "dq",
@@ -193,7 +205,11 @@ class _Task:
                 assign(self.dq[s, i, d], self.dq[s, i, d] + dq[i, d])
 
     def _logit_gradients(self, step: Step, p: Buffer, kept: Buffer) -> Buffer:
-        context, s, strip, group = self.context, step.s, step.strip, step.tiling.key_group
+        """Returns ds. `kept` is p after dropout, or p itself if there is none."""
+        context = self.context
+        s = step.s
+        strip = step.strip
+        group = step.tiling.key_group
         ds = ir.allocate("ds", (strip, step.tiling.key_tile), context.real)
         with ir.loop("key_group", ir.quotient(step.padded, group)) as g, ir.stage("gradients"):
             dp = ir.allocate("dp", (strip, group), context.real, "local")
@@ -205,7 +221,8 @@ class _Task:
                 lambda j, d: self.products.widen(self.products.v[step.slot + g * group + j, d]),
             )
             with block("ds", strip, group) as (i, n):
-                j, delta = g * group + n, self.delta[s, i]
+                j = g * group + n
+                delta = self.delta[s, i]
                 if kept is p:
                     assign(ds[i, j], p[i, j] * (dp[i, n] - delta))
                 else:
@@ -214,7 +231,9 @@ class _Task:
 
 
 def _add_to_mask(step: Step, ds: Buffer) -> None:
-    rows, s, dmask = step.rows, step.s, Operand(step.context.args, "dmask", [step.context.real])
+    rows = step.rows
+    s = step.s
+    dmask = Operand(step.context.args, "dmask", [step.context.real])
     with ir.when(dmask.given), ir.each("row", rows.real_rows(s)) as i:
         place = rows.sequence.batch, rows.head[s, i], rows.query[s, i], step.first
         start = let("start", dmask.offset(*place))
@@ -222,15 +241,26 @@ def _add_to_mask(step: Step, ds: Buffer) -> None:
             ir.add_to(dmask.data[start + j * dmask.strides[3]], ds[i, j])
 
 
+class _TableGradient(NamedTuple):
+    """For one key, each row of a strip adds a gradient to one place of a captured tensor."""
+
+    address: Expr  # This is 0 if the caller wants no gradient of the tensor.
+    gradients: Buffer
+    places: Buffer
+
+
 def _through_mod(step: Step, ds: Buffer) -> None:
-    """Turn the logits' gradients into the scores', and add to those of the captured tensors."""
-    mod, real, strip = step.score_mod.mod, step.context.real, step.strip
+    """Convert the logits' gradients to the scores', and add to those of the captured tensors."""
+    mod = step.score_mod.mod
+    real = step.context.real
+    strip = step.strip
     addresses = ir.memory(step.context.args.table_gradients, "int64")
     loads = [n for n, x in enumerate(mod.program) if x.op == "load"]
     tables = {
-        n: (
-            let("address", addresses[ir.index(m)]),
-            *(ir.allocate("of", (strip,), x) for x in (real, "int64")),
+        n: _TableGradient(
+            address=let("address", addresses[ir.index(m)]),
+            gradients=ir.allocate("of", (strip,), real),
+            places=ir.allocate("of", (strip,), "int64"),
         )
         for m, n in enumerate(loads)
         if mod.program[n].kind in FLOAT_KINDS
@@ -238,7 +268,8 @@ def _through_mod(step: Step, ds: Buffer) -> None:
     with ir.loop("key", step.count) as j:
         at_row = step.score_mod.at_key(step.first + j)
         with mod.lanes(strip) as i:
-            known, zero = at_row(i, score=step.scores[j, i]), tirx.const(0, real)
+            known = at_row(i, score=step.scores[j, i])
+            zero = tirx.const(0, real)
             found = backpropagate(known, ds[i, j])
             for n, (_, gradients, places) in tables.items():
                 assign(gradients[i], found.get(n, zero))

@@ -6,7 +6,7 @@ from tvm import tirx
 
 from tvm_attn.kernels.backward.ordering import Turn
 from tvm_attn.kernels.common.context import Context
-from tvm_attn.kernels.prefill.products import RealProducts, multiply, whole
+from tvm_attn.kernels.prefill.products import RealProducts, multiply, rounded_up
 from tvm_attn.kernels.prefill.step import Step
 from tvm_attn.kernels.prefill.tiles import Tile
 from tvm_attn.kernels.tir import ir
@@ -15,20 +15,25 @@ from tvm_attn.kernels.tir.operands import Operand
 
 
 class KeyGradient:
-    """Between tasks, 16-bit gradients are held as float32 in shared memory, from `start` on."""
+    """This is dk or dv. In 16 bits, its sums wait in shared memory as float32, from `start` on."""
 
     def __init__(self, context: Context, name: str, width: int, start: Expr) -> None:
-        self.context, self.name, args = context, name, context.args
-        self.result, self.start = Operand(args, name, [context.spec.dtype], width), start
+        self.context = context
+        self.name = name
+        args = context.args
+        self.result = Operand(args, name, [context.spec.dtype], width)
+        self.start = start
         self.is_narrow = context.spec.dtype != context.real
         keys = args.kv_heads * args.keys * (1 if context.spec.is_packed else args.batch)
-        self.stop = let("stop", start + keys * width * self.is_narrow)
+        self.stop = let("stop", start + keys * width if self.is_narrow else start)
         self.held = ir.memory(args.shared, context.real) if self.is_narrow else self.result.data
 
     def held_at(self, tile: Tile, j: Expr) -> Expr:
+        """Returns where the sums of the tile's key j lie in `held`."""
         if not self.is_narrow:
             return tile.offset(self.result, j)
-        args, sequence = self.context.args, tile.rows.sequence
+        args = self.context.args
+        sequence = tile.rows.sequence
         b = tirx.Select(self.result.strides[0].equal(0), ir.index(0), sequence.batch)
         key = (
             (b * args.kv_heads + tile.rows.task.kv_head) * args.keys
@@ -39,14 +44,18 @@ class KeyGradient:
 
 
 class TileSums:
-    """A task's sums for one gradient: weights, by row and key, times the `rows` of an operand."""
+    """A task sums one gradient here for a tile: weights by row and key, times its `rows`."""
 
     def __init__(
         self, gradient: KeyGradient, products: RealProducts, turn: Turn, scale: Expr
     ) -> None:
-        self.products, rows = products, products.rows
-        context, self.gradient, self.scale = rows.context, gradient, scale
-        self.width, self.columns = gradient.result.width, whole(gradient.result.width, rows.strip)
+        self.products = products
+        rows = products.rows
+        context = rows.context
+        self.gradient = gradient
+        self.scale = scale
+        self.width = gradient.result.width
+        self.columns = rounded_up(gradient.result.width, rows.strip)
         self.rows = self._entries = ir.allocate(
             "plain_rows", (*rows.shape, self.columns), context.real
         )
@@ -56,7 +65,7 @@ class TileSums:
         self.is_first, self.is_last = turn.ends(gradient.result)
 
     def load_row(self, s: Expr, i: Expr, source: Operand, start: Expr, counts: Expr) -> None:
-        """One that does not count becomes zeros, whatever NaN it holds."""
+        """Load row i of strip s. If it does not count, it becomes zeros, whatever it holds."""
         with ir.row(self.columns) as d:
             assign(self.rows[s, i, d], 0)
         with ir.when(counts):
@@ -75,11 +84,11 @@ class TileSums:
             assign(self.sums[j, d], 0)
 
     def add(self, step: Step, weights: Buffer) -> None:
-        name, strip, group = self.gradient.name, step.strip, step.tiling.key_group
-        widen, weights = (
-            self.products.widen,
-            self.products.as_entries(f"round_{name}", weights, step.padded),
-        )
+        name = self.gradient.name
+        strip = step.strip
+        group = step.tiling.key_group
+        widen = self.products.widen
+        weights = self.products.as_entries(f"round_{name}", weights, step.padded)
         with ir.loop("key_group", ir.quotient(step.padded, group)) as g:
             with ir.loop("part", self.columns // strip) as c, ir.stage(f"{name}_part"):
                 part = ir.allocate(name, (strip, group), step.context.real, "local")
@@ -95,9 +104,12 @@ class TileSums:
                     assign(total, total + part[d, j])
 
     def hand_on(self, tile: Tile) -> None:
-        gradient, result = self.gradient, self.gradient.result
+        """Add the tile's sums to those of the earlier tasks. The last task stores the result."""
+        gradient = self.gradient
+        result = self.gradient.result
         with ir.each("key", tile.count) as j:
-            held, total = let("held", gradient.held_at(tile, j)), self.sums
+            held = let("held", gradient.held_at(tile, j))
+            total = self.sums
             with ir.when(self.is_first), ir.row(self.width) as d:
                 assign(total[j, d], total[j, d] * self.scale)
             with ir.when(tirx.Not(self.is_first)), ir.row(self.width) as d:

@@ -24,7 +24,9 @@ class Chains:
     """A chain is a KV head of a sequence. It spans all heads or sequences if a gradient does."""
 
     def __init__(self, context: Context, tiling: Tiling) -> None:
-        self.context, args, one = context, context.args, ir.index(1)
+        self.context = context
+        args = context.args
+        one = ir.index(1)
         # The blocks' size is fixed, since the sums over tasks must not depend on the threads.
         self.row_blocks = RowBlocks(context, tiling.strips * tiling.strip)
         self.tasks = self.row_blocks.count
@@ -34,7 +36,7 @@ class Chains:
         kv_heads = let("all_heads", self.batch * args.kv_heads)
         self.count = let("chains", ir.quotient(kv_heads, self.sequences * self.heads))
         self.blocks = let("blocks", ir.quotient(self.tasks, kv_heads))
-        self.progress = ir.memory(args.shared, "int64")  # each task is past so many tiles
+        self.progress = ir.memory(args.shared, "int64")  # Each task has passed so many tiles.
 
     def reset(self, tasks: Expr) -> None:
         with ir.each("task", tasks) as task:
@@ -42,10 +44,15 @@ class Chains:
 
 
 class Turn:
-    """A task's place in its chain. It `opens` its KV head's sums, or `closes` them."""
+    """A turn is a task's place in its chain.
+
+    The task may open its KV head's sums, or close them.
+    """
 
     def __init__(self, chains: Chains, number: Expr) -> None:
-        self.chains, self.number, args = chains, number, chains.context.args
+        self.chains = chains
+        self.number = number
+        args = chains.context.args
         position, chain = ir.divide(number, chains.count)
         member, block = ir.divide(position, chains.blocks)
         chain_sequence, chain_head = ir.divide(chain, ir.quotient(args.kv_heads, chains.heads))
@@ -62,7 +69,8 @@ class Turn:
         """Whether this task is the first to add to dk or dv, and whether the last."""
         if self.chains.context.spec.is_packed:
             return self.opens, self.closes
-        is_own, b = gradient.strides[0] != 0, self.task.sequence.batch
+        is_own = gradient.strides[0] != 0
+        b = self.task.sequence.batch
         return (
             let("is_first", tirx.all(self.opens, tirx.any(is_own, b.equal(0)))),
             let("is_last", tirx.all(self.closes, tirx.any(is_own, b.equal(self.chains.batch - 1)))),
@@ -73,5 +81,8 @@ class Turn:
             ir.wait_for(self.chains.progress[self.number - self.chains.count], tiles)
 
     def passed(self, tiles: Expr) -> None:
-        """Only after waiting for as many, so that it speaks for the whole chain."""
+        """Publish this task's progress.
+
+        The task has to `wait` for as many tiles first, so that it speaks for the whole chain.
+        """
         ir.publish(self.chains.progress[self.number], tiles)

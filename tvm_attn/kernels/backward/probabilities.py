@@ -21,59 +21,72 @@ from tvm_attn.spec import KernelSpec
 
 
 class Lse:
-    """The rows' lse, in two parts. A row that sees no key, or is filler, gets no probability."""
+    """This reads the rows' lse in two parts: `row_max`, and the log of `row_sum`.
+
+    Without the argument `peak`, the first part is 0 and the second is the whole lse. A row that
+    sees no key, or is filler, does not count and gets no probability.
+    """
 
     def __init__(self, context: Context) -> None:
-        self.rest, self._peak = (Operand(context.args, x, [context.real]) for x in ("lse", "peak"))
+        self.log_sum = Operand(context.args, "lse", [context.real])
+        self._row_max = Operand(context.args, "peak", [context.real])
 
     def counts(self, offset: Expr, is_real: Expr) -> Expr:
-        lse = self.rest.data[offset]
+        lse = self.log_sum.data[offset]
         return let("counts", tirx.all(is_real, tirx.Not(lse.equal(like(lse, -math.inf)))))
 
     def parts(self, offset: Expr, counts: Expr) -> tuple[Expr, Expr]:
-        lse = self.rest.data[offset]
-        zero, infinity = like(lse, 0), like(lse, math.inf)
-        peak = tirx.if_then_else(self._peak.given, self._peak.data[offset], zero)
-        return tirx.Select(counts, peak, infinity), tirx.Select(counts, lse, zero)
+        lse = self.log_sum.data[offset]
+        zero = like(lse, 0)
+        infinity = like(lse, math.inf)
+        row_max = tirx.if_then_else(self._row_max.given, self._row_max.data[offset], zero)
+        return tirx.Select(counts, row_max, infinity), tirx.Select(counts, lse, zero)
 
     @staticmethod
-    def bounded(logit: Expr, peak: Expr, rest: Expr) -> Expr:
-        """Less the peak. An lse that has lost its sum, or is another schedule's, may fall short."""
-        below = logit - peak
-        return let("bounded", tirx.Select(below > rest, rest, below))
+    def bounded(logit: Expr, row_max: Expr, log_sum: Expr) -> Expr:
+        """Returns `logit - row_max`, but no more than `log_sum`.
+
+        An lse that has lost its sum to rounding, or is another schedule's, may fall short.
+        """
+        below = logit - row_max
+        return let("bounded", tirx.Select(below > log_sum, log_sum, below))
 
 
 class Normalizers:
-    """The lse of a task's rows."""
+    """This holds the lse of a task's rows, by strip and row."""
 
     def __init__(self, rows: Rows) -> None:
-        self.rows, self._lse, real = rows, Lse(rows.context), rows.context.real
-        self.peak, self.rest = (ir.allocate(x, rows.shape, real) for x in ("peak", "rest"))
+        self.rows = rows
+        self._lse = Lse(rows.context)
+        self.row_max = ir.allocate("row_max", rows.shape, rows.context.real)
+        self.log_sum = ir.allocate("log_sum", rows.shape, rows.context.real)
 
     def load(self, s: Expr, i: Expr) -> Expr:
-        """Returns whether the row counts."""
-        offset = let("offset", self.rows.offset(self._lse.rest, s, i))
+        """Load a row's lse, and return whether the row counts."""
+        offset = let("offset", self.rows.offset(self._lse.log_sum, s, i))
         counts = self._lse.counts(offset, s * self.rows.strip + i < self.rows.task.rows)
-        peak, rest = self._lse.parts(offset, counts)
-        assign(self.peak[s, i], peak)
-        assign(self.rest[s, i], rest)
+        row_max, log_sum = self._lse.parts(offset, counts)
+        assign(self.row_max[s, i], row_max)
+        assign(self.log_sum[s, i], log_sum)
         return counts
 
     def probabilities(self, step: Step) -> Buffer:
-        logits, s = step.logits(), step.s
+        logits = step.logits()
+        s = step.s
         with ir.each("key", step.padded) as j, ir.row(step.strip) as i:
-            bounded = Lse.bounded(logits[i, j], self.peak[s, i], self.rest[s, i])
-            assign(logits[i, j], softmax.weight(bounded, self.rest[s, i]))
+            bounded = Lse.bounded(logits[i, j], self.row_max[s, i], self.log_sum[s, i])
+            assign(logits[i, j], softmax.weight(bounded, self.log_sum[s, i]))
         return logits
 
 
 def probabilities(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
-    """Writes the visible steps into `out`, which starts as zeros."""
+    """Returns the kernel that writes the visible steps into `out`, which starts as zeros."""
 
     def body(args: ir.Arguments) -> None:
         blocks = RowBlocks.for_threads(Context(spec, args), tiling, tiling.strips)
         with each_block(blocks, tiling, blocks.count) as rows:
-            products, normalizers = RealProducts(rows), Normalizers(rows)
+            products = RealProducts(rows)
+            normalizers = Normalizers(rows)
             with each_tile(rows, rows.visible_keys()) as tile, ir.loop("strip", rows.strips) as s:
                 with ir.when(tile.is_first), ir.stage("begin"):
                     products.load_queries(s)
@@ -91,7 +104,8 @@ def probabilities(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
 
 
 def _store(step: Step, p: Buffer) -> None:
-    rows, out = step.rows, step.context.out
+    rows = step.rows
+    out = step.context.out
     with ir.each("row", rows.real_rows(step.s)) as i:
         start = rows.offset(out, step.s, i) + step.first
         out.store_row(start, step.count, lambda j: p[i, j])

@@ -14,10 +14,10 @@ from tvm_attn.kernels.tir.ir import Expr
 class Band:
     """Query i sees the keys from `start(i)` up to `stop(i)`. Neither end falls as i grows."""
 
-    lowest: Expr  # No query sees a key before this one,
-    keys: Expr  # nor any from this one on.
-    before: Expr  # These two are the ends for query 0, before they are clamped.
-    after: Expr
+    lowest: Expr  # No query sees a key before this one.
+    keys: Expr  # No query sees this key, or any after it.
+    before: Expr  # This is `start(0)` before it is clamped.
+    after: Expr  # This is `stop(0)` before it is clamped.
 
     @classmethod
     def around(cls, first_position: Expr, left: Expr, right: Expr, keys: Expr) -> Band:

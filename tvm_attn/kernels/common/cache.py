@@ -11,19 +11,22 @@ from tvm_attn.spec import INDICES
 
 
 def is_bad_scale(scale: Expr) -> Expr:
-    """Zero, negative, infinite or NaN: as bits, one comparison."""
+    """Finds a zero, negative, infinite or NaN scale. On the bits, that is one comparison."""
     bits = tirx.reinterpret("uint32", scale)
     return bits - ir.like(bits, 1) >= ir.like(bits, 0x7F7FFFFF)
 
 
 class Cache:
-    """Pages of slots. A beam table says whose pages hold a token, and a page table which.
+    """A cache is pages of slots. A beam table names the sequence whose pages hold a token, and a
+    page table names the page.
 
-    With `checks_reads`, nothing has been checked before: each value is, where it is read.
+    With `checks_reads`, nothing has been checked before, so each value is checked where it is read.
     """
 
     def __init__(self, args: Arguments, status: Status, checks_reads: bool = False) -> None:
-        self.args, self.status, self.checks_reads = args, status, checks_reads
+        self.args = args
+        self.status = status
+        self.checks_reads = checks_reads
         self.lengths, self.page_table, self.beam_table = (
             Operand(args, name, INDICES) for name in ("lengths", "page_table", "beam_table")
         )
@@ -41,7 +44,7 @@ class Cache:
         return ir.clamp(value, 0, highest)
 
     def locate(self, b: Expr, token: Expr, own_from: Expr) -> tuple[Expr, Expr]:
-        """A token's page and slot. Tokens from `own_from` on are new, and in no beam table."""
+        """Returns a token's page and slot. Tokens from `own_from` on are in no beam table yet."""
         page, slot = ir.variable("page"), ir.variable("slot")
         ir.assign(page, self.within(self._owner(b, token, own_from), self.args.batch - 1))
         ir.assign(slot, token)
@@ -53,7 +56,8 @@ class Cache:
 
     def check_tables(self, b: Expr, start: Expr, stop: Expr, own_from: Expr) -> None:
         """Refuse an entry that leads outside the cache, for the tokens from `start` to `stop`."""
-        args, status = self.args, self.status
+        args = self.args
+        status = self.status
 
         def check_page(owner: Expr, entry: Expr) -> None:
             status.refuse_outside(self.page_table.read(owner, entry), 0, args.pages - 1)

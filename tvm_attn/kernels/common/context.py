@@ -21,10 +21,15 @@ from tvm_attn.spec import INDICES, KernelSpec
 
 
 class Context:
-    """With `checks_reads`, a cache is not checked beforehand, but value by value as it is read."""
+    """The context holds the queries, the KV source, the visibility and the score of a kernel.
+
+    With `checks_reads`, a cache is not checked beforehand, but value by value as it is read.
+    """
 
     def __init__(self, spec: KernelSpec, args: Arguments, checks_reads: bool = False) -> None:
-        self.spec, self.args, self.real = spec, args, spec.real
+        self.spec = spec
+        self.args = args
+        self.real = spec.real
         self.status = Status(args)
         self.element = ELEMENTS[spec.dtype]
         self.group = let("group", ir.quotient(args.heads, args.kv_heads))
@@ -63,7 +68,9 @@ class Context:
         self.kv.check_offsets()
 
     def sequence(self, b: Expr) -> Sequence:
-        args, queries, keys = self.args, self.queries.length(b), self.kv.length(b)
+        args = self.args
+        queries = self.queries.length(b)
+        keys = self.kv.length(b)
         position = let("first_position", self.kv.first_position(b, queries, keys))
         if self.tree:
             band = self.tree.band(position, keys)

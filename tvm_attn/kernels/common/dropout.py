@@ -12,8 +12,10 @@ from tvm import tirx
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, like
 
-_STRIDES = (0x5851F42D4C957F2D, 0x14057B7EF767814F, 0x2545F4914F6CDD1D)  # of b, h and i
-_WIDE, _NARROW = (0x3C79AC492BA7B653, 0x1C69B3F74AC4AE35), (0x7FEB352D, 0x846CA68B)
+# These are the multipliers of the sequence, the head and the query, and those of the two hashes.
+_PLACE_FACTORS = (0x5851F42D4C957F2D, 0x14057B7EF767814F, 0x2545F4914F6CDD1D)
+_WIDE = (0x3C79AC492BA7B653, 0x1C69B3F74AC4AE35)
+_NARROW = (0x7FEB352D, 0x846CA68B)
 
 
 def _stir(x: Expr, factor: int) -> Expr:
@@ -23,14 +25,15 @@ def _stir(x: Expr, factor: int) -> Expr:
 
 class Draws:
     def __init__(self, args: ir.Arguments, real: str) -> None:
-        self.seed, self.gain = args.seed, ir.let("gain", args.keep_gain.astype(real))
+        self.seed = args.seed
+        self.gain = ir.let("gain", args.keep_gain.astype(real))
         self.threshold = ir.let("threshold", args.drop_threshold.astype("int32"))
 
     def row_keys(self, *place: Expr) -> tuple[Expr, Expr]:
-        """For a sequence, a head and a query."""
+        """Returns the two keys of a row, given its sequence, its head and its query."""
         key = ir.unsigned(self.seed)
-        for index, stride in zip(place, _STRIDES, strict=True):
-            key = ir.opaque("key", key + ir.unsigned(index) * like(key, stride))
+        for index, factor in zip(place, _PLACE_FACTORS, strict=True):
+            key = ir.opaque("key", key + ir.unsigned(index) * like(key, factor))
         key = _stir(_stir(key ^ (key >> 32), _WIDE[0]), _WIDE[1])
         return key.astype("uint32"), (key >> 32).astype("uint32")
 
@@ -39,7 +42,7 @@ class Draws:
         return _stir(ir.unsigned(j).astype("uint32"), _NARROW[1])
 
     def factor(self, column: Expr, first: Expr, second: Expr) -> Expr:
-        """0, or one over the chance to be kept."""
+        """Returns 0 for a dropped pair, and otherwise one over the chance to be kept."""
         mixed = ir.opaque("mixed", _stir(column ^ first, _NARROW[0]) + second)
         number = tirx.reinterpret("int32", ir.opaque("n", mixed * like(mixed, _NARROW[1])))
         return tirx.Select(number >= self.threshold, self.gain, like(self.gain, 0))

@@ -13,11 +13,17 @@ from tvm_attn.kernels.tir.operands import Operand
 
 
 class KeyTable:
-    """It holds the offsets, for KV head 0, of the tile in use and of the next, which can then be
-    prefetched. A tile has `spare` entries after its own. Keys from `stop` on stand for the last."""
+    """The table holds the offsets, for KV head 0, of the tile in use and of the next one.
+
+    So the next tile can be prefetched. Each operand has four parts of `room` entries: two halves
+    that those tiles alternate between, one for `point_at_copy` and one for `list_by_token`. A tile
+    has `spare` entries after its own. Keys from `stop` on stand for the last key.
+    """
 
     def __init__(self, task: Task, key_tile: int, spare: int, stop: Expr) -> None:
-        self.task, self.key_tile, self.stop = task, key_tile, stop
+        self.task = task
+        self.key_tile = key_tile
+        self.stop = stop
         self.room = key_tile + spare
         tensors = task.context.k, task.context.v
         operands = [*tensors, *(x.scales for x in tensors if x.scales)]
@@ -32,7 +38,7 @@ class KeyTable:
             self._locate(self.half(number + ahead), first)
 
     def half(self, number: Expr) -> Expr:
-        """Where the entries of a tile start."""
+        """Returns where the entries of the walk's tile of this number start."""
         return let("half", (number & 1) * self.room)
 
     def offset(self, operand: Operand, kv_head: Expr, entry: Expr) -> Expr:
@@ -47,8 +53,10 @@ class KeyTable:
     def list_by_token(self, operand: Operand, half: Expr, heads: Expr, share: Expr) -> Expr:
         """Take a tile's rows of so many heads token by token, and cut them into as many shares.
         Fill in entries for one share, and return where they start."""
-        offsets, first = self.offsets[operand], 3 * self.room
-        key, head = ir.variable("key"), ir.variable("head")
+        offsets = self.offsets[operand]
+        first = 3 * self.room
+        key = ir.variable("key")
+        head = ir.variable("head")
         first_key, first_head = ir.divide(share * self.key_tile, heads)
         assign(key, half + first_key)
         assign(head, first_head)
@@ -60,7 +68,7 @@ class KeyTable:
         return ir.index(first)
 
     def load_scales(self, tensor: KVTensor, kv_head: Expr, half: Expr) -> Buffer | None:
-        """The scales of a tile's rows, if the tensor has any. A bad one refuses the call."""
+        """Returns the scales of a tile's rows, if there are any. A bad one refuses the call."""
         if tensor.scales is None:
             return None
         context = self.task.context
@@ -78,7 +86,8 @@ class KeyTable:
 
     def _locate(self, half: Expr, first: Expr) -> None:
         """Fill in a tile by runs of keys that lie in consecutive slots."""
-        task, done = self.task, ir.variable("located")
+        task = self.task
+        done = ir.variable("located")
         assign(done, 0)
         with ir.repeat_while(done < self.room):
             at = let("at", done)

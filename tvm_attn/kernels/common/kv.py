@@ -16,7 +16,7 @@ from tvm_attn.spec import FLOAT_DTYPES, INDICES, SCALED_DTYPES
 
 
 class KVTensor(Operand):
-    """K or V. Where it has `scales`, a row stands for its elements times that row's scale."""
+    """This is K or V. With `scales`, a row stands for its elements times that row's scale."""
 
     def __init__(self, args: Arguments, name: str, dtype: str, width: int) -> None:
         super().__init__(args, name, [dtype], width)
@@ -32,7 +32,7 @@ class KVTensor(Operand):
 
 
 class Place(NamedTuple):
-    """A key's indices on the first and the third axis of K and V."""
+    """A place holds a key's indices on the first and the third axis of K and V."""
 
     page: Expr
     slot: Expr
@@ -40,10 +40,11 @@ class Place(NamedTuple):
 
 
 class PlainKV:
-    """The keys of `attention` and `varlen_attention`, which lie in order along their tensor."""
+    """`attention` and `varlen_attention` have this source, whose keys lie in order."""
 
     def __init__(self, args: Arguments, tokens: Tokens) -> None:
-        self.args, self.tokens = args, tokens
+        self.args = args
+        self.tokens = tokens
 
     def check_offsets(self) -> None:
         self.tokens.check()
@@ -68,10 +69,11 @@ class PlainKV:
 
 
 class CachedKV:
-    """The keys of a dense, paged or beam cache. The queries are each sequence's last tokens."""
+    """This source is a dense, paged or beam cache. A sequence's queries are its last tokens."""
 
     def __init__(self, args: Arguments, status: Status, checks_reads: bool) -> None:
-        self.args, self.status = args, status
+        self.args = args
+        self.status = status
         self.cache = Cache(args, status, checks_reads)
         self.later = Operand(args, "later", INDICES)
 
@@ -80,16 +82,21 @@ class CachedKV:
 
     def check(self, sequence: Sequence) -> None:
         """Refuse a bad length, and a bad table entry for any key that a query may see."""
-        args, cache, b = self.args, self.cache, sequence.batch
+        args = self.args
+        cache = self.cache
+        b = sequence.batch
         with ir.when(cache.is_active(b)):
             self.status.refuse_outside(cache.lengths.read(b), 0, args.keys - args.appended)
             self.status.refuse(tirx.all(args.holds_queries != 0, sequence.keys < sequence.queries))
             with ir.when(sequence.queries > 0):
-                start, new = sequence.band.start(0), sequence.keys - args.appended
+                start = sequence.band.start(0)
+                new = sequence.keys - args.appended
                 cache.check_tables(b, start, sequence.keys, new)
 
     def length(self, b: Expr) -> Expr:
-        args, cache, keys = self.args, self.cache, ir.variable("keys")
+        args = self.args
+        cache = self.cache
+        keys = ir.variable("keys")
         room = tirx.Select(args.pages > 0, args.keys, ir.index(0))
         ir.assign(keys, 0)
         with ir.when(cache.is_active(b)):

@@ -14,11 +14,16 @@ from tvm_attn.kernels.tir.operands import Operand
 
 
 class Mask:
-    """A tensor over (b, h, i, j) whose entries add a bias to the score. -inf hides a key."""
+    """A mask is a tensor over (b, h, i, j) whose entries are added to the scores.
+
+    An entry of -inf hides its key.
+    """
 
     def __init__(self, args: Arguments, dtype: str, real: str) -> None:
-        self.tensor, self.element, self.real = Operand(args, "mask", [dtype]), ELEMENTS[dtype], real
-        self.same_for_all_rows = tirx.all(*(step.equal(0) for step in self.tensor.strides[1:3]))
+        self.tensor = Operand(args, "mask", [dtype])
+        self.element = ELEMENTS[dtype]
+        self.real = real
+        self.same_for_all_rows = tirx.all(*(x.equal(0) for x in self.tensor.strides[1:3]))
 
     def entry(self, sequence: Sequence, head: Expr, query: Expr, key: Expr) -> Expr:
         return self.tensor.data[self.tensor.offset(sequence.batch, head, query, key)]
@@ -29,7 +34,8 @@ class Mask:
 
     def scan(self, entry: ir.Entry, rows: Expr, keys: Expr, is_neutral: Expr) -> tuple[Expr, Expr]:
         """Whether any `entry(row, key)` shows its key, and whether any alters its score."""
-        shown, altered = ir.variable("shown", "uint8"), ir.variable("altered", "uint8")
+        shown = ir.variable("shown", "uint8")
+        altered = ir.variable("altered", "uint8")
         ir.assign(shown, is_neutral.astype("uint8"))
         ir.assign(altered, 0)
         distinct = tirx.Select(self.same_for_all_rows, ir.index(1), ir.index(rows))

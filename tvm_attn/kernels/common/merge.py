@@ -1,4 +1,4 @@
-"""Merges results over disjoint sets of keys: a split call's partitions, and `merge_states`."""
+"""Results over disjoint sets of keys are merged here, for split-KV and for `merge_states`."""
 
 from __future__ import annotations
 
@@ -18,29 +18,32 @@ from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
 
 
 class Merged:
-    """One row of `width` columns, which starts out having seen no key."""
+    """This is the online softmax of one row of `width` columns, which has seen no key at first."""
 
     def __init__(self, real: str, width: Expr, room: int) -> None:
-        self.width, self.weighted = width, ir.allocate("merged", (room,), real)
+        self.width = width
+        self.weighted = ir.allocate("merged", (room,), real)
         self.state = softmax.RowState(ir.variable("maximum", real), ir.variable("total", real))
-        self._factor, self._out_factor = ir.variable("factor", real), ir.variable("kept", real)
+        self._factor = ir.variable("factor", real)
+        self._out_factor = ir.variable("kept", real)
         self.state.clear()
         assign(self._out_factor, 1)
         with ir.row(width) as d:
             assign(self.weighted[d], 0)
 
     @contextmanager
-    def adding(self, maximum: Expr, total: Expr) -> Iterator[Callable[[Expr, Expr], None]]:
+    def adding(self, row_max: Expr, row_sum: Expr) -> Iterator[Callable[[Expr, Expr], None]]:
         """Take in a part, given its weighted values through `add(column, value)`.
 
         A part that saw no key is never read, whatever it holds.
         """
-        maximum, total = let("maximum", maximum), let("total", total)
+        row_max = let("row_max", row_max)
+        row_sum = let("row_sum", row_sum)
         # Only the sum tells: after a NaN logit, the maximum may be anything, -inf included.
-        with ir.when(tirx.Not(total.equal(ir.like(total, 0)))):
-            peak = let("peak", tirx.max(maximum, self.state.row_max))
-            share = let("share", softmax.weight(maximum, peak))
-            self.state.absorb(peak, total * share, self._factor)
+        with ir.when(tirx.Not(row_sum.equal(ir.like(row_sum, 0)))):
+            new_max = let("new_max", tirx.max(row_max, self.state.row_max))
+            share = let("share", softmax.weight(row_max, new_max))
+            self.state.absorb(new_max, row_sum * share, self._factor)
             factor = let("factor", self._factor)
             yield lambda d, value: assign(
                 self.weighted[d], softmax.merge(self.weighted[d], factor, value * share)
@@ -68,7 +71,8 @@ class Merged:
 
 def merge_states(args: Arguments, real: str, tiling: RowTiling) -> None:
     outs, out = (Operand(args, name, floats(real)) for name in ("outs", "out"))
-    lses, lse = Operand(args, "lses", FLOAT_DTYPES), Operand(args, "lse", [real])
+    lses = Operand(args, "lses", FLOAT_DTYPES)
+    lse = Operand(args, "lse", [real])
     with each_item(args.rows, args.width * args.parts, tiling) as row:
         merged = Merged(real, args.width, MAX_HEAD_DIM)
         with ir.loop("part", args.parts) as p:

@@ -25,7 +25,9 @@ class NonFiniteValues:
     """`value(key, column)` reads one of the `count` values of a tile, which are `width` wide."""
 
     def __init__(self, value: Entry, count: Expr, width: int, key_tile: int) -> None:
-        self.value, self.count, self.width = value, count, width
+        self.value = value
+        self.count = count
+        self.width = width
         self._is_affected = ir.allocate("affected", (key_tile,), "int32")
         self._found = ir.variable("found", "int32")
         assign(self._found, 0)
@@ -45,7 +47,7 @@ class NonFiniteValues:
 
     @contextmanager
     def setting_aside(self) -> Iterator[tuple[Expr, Expr]]:
-        """Gives the key and column of each such element, for the body to replace it by 0."""
+        """Yields the key and column of each such element, for the body to replace it by 0."""
         with ir.when(self.are_present), ir.each("key", self.count) as j:
             assign(self._is_affected[j], 0)
             with ir.loop("column", self.width) as d, ir.when(ir.is_nonfinite(self.value(j, d))):
@@ -56,7 +58,7 @@ class NonFiniteValues:
     def adding_back(
         self, rows: Expr, first: Expr, count: Expr, logit: Entry
     ) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        """Gives the row, key, column and value of each element that was set aside though its pair
+        """Yields the row, key, column and value of each element that was set aside though its pair
         is visible. Keys count from the tile's key `first`, as they do for `logit(row, key)`."""
         with ir.when(self.are_present), ir.loop("key", count) as j:
             with ir.when(self._is_affected[first + j] != 0), ir.each("row", rows) as i:

@@ -30,7 +30,8 @@ class Softcapped:
         return self.cap * tanh(product * self.scale)
 
     def chain(self, gradient: Expr, logit: Expr) -> Expr:
-        share, zero = ir.let("share", logit / self.cap), ir.like(logit, 0)
+        share = ir.let("share", logit / self.cap)
+        zero = ir.like(logit, 0)
         slope = ir.like(logit, 1) - share * share
         return tirx.Select(gradient.equal(zero), zero, gradient * slope)  # a hidden NaN stops here
 

@@ -19,7 +19,7 @@ from tvm_attn.kernels.tir.operands import Operand
 
 
 def weight(logit: Expr, row_max: Expr) -> Expr:
-    """A logit's weight. Given an older maximum, it is the factor that rescales the older sums."""
+    """Returns a logit's weight. For an older maximum, that is the factor of the older sums."""
     return exp_nonpositive(logit - row_max)
 
 
@@ -29,7 +29,7 @@ def merge(old: Expr, factor: Expr, new: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class RowState:
-    """One row's maximum and sum, as buffer elements."""
+    """A row's `row_max` and `row_sum` are elements of buffers, which these methods update."""
 
     row_max: Expr
     row_sum: Expr
@@ -68,7 +68,8 @@ class RowState:
         """If the caller gives `peak`, the maximum goes there and the lse leaves it out. Their sum
         would lose the smaller."""
         real = ir.dtype_of(self.row_sum)
-        lse, peak = Operand(args, "lse", [real]), Operand(args, "peak", [real])
+        lse = Operand(args, "lse", [real])
+        peak = Operand(args, "peak", [real])
         ir.assign(lse.data[offset], self.lse())
         with ir.when(peak.given):
             ir.assign(peak.data[offset], self.row_max)
@@ -82,10 +83,11 @@ class RowState:
 
 
 class Accumulator:
-    """The state and the weighted values of a task's rows, which are indexed by strip and row."""
+    """It holds `row_max`, `row_sum` and the weighted values of a task, by strip and row."""
 
     def __init__(self, shape: tuple[int, int], width: int, real: str, dtype: str = "") -> None:
-        self.strip, self.width = shape[1], width
+        self.strip = shape[1]
+        self.width = width
         self.row_max = ir.allocate("row_max", shape, real)
         self.row_sum = ir.allocate("row_sum", shape, real)
         self.weighted = ir.allocate("weighted", (*shape, width), dtype or real)

@@ -23,30 +23,34 @@ _FREE_ROWS = 16  # The partial results of so few rows cost next to nothing.
 class SplitRule:
     """Each split leaves a partial result for each row, which these limits keep small."""
 
-    keys: int  # in a split, unless a limit below asks for more
+    keys: int  # A split has so many keys, unless a limit below asks for more.
     most_splits: int
-    most_results: int  # rows times splits, for one KV head
+    most_results: int  # This limits rows times splits, for one KV head.
     keys_per_row: int = 0  # A split has at least so many keys for each row past the free ones.
 
     def limit(self, rows: Expr) -> Expr:
-        """The most splits that a sequence with so many rows for a KV head is cut into."""
+        """Returns the most splits for a sequence that has so many rows for each KV head."""
         shares = ir.quotient(self.most_results, tirx.max(rows, ir.index(1)))
         return ir.clamp(shares, 1, self.most_splits)
 
 
 def asked_size(context: Context) -> Expr:
-    """The caller's `partition_size`, or 0 where the kernel chooses."""
+    """Returns the caller's `partition_size`, or 0 where the kernel chooses the splits."""
     can_ask = context.spec.is_cached or context.spec.op == "flex_attention"
     return context.args.partition_size if can_ask else ir.index(0)
 
 
 class Splits:
-    """The `count` splits of one sequence. Left to the kernel, their size is a whole `key_tile`."""
+    """A sequence has `count` splits of `size` keys.
+
+    Unless the caller asks for a size, it is a multiple of `key_tile`.
+    """
 
     def __init__(
         self, context: Context, sequence: Sequence, rule: SplitRule, key_tile: Expr
     ) -> None:
-        band, asked = sequence.band, asked_size(context)
+        band = sequence.band
+        asked = asked_size(context)
         self._start = let("start", band.start(0))
         self.keys = let("keys", tirx.max(band.stop(sequence.queries - 1) - self._start, 0))
         fewest = let("fewest", (sequence.rows - _FREE_ROWS) * rule.keys_per_row)

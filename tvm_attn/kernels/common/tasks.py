@@ -17,7 +17,7 @@ TASKS_PER_THREAD = 4  # This many are enough to even out the threads' loads.
 
 
 class KeyRange(NamedTuple):
-    """The keys that a task walks: all of its sequence's, or one split. Tiles count from `start`."""
+    """A task walks these keys: all of its sequence's, or one split. Tiles count from `start`."""
 
     start: Expr
     stop: Expr
@@ -36,12 +36,15 @@ class Task:
 
 
 class RowBlocks:
-    """Each task takes a block of `size` rows, and all of their keys. `count` tasks cover the call,
-    though a packed call's may have no rows."""
+    """Each task takes a block of `size` rows, and all of their keys.
+
+    `count` tasks cover the call. In a packed call, some of them may have no rows.
+    """
 
     def __init__(self, context: Context, size: Expr) -> None:
         context.check_offsets()
-        self.context, self.size = context, let("task_rows", size)
+        self.context = context
+        self.size = let("task_rows", size)
         self._layout = context.args.kv_heads, context.group, self.size
         self.count = let("tasks", context.queries.count_blocks(*self._layout))
 
@@ -50,7 +53,8 @@ class RowBlocks:
         """The blocks are as large as they can be while every thread has work."""
         if tiling.strips == 1:
             return cls(context, tiling.strip)
-        args, queries = context.args, context.queries
+        args = context.args
+        queries = context.queries
         share = ir.quotient(queries.total * args.heads, args.threads * TASKS_PER_THREAD)
         most_rows = tirx.min(share, ir.index(most_strips) * tiling.strip)
         return cls(context, even_block(queries.count * context.group, most_rows, tiling))
@@ -65,12 +69,12 @@ class RowBlocks:
 
 
 def even_block(rows: Expr, most_rows: Expr, tiling: Tiling) -> Expr:
-    """The size of the blocks, in rows, that cut `rows` into whole strips and leave no stub."""
+    """Returns the rows in a block, such that blocks are whole strips and the last is no stub."""
     most_strips = ir.clamp(ir.quotient(most_rows, tiling.strip), 1, tiling.strips)
     return evened(ir.ceil_div(rows, tiling.strip), most_strips) * tiling.strip
 
 
 def evened(total: Expr, most: Expr) -> Expr:
-    """The smallest part that cuts `total` into no more parts than `most` does. It is at least 1."""
+    """Returns the smallest part, at least 1, that cuts `total` into no more parts than `most`."""
     total = ir.opaque("total", tirx.max(total, ir.index(1)))
     return ir.opaque("part", ir.ceil_div(total, ir.opaque("parts", ir.ceil_div(total, most))))

@@ -14,16 +14,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Tiling:
-    strip: int  # rows that take a step together
-    strips: int  # the most strips in a task
-    key_tile: int
-    key_group: int = 1  # q.k is computed for this many keys at a time
-    key_multiple: int = 1  # a step's keys start and end on a multiple of this; it divides the tile
-    value_multiple: int = 1  # p.v's columns are rounded up to this, and the excess is dropped
-    head_multiple: int = 1  # the rows of integer q are filled up with zeros to this
-    depth: int = 1  # the terms that one instruction sums. Above 1, tiles hold narrow entries
-    depths: int = 1  # a matrix instruction sums so many times that, so rows are filled with zeros
-    prefetch: Callable[[Step, Expr], None] | None = None  # runs before each group of keys
+    strip: int  # So many rows take a step together.
+    strips: int  # A task has at most so many strips.
+    key_tile: int  # A tile has so many keys.
+    key_group: int = 1  # q.k is computed for so many keys at a time.
+    key_multiple: int = 1  # A step starts and ends on a multiple of this, which divides the tile.
+    value_multiple: int = 1  # p.v's columns are rounded up to this, and the excess is dropped.
+    head_multiple: int = 1  # The rows of an integer q are filled up with zeros to this.
+    depth: int = 1  # A dot instruction sums so many terms. Above 1, tiles hold narrow entries.
+    depths: int = 1  # A matrix instruction takes so many dots, so rows are filled up with zeros.
+    prefetch: Callable[[Step, Expr], None] | None = None  # This runs before each group of keys.
 
     @property
     def terms(self) -> int:

@@ -18,20 +18,20 @@ from tvm_attn.kernels.tir.operands import Operand, Status
 
 @dataclass(frozen=True)
 class Sequence:
-    """One sequence of the batch. Queries and keys are numbered from 0 within it."""
+    """This is one sequence of the batch. Its queries and its keys are numbered from 0."""
 
-    batch: Expr  # its number
+    batch: Expr  # This is its number in the batch.
     queries: Expr
     keys: Expr
-    rows: Expr  # for each KV head: its queries times the heads of a group
-    first_query: Expr  # on the token axis of q
-    first_key: Expr  # on the token axis of K and V
-    first_position: Expr  # the key at whose position query 0 stands
+    rows: Expr  # Each KV head has so many rows: the queries times the heads of a group.
+    first_query: Expr  # The sequence starts here on the token axis of q.
+    first_key: Expr  # It starts here on the token axis of K and V.
+    first_position: Expr  # Query 0 stands at the position of this key.
     band: Band
 
 
 class Block(NamedTuple):
-    """One of the equal blocks that the rows of a sequence's KV head are cut into."""
+    """The rows of a sequence's KV head are cut into equal blocks, and this names one."""
 
     batch: Expr
     kv_head: Expr
@@ -42,7 +42,8 @@ class DenseTokens:
     """Each of `batch` sequences has `count` tokens."""
 
     def __init__(self, batch: Expr, count: Expr) -> None:
-        self.batch, self.count = batch, count
+        self.batch = batch
+        self.count = count
         self.total = batch * count
 
     def check(self) -> None:
@@ -71,7 +72,10 @@ class PackedTokens:
     """
 
     def __init__(self, batch: Expr, count: Expr, offsets: Operand, status: Status) -> None:
-        self.batch, self.count, self.offsets, self.status = batch, count, offsets, status
+        self.batch = batch
+        self.count = count
+        self.offsets = offsets
+        self.status = status
         self.total = count
 
     def check(self) -> None:

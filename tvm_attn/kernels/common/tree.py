@@ -18,17 +18,20 @@ from tvm_attn.parameters import UNBOUNDED
 
 
 class TreeMask(BoolMask):
-    """The tensor is indexed by packed query and by new token. Each query's position is kept in
-    the first `words` 64-bit words of the shared memory."""
+    """The mask's tensor is indexed by packed query and by new token.
+
+    Each query's position is kept in the first `words` 64-bit words of the shared memory.
+    """
 
     def __init__(self, args: Arguments, real: str) -> None:
         super().__init__(args, "bool", real)
-        self.args, self.words = args, args.queries
+        self.args = args
+        self.words = args.queries
         self.same_for_all_rows = tirx.const(False, "bool")
         self._positions = ir.memory(args.shared, "int64")
 
     def band(self, older: Expr, keys: Expr) -> Band:
-        """It holds every key that any of the sequence's queries may see."""
+        """Returns a band that holds every key that any of the sequence's queries may see."""
         lowest = let("lowest", tirx.max(older - self.args.left, ir.index(0)))
         return Band(lowest, keys, ir.index(-UNBOUNDED), ir.index(UNBOUNDED))
 
@@ -60,4 +63,5 @@ class TreeMask(BoolMask):
         return tirx.all(are_old, first >= sequence.keys - self.args.left)
 
     def _listed(self, sequence: Sequence, query: Expr, token: Expr) -> Expr:
+        """Returns the mask's entry for a query and one of its sequence's new tokens."""
         return self.tensor.data[self.tensor.offset(0, 0, sequence.first_query + query, token)]

@@ -21,7 +21,8 @@ _SCALES_IN_A_LINE = 16
 def attend_few_rows(
     task: PlannedTask, tiling: FewRowTiling, products: FewRowProducts, partials: Partials
 ) -> None:
-    context, sequence = task.context, task.sequence
+    context = task.context
+    sequence = task.sequence
     strips = Strips(task, tiling)
     accumulator = Accumulator(strips.shape, products.value_places, context.real)
     with ir.loop("strip", strips.count) as s:
@@ -56,7 +57,7 @@ def attend_few_rows(
 
 
 def _prefetch_first_tile(task: PlannedTask, table: KeyTable, products: FewRowProducts) -> None:
-    """Fetch the rows that no step comes before, in the order of memory."""
+    """Prefetch the first tile in the order of memory, since no earlier step can do that."""
     for tensor in task.context.k, task.context.v:
         heads = tirx.Select(tensor.is_token_major, task.kv_heads, ir.index(1))
         with ir.loop("key", table.key_tile) as j, ir.loop("kv_head", heads) as h:
@@ -64,7 +65,8 @@ def _prefetch_first_tile(task: PlannedTask, table: KeyTable, products: FewRowPro
 
 
 def _prefetch_scales(tile: HeadTile, products: FewRowProducts) -> None:
-    table, context = tile.table, tile.table.task.context
+    table = tile.table
+    context = tile.table.task.context
     for scales in filter(None, (context.k.scales, context.v.scales)):
         for j in (*range(0, table.key_tile, _SCALES_IN_A_LINE), table.key_tile - 1):
             products.prefetch_row(scales, table.offset(scales, tile.next_head, tile.next_half + j))

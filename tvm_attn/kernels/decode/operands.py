@@ -14,11 +14,15 @@ from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 
 
 class Strips:
-    """A task's rows. Each KV head's are cut into strips of nearly equal heights, so that no
-    product has an idle row. `head` and `query` are indexed by strip and by row within it."""
+    """This cuts each KV head's rows into strips of nearly equal heights.
+
+    So no product has an idle row. `head` and `query` are indexed by strip and by row within it.
+    """
 
     def __init__(self, task: PlannedTask, tiling: FewRowTiling) -> None:
-        self.task, self.tiling, self.shape = task, tiling, (tiling.strips, tiling.strip)
+        self.task = task
+        self.tiling = tiling
+        self.shape = (tiling.strips, tiling.strip)
         self.of_a_head = ir.opaque("strips", ir.ceil_div(task.rows, tiling.strip))
         self.count = let("all_strips", self.of_a_head * task.kv_heads)
         self.head = ir.allocate("head", self.shape, "int64")
@@ -39,7 +43,7 @@ class Strips:
 
 @dataclass(frozen=True)
 class Stream:
-    """The rows of K or V in one tile of one KV head. Row j starts at `data[start(j)]`."""
+    """A stream is the rows of K or V in a tile of one KV head. Row j is at `data[start(j)]`."""
 
     data: Buffer
     offsets: Buffer
@@ -55,7 +59,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Visit:
-    """A tile of keys from `origin` on, for the task's KV heads from `first_head` on."""
+    """A visit takes the tile from key `origin` on, for the KV heads from `first_head` on."""
 
     origin: Expr
     first_head: Expr
@@ -63,14 +67,16 @@ class Visit:
 
 
 class Walk:
-    """The order in which a task visits its `tiles`, with so many `heads` for each.
+    """A task makes so many visits as the walk has `tiles`, each for `heads` KV heads.
 
     It follows memory. Where a page or a token holds the KV heads close together, a tile is visited
     for all of them at once. Otherwise each head has all its tiles visited before the next head.
     """
 
     def __init__(self, task: PlannedTask, table: KeyTable) -> None:
-        self.task, self.table, strides = task, table, task.context.k.strides
+        self.task = task
+        self.table = table
+        strides = task.context.k.strides
         are_close = strides[1] <= table.key_tile * strides[2]
         self.heads = let("heads", tirx.Select(are_close, task.kv_heads, ir.index(1)))
         keys = tirx.max(table.stop - task.keys.start, ir.index(0))
@@ -86,12 +92,18 @@ class Walk:
 
 
 class HeadTile:
-    """The `count` keys from `origin` on, of a visit's KV head `h`. `next_k` and `next_v` are as
-    many rows that the task reads soon, in the order of memory."""
+    """This is the tile of a visit's KV head `h`, with `count` keys from `origin` on.
+
+    `next_k` and `next_v` are as many rows that the task reads soon, in the order of memory.
+    """
 
     def __init__(self, walk: Walk, here: Visit, after: Visit, h: Expr) -> None:
-        task, context, table = walk.task, walk.task.context, walk.table
-        self.table, self.origin, self.half = table, here.origin, here.half
+        task = walk.task
+        context = walk.task.context
+        table = walk.table
+        self.table = table
+        self.origin = here.origin
+        self.half = here.half
         self.count = let("tile_keys", tirx.min(table.stop - here.origin, ir.index(table.key_tile)))
         kv_head = let("kv_head", task.kv_head + here.first_head + h)
         is_last = (h + 1).equal(walk.heads)
@@ -110,8 +122,12 @@ class HeadTile:
         return Stream(tensor.data, self.table.offsets[tensor], let("half", half), shift)
 
     def _upcoming(self, tensor: KVTensor, walk: Walk, after: Visit, h: Expr) -> Stream:
-        """The next rows of a head or, in a token-major cache, this head's share of the next tile."""
-        half, kv_head = ir.variable("upcoming_half"), ir.variable("upcoming_head")
+        """Returns the rows to prefetch.
+
+        Those are the next head's or, in a token-major cache, this head's share of the next tile.
+        """
+        half = ir.variable("upcoming_half")
+        kv_head = ir.variable("upcoming_head")
         assign(half, self.next_half)
         assign(kv_head, self.next_head)
         with ir.when(tirx.all(walk.heads > 1, tensor.is_token_major)):

@@ -18,10 +18,12 @@ from tvm_attn.spec import ITEM_BYTES
 
 
 class Partials:
-    """They follow the plan. A sequence's are ordered by split, then KV head, then row."""
+    """The partial results lie after the plan, by sequence, split, KV head and row."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.context, self.width = plan, plan.context, plan.context.v.width
+        self.plan = plan
+        self.context = plan.context
+        self.width = plan.context.v.width
         self._data = ir.memory(self.context.args.shared, self.context.real)
         self._first = let("first", ir.quotient(plan.bytes, ITEM_BYTES[self.context.real]))
 
@@ -33,7 +35,7 @@ class Partials:
         state: RowState,
         weighted: Callable[[Expr], Expr],
     ) -> None:
-        """`row` counts from the task's first, and `weighted` gives each column."""
+        """Store a row's partial result. `row` counts from the task's first row."""
         row = kv_head * task.sequence.rows + task.first_row + row
         start = self._start(task.sequence, task.route, task.split, row)
         with ir.row(self.width) as d:
@@ -43,7 +45,10 @@ class Partials:
 
     def merge(self) -> None:
         """Merge each row's partial results, in the order of their keys, and store the row."""
-        plan, context, data, width = self.plan, self.context, self._data, self.width
+        plan = self.plan
+        context = self.context
+        data = self._data
+        width = self.width
         elements = plan.total(Column.RESULTS) * width
         context.status.limit_threads(ir.quotient(elements, MERGED_ELEMENTS))
         with ir.tasks(plan.total(Column.MERGE_TASKS)) as n:
@@ -81,9 +86,11 @@ def finish_row(
 
 
 def _add_earlier(context: Context, merged: Merged, place: tuple[Expr, Expr, Expr]) -> None:
+    """Take in the result over earlier keys, such as a shared prefix, if the call has one."""
     names = "earlier", "earlier_lse", "earlier_peak"
     earlier, lse, peak = (Operand(context.args, name, [context.real]) for name in names)
-    row, at = earlier.offset(*place), lse.offset(*place)
+    row = earlier.offset(*place)
+    at = lse.offset(*place)
     with ir.when(peak.given):
         merged.add_parts(earlier, row, peak.data[at], lse.data[at])
     with ir.when(tirx.all(earlier.given, tirx.Not(peak.given))):

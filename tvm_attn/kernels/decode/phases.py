@@ -31,8 +31,11 @@ from tvm_attn.spec import KernelSpec
 
 
 class Phases:
+    """Each method returns one of the kernel's functions, for a schedule to work on."""
+
     def __init__(self, spec: KernelSpec, loops: Loops) -> None:
-        self.spec, self.loops = spec, loops
+        self.spec = spec
+        self.loops = loops
 
     def plan(self) -> tirx.PrimFunc:
         return self._function(Plan.write)
@@ -58,7 +61,8 @@ class Phases:
 
 
 def _tiled_tasks(plan: Plan) -> None:
-    context, count = plan.context, plan.total(Column.TILED_TASKS)
+    context = plan.context
+    count = plan.total(Column.TILED_TASKS)
     with ir.tasks(count) as n:
         # Last rows go first. Under `causal` they cost most, so the cheap tasks fill the gaps.
         number = let("number", count - 1 - n)
@@ -74,7 +78,8 @@ def _tiled_tasks(plan: Plan) -> None:
             with ir.when(task.route.is_merged):
                 partials = Partials(plan)
                 with ir.loop("row", rows.real_rows(s)) as i:
-                    row, state = s * rows.strip + i, accumulator.state(s, i)
+                    row = s * rows.strip + i
+                    state = accumulator.state(s, i)
                     weighted = accumulator.weighted
                     partials.store(task, task.kv_head, row, state, lambda d: weighted[s, i, d])
 

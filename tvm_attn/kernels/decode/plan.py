@@ -29,8 +29,8 @@ _FEWEST_ROWS = 4  # Fewer rows take as long as these, since reading K and V then
 
 @dataclass(frozen=True)
 class FewRowTiling:
-    strip: int  # the most rows that take a step together
-    strips: int  # the most strips in a task
+    strip: int  # At most so many rows take a step together.
+    strips: int  # A task has at most so many strips.
     key_tile: int
     most_rows: int  # A sequence with no more rows for a KV head takes this loop.
     takes_prefix: bool  # A shared prefix takes this loop too, whatever its rows.
@@ -38,7 +38,7 @@ class FewRowTiling:
 
 @dataclass(frozen=True)
 class Loops:
-    """The loops that a kernel holds."""
+    """A kernel holds these loops, and cuts its keys into splits by this rule."""
 
     splits: SplitRule
     tiled: Tiling
@@ -46,20 +46,22 @@ class Loops:
 
 
 class Column(enum.IntEnum):
-    """The plan has a row for each sequence, and one more. Up to RESULTS, a column holds the sum
-    over all sequences before."""
+    """The plan is a table with these columns, and a row for each sequence and one more.
+
+    Up to RESULTS, a column holds the sum over all the sequences before.
+    """
 
     TILED_TASKS = 0
     FEW_ROW_TASKS = 1
     MERGE_TASKS = 2
-    RESULTS = 3  # the partial results: one for each split, KV head and row
+    RESULTS = 3  # There is one partial result for each split, KV head and row.
     TASK_ROWS = 4
     TASK_HEADS = 5
 
 
 @dataclass(frozen=True)
 class PlannedTask(Task):
-    """It takes the same rows of `kv_heads` KV heads, in one of its sequence's splits."""
+    """This task takes the same rows of `kv_heads` KV heads, in one split of its sequence."""
 
     kv_heads: Expr
     split: Expr
@@ -67,7 +69,7 @@ class PlannedTask(Task):
 
 
 class Route:
-    """The way that one sequence takes through the kernel."""
+    """A route says which loop a sequence takes, how its keys split, and whether it is merged."""
 
     def __init__(self, context: Context, sequence: Sequence, loops: Loops) -> None:
         self.is_tiled = let("is_tiled", _is_tiled(context, sequence, loops.few_rows))
@@ -84,8 +86,11 @@ class Route:
 
 
 class Plan:
+    """The first phase writes the plan, and the tasks of the later phases read it."""
+
     def __init__(self, context: Context, loops: Loops) -> None:
-        self.context, self.loops = context, loops
+        self.context = context
+        self.loops = loops
         self._words = ir.memory(context.args.shared, "int64")
         self._start = context.tree.words if context.tree else 0
         self.bytes = let("plan_bytes", (self._start + (context.args.batch + 1) * len(Column)) * 8)
@@ -101,19 +106,21 @@ class Plan:
         return let("total", tirx.if_then_else(self.context.status.is_clear, total, ir.index(0)))
 
     def find(self, column: Column, n: Expr) -> tuple[Sequence, Expr]:
-        """The sequence that task n belongs to, and the task's number within it."""
+        """Returns the sequence that task n belongs to, and the task's number within it."""
         b = ir.last_reached(self.context.args.batch, lambda b: self.at(b, column) <= n)
         return self.context.sequence(b), let("number", n - self.at(b, column))
 
     def task(self, column: Column, n: Expr) -> PlannedTask:
-        context, kv_heads = self.context, self.context.args.kv_heads
+        context = self.context
+        kv_heads = self.context.args.kv_heads
         sequence, number = self.find(column, n)
         route = Route(context, sequence, self.loops)
         size = let("task_rows", self.at(sequence.batch, Column.TASK_ROWS))
         heads = let("task_heads", self.at(sequence.batch, Column.TASK_HEADS))
         number, block = ir.divide(number, let("blocks", ir.ceil_div(sequence.rows, size)))
         head_block, split = ir.divide(number, route.splits.count)
-        first_row, first_head = let("first_row", block * size), let("kv_head", head_block * heads)
+        first_row = let("first_row", block * size)
+        first_head = let("kv_head", head_block * heads)
         return PlannedTask(
             context=context,
             sequence=sequence,
@@ -128,7 +135,9 @@ class Plan:
 
     def write(self) -> None:
         """Check the call, plan it, and ask for the memory and the threads that it needs."""
-        context, args, status = self.context, self.context.args, self.context.status
+        context = self.context
+        args = self.context.args
+        status = self.context.status
         context.check_offsets()
         status.need_shared(self.bytes)
         cost = self._check_and_weigh()
@@ -146,7 +155,9 @@ class Plan:
 
     def _check_and_weigh(self) -> Expr:
         """Returns the call's cost, as the pairs of a row and a key that it may visit."""
-        context, status, cost = self.context, self.context.status, ir.variable("cost")
+        context = self.context
+        status = self.context.status
+        cost = ir.variable("cost")
         assign(cost, 0)
         with ir.loop("sequence", context.args.batch) as b, ir.when(status.is_clear):
             sequence = context.sequence(b)
@@ -161,11 +172,14 @@ class Plan:
 
     def _plan_sequence(self, sequence: Sequence, share: Expr) -> None:
         """`share` is the most that one task should cost."""
-        b, loops, kv_heads = sequence.batch, self.loops, self.context.args.kv_heads
+        b = sequence.batch
+        loops = self.loops
+        kv_heads = self.context.args.kv_heads
         route = Route(self.context, sequence, loops)
         split_keys = ir.clamp(route.splits.keys, 1, route.splits.size)
         most_rows = ir.opaque("most_rows", ir.quotient(share, split_keys))
-        size, heads = self.at(b, Column.TASK_ROWS), self.at(b, Column.TASK_HEADS)
+        size = self.at(b, Column.TASK_ROWS)
+        heads = self.at(b, Column.TASK_HEADS)
         assign(size, even_block(sequence.rows, most_rows, loops.tiled))
         assign(heads, 1)
         if few := loops.few_rows:

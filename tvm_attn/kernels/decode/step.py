@@ -27,14 +27,14 @@ Combine = Callable[[Expr, Expr], Expr]
 
 
 class FewRowProducts(Protocol):
-    """The two products, with the head along the vector. A schedule writes them for its target."""
+    """A schedule writes these two products for its target, with the head along the vector."""
 
     lanes: int  # A step's keys are rounded up to a multiple of this.
     spare_keys: int  # So many keys past that may be read.
     value_places: int  # A row's weighted values take so many places.
 
     def place_of(self, column: Expr) -> Expr:
-        """Where a column lies among a row's weighted values."""
+        """Returns where a column lies among a row's weighted values."""
 
     def load_query(self, s: Expr, i: Expr, start: Expr) -> None:
         """Take row i of strip s from this offset in q."""
@@ -53,7 +53,7 @@ class FewRowProducts(Protocol):
 
 
 class FewRowStep:
-    """The strip is number `n` of the task's KV head `h`, and has `height` rows."""
+    """This step takes strip `n` of the task's KV head `h`, which has `height` rows."""
 
     def __init__(
         self,
@@ -64,14 +64,14 @@ class FewRowStep:
         products: FewRowProducts,
         accumulator: Accumulator,
     ) -> None:
-        self.strips, self.tile, self.products, self.accumulator = (
-            strips,
-            tile,
-            products,
-            accumulator,
-        )
-        self.context, self.sequence = strips.task.context, strips.task.sequence
-        self.n, self.s = n, let("s", h * strips.of_a_head + n)
+        self.strips = strips
+        self.tile = tile
+        self.products = products
+        self.accumulator = accumulator
+        self.context = strips.task.context
+        self.sequence = strips.task.sequence
+        self.n = n
+        self.s = let("s", h * strips.of_a_head + n)
         self.height = let("height", strips.height[self.s])
         self.vectors = let("vectors", ir.ceil_div(tile.count, products.lanes))
         self.shape = strips.tiling.strip, strips.tiling.key_tile
@@ -79,8 +79,10 @@ class FewRowStep:
         self.weights = ir.allocate("weights", self.shape, self.context.real)
 
     def run(self) -> None:
-        context, mods = self.context, KeyMods(self)
-        shown, altered = True, False
+        context = self.context
+        mods = KeyMods(self)
+        shown = True
+        altered = False
         if mask := context.mask:
             is_neutral = mask.is_neutral(self.sequence, self.tile.origin, self.tile.count)
             shown, altered = mask.scan(self._mask_entry, self.height, self.tile.count, is_neutral)
@@ -112,7 +114,7 @@ class FewRowStep:
 
     @contextmanager
     def each_key(self) -> Iterator[tuple[Expr, Expr]]:
-        """Gives each key and its lane, in whole vectors."""
+        """Yields each key and its lane, in whole vectors."""
         lanes = self.products.lanes
         with ir.loop("vector", self.vectors) as n, ir.row(lanes) as lane:
             yield n * lanes + lane, lane
@@ -130,28 +132,30 @@ class FewRowStep:
 
     def _apply_mask(self, mask: Mask) -> None:
         with ir.loop("row", self.height) as i, ir.loop("key", self.tile.count) as j:
-            assign(
-                self.logits[i, j], mask.apply(self.logits[i, j], mask.bias(self._mask_entry(i, j)))
-            )
+            bias = mask.bias(self._mask_entry(i, j))
+            assign(self.logits[i, j], mask.apply(self.logits[i, j], bias))
 
     def _apply_band(self) -> Expr:
         """Hide the keys outside each row's band, and the padding. Returns whether the band cuts."""
-        band, origin, count = self.sequence.band, self.tile.origin, self.tile.count
+        band = self.sequence.band
+        origin = self.tile.origin
+        count = self.tile.count
         starts_later = origin < band.start(self.query(self.height - 1))
         is_cut = let("is_cut", tirx.any(starts_later, origin + count > band.stop(self.query(0))))
         is_padded = count < self.vectors * self.products.lanes
         with ir.when(tirx.any(is_cut, is_padded)), ir.loop("row", self.height) as i:
-            low = let("low", ir.clamp(band.start(self.query(i)) - origin, 0, count).astype("int32"))
-            high = let(
-                "high", ir.clamp(band.stop(self.query(i)) - origin, 0, count).astype("int32")
-            )
+            query = self.query(i)
+            low = let("low", ir.clamp(band.start(query) - origin, 0, count).astype("int32"))
+            high = let("high", ir.clamp(band.stop(query) - origin, 0, count).astype("int32"))
             with self.each_key() as (j, _):
-                logit, is_seen = self.logits[i, j], tirx.all(j >= low, j < high)
+                logit = self.logits[i, j]
+                is_seen = tirx.all(j >= low, j < high)
                 assign(logit, tirx.Select(is_seen, logit, like(logit, -math.inf)))
         return is_cut
 
     def _refuse_poison(self) -> None:
-        context, lanes = self.context, self.products.lanes
+        context = self.context
+        lanes = self.products.lanes
         with ir.loop("row", self.height) as i:
             refuse_poison(
                 context.status,
@@ -163,7 +167,10 @@ class FewRowStep:
 
     def _online_softmax(self) -> Buffer:
         """Store the logits' weights, and return the factors that rescale the rows' older sums."""
-        accumulator, logits, weights, s = self.accumulator, self.logits, self.weights, self.s
+        accumulator = self.accumulator
+        logits = self.logits
+        weights = self.weights
+        s = self.s
         new_max = self._over_keys(
             lambda i: accumulator.row_max[s, i], tirx.max, lambda i, j: logits[i, j]
         )
@@ -180,8 +187,10 @@ class FewRowStep:
         return factor
 
     def _over_keys(self, start: Callable[[Expr], Expr], combine: Combine, term: ir.Entry) -> Buffer:
-        """For each row, its `start` combined with the `term` of each of its keys."""
-        strip, lanes, real = self.shape[0], self.products.lanes, self.context.real
+        """Returns for each row its `start`, combined with the `term` of each of its keys."""
+        strip = self.shape[0]
+        lanes = self.products.lanes
+        real = self.context.real
         by_lane = ir.allocate("by_lane", (strip, lanes), real)
         running = ir.allocate("running", (lanes,), real, "local")
         result = ir.allocate("of_row", (strip,), real, "local")
@@ -198,7 +207,8 @@ class FewRowStep:
         return result
 
     def _add_values(self, factor: Buffer, may_hide: Expr) -> None:
-        v, tile = self.context.v, self.tile
+        v = self.context.v
+        tile = self.tile
         if not v.element.has_nonfinite:
             self.products.multiply_values(self, tile.v, factor)
             return
@@ -210,8 +220,8 @@ class FewRowStep:
         with ir.when(may_hide):
             self._search_hidden(nonfinite)
         self.products.multiply_values(self, self._finite_values(nonfinite), factor)
-        with nonfinite.adding_back(self.height, 0, tile.count, lambda i, j: self.logits[i, j]) as x:
-            i, j, d, element = x
+        visible = nonfinite.adding_back(self.height, 0, tile.count, lambda i, j: self.logits[i, j])
+        with visible as (i, j, d, element):
             weighted = self.accumulator.weighted[self.s, i, self.products.place_of(d)]
             assign(weighted, weighted + self.weights[i, j] * element)
 
@@ -229,10 +239,12 @@ class FewRowStep:
             nonfinite.search(lambda j: hidden[j] != 0)
 
     def _finite_values(self, nonfinite: NonFiniteValues) -> Stream:
-        """The tile's values where they lie or, if some are set aside, a copy without those."""
-        v, tile = self.context.v, self.tile
+        """Returns the tile's values in place or, if some are set aside, a copy without those."""
+        v = self.context.v
+        tile = self.tile
         copy = ir.allocate("finite_values", (tile.table.room, v.width), v.element.storage)
-        address, half = ir.variable("address"), ir.variable("half")
+        address = ir.variable("address")
+        half = ir.variable("half")
         assign(address, ir.address_of(v.data[tile.v.shift]))
         assign(half, tile.half)
         with ir.when(nonfinite.are_present):

@@ -15,24 +15,28 @@ from tvm_attn.kernels.tir.operands import Operand, Status
 from tvm_attn.parameters import FAULTED, HIDES, SHOWS
 from tvm_attn.spec import KernelSpec
 
-_FAULTS = 4
-_SORTED_ROWS = 32  # at a time
+_FAULTS = 4  # This bit, beside SHOWS and HIDES, says that the mod has no value for some pair.
+_SORTED_ROWS = 32  # So many rows of a block are looked at together.
 
 
 class Survey(NamedTuple):
-    """The keys that any of some rows may see. With no such key, `start` equals `stop`."""
+    """Some rows may see the keys from `start` to `stop`. If they see none, the two are equal."""
 
     start: Expr
     stop: Expr
-    hides: Expr  # whether any row does not see a key between the two
+    hides: Expr  # This says whether any key between the two is hidden from any of the rows.
 
 
 class Blocks:
+    """This reads a block mask, in which each block has a state of the bits SHOWS and HIDES."""
+
     def __init__(self, args: Arguments) -> None:
-        self.args, self.states, self.size = args, Operand(args, "blocks", ["uint8"]), args.key_block
+        self.args = args
+        self.states = Operand(args, "blocks", ["uint8"])
+        self.size = args.key_block
 
     def row(self, b: Expr, h: Expr, query: Expr) -> Expr:
-        """Where the states of a query's blocks start."""
+        """Returns where the states of a query's blocks start."""
         return self.states.offset(b, h, ir.quotient(query, self.args.query_block))
 
     def state(self, row: Expr, block: Expr) -> Expr:
@@ -66,8 +70,11 @@ class Blocks:
 
 
 def sort_blocks(spec: KernelSpec) -> tirx.PrimFunc:
+    """Returns the kernel that makes a block mask, by evaluating the mask mod in each block."""
+
     def body(args: Arguments) -> None:
-        blocks, status = Blocks(args), Status(args)
+        blocks = Blocks(args)
+        status = Status(args)
         mod = Mod(spec.mask_mod, args.mask_captures, spec.real)
         query_blocks = let("query_blocks", ir.ceil_div(args.queries, args.query_block))
         with ir.tasks(args.batch * args.heads * query_blocks) as task:
@@ -77,19 +84,21 @@ def sort_blocks(spec: KernelSpec) -> tirx.PrimFunc:
             last = let("last", tirx.min(first + args.query_block, args.queries) - 1)
             with ir.loop("rows", ir.quotient(last - first, _SORTED_ROWS) + 1) as r:
                 with ir.stage("rows"):
-                    _sort_rows(blocks, mod, status, (b, h), first + r * _SORTED_ROWS, last)
+                    _sort_rows(blocks, mod, status, b, h, first + r * _SORTED_ROWS, last)
 
     return ir.kernel(spec.op, body)
 
 
 def _sort_rows(
-    blocks: Blocks, mod: Mod, status: Status, head: tuple[Expr, Expr], first: Expr, last: Expr
+    blocks: Blocks, mod: Mod, status: Status, b: Expr, h: Expr, first: Expr, last: Expr
 ) -> None:
     """Add what some rows see to their blocks' states, which start at 0."""
-    args, known = blocks.args, mod.given(b=head[0], h=head[1])
+    args = blocks.args
+    known = mod.given(b=b, h=h)
     of_row = known.for_rows(_SORTED_ROWS, lambda i: {"i": tirx.min(first + i, last)})
-    row = let("row", blocks.row(*head, first))
-    found, state = ir.allocate("found", (_SORTED_ROWS,), "int32"), ir.variable("state", "int32")
+    row = let("row", blocks.row(b, h, first))
+    found = ir.allocate("found", (_SORTED_ROWS,), "int32")
+    state = ir.variable("state", "int32")
     with ir.loop("block", ir.ceil_div(args.keys, blocks.size)) as block:
         assign(state, blocks.state(row, block))
         with ir.when(tirx.any(state != SHOWS | HIDES, mod.can_fault)):

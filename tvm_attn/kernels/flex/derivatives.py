@@ -14,13 +14,13 @@ from tvm_attn.kernels.tir.ir import Expr, like
 from tvm_attn.spec import FLOAT_KINDS
 
 
-def _step(condition: Expr, like_this: Expr) -> Expr:
+def _indicator(condition: Expr, like_this: Expr) -> Expr:
     return tirx.Select(condition, like(like_this, 1), like(like_this, 0))
 
 
 def _shared(y: Expr, a: Expr, b: Expr) -> list[Expr]:
-    """Of a minimum or maximum. As in PyTorch, a tie splits evenly."""
-    first = tirx.Select(a.equal(b), like(y, 0.5), _step(y.equal(a), y))
+    """Returns the slopes of a minimum or a maximum. As in PyTorch, a tie splits evenly."""
+    first = tirx.Select(a.equal(b), like(y, 0.5), _indicator(y.equal(a), y))
     return [first, like(y, 1) - first]
 
 
@@ -30,7 +30,8 @@ def _of_power(y: Expr, a: Expr, b: Expr) -> list[Expr]:
     return [by_base, tirx.Select(tirx.all(a.equal(zero), b >= zero), zero, y * functions.log(a))]
 
 
-# From the result and the operands, to the derivative by each operand. Roundings have none.
+# A rule takes the result and the operands, and gives the slope by each operand. Roundings have no
+# rule.
 _RULES: dict[str, Callable[..., list[Expr]]] = {
     "add": lambda y, a, b: [like(y, 1), like(y, 1)],
     "sub": lambda y, a, b: [like(y, 1), like(y, -1)],
@@ -38,10 +39,10 @@ _RULES: dict[str, Callable[..., list[Expr]]] = {
     "div": lambda y, a, b: [like(y, 1) / b, y / b * like(y, -1)],
     "mod": lambda y, a, b: [like(y, 1), (y - a) / b],
     "neg": lambda y, a: [like(y, -1)],
-    "abs": lambda y, a: [_step(a > like(y, 0), y) - _step(a < like(y, 0), y)],
+    "abs": lambda y, a: [_indicator(a > like(y, 0), y) - _indicator(a < like(y, 0), y)],
     "min": _shared,
     "max": _shared,
-    "where": lambda y, c, a, b: [None, _step(c, y), _step(tirx.Not(c), y)],
+    "where": lambda y, c, a, b: [None, _indicator(c, y), _indicator(tirx.Not(c), y)],
     "narrow": lambda y, a: [like(y, 1)],
     "exp": lambda y, a: [y],
     "exp2": lambda y, a: [y * like(y, math.log(2))],
@@ -60,8 +61,9 @@ _RULES: dict[str, Callable[..., list[Expr]]] = {
 
 
 def backpropagate(known: Known, gradient: Expr) -> dict[int, Expr]:
-    """The gradient of each instruction that the result's `gradient` reaches."""
-    program, varies = known.mod.program, set[int]()
+    """Returns the gradient of each instruction that the result's `gradient` reaches."""
+    program = known.mod.program
+    varies = set[int]()
     for n, x in enumerate(program):
         is_source = x.op in ("score", "load")
         if x.kind in FLOAT_KINDS and (is_source or (x.op in _RULES and varies & set(x.operands))):

@@ -1,5 +1,8 @@
-"""Emits a traced mod. Each instruction is emitted as soon as its inputs are known, so what depends
-only on the row, or only on the key, stays out of the loop over pairs."""
+"""This file emits a traced mod.
+
+Each instruction is emitted as soon as its inputs are known. So what depends only on the row, or
+only on the key, stays out of the loop over pairs.
+"""
 
 from __future__ import annotations
 
@@ -27,9 +30,9 @@ _POISON = {"float32": ("int32", 0x7FDE_AD01), "float64": ("int64", 0x7FFD_EAD0_0
 @dataclass(frozen=True)
 class Value:
     expr: Expr
-    fault: Expr | None = None  # true if it rests on a bad index or a division by zero
-    reach: float = math.inf  # no integer is larger. Small ones stay in 32 bits, which is faster
-    place: Expr | None = None  # of a load, in a dense copy of its table
+    fault: Expr | None = None  # This is true if the value rests on a bad index or a division by 0.
+    reach: float = math.inf  # This bounds an integer. Small ones stay in 32 bits, which is faster.
+    place: Expr | None = None  # A loaded value has this index in a dense copy of its table.
 
 
 def poison(real: str) -> Expr:
@@ -45,7 +48,7 @@ def is_poison(logit: Expr) -> Expr:
 def refuse_poison(
     status: Status, real: str, lanes: int, runs: Expr, logit: Callable[..., Expr]
 ) -> None:
-    """Look at each `logit(lane, run)`."""
+    """Refuse the call if any `logit(lane, run)` is the poison of a faulty pair."""
     bits, _ = _POISON[real]
     found = ir.allocate("poisoned", (lanes,), bits)
     with ir.row(lanes) as n:
@@ -57,14 +60,20 @@ def refuse_poison(
 
 
 class Mod:
-    """A program, and where the call's numbers and tables are."""
+    """A mod is a traced program, and the words in which a call passes its numbers and tables."""
 
     def __init__(self, program: Program, captures: Expr, real: str) -> None:
-        self.program, self.real, self.words = program, real, ir.memory(captures, "int64")
-        self.first_word, words = {}, 0
+        self.program = program
+        self.real = real
+        self.words = ir.memory(captures, "int64")
+        self.first_word = {}
+        words = 0
         for n, x in enumerate(program):
             self.first_word[n] = words
-            words += 1 + 2 * len(x.operands) if x.op == "load" else x.op == "number"
+            if x.op == "load":  # A table has an address, and a size and a stride for each axis.
+                words += 1 + 2 * len(x.operands)
+            elif x.op == "number":
+                words += 1
         self.can_fault = any(map(_can_fault, program))
         self.float_of = {"float": real, "double": "float64"}
         self._is_scalar = any(
@@ -75,11 +84,11 @@ class Mod:
         )
 
     def lanes(self, count: Expr) -> AbstractContextManager[Expr]:
-        """A loop for this mod: in vectors, unless it calls the C library."""
+        """Emit a loop for this mod. It runs in vectors, unless the mod calls the C library."""
         return ir.each("lane", count) if self._is_scalar else ir.row(count)
 
     def given(self, **inputs: Expr) -> Known:
-        """Start on one part of the kernel."""
+        """Start a new evaluation of the mod, and emit all that these inputs decide."""
         tables = {n: _Table(self, n) for n, x in enumerate(self.program) if x.op == "load"}
         return Known(self, tables, {}).given(**inputs)
 
@@ -99,20 +108,25 @@ def _can_fault(x: Instruction) -> bool:
 class _Table:
     def __init__(self, mod: Mod, n: int) -> None:
         instruction = mod.program[n]
-        rank, self.element = len(instruction.operands), ELEMENTS[instruction.dtype]
+        rank = len(instruction.operands)
+        self.element = ELEMENTS[instruction.dtype]
         self.data = ir.memory_at(mod.word(n), self.element.storage)
         words = [let("word", mod.word(n, 1 + axis)) for axis in range(2 * rank)]
-        self.shape, self.strides = words[:rank], words[rank:]
+        self.shape = words[:rank]
+        self.strides = words[rank:]
 
     def load(self, indices: list[Expr]) -> Value:
         """A negative index counts from the end. One outside reads the first element instead."""
-        offset, place, inside = ir.index(0), ir.index(0), []
+        offset = ir.index(0)
+        place = ir.index(0)
+        inside = []
         for index, size, stride in zip(indices, self.shape, self.strides, strict=True):
             index = index.astype("int64")
             index = let("index", tirx.Select(index < 0, index + size, index))
             inside.append(let("inside", ir.unsigned(index) < ir.unsigned(size)))
             index = let("safe", tirx.Select(inside[-1], index, ir.index(0)))
-            offset, place = offset + index * stride, place * size + index
+            offset = offset + index * stride
+            place = place * size + index
         fault = let("outside", tirx.Not(tirx.all(*inside))) if inside else None
         offset = let("offset", offset if fault is None else tirx.Select(fault, ir.index(0), offset))
         stored = self.data[offset]
@@ -123,7 +137,7 @@ class _Table:
 
 
 class _Column:
-    """One value of each row."""
+    """A column keeps one value for each row, from the loop over rows to the loop over pairs."""
 
     def __init__(self, count: int, i: Expr, value: Expr) -> None:
         self.dtype = ir.dtype_of(value)
@@ -131,14 +145,13 @@ class _Column:
         assign(self.rows[i], value.astype(self.rows.dtype))
 
     def read(self, i: Expr) -> Expr:
-        return (
-            tirx.NE(self.rows[i], like(self.rows[i], 0)) if self.dtype == "bool" else self.rows[i]
-        )
+        value = self.rows[i]
+        return tirx.NE(value, like(value, 0)) if self.dtype == "bool" else value
 
 
 @dataclass(frozen=True)
 class Known:
-    """The values of the instructions that have been emitted."""
+    """This is a mod under evaluation, with the values of the instructions emitted so far."""
 
     mod: Mod
     tables: dict[int, _Table]
@@ -149,11 +162,11 @@ class Known:
         return self.values[len(self.mod.program) - 1]
 
     def logit(self) -> Expr:
-        """The result of a score mod."""
+        """Returns the result of a score mod."""
         return self._or_poison(self.result.expr)
 
     def bias(self) -> Expr:
-        """The result of a mask mod: 0, or -inf to hide the key."""
+        """Returns the result of a mask mod: 0, or -inf to hide the key."""
         zero = tirx.const(0, self.mod.real)
         return self._or_poison(tirx.Select(self.result.expr, zero, like(zero, -math.inf)))
 
@@ -194,23 +207,28 @@ class Known:
 
     def _emit(self, n: int, x: Instruction, operands: list[Value]) -> Value:
         exprs = [value.expr for value in operands]
-        faults, place = [_fault_of(x, operands)], None
+        faults = [_fault_of(x, operands)]
+        place = None
         reach = math.inf
         if x.op == "number":
             word = self.mod.word(n)
             expr = tirx.reinterpret("float64", word) if x.kind in FLOAT_KINDS else word
         elif x.op == "load":
             loaded = self.tables[n].load(exprs)
-            expr, place, reach = loaded.expr, loaded.place, _reach_of(x.dtype)
+            expr = loaded.expr
+            place = loaded.place
+            reach = _reach_of(x.dtype)
             faults.append(loaded.fault)
         elif x.op == "cast":
             truncates = x.kind == "int" and "float" in ir.dtype_of(exprs[0])
             expr = operations.to_integer(exprs[0]) if truncates else exprs[0]
             reach = 1 if ir.dtype_of(exprs[0]) == "bool" else math.inf
         elif x.op == "detach":
-            expr, reach = exprs[0], operands[0].reach
+            expr = exprs[0]
+            reach = operands[0].reach
         elif x.op == "narrow" and x.kind == "int":
-            expr, reach = exprs[0].astype(x.dtype), _reach_of(x.dtype)
+            expr = exprs[0].astype(x.dtype)
+            reach = _reach_of(x.dtype)
         elif x.op == "narrow":
             expr = operations.rounded_to(x.dtype, exprs[0])
         else:
@@ -245,11 +263,9 @@ def _reach_of(dtype: str) -> float:
 
 def _any(faults: list[Expr | None]) -> Expr | None:
     real = [fault for fault in faults if fault is not None]
-    return (
-        ir.opaque("fault", functools.reduce(tirx.Or, real))
-        if len(real) > 1
-        else next(iter(real), None)
-    )
+    if len(real) > 1:
+        return ir.opaque("fault", functools.reduce(tirx.Or, real))
+    return real[0] if real else None
 
 
 def _fault_of(x: Instruction, operands: list[Value]) -> Expr | None:

@@ -16,7 +16,7 @@ from tvm_attn.kernels.tir.ir import Expr, dtype_of, is_nan, let, like, unsigned
 
 def _from_libm(name: str, *values: Expr) -> Expr:
     dtype = dtype_of(values[0])
-    return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *values)
+    return tirx.call_pure_extern(dtype, f"{name}f" if dtype == "float32" else name, *values)
 
 
 def _differ(a: Expr, b: Expr) -> Expr:
@@ -35,7 +35,8 @@ def _round(x: Expr) -> Expr:
 
 
 def _float_remainder(a: Expr, b: Expr) -> Expr:
-    rest, zero = let("rest", _from_libm("fmod", a, b)), like(a, 0)
+    rest = let("rest", _from_libm("fmod", a, b))
+    zero = like(a, 0)
     return tirx.Select(tirx.all(rest != zero, _differ(rest < zero, b < zero)), rest + b, rest)
 
 
@@ -45,12 +46,12 @@ def _float_quotient(a: Expr, b: Expr) -> Expr:
 
 
 def _integer_quotient(a: Expr, b: Expr) -> Expr:
-    """Rounded down. A divisor of 0 is reported elsewhere."""
-    if dtype_of(a) == "int32":  # exact in float64, which has a vector division
+    """The quotient is rounded down. A divisor of 0 is reported elsewhere."""
+    if dtype_of(a) == "int32":  # This is exact in float64, which has a vector division.
         divisor = tirx.Select(b.equal(like(b, 0)), like(b, 1), b).astype("float64")
         return tirx.floor(a.astype("float64") / divisor).astype("int32").astype("int64")
     b = b.astype("int64")
-    is_negation = b.equal(like(b, -1))  # which traps on the lowest integer
+    is_negation = b.equal(like(b, -1))  # Dividing the lowest integer by -1 would trap.
     divisor = let("divisor", tirx.Select(tirx.any(is_negation, b.equal(like(b, 0))), like(b, 1), b))
     whole = let("whole", tirx.truncdiv(a, divisor))
     rest = let("rest", a - whole * divisor)
@@ -59,10 +60,10 @@ def _integer_quotient(a: Expr, b: Expr) -> Expr:
 
 
 def _wrapping(combine: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-    """LLVM may assume that a signed result does not overflow."""
+    """Makes an operation wrap around. LLVM may assume that a signed one never overflows."""
 
     def apply(a: Expr, b: Expr) -> Expr:
-        if dtype_of(a) == "int32":  # which only results that are known to fit get
+        if dtype_of(a) == "int32":  # Only a result that is known to fit has this dtype.
             return combine(a, b)
         return tirx.reinterpret("int64", combine(unsigned(a), unsigned(b)))
 
@@ -114,7 +115,7 @@ ON_INTEGERS = {
 }
 ON_FLOATS = {
     **_COMPARISONS,
-    "ne": lambda a, b: tirx.Not(a.equal(b)),  # true of NaN
+    "ne": lambda a, b: tirx.Not(a.equal(b)),  # This is true of NaN.
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -143,7 +144,7 @@ ON_FLOATS = {
 
 
 def reach(op: str, reaches: list[float]) -> float:
-    """A bound on an integer result's magnitude, from those of its operands."""
+    """Returns a bound on an integer result's magnitude, from those of its operands."""
     if op in ("add", "sub"):
         return sum(reaches)
     if op in ("neg", "abs", "min", "max", "where"):

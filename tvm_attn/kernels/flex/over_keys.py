@@ -19,13 +19,18 @@ if TYPE_CHECKING:
 
 class KeyMods:
     def __init__(self, step: FewRowStep) -> None:
-        self.step, self.context, self.tile = step, step.context, step.tile
+        self.step = step
+        self.context = step.context
+        self.tile = step.tile
 
     def screen(self, mod: Mod) -> Expr:
         """Evaluate the mask mod, and say whether it shows any pair."""
-        step, tile, blocks = self.step, self.tile, self.context.blocks
+        step = self.step
+        tile = self.tile
+        blocks = self.context.blocks
         self.bias = ir.allocate("mod_bias", step.shape, self.context.real)
-        shown, may_show = ir.variable("shown", "int32"), True
+        shown = ir.variable("shown", "int32")
+        may_show = True
         assign(shown, 0)
         if blocks:
             seen = blocks.survey(
@@ -54,12 +59,14 @@ class KeyMods:
     def apply_mask(self) -> None:
         """Hide the pairs that `screen` has found hidden."""
         with ir.loop("row", self.step.height) as i, ir.row(self.tile.count) as j:
-            logit, bias = self.step.logits[i, j], self.bias[i, j]
+            logit = self.step.logits[i, j]
+            bias = self.bias[i, j]
             assign(logit, tirx.Select(bias.equal(like(bias, 0)), logit, bias))
 
     @contextmanager
     def _each_pair(self, mod: Mod) -> Iterator[tuple[Expr, Expr, Known]]:
-        step, known = self.step, mod.given(b=self.step.sequence.batch)
+        step = self.step
+        known = mod.given(b=self.step.sequence.batch)
         with ir.loop("row", step.height) as i:
             position = self.context.query_position(step.sequence, step.query(i))
             of_row = known.given(h=step.head(i), i=position)
@@ -70,6 +77,7 @@ class KeyMods:
         return self.context.key_position(self.step.sequence, self.tile.origin + j)
 
     def _block_row(self, i: Expr) -> Expr:
-        step, blocks = self.step, self.context.blocks
+        step = self.step
+        blocks = self.context.blocks
         assert blocks
         return blocks.row(step.sequence.batch, step.head(i), step.query(i))

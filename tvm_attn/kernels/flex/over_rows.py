@@ -16,10 +16,12 @@ from tvm_attn.parameters import HIDES, SHOWS
 
 
 class StripMod:
-    """A mod in which all that depends on a row alone is known, for each row of a strip."""
+    """This evaluates, once for each row of a strip, all of a mod that depends on the row alone."""
 
     def __init__(self, mod: Mod, rows: Rows, s: Expr) -> None:
-        self.mod, self.rows, self._known = mod, rows, mod.given(b=rows.sequence.batch)
+        self.mod = mod
+        self.rows = rows
+        self._known = mod.given(b=rows.sequence.batch)
 
         def inputs(i: Expr) -> dict[str, Expr]:
             position = rows.context.query_position(rows.sequence, rows.query[s, i])
@@ -28,20 +30,23 @@ class StripMod:
         self._of_row = self._known.for_rows(rows.strip, inputs)
 
     def at_key(self, key: Expr) -> Callable[..., Known]:
-        """Gives a function of a row of the strip and, for a score mod, its `score`."""
+        """Returns a function of a row of the strip and, for a score mod, of its `score`."""
         known = self._known.given(j=self.rows.context.key_position(self.rows.sequence, key))
         return lambda i, **score: known.given(self._of_row(i), **score)
 
 
 class MaskScreen:
-    """Narrows a step's keys to those that its mask mod shows, and hides the pairs between.
+    """A screen narrows a step to the keys that its mask mod shows, and hides pairs among them.
 
-    `start` and `stop` count from the tile's `origin`. `hides` says whether any pair between them
-    is hidden.
+    `start` and `stop` count from the tile's `origin`. `hides` says whether any pair between them is
+    hidden.
     """
 
     def __init__(self, rows: Rows, s: Expr, origin: Expr, start: Expr, stop: Expr) -> None:
-        context, self.rows, self.s, self.origin = rows.context, rows, s, origin
+        context = rows.context
+        self.rows = rows
+        self.s = s
+        self.origin = origin
         assert context.mask_mod
         self.bias = ir.allocate("mod_bias", (rows.tiling.key_tile, rows.strip), context.real)
         mod = None
@@ -51,10 +56,8 @@ class MaskScreen:
             mod = StripMod(context.mask_mod, rows, s)
             seen = self._survey_pairs(mod, origin + start, origin + stop)
         # A step starts on a multiple, so it may begin with hidden keys.
-        start, shows = (
-            ir.round_down(seen.start - origin, rows.tiling.key_multiple),
-            seen.start < seen.stop,
-        )
+        start = ir.round_down(seen.start - origin, rows.tiling.key_multiple)
+        shows = seen.start < seen.stop
         self.hides = let(
             "hides", tirx.all(shows, tirx.any(seen.hides, start != seen.start - origin))
         )
@@ -92,7 +95,9 @@ class MaskScreen:
 
     def _evaluate(self, mod: StripMod, start: Expr, stop: Expr) -> None:
         """Store each pair's bias, and narrow the step to the keys that any row sees."""
-        rows, blocks, strip = self.rows, self.rows.context.blocks, self.rows.strip
+        rows = self.rows
+        blocks = self.rows.context.blocks
+        strip = self.rows.strip
         low, high = ir.allocate("low", (strip,), "int32"), ir.allocate("high", (strip,), "int32")
         with ir.row(strip) as i:
             assign(low[i], rows.tiling.key_tile)
@@ -100,11 +105,13 @@ class MaskScreen:
 
         def over_keys(first: Expr, end: Expr, decide: ir.Entry) -> None:
             with ir.loop("key", end - first) as n:
-                slot, at_row = let("slot", first + n - self.origin), mod.at_key(first + n)
+                slot = let("slot", first + n - self.origin)
+                at_row = mod.at_key(first + n)
                 with mod.mod.lanes(strip) as i:
                     bias = let("bias", decide(i, at_row(i).bias()))
                     assign(self.bias[slot, i], bias)
-                    is_hidden, j = bias.equal(like(bias, -math.inf)), slot.astype("int32")
+                    is_hidden = bias.equal(like(bias, -math.inf))
+                    j = slot.astype("int32")
                     assign(low[i], tirx.Select(is_hidden, low[i], tirx.min(low[i], j)))
                     assign(high[i], tirx.Select(is_hidden, high[i], j + 1))
 

@@ -17,7 +17,7 @@ from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.common.nonfinite import NonFiniteValues
 from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.common.tiling import Tiling
-from tvm_attn.kernels.int8.products import MIDDLE, IntegerProducts, Steps, Zeros, nearest
+from tvm_attn.kernels.int8.products import MIDDLE, IntegerProducts, Levels, Zeros, nearest
 from tvm_attn.kernels.prefill.forward import attend
 from tvm_attn.kernels.prefill.rows import Rows, each_block
 from tvm_attn.kernels.prefill.tiles import Tile
@@ -26,8 +26,8 @@ from tvm_attn.kernels.tir.ir import Buffer, Entry, Expr, assign, let, like
 from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.spec import KernelSpec
 
-_SMALLEST_PEAK = 1e-35  # a row below this counts as zeros, since its inverse scale would overflow
-_PADDING_BIAS = -1e3  # a lower bias marks padding
+_SMALLEST_PEAK = 1e-35  # A row below this counts as zeros, since its inverse scale would overflow.
+_PADDING_BIAS = -1e3  # A lower bias marks padding.
 
 
 def dynamic(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
@@ -59,22 +59,28 @@ def _or_zero(x: Expr) -> Expr:
 
 
 def _average_keys(context: Context, b: Expr, kv_head: Expr) -> None:
-    """Any vector would be exact. This one leaves out padding and NaN, which may hold anything."""
-    k, mask, last = context.k, context.mask, context.args.queries - 1
+    """Store the mean of a KV head's keys.
+
+    Subtracting any vector leaves the softmax as it is. So the mean can leave out values that are
+    not finite, and padding, which may hold anything.
+    """
+    k = context.k
+    mask = context.mask
+    last = context.args.queries - 1
     sequence = context.sequence(b)
     band = sequence.band
-    total, count = ir.allocate("total", (k.width,), "float32"), ir.variable("count", "float32")
+    total = ir.allocate("total", (k.width,), "float32")
+    count = ir.variable("count", "float32")
     assign(count, 0)
     with ir.row(k.width) as d:
         assign(total[d], 0)
     with ir.loop("key", band.stop(last) - band.start(0)) as n:
-        j, is_real = let("key", band.start(0) + n), True
+        j = let("key", band.start(0) + n)
+        is_real = True
         if mask:
-            queries = (
-                0,
-                ir.clamp(j - sequence.first_position, 0, last),
-                last,
-            )  # some may be padding too
+            # Some queries may be padding too, so three of them are asked.
+            diagonal = ir.clamp(j - sequence.first_position, 0, last)
+            queries = 0, diagonal, last
             entries = (mask.entry(sequence, kv_head * context.group, i, j) for i in queries)
             is_real = tirx.any(*(mask.bias(entry) > _PADDING_BIAS for entry in entries))
         with ir.when(is_real):
@@ -87,12 +93,12 @@ def _average_keys(context: Context, b: Expr, kv_head: Expr) -> None:
 
 
 def _magnitude(x: Expr) -> Expr:
-    """As bits, whose maximum keeps a NaN."""
+    """Returns a float's magnitude as bits, whose maximum keeps a NaN."""
     return tirx.reinterpret("int32", x) & tirx.const(0x7FFFFFFF, "int32")
 
 
 def _largest(width: Expr, element: Callable[[Expr], Expr]) -> Expr:
-    """The largest `_magnitude` in a row."""
+    """Returns the largest `_magnitude` in a row."""
     peak = ir.variable("peak", "int32")
     assign(peak, 0)
     with ir.loop("column", width) as d:
@@ -100,10 +106,12 @@ def _largest(width: Expr, element: Callable[[Expr], Expr]) -> Expr:
     return let("peak", peak)
 
 
-def _scale_and_inverse(magnitude: Expr, steps: int) -> tuple[Expr, Expr]:
+def _scale_and_inverse(magnitude: Expr, levels: int) -> tuple[Expr, Expr]:
     peak = tirx.reinterpret("float32", magnitude)
-    is_tiny, zero = peak < like(peak, _SMALLEST_PEAK), like(peak, 0)
-    scale, inverse = peak * like(peak, 1 / steps), like(peak, steps) / peak
+    is_tiny = peak < like(peak, _SMALLEST_PEAK)
+    zero = like(peak, 0)
+    scale = peak * like(peak, 1 / levels)
+    inverse = like(peak, levels) / peak
     return tirx.Select(is_tiny, zero, scale), tirx.Select(is_tiny, zero, inverse)
 
 
@@ -111,42 +119,44 @@ class _DynamicProducts(IntegerProducts):
     def __init__(self, rows: Rows) -> None:
         super().__init__(rows, Zeros(MIDDLE, MIDDLE, MIDDLE))
         self.mean = _mean_of(self.context, rows.sequence.batch, rows.task.kv_head)
-        self.q_scale, self.q_mean = (ir.allocate(x, rows.shape, "float32") for x in ("qs", "qm"))
-        self.k_scale, self.v_scale = (ir.allocate(x, self.k.shape[:1], "float32") for x in "kv")
+        self.q_scale = ir.allocate("q_scale", rows.shape, "float32")
+        self.q_mean = ir.allocate("q_mean", rows.shape, "float32")
+        self.k_scale = ir.allocate("k_scale", self.k.shape[:1], "float32")
+        self.v_scale = ir.allocate("v_scale", self.k.shape[:1], "float32")
         self._value_scales = ir.allocate("own_scales", self.k.shape[:1], "float32")
         self.is_centred = ir.allocate("is_centred", self.k.shape[:1], "float32")
 
-    def query_steps(self, s: Expr, i: Expr) -> Steps:
+    def query_levels(self, s: Expr, i: Expr) -> Levels:
         q = self.context.q
         row = self._read(q, self.rows.offset(q, s, i))
         # An infinite product would reach the keys that keep the mean too, as NaN.
         product = ir.summed(q.width, "float32", lambda d: row[d] * self.mean[d])
         limit = tirx.max_value("float32")
         assign(self.q_mean[s, i], tirx.max(tirx.min(_or_zero(product), limit), -limit))
-        return self._steps(row, self.q_scale[s, i])
+        return self._levels(row, self.q_scale[s, i])
 
-    def key_steps(self, tile: Tile, j: Expr) -> Steps:
+    def key_levels(self, tile: Tile, j: Expr) -> Levels:
         k = self.context.k
         row = self._read(k, tile.offset(k, j))
-        is_closer = _largest(k.width, lambda d: row[d] - self.mean[d]) < _largest(
-            k.width, lambda d: row[d]
-        )
-        assign(self.is_centred[j], is_closer.astype("float32"))
+        centred_peak = _largest(k.width, lambda d: row[d] - self.mean[d])
+        own_peak = _largest(k.width, lambda d: row[d])
+        assign(self.is_centred[j], (centred_peak < own_peak).astype("float32"))
         with ir.row(k.width) as d:
             assign(row[d], row[d] - self.mean[d] * self.is_centred[j])
-        return self._steps(row, self.k_scale[j])
+        return self._levels(row, self.k_scale[j])
 
-    def value_steps(self, tile: Tile, j: Expr) -> Steps:
+    def value_levels(self, tile: Tile, j: Expr) -> Levels:
         v = self.context.v
-        steps = self._steps(self._read(v, tile.offset(v, j)), self.v_scale[j])
+        levels = self._levels(self._read(v, tile.offset(v, j)), self.v_scale[j])
         assign(self._value_scales[j], self.v_scale[j])
-        with ir.when(j >= tile.count):  # an infinite scale would make the padding NaN
+        with ir.when(j >= tile.count):  # An infinite scale would make the padding NaN.
             assign(self.v_scale[j], 0)
-        return steps
+        return levels
 
     def nonfinite_values(self, tile: Tile) -> NonFiniteValues:
-        """One such element spoils its row's scale, and so stands for the whole row."""
-        scales, width = self._value_scales, self.context.v.width
+        """A value that is not finite spoils its row's scale, so the scale stands for the row."""
+        scales = self._value_scales
+        width = self.context.v.width
         return NonFiniteValues(lambda j, d: scales[j], tile.count, width, self.tiling.key_tile)
 
     def set_aside(self, nonfinite: NonFiniteValues) -> None:
@@ -164,17 +174,17 @@ class _DynamicProducts(IntegerProducts):
 
         strip = self.rows.strip
         peak = ir.allocate("heaviest", (strip,), "int32", "local")
-        scale, inverse = (ir.allocate(x, (strip,), "float32", "local") for x in ("step", "steps"))
+        scale = ir.allocate("scale", (strip,), "float32", "local")
+        inverse = ir.allocate("inverse", (strip,), "float32", "local")
         with ir.stage("scaling"):
             with ir.row(strip) as i:
                 assign(peak[i], 0)
             with ir.loop("key", keys) as j, ir.row(strip) as i:
                 assign(peak[i], tirx.max(peak[i], _magnitude(scaled(i, j))))
             with ir.row(strip) as i:
-                for target, value in zip(
-                    (scale, inverse), _scale_and_inverse(peak[i], 255), strict=True
-                ):
-                    assign(target[i], value)
+                own_scale, own_inverse = _scale_and_inverse(peak[i], 255)
+                assign(scale[i], own_scale)
+                assign(inverse[i], own_inverse)
         pv = self.rounded_pv(lambda i, j: scaled(i, j) * inverse[i], slot, keys)
         return lambda i, d: pv[i, d].astype("float32") * scale[i]
 
@@ -183,8 +193,8 @@ class _DynamicProducts(IntegerProducts):
         operand.each_in_row(start, operand.width, lambda d, x: assign(row[d], x))
         return row
 
-    def _steps(self, row: Buffer, scale: Expr) -> Steps:
-        step, inverse = _scale_and_inverse(_largest(row.shape[0], lambda d: row[d]), 127)
-        assign(scale, step)
+    def _levels(self, row: Buffer, scale: Expr) -> Levels:
+        own_scale, inverse = _scale_and_inverse(_largest(row.shape[0], lambda d: row[d]), 127)
+        assign(scale, own_scale)
         inverse = let("inverse", inverse)
         return lambda d: nearest(row[d] * inverse)

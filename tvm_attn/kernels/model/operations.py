@@ -11,7 +11,7 @@ from tvm import tirx
 from tvm_attn.kernels.tir import functions
 from tvm_attn.kernels.tir.ir import Expr, dtype_of, is_nan, let, like
 
-_SMALL = 0.25  # below this, erf takes its own series, to keep its relative error small
+_SMALL = 0.25  # Below this, erf takes its own series, to keep its relative error small.
 _ERF_SERIES = tuple((-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5))
 
 
@@ -20,14 +20,14 @@ def _is_float(x: Expr) -> bool:
 
 
 def _extreme(beats: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-    """NaN wins."""
+    """Returns a maximum or a minimum in which NaN wins."""
     return lambda a, b: tirx.Select(
         tirx.any(beats(a, b), is_nan(a)) if _is_float(a) else beats(a, b), a, b
     )
 
 
 def _guarded(divide: Callable[[Expr, Expr], Expr], at_minus_one: int) -> Callable[..., Expr]:
-    """x86 traps on an integer division by 0, which a "divisor" step reports, and on one by -1."""
+    """x86 traps on an integer division by 0, which a "divisor" node reports, and on one by -1."""
 
     def guarded(a: Expr, b: Expr) -> Expr:
         safe = tirx.Select(b.equal(like(b, 0)), like(b, 1), b)
@@ -59,7 +59,8 @@ def _gelu_tanh(x: Expr) -> Expr:
 
 
 def _fmod(a: Expr, b: Expr) -> Expr:
-    return tirx.call_pure_extern(dtype_of(a), "fmod" + "f" * (dtype_of(a) == "float32"), a, b)
+    name = "fmodf" if dtype_of(a) == "float32" else "fmod"
+    return tirx.call_pure_extern(dtype_of(a), name, a, b)
 
 
 def _round(x: Expr) -> Expr:
@@ -69,7 +70,8 @@ def _round(x: Expr) -> Expr:
     return tirx.Select(tirx.abs(x) < whole, let("shifted", x + shift) - shift, x)
 
 
-maximum, minimum = _extreme(operator.gt), _extreme(operator.lt)
+maximum = _extreme(operator.gt)
+minimum = _extreme(operator.lt)
 
 
 def vectorizes(op: str, dtype: str) -> bool:

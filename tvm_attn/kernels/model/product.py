@@ -1,4 +1,4 @@
-"""A matrix product, and the elementwise steps after it while its sums are in the cache."""
+"""A matrix product, and the elementwise nodes after it while its sums are in the cache."""
 
 from __future__ import annotations
 
@@ -6,22 +6,25 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_attn.kernels.model.steps import TERM_MULTIPLE, Group, arithmetic_of
+from tvm_attn.kernels.model.nodes import TERM_MULTIPLE, Group, arithmetic_of
 from tvm_attn.kernels.model.values import Index, Values, kernel
-from tvm_attn.kernels.prefill.products import Entry, multiply, whole
+from tvm_attn.kernels.prefill.products import Entry, multiply, rounded_up
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block, let, like
 
-_ROWS, _COLUMNS, _DEPTH = 96, 384, 384  # of a task's part of the result, and the terms in one pass
-_SPARE = 16  # spreads a tile's rows over the cache's sets
+# A task takes at most so many rows and columns of the result.
+_ROWS = 96
+_COLUMNS = 384
+_DEPTH = 384  # One pass sums so many terms.
+_SPARE = 16  # So many spare columns spread a tile's rows over the cache's sets.
 _TASKS_PER_THREAD = 4
-_SINGLE_ROWS = 2  # so few rows beyond the last whole group go one by one
+_SINGLE_ROWS = 2  # Up to so many rows beyond the last whole group go one by one.
 
 
 @dataclass(frozen=True)
 class RegisterTile:
-    strip: int  # columns
-    group: int  # rows
+    strip: int  # It has so many columns of the result.
+    group: int  # It has so many rows.
 
 
 def product(group: Group, tile: RegisterTile) -> tirx.PrimFunc:
@@ -30,20 +33,27 @@ def product(group: Group, tile: RegisterTile) -> tirx.PrimFunc:
 
 class _Product:
     def __init__(self, values: Values, group: Group, tile: RegisterTile) -> None:
-        step = group.product
-        assert step
-        self.values, self.tile, self.real = values, tile, arithmetic_of(step.dtype)
-        self.place, (self.x, self.w), (self.is_packed,) = group.steps.index(step), *step[3:]
+        node = group.product
+        assert node
+        self.values = values
+        self.tile = tile
+        self.real = arithmetic_of(node.dtype)
+        self.place = group.nodes.index(node)
+        self.x, self.w = node.inputs
+        (self.is_packed,) = node.attrs
         # All rows share packed weights, whatever their sequence.
         split = 0 if self.is_packed else -2
-        self.batch_shape, self.row_shape = step.shape[:split], step.shape[split:-1]
-        self.columns, self.terms = (
-            ir.index(values.size(x.shape[-1])) for x in (step, group.steps[self.x])
-        )
-        self.most_rows, self.most_strips = whole(_ROWS, tile.group), _COLUMNS // tile.strip
+        self.batch_shape = node.shape[:split]
+        self.row_shape = node.shape[split:-1]
+        self.columns = ir.index(values.size(node.shape[-1]))
+        self.terms = ir.index(values.size(group.nodes[self.x].shape[-1]))
+        self.most_rows = rounded_up(_ROWS, tile.group)
+        self.most_strips = _COLUMNS // tile.strip
 
     def emit(self) -> None:
-        values, (strip, group) = self.values, vars(self.tile).values()
+        values = self.values
+        strip = self.tile.strip
+        group = self.tile.group
         batch, rows = (let("count", values.count(x)) for x in (self.batch_shape, self.row_shape))
         down = let("down", ir.ceil_div(rows, self.most_rows))
         height = let("height", ir.round_up(ir.ceil_div(rows, down), group))
@@ -64,7 +74,9 @@ class _Product:
                 self._part(lead, top, count, first, columns)
 
     def _part(self, lead: Index, top: Expr, rows: Expr, first: Expr, columns: Expr) -> None:
-        values, (strip, group) = self.values, vars(self.tile).values()
+        values = self.values
+        strip = self.tile.strip
+        group = self.tile.group
         sums = ir.allocate("sums", (self.most_rows, self.most_strips * strip + _SPARE), self.real)
         x_tile = ir.allocate("x_tile", (self.most_rows, _DEPTH + _SPARE), self.real)
         groups = let("groups", ir.quotient(rows + (group - 1 - _SINGLE_ROWS), group))
@@ -104,8 +116,9 @@ class _Product:
                 values.store(index, values.at(values.last, index))
 
     def _weights(self, lead: Index, strip: Expr, start: Expr, terms: Expr, padded: Expr) -> Entry:
-        """One strip's, by column and term."""
-        values, width = self.values, self.tile.strip
+        """Returns the weights of one strip, by column and term."""
+        values = self.values
+        width = self.tile.strip
         if self.is_packed:
             return lambda n, k: values.load(self.w, [strip, start + k, n])
         tile: Buffer = ir.allocate("w_tile", (_DEPTH, width), self.real)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from tvm_attn.kernels.model.steps import Group
+from tvm_attn.kernels.model.nodes import Group
 from tvm_attn.kernels.model.values import Values, kernel
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import let
 
 
 def rows(group: Group, task_elements: int) -> tirx.PrimFunc:
-    last = group.steps[-1]
+    last = group.nodes[-1]
 
     def body(values: Values) -> None:
         start = ir.index(0)
@@ -19,17 +19,17 @@ def rows(group: Group, task_elements: int) -> tirx.PrimFunc:
             return _fill(values, values.last, 0, start, task_elements)
         for piece in last.inputs:
             _fill(values, piece, last.attrs[0], start, task_elements)
-            start = start + values.size(group.steps[piece].shape[last.attrs[0]])
+            start = start + values.size(group.nodes[piece].shape[last.attrs[0]])
 
     return kernel(group, body)
 
 
 def _fill(values: Values, place: int, axis: int, start: ir.Expr, task_elements: int) -> None:
-    """Store a step, moved by `start` along one axis of the result."""
-    *lead, width = values.steps[place].shape
+    """Store a node, moved by `start` along one axis of the result."""
+    *lead, width = values.nodes[place].shape
     widest = ir.index(1)
-    for step in values.steps:  # a reduction's rows are wider than its result's
-        widest = tirx.max(widest, ir.index(values.size(step.shape[-1])))
+    for node in values.nodes:  # A reduction's input has wider rows than its result.
+        widest = tirx.max(widest, ir.index(values.size(node.shape[-1])))
     count = let("count", values.count(lead))
     per_task = let("per_task", ir.ceil_div(task_elements, widest))
     with ir.tasks(let("tasks", ir.ceil_div(count, per_task))) as task:

@@ -1,4 +1,4 @@
-"""An element of any step of a group, as an expression."""
+"""An element of any node of a group, as an expression."""
 
 from __future__ import annotations
 
@@ -13,21 +13,22 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from tvm_attn.kernels.model.nodes import REDUCTIONS, Extent, Group, Node, arithmetic_of
 from tvm_attn.kernels.model.operations import OPERATIONS, maximum, minimum, vectorizes
-from tvm_attn.kernels.model.steps import REDUCTIONS, Extent, Group, Step, arithmetic_of
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS, Element
 from tvm_attn.kernels.tir.ir import Expr, assign, let, like
 from tvm_attn.kernels.tir.operands import Status
 from tvm_attn.parameters import COMMON_PARAMETERS
 
-Index = Sequence[Any]  # of expressions and integers. None stands for a column that is still to come
+# An index holds expressions and integers. None stands for a column that is still to come.
+Index = Sequence[Any]
 _PARTIAL_SUMS = 32
 _COMBINE = {"sum": operator.add, "prod": operator.mul, "max": maximum, "min": minimum}
 
 
 def kernel(group: Group, body: Callable[[Values], None]) -> tirx.PrimFunc:
-    pointers = [*(step.attrs[0] for step in group.steps if step.op == "input"), "out"]
+    pointers = [*(node.attrs[0] for node in group.nodes if node.op == "input"), "out"]
     own = [*((x, "pointer") for x in pointers), *((x, "int64") for x in group.sizes)]
     with IRBuilder() as builder, T.prim_func(s_tir=True):
         T.func_attr({"global_symbol": "main", "tirx.noalias": True})
@@ -48,19 +49,21 @@ class Values:
     """Each element is computed once, in the outermost loop that knows its index."""
 
     def __init__(self, group: Group, args: ir.Arguments) -> None:
-        self.steps, self.args, self.status = group.steps, args, Status(args)
-        self.last = len(group.steps) - 1
-        self._out = ir.memory(args.out, _element(group.steps[-1].dtype).storage)
+        self.nodes = group.nodes
+        self.args = args
+        self.status = Status(args)
+        self.last = len(group.nodes) - 1
+        self._out = ir.memory(args.out, _element(group.nodes[-1].dtype).storage)
         self._memory = {
-            n: ir.memory(getattr(args, step.attrs[0]), _element(step.dtype).storage)
-            for n, step in enumerate(group.steps)
-            if step.op == "input"
+            n: ir.memory(getattr(args, node.attrs[0]), _element(node.dtype).storage)
+            for n, node in enumerate(group.nodes)
+            if node.op == "input"
         }
         self._after_product: set[int] = set()
-        for n, step in enumerate(group.steps):
-            if step.op == "product" or self._after_product.intersection(step.inputs):
+        for n, node in enumerate(group.nodes):
+            if node.op == "product" or self._after_product.intersection(node.inputs):
                 self._after_product.add(n)
-        is_vectorized = all(vectorizes(step.op, step.dtype) for step in group.steps)
+        is_vectorized = all(vectorizes(node.op, node.dtype) for node in group.nodes)
         self._columns = ir.row if is_vectorized else functools.partial(ir.loop, "column")
         self._known: dict[tuple[Any, ...], Expr] = {}
 
@@ -82,7 +85,7 @@ class Values:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """For the body of a loop, whose values are gone after it."""
+        """Enclose the body of a loop, whose values are gone after it."""
         outer = dict(self._known)
         yield
         self._known = outer
@@ -91,7 +94,7 @@ class Values:
     def along(
         self, place: int, lead: Index, width: Expr, start: Expr = 0
     ) -> Iterator[tuple[Expr, Index]]:
-        """A vectorised loop over part of a step's row. Gives the loop's counter and the index."""
+        """Emit a vectorised loop over part of a node's row, and yield its counter and index."""
         with self.scope():
             self._prepare(place, [*lead, None], set())
             with self._columns(width) as n:
@@ -99,56 +102,60 @@ class Values:
 
     def remember(self, place: int, index: Index, value: Expr) -> Expr:
         index = self._settled(place, index)
-        self._known[place, *map(_identity, index)] = (value, index)  # which keeps the ids in use
+        # The index is kept too, so that no other object can take the ids in the key.
+        self._known[place, *map(_identity, index)] = (value, index)
         return value
 
     def at(self, place: int, index: Index) -> Expr:
         index = self._settled(place, index)
         if known := self._known.get((place, *map(_identity, index))):
             return known[0]
-        value = self._compute(place, self.steps[place], index)
+        value = self._compute(place, self.nodes[place], index)
         # A float constant is hidden too, or TVM would take any product with 0 for 0, even NaN's.
         is_plain = isinstance(value, tirx.Var | tirx.IntImm)
         return self.remember(place, index, value if is_plain else ir.opaque("value", value))
 
     def load(self, place: int, index: Index) -> Expr:
-        """An input's element, with no `let`."""
-        step = self.steps[place]
-        stored = self._memory[place][self._offset(step, index)]
-        if step.dtype == "bool":
+        """Returns an input's element, and emits no `let`."""
+        node = self.nodes[place]
+        stored = self._memory[place][self._offset(node, index)]
+        if node.dtype == "bool":
             return tirx.NE(stored, like(stored, 0))
-        return _element(step.dtype).widen(stored)
+        return _element(node.dtype).widen(stored)
 
     def store(self, index: Index, value: Expr) -> None:
-        step = self.steps[-1]
-        assign(self._out[self._offset(step, index)], _element(step.dtype).narrow(value))
+        node = self.nodes[-1]
+        assign(self._out[self._offset(node, index)], _element(node.dtype).narrow(value))
 
-    def _offset(self, step: Step, index: Index) -> Expr:
+    def _offset(self, node: Node, index: Index) -> Expr:
         offset = ir.index(0)
-        for extent, place in zip(step.shape, index, strict=True):
+        for extent, place in zip(node.shape, index, strict=True):
             offset = offset * self.size(extent) + place
         return offset
 
     def _settled(self, place: int, index: Index) -> Index:
         return [
-            0 if size == 1 else x for x, size in zip(index, self.steps[place].shape, strict=True)
+            0 if size == 1 else x for x, size in zip(index, self.nodes[place].shape, strict=True)
         ]
 
     def _prepare(self, place: int, index: Index, seen: set[Any]) -> None:
         """Compute whatever is the same for the whole row."""
-        step, index = self.steps[place], self._settled(place, index)
-        if (key := (place, *map(_identity, index))) in seen or step.op == "product":
+        node = self.nodes[place]
+        index = self._settled(place, index)
+        if (key := (place, *map(_identity, index))) in seen or node.op == "product":
             return
         seen.add(key)
         if not any(x is None for x in index) and place not in self._after_product:
             self.at(place, index)
-        elif step.op == "view":
-            self._prepare(step.inputs[0], self._viewed(step, index), seen)
+        elif node.op == "view":
+            self._prepare(node.inputs[0], self._viewed(node, index), seen)
         else:
-            for source in step.inputs[step.op == "gather" :]:
+            # A gather reads its first input at other indices.
+            sources = node.inputs[1:] if node.op == "gather" else node.inputs
+            for source in sources:
                 self._prepare(source, index, seen)
 
-    def _viewed(self, step: Step, index: Index) -> Index:
+    def _viewed(self, node: Node, index: Index) -> Index:
         def moved(axis: int | None, start: Extent, stride: Extent) -> Any:
             if axis is None:
                 return self.size(start)
@@ -158,50 +165,53 @@ class Values:
             value = self.size(start) + index[axis] * self.size(stride)
             return self._known.setdefault(key, (value, index))[0]
 
-        return [moved(*axis) for axis in step.attrs]
+        return [moved(*axis) for axis in node.attrs]
 
-    def _compute(self, place: int, step: Step, index: Index) -> Expr:
-        real = arithmetic_of(step.dtype)
-        match step.op:
+    def _compute(self, place: int, node: Node, index: Index) -> Expr:
+        real = arithmetic_of(node.dtype)
+        match node.op:
             case "input":
                 return self.load(place, index)
             case "number":
-                return tirx.const(step.attrs[0], real)
+                return tirx.const(node.attrs[0], real)
             case "arange":
-                return ir.index(self.size(step.attrs[0]) + index[0] * self.size(step.attrs[1]))
+                return ir.index(self.size(node.attrs[0]) + index[0] * self.size(node.attrs[1]))
             case "sizes":
                 value = ir.index(0)
-                for n, extent in enumerate(step.attrs):
+                for n, extent in enumerate(node.attrs):
                     chosen = ir.index(self.size(extent))
                     value = tirx.Select(ir.index(index[0]).equal(n), chosen, value)
                 return value
             case "view":
-                return self.at(step.inputs[0], self._viewed(step, index))
+                return self.at(node.inputs[0], self._viewed(node, index))
             case "gather":
-                given = (self.at(x, index) for x in step.inputs[1:])
-                found = [next(given) if axis is None else index[axis] for axis in step.attrs]
-                return self.at(step.inputs[0], found)
+                given = (self.at(x, index) for x in node.inputs[1:])
+                found = [next(given) if axis is None else index[axis] for axis in node.attrs]
+                return self.at(node.inputs[0], found)
             case op if op in REDUCTIONS:
-                return self._reduced(step, index[:-1])
-        operands = [self.at(x, index) for x in step.inputs]
-        if step.op == "astype":
-            return _converted(operands[0], step.dtype)
-        if step.op == "divisor":
+                return self._reduced(node, index[:-1])
+        operands = [self.at(x, index) for x in node.inputs]
+        if node.op == "astype":
+            return _converted(operands[0], node.dtype)
+        if node.op == "divisor":
             self.status.refuse(operands[0].equal(like(operands[0], 0)))
             return operands[0]
-        if step.op == "index":
-            size, given = ir.index(self.size(step.attrs[0])), operands[0].astype("int64")
+        if node.op == "index":
+            size = ir.index(self.size(node.attrs[0]))
+            given = operands[0].astype("int64")
             self.status.refuse_outside(given, -size, size - 1)
             return tirx.Select(given < 0, given + size, given)
-        return OPERATIONS[step.op](*operands)
+        return OPERATIONS[node.op](*operands)
 
-    def _reduced(self, step: Step, lead: Index) -> Expr:
-        (source,), real, combine = step.inputs, arithmetic_of(step.dtype), _COMBINE[step.op]
-        width = ir.index(self.size(self.steps[source].shape[-1]))
+    def _reduced(self, node: Node, lead: Index) -> Expr:
+        (source,) = node.inputs
+        real = arithmetic_of(node.dtype)
+        combine = _COMBINE[node.op]
+        width = ir.index(self.size(self.nodes[source].shape[-1]))
         self._prepare(source, [*lead, None], set())
         parts = ir.allocate("parts", (_PARTIAL_SUMS,), real, "local")
         with ir.row(_PARTIAL_SUMS) as n:
-            assign(parts[n], _neutral(step.op, real))
+            assign(parts[n], _neutral(node.op, real))
         whole = let("whole", ir.quotient(width, _PARTIAL_SUMS))
         with ir.loop("part", whole) as p, self.scope(), self._columns(_PARTIAL_SUMS) as n:
             assign(parts[n], combine(parts[n], self.at(source, [*lead, p * _PARTIAL_SUMS + n])))

@@ -14,7 +14,10 @@ from tvm_attn.kernels.tir.ir import Expr, assign, block, let
 
 
 def finish_strip(rows: Rows, accumulator: Accumulator, s: Expr) -> None:
-    context, strip, out = rows.context, rows.strip, rows.context.out
+    """Add any sink to strip `s`, normalise its rows and store them."""
+    context = rows.context
+    strip = rows.strip
+    out = rows.context.out
     factor = ir.allocate("out_factor", (strip,), context.real)
     with ir.row(strip) as i:
         assign(factor[i], 1)

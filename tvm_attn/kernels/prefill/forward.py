@@ -31,10 +31,13 @@ Finish = Callable[[Rows, Accumulator, Expr], None]
 
 def attend(products: Products, finish: Finish = finish_strip) -> None:
     """Run one task. `finish` gets each strip once it has seen all of the task's keys."""
-    rows, context = products.rows, products.context
+    rows = products.rows
+    context = products.context
     accumulator = Accumulator(rows.shape, context.v.width, context.real)
+    weights_shape = rows.strip, rows.tiling.key_tile
     with each_tile(rows, rows.visible_keys()) as tile:
-        nonfinite, searched = products.nonfinite_values(tile), ir.Once("searched")
+        nonfinite = products.nonfinite_values(tile)
+        searched = ir.Once("searched")
         with ir.loop("strip", rows.strips) as s:
             with ir.when(tile.is_first), ir.stage("begin"):
                 products.load_queries(s)
@@ -49,9 +52,7 @@ def attend(products: Products, finish: Finish = finish_strip) -> None:
                     if nonfinite:
                         with ir.when(step.may_hide), searched.first_time():
                             products.set_aside(nonfinite)
-                    weights = ir.allocate(
-                        "weights", (rows.strip, rows.tiling.key_tile), context.real
-                    )
+                    weights = ir.allocate("weights", weights_shape, context.real)
                     factor = online_softmax(step, accumulator, logits, lambda i, j: weights[i, j])
                     if context.spec.dropout:  # The row's sum counts the dropped keys too.
                         _drop_out(step, weights)
@@ -64,7 +65,10 @@ def attend(products: Products, finish: Finish = finish_strip) -> None:
 
 def online_softmax(step: Step, accumulator: Accumulator, logits: Buffer, weight: Entry) -> Buffer:
     """Store the logits' weights, and return the factors that rescale the rows' older sums."""
-    s, strip, keys, real = step.s, step.strip, step.padded, step.context.real
+    s = step.s
+    strip = step.strip
+    keys = step.padded
+    real = step.context.real
     new_max = ir.allocate("new_max", (strip,), real, "local")
     new_sum = ir.allocate("new_sum", (strip,), real, "local")
     # Were this local, TVM would shrink it to one lane in a kernel that does not read it again.
@@ -84,7 +88,8 @@ def online_softmax(step: Step, accumulator: Accumulator, logits: Buffer, weight:
 
 
 def _drop_out(step: Step, weights: Buffer) -> None:
-    rows, s = step.rows, step.s
+    rows = step.rows
+    s = step.s
     draws = Draws(step.context.args, step.context.real)
     at_key = draws.for_rows(rows.sequence.batch, step.strip, rows.place(s))
     with ir.stage("dropout"), ir.each("key", step.count) as j:
@@ -102,7 +107,7 @@ def _add_values(step: Step, accumulator: Accumulator, weights: Buffer, factor: B
 
 
 def forward(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
-    """The kernel in which every task walks all of its rows' keys."""
+    """Returns the kernel without split-KV, in which every task walks all of its rows' keys."""
 
     def body(args: ir.Arguments) -> None:
         blocks = RowBlocks.for_threads(Context(spec, args), tiling, tiling.strips)

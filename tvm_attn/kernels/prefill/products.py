@@ -25,19 +25,22 @@ def multiply(name: str, sums: Buffer, terms: Expr, own: Entry, shared: Entry) ->
         ir.reduce_into(sums[i, j], 0, sums[i, j] + shared(j, n) * own(i, n))
 
 
-def whole(size: int, multiple: int) -> int:
+def rounded_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
 def fill_up(tile: Buffer, rows: Expr, width: int, *outer: Expr) -> None:
-    """Zeros after the first `width` columns, for a product that sums whole runs of terms."""
+    """Put zeros after the first `width` columns, for a product that sums whole runs of terms."""
     if spare := int(tile.shape[-1]) - width:
         with ir.each("filled", rows) as i, ir.row(spare) as d:
             assign(tile[*outer, i, width + d], 0)
 
 
 class Products:
-    """Copying a tile converts it once for all strips, and keeps large strides out of the loops."""
+    """This holds a task's copies of q, K and V, and multiplies them. A subclass picks the dtype.
+
+    Copying a tile converts it once for all strips, and keeps large strides out of the loops.
+    """
 
     sum_dtype: str
     q: Buffer  # [strip, row, column]
@@ -45,7 +48,9 @@ class Products:
     v: Buffer
 
     def __init__(self, rows: Rows) -> None:
-        self.rows, self.context, self.tiling = rows, rows.context, rows.tiling
+        self.rows = rows
+        self.context = rows.context
+        self.tiling = rows.tiling
 
     def load_queries(self, s: Expr) -> None:
         raise NotImplementedError
@@ -57,7 +62,7 @@ class Products:
         raise NotImplementedError
 
     def nonfinite_values(self, tile: Tile) -> NonFiniteValues | None:
-        """What keeps the tile's NaN and infinite values from hidden rows, if V can hold any."""
+        """Returns the guard against a tile's NaN and infinite values, if V can hold any."""
         v = self.context.v
         if not v.element.has_nonfinite:
             return None
@@ -86,11 +91,11 @@ class Products:
             assign(weighted, weighted + weights[i, j] * value)
 
     def widen(self, entry: Expr) -> Expr:
-        """An entry of a tile, in the dtype of the sums."""
+        """Converts an entry of a tile to the dtype of the sums."""
         raise NotImplementedError
 
     def real_qk(self, total: Expr, s: Expr, i: Expr, j: Expr) -> Expr:
-        """The product of a query and the tile's key j, given that of their entries."""
+        """Returns the real product of a query and the tile's key j, given that of their entries."""
         return total
 
     def real_pv(self, weights: Buffer, slot: Expr, keys: Expr) -> Entry:
@@ -110,21 +115,30 @@ class Products:
 
 
 class RealProducts(Products):
+    """These products work on floats. With a dot instruction, the tiles keep their 16 bits."""
+
     def __init__(self, rows: Rows, sums_values: bool = False) -> None:
         """With `sums_values`, a product sums along the rows of V."""
         super().__init__(rows)
-        context, tiling, self._sums_values = self.context, self.tiling, sums_values
-        self.is_narrow, self.sum_dtype = tiling.depth > 1, context.real
+        context = self.context
+        tiling = self.tiling
+        self._sums_values = sums_values
+        self.is_narrow = tiling.depth > 1
+        self.sum_dtype = context.real
         self.element = context.element if self.is_narrow else ELEMENTS[context.real]
-        storage, width = self.element.storage, whole(context.q.width, tiling.terms)
-        columns = whole(context.v.width, tiling.terms if sums_values else tiling.value_multiple)
+        storage = self.element.storage
+        width = rounded_up(context.q.width, tiling.terms)
+        columns = rounded_up(
+            context.v.width, tiling.terms if sums_values else tiling.value_multiple
+        )
         self.q = ir.allocate("q_tile", (*rows.shape, width), storage)
-        keys = whole(tiling.key_tile + tiling.spare_keys, tiling.depth)
+        keys = rounded_up(tiling.key_tile + tiling.spare_keys, tiling.depth)
         self.k = ir.allocate("k_tile", (keys, width), storage)
         self.v = ir.allocate("v_tile", (keys, columns), storage)
 
     def load_queries(self, s: Expr) -> None:
-        q, strip = self.context.q, self.rows.strip
+        q = self.context.q
+        strip = self.rows.strip
         offsets = self.rows.offsets(q, s)
         if q.has_one_dtype:
             with block("load_q", strip, q.width) as (i, d):
@@ -140,14 +154,16 @@ class RealProducts(Products):
         fill_up(self.q, strip, q.width, s)
 
     def load_keys(self, tile: Tile) -> None:
-        k, count = self.context.k, self.tiling.keys_to_load(tile.count)
+        k = self.context.k
+        count = self.tiling.keys_to_load(tile.count)
         key = self._reader(tile, k)
         with ir.stage("keys"), block("load_k", count, k.width) as (j, d):
             assign(self.k[j, d], key(j, d))
         fill_up(self.k, count, k.width)
 
     def load_values(self, tile: Tile) -> None:
-        v, count = self.context.v, ir.round_up(tile.count, self.tiling.key_multiple)
+        v = self.context.v
+        count = ir.round_up(tile.count, self.tiling.key_multiple)
         read = self._reader(tile, v)
         with ir.stage("values"), block("load_v", count, v.width) as (j, d):
             value = read(j, d)
@@ -169,7 +185,7 @@ class RealProducts(Products):
         return lambda i, d: pv[i, d]
 
     def as_entries(self, name: str, weights: Buffer, keys: Expr) -> Buffer:
-        """A step's weights as a product takes them. Any rounding is a block of this name."""
+        """Returns a step's weights as a product takes them. Any rounding is the block `name`."""
         if not self.is_narrow:
             return weights
         rounded = ir.allocate(
@@ -180,7 +196,7 @@ class RealProducts(Products):
         return rounded
 
     def _reader(self, tile: Tile, tensor: KVTensor) -> Entry:
-        """Gives the entry for a key and a column of K or V."""
+        """Returns a function that gives the entry for a key and a column of K or V."""
         scales = tile.load_scales(tensor)
 
         def read(j: Expr, d: Expr) -> Expr:

@@ -16,22 +16,22 @@ from tvm_attn.kernels.tir.operands import Operand
 
 
 class Rows:
-    """The head and the query of each row, indexed by strip and by row within the strip.
+    """This holds the head and the query of each row, by strip and by row within the strip.
 
     The heads that share a KV head alternate along the rows, so they share each tile of K and V.
     Filler rows past the end repeat the last one, so no load or store needs a guard.
     """
 
-    next_task: Task | None = None  # a guess at what this thread takes next, for prefetching
+    # This is a guess at the task that this thread takes next, for prefetching.
+    next_task: Task | None = None
 
     def __init__(self, task: Task, tiling: Tiling) -> None:
-        self.task, self.context, self.sequence, self.tiling = (
-            task,
-            task.context,
-            task.sequence,
-            tiling,
-        )
-        self.strip, self.shape = tiling.strip, (tiling.strips, tiling.strip)
+        self.task = task
+        self.context = task.context
+        self.sequence = task.sequence
+        self.tiling = tiling
+        self.strip = tiling.strip
+        self.shape = (tiling.strips, tiling.strip)
         self.strips = let("strips", ir.ceil_div(task.rows, self.strip))
         self.band = task.sequence.band.up_to(task.keys.stop)
         self.head = ir.allocate("head", self.shape, "int64")
@@ -50,27 +50,27 @@ class Rows:
         return self.query[s, self.strip - 1]
 
     def place(self, s: Expr) -> Callable[[Expr], tuple[Expr, Expr]]:
-        """Gives the head and the query of each row of a strip."""
+        """Returns a function that gives the head and the query of each row of strip `s`."""
         return lambda i: (self.head[s, i], self.query[s, i])
 
     def real_rows(self, s: Expr) -> Expr:
-        """So many rows of a strip are no filler."""
+        """Returns how many rows of strip `s` are not filler."""
         return tirx.min(self.task.rows - s * self.strip, ir.index(self.strip))
 
     def offset(self, operand: Operand, s: Expr, i: Expr) -> Expr:
-        """Where a row starts in a tensor that is laid out as q is."""
+        """Returns where a row starts in a tensor that is laid out as q is."""
         token = self.sequence.first_query + self.query[s, i]
         return operand.offset(self.sequence.batch, self.head[s, i], token)
 
     def offsets(self, operand: Operand, s: Expr) -> Buffer:
-        """The `offset` of each row of a strip."""
+        """Returns the `offset` of each row of strip `s`."""
         offsets = ir.allocate("offsets", (self.strip,), "int64")
         with block("locate", self.strip) as (i,):
             assign(offsets[i], self.offset(operand, s, i))
         return offsets
 
     def visible_keys(self) -> KeyRange:
-        """The part of the task's keys that any of its rows may see."""
+        """Returns the part of the task's keys that any of its rows may see."""
         start = let("start", tirx.max(self.band.start(self.first_query(0)), self.task.keys.start))
         stop = let("stop", self.band.stop(self.last_query(tirx.max(self.strips - 1, 0))))
         if not self.context.blocks:
@@ -86,7 +86,7 @@ class Rows:
         return KeyRange(let("start", tirx.min(low, high)), let("stop", high))
 
     def survey(self, s: Expr, start: Expr, stop: Expr) -> Survey:
-        """What the block mask shows a strip. Its rows mostly share one row of blocks."""
+        """Returns what the block mask shows a strip. Its rows mostly share one row of blocks."""
         blocks = self.context.blocks
         assert blocks
         is_one_head = tirx.any(blocks.states.strides[1].equal(0), self.context.group.equal(1))
@@ -96,8 +96,10 @@ class Rows:
 
     def _count_out(self) -> None:
         """This is `Context.head_and_query`, without a division for each row."""
-        task, group = self.task, self.context.group
-        query, member = ir.variable("next_query"), ir.variable("next_member")
+        task = self.task
+        group = self.context.group
+        query = ir.variable("next_query")
+        member = ir.variable("next_member")
         assign(query, ir.quotient(task.first_row, group))
         assign(member, ir.remainder(task.first_row, group))
         with ir.loop("strip", self.strips) as s, ir.loop("row", self.strip) as i:

@@ -10,21 +10,28 @@ from tvm import tirx
 from tvm_attn.kernels.common.masks import Mask
 from tvm_attn.kernels.flex.mods import refuse_poison
 from tvm_attn.kernels.flex.over_rows import MaskScreen, StripMod
-from tvm_attn.kernels.prefill.products import Products, multiply, whole
+from tvm_attn.kernels.prefill.products import Products, multiply, rounded_up
 from tvm_attn.kernels.prefill.tiles import Tile
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block, let
 
 
 class Step:
-    """A step takes only the `count` keys of its tile that any of its rows may see. The first is
-    key `slot` of the tile, and key `first` of the sequence. The products run on to `padded` keys.
+    """A step is strip `s` against one tile.
+
+    It takes only the `count` keys that any of its rows may see. The first of them has the index
+    `slot` in the tile, and the index `first` in the sequence. The products run on to `padded` keys,
+    which is `count` rounded up to what the schedule needs.
     """
 
     def __init__(self, products: Products, s: Expr, tile: Tile, keeps_scores: bool = False) -> None:
-        self.products, self.s, self.tile, self.keeps_scores = products, s, tile, keeps_scores
+        self.products = products
+        self.s = s
+        self.tile = tile
+        self.keeps_scores = keeps_scores
         self.rows = rows = products.rows
-        self.context, self.strip = rows.context, rows.strip
+        self.context = rows.context
+        self.strip = rows.strip
         self.tiling = tiling = rows.tiling
         start = ir.clamp(rows.band.start(rows.first_query(s)) - tile.origin, 0, tiling.key_tile)
         stop = ir.clamp(rows.band.stop(rows.last_query(s)) - tile.origin, 0, tiling.key_tile)
@@ -36,7 +43,8 @@ class Step:
         self.slot = ir.round_down(start, tiling.key_multiple)
         self.first = let("first_key", tile.origin + self.slot)
         self.count = let("keys", stop - self.slot)
-        shown, self._is_masked = True, False
+        shown = True
+        self._is_masked = False
         if mask := self.context.mask:
             self.count = self._without_padding(mask)
             entry = functools.partial(self._mask_entry, mask)
@@ -46,11 +54,12 @@ class Step:
         self.is_visible = tirx.all(self.count > 0, shown)
 
     def logits(self) -> Buffer:
-        """The logits by row and key. Hidden pairs and the padding have -inf.
+        """Returns the logits by row and key. Hidden pairs and the padding have -inf.
 
         This also sets `may_hide`, which is false if there is sure to be no such entry.
         """
-        context, logits = self.context, self._scores()
+        context = self.context
+        logits = self._scores()
         if self.keeps_scores and (context.score_mod or context.spec.softcap):
             # These are the logits before the mod and the masks, by key and row.
             self.scores = ir.allocate("scores", (self.tiling.key_tile, self.strip), context.real)
@@ -70,26 +79,28 @@ class Step:
         is_cut = self._apply_band(logits)
         is_screened = self._screen.hides if self._screen else False
         self.may_hide = tirx.any(is_cut, self._is_masked, is_screened, bool(context.score_mod))
-        if (may_fault := self._may_fault()) is not False:
+        may_fault = self._may_fault()
+        if may_fault is not False:
             with ir.when(may_fault):
-                status = context.status
                 refuse_poison(
-                    status, context.real, self.strip, self.count, lambda i, j: logits[i, j]
+                    context.status, context.real, self.strip, self.count, lambda i, j: logits[i, j]
                 )
         return logits
 
     def _may_fault(self) -> Expr:
-        score_mod, mask_mod = self.context.score_mod, self.context.mask_mod
+        score_mod = self.context.score_mod
+        mask_mod = self.context.mask_mod
         if score_mod and score_mod.can_fault:
             return True
         return self._screen.hides if self._screen and mask_mod and mask_mod.can_fault else False
 
     def _mask_entry(self, mask: Mask, i: Expr, j: Expr) -> Expr:
-        rows, s = self.rows, self.s
+        rows = self.rows
+        s = self.s
         return mask.entry(rows.sequence, rows.head[s, i], rows.query[s, i], self.first + j)
 
     def _without_padding(self, mask: Mask) -> Expr:
-        """The count, less the last keys if the mask hides them from all rows alike."""
+        """Returns `count`, less the last keys if the mask hides them from all rows alike."""
         count = ir.variable("unpadded")
         assign(count, self.count)
         hidden = tirx.Not(mask.shows(self._mask_entry(mask, 0, count - 1)))
@@ -101,12 +112,10 @@ class Step:
         return let("keys", count)
 
     def _scores(self) -> Buffer:
-        context, products, strip, group = (
-            self.context,
-            self.products,
-            self.strip,
-            self.tiling.key_group,
-        )
+        context = self.context
+        products = self.products
+        strip = self.strip
+        group = self.tiling.key_group
         keys = self.tiling.key_tile + self.tiling.spare_keys
         logits = ir.allocate("logits", (strip, keys), context.real)
         with ir.loop("key_group", ir.ceil_div(self.count, group)) as g:
@@ -117,7 +126,7 @@ class Step:
                 multiply(
                     "qk",
                     qk,
-                    whole(context.q.width, self.tiling.terms),
+                    rounded_up(context.q.width, self.tiling.terms),
                     lambda i, d: products.widen(products.q[self.s, i, d]),
                     lambda j, d: products.widen(products.k[self.slot + g * group + j, d]),
                 )
@@ -139,9 +148,13 @@ class Step:
                 assign(logits[i, j], mask.apply(logits[i, j], bias[i, j]))
 
     def _apply_band(self, logits: Buffer) -> Expr:
-        """Hide keys at the two ends of the step, since every row sees those between. Returns
-        whether there is such an end."""
-        rows, s, band = self.rows, self.s, self.rows.band
+        """Hide the keys outside each row's band, and return whether the step may have any.
+
+        They lie at the step's two ends, since every row sees the keys between.
+        """
+        rows = self.rows
+        s = self.s
+        band = self.rows.band
         head = let("head", ir.clamp(band.start(rows.last_query(s)) - self.first, 0, self.padded))
         stop = tirx.min(band.stop(rows.first_query(s)) - self.first, self.count)
         tail = let("tail", tirx.max(stop, head))

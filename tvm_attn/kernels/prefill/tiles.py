@@ -23,20 +23,25 @@ class Tile:
     """
 
     def __init__(self, rows: Rows, number: Expr, tiles: Expr, origin: Expr, stop: Expr) -> None:
-        self.rows, self.number, self.origin, self.stop = rows, number, origin, stop
-        self.is_first, self.is_last = number.equal(0), number.equal(tiles - 1)
+        self.rows = rows
+        self.number = number
+        self.origin = origin
+        self.stop = stop
+        self.is_first = number.equal(0)
+        self.is_last = number.equal(tiles - 1)
         self.count = let("tile_keys", tirx.min(stop - origin, ir.index(rows.tiling.key_tile)))
         self.loaded = ir.Once("loaded")
 
     def offset(self, operand: Operand, j: Expr) -> Expr:
-        """Where a key's row starts. Keys past the walk's last stand for that one."""
+        """Returns where key j's row starts. Keys past the walk's last stand for that one."""
         sequence = self.rows.sequence
         token = sequence.first_key + tirx.min(self.origin + j, self.stop - 1)
         return operand.offset(sequence.batch, self.rows.task.kv_head, token)
 
     def offset_ahead(self, operand: Operand, j: Expr) -> Expr:
-        """Where a key's row starts in the tile that this thread is likely to load next."""
-        ahead, task = self.offset(operand, self.rows.tiling.key_tile + j), self.rows.next_task
+        """Returns where key j's row starts in the tile that this thread is likely to load next."""
+        ahead = self.offset(operand, self.rows.tiling.key_tile + j)
+        task = self.rows.next_task
         if task is None:
             return ahead
         token = task.sequence.first_key + task.keys.start + j
@@ -48,7 +53,7 @@ class Tile:
 
 
 class CachedTile(Tile):
-    """Its keys may lie anywhere in a cache, and so it looks them up."""
+    """This tile's keys may lie anywhere in a cache, so it looks them up in a key table."""
 
     def __init__(
         self, rows: Rows, number: Expr, tiles: Expr, origin: Expr, table: KeyTable
@@ -56,8 +61,10 @@ class CachedTile(Tile):
         super().__init__(rows, number, tiles, origin, table.stop)
         with ir.when(self.count > 0):
             table.advance(number, origin, origin + table.key_tile)
-        self._table, self._kv_head = table, rows.task.kv_head
-        self._half, self._next_half = table.half(number), table.half(number + 1)
+        self._table = table
+        self._kv_head = rows.task.kv_head
+        self._half = table.half(number)
+        self._next_half = table.half(number + 1)
 
     def offset(self, operand: Operand, j: Expr) -> Expr:
         return self._table.offset(operand, self._kv_head, self._half + j)
@@ -73,7 +80,8 @@ class CachedTile(Tile):
 def each_tile(rows: Rows, keys: KeyRange) -> Iterator[Tile]:
     """Walk the tiles that cover `keys`. Their edges count from the start of the task's key range,
     so a row meets the same tiles whichever other rows share its task."""
-    size, edge = rows.tiling.key_tile, rows.task.keys.start
+    size = rows.tiling.key_tile
+    edge = rows.task.keys.start
     skipped = ir.quotient(tirx.max(keys.start - edge, ir.index(0)), size)
     first = ir.opaque("first_origin", edge + skipped * size)
     # Rows that see no key still begin and finish, on one tile that they skip.

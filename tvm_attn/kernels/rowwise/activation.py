@@ -21,7 +21,8 @@ _GATES = {"gelu": normal_cdf, "gelu_tanh": _tanh_cdf, "silu": sigmoid}
 
 
 def activation(args: Arguments, real: str, tiling: RowTiling) -> None:
-    projection, out = Projection(args, real), Operand(args, "out", storable(real))
+    projection = Projection(args, real)
+    out = Operand(args, "out", storable(real))
     with each_piece(args.rows, args.width, tiling) as (row, first, width):
         x, up = (ir.allocate(name, (PIECE,), real) for name in ("x", "up"))
         projection.load(x, projection.x.offset(row, first), first, width)

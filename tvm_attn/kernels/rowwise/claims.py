@@ -21,7 +21,9 @@ class Claims:
     """The tables of `writers` writers take the first `bytes` of the shared memory."""
 
     def __init__(self, args: Arguments, status: Status, writers: Expr) -> None:
-        self.status, self.writers, self.page_size = status, writers, args.page_size
+        self.status = status
+        self.writers = writers
+        self.page_size = args.page_size
         self._words = ir.memory(args.shared, "int64")
         self._first_slot = let("first_slot", writers + args.pages)
         self.bytes = (self._first_slot + args.pages * args.page_size) * 8
@@ -44,7 +46,7 @@ class Claims:
         return tirx.all(slot >= page * self.page_size, slot < (page + 1) * self.page_size)
 
     def writer_of(self, page: Expr, slot: Expr) -> Expr:
-        """The number of the slot's writer, or NOBODY."""
+        """Returns the number of the slot's writer, or NOBODY."""
         slot = let("slot", page * self.page_size + slot)
         n = let("writer", self._words[self._first_slot + slot])
         return let("writer", tirx.Select(self._target(n).equal(slot), n, ir.index(NOBODY)))

@@ -1,4 +1,4 @@
-"""From floats to uint8 steps, or back."""
+"""This kernel converts floats to uint8 levels, or back."""
 
 from __future__ import annotations
 
@@ -14,10 +14,13 @@ from tvm_attn.parameters import TYPE_CODES
 
 def convert(args: Arguments, real: str, tiling: RowTiling) -> None:
     source, out = (Operand(args, name, [*floats(real), "uint8"]) for name in ("x", "out"))
-    step, zero = let("step", args.scale.astype(real)), let("zero", args.zero.astype(real))
-    status, quantizes = Status(args), args.out_type.equal(TYPE_CODES["uint8"])
+    scale = let("scale", args.scale.astype(real))
+    zero = let("zero", args.zero.astype(real))
+    status = Status(args)
+    quantizes = args.out_type.equal(TYPE_CODES["uint8"])
     with each_piece(args.rows, args.width, tiling) as (row, first, width):
-        x, nans = ir.allocate("x", (PIECE,), real), ir.variable("nans", "int32")
+        x = ir.allocate("x", (PIECE,), real)
+        nans = ir.variable("nans", "int32")
         load(x, source, source.offset(row, first), width)
         with ir.when(quantizes):
             assign(nans, 0)
@@ -25,8 +28,8 @@ def convert(args: Arguments, real: str, tiling: RowTiling) -> None:
                 assign(nans, nans | ir.is_nan(x[d]).astype("int32"))
             status.refuse(nans != 0)
             with ir.row(width) as d:
-                steps = tirx.min(tirx.max(x[d] / step, ir.like(zero, 0) - zero), 255 - zero)
-                assign(x[d], nearest_even(steps) + zero)
+                level = tirx.min(tirx.max(x[d] / scale, ir.like(zero, 0) - zero), 255 - zero)
+                assign(x[d], nearest_even(level) + zero)
         with ir.when(tirx.Not(quantizes)), ir.row(width) as d:
-            assign(x[d], (x[d] - zero) * step)
+            assign(x[d], (x[d] - zero) * scale)
         out.store_row(out.offset(row, first), width, lambda d: x[d])

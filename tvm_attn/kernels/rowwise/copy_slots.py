@@ -12,12 +12,14 @@ from tvm_attn.spec import INDICES
 
 
 def copy_slots(args: Arguments, real: str, tiling: RowTiling) -> None:
-    status, slots = Status(args), let("slots", args.pages * args.page_size)
+    status = Status(args)
+    slots = let("slots", args.pages * args.page_size)
     source, target = Operand(args, "source", INDICES), Operand(args, "target", INDICES)
     tensors = [Operand(args, name, ["bool"]) for name in COPIED_TENSORS]
     widths = [getattr(args, f"{name}_width") for name in COPIED_TENSORS]
     width = let("width", sum(widths))
-    claims, staged = Claims(args, status, args.pairs), ir.memory(args.shared, "uint8")
+    claims = Claims(args, status, args.pairs)
+    staged = ir.memory(args.shared, "uint8")
     status.need_shared(claims.bytes + args.pairs * args.kv_heads * width)
     with ir.each("pair", args.pairs) as n:
         status.refuse_outside(target.read(n), -1, slots - 1)

@@ -18,9 +18,11 @@ def padding(args: Arguments, real: str, tiling: RowTiling) -> None:
         status.refuse(tokens.length(b) > args.length)
     with each_item(status.if_clear(args.batch * args.length), args.width, tiling) as n:
         b = let("batch", ir.quotient(n, args.length))
-        slot, length = let("slot", n - b * args.length), let("length", tokens.length(b))
+        slot = let("slot", n - b * args.length)
+        length = let("length", tokens.length(b))
         position = let("position", slot - args.pads_left * (args.length - length))
-        is_token, restores = tirx.all(position >= 0, position < length), args.restores != 0
+        is_token = tirx.all(position >= 0, position < length)
+        restores = args.restores != 0
         here = let("here", padded.offset(b, slot))
         there = let("there", packed.offset(tokens.first(b) + position))
         with ir.when(tirx.all(is_token, tirx.Not(restores))), ir.row(args.width) as d:

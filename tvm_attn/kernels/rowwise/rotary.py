@@ -12,10 +12,13 @@ from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM
 
 
 def rotary(args: Arguments, real: str, tiling: RowTiling) -> None:
-    status, projection = Status(args), Projection(args, real)
-    tokens, out = Tokens(args, status), Operand(args, "out", floats(real))
+    status = Status(args)
+    projection = Projection(args, real)
+    tokens = Tokens(args, status)
+    out = Operand(args, "out", floats(real))
     tables = [Operand(args, name, FLOAT_DTYPES) for name in ("cos", "sin")]
-    positions, active = Operand(args, "positions", INDICES), Operand(args, "active", ["bool"])
+    positions = Operand(args, "positions", INDICES)
+    active = Operand(args, "active", ["bool"])
 
     def position(token: Token, part: Expr) -> Expr:
         return positions.read_or(token.position, token.batch, token.index, part)
@@ -40,17 +43,24 @@ def rotary(args: Arguments, real: str, tiling: RowTiling) -> None:
                 place = token.batch, h, token.index
                 projection.load(row, projection.x.offset(*place), h, args.width)
                 with ir.when(h < args.rotated_heads), ir.loop("part", args.parts) as part:
-                    _turn(args, part, row, cos, sin)
+                    _rotate(args, part, row, cos, sin)
                 out.store_row(out.offset(*place), args.width, lambda d: row[d])
 
 
-def _turn(args: Arguments, part: Expr, row: Buffer, cos: Buffer, sin: Buffer) -> None:
+def _rotate(args: Arguments, part: Expr, row: Buffer, cos: Buffer, sin: Buffer) -> None:
     start = let("start", part * ir.quotient(args.width, args.parts))
     angle = let("angle", part * args.pairs)
-    is_interleaved = args.interleaved != 0
-    for chosen, step, gap in ((is_interleaved, 2, 1), (tirx.Not(is_interleaved), 1, args.pairs)):
-        with ir.when(chosen), ir.row(args.pairs) as i:
-            first, second = row[start + i * step], row[start + i * step + gap]
+
+    def rotate_pairs(stride: int, gap: Expr) -> None:
+        """Pair i starts at column `i * stride`, and its second column lies `gap` further on."""
+        with ir.row(args.pairs) as i:
+            first, second = row[start + i * stride], row[start + i * stride + gap]
             x, y = let("x", first), let("y", second)
             assign(first, x * cos[angle + i] - y * sin[angle + i])
             assign(second, y * cos[angle + i] + x * sin[angle + i])
+
+    is_interleaved = args.interleaved != 0
+    with ir.when(is_interleaved):
+        rotate_pairs(stride=2, gap=1)
+    with ir.when(tirx.Not(is_interleaved)):
+        rotate_pairs(stride=1, gap=args.pairs)

@@ -15,13 +15,13 @@ from tvm_attn.kernels.tir.operands import Operand, Status, floats
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
-PIECE = 1024  # columns at a time
+PIECE = 1024  # So many columns are worked on at a time.
 
 
 @dataclass(frozen=True)
 class RowTiling:
-    task_elements: int
-    heads: int = UNBOUNDED  # the most of a token that go together
+    task_elements: int  # So many elements are worth a task.
+    heads: int = UNBOUNDED  # At most so many heads of a token go together.
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def load(
 
 
 class Projection:
-    """The output `x` of a linear layer, which may still lack its scales, if int32, and its bias."""
+    """`x` is a linear layer's output. It may lack its bias and, in int32, its scales."""
 
     def __init__(self, args: Arguments, real: str) -> None:
         self.x = Operand(args, "x", [*floats(real), "int32"])
@@ -90,12 +90,12 @@ class Projection:
 @dataclass(frozen=True)
 class Token:
     batch: Expr
-    position: Expr  # in its sequence
-    index: Expr  # along the tensor's token axis
+    position: Expr  # This counts from the start of its sequence.
+    index: Expr  # This counts along the tensor's token axis.
 
 
 class Tokens:
-    """The tokens of a batch that is padded, or packed if it has offsets."""
+    """This finds the tokens of a batch that is padded, or packed if it has offsets."""
 
     def __init__(self, args: Arguments, status: Status) -> None:
         self.args = args
@@ -103,14 +103,15 @@ class Tokens:
         check_offsets(self.offsets, args.batch, args.tokens, status)
 
     def first(self, b: Expr) -> Expr:
-        """Where a sequence starts along the token axis."""
+        """Returns where a sequence starts along the token axis."""
         return self.offsets.read_or(0, b)
 
     def length(self, b: Expr) -> Expr:
         return self.offsets.read_or(self.args.length, b + 1) - self.first(b)
 
     def locate(self, n: Expr) -> Token:
-        args, found = self.args, ir.variable("sequence")
+        args = self.args
+        found = ir.variable("sequence")
         with ir.when(self.offsets.given):
             ir.assign(found, ir.last_reached(args.batch, lambda b: self.offsets.read(b) <= n))
         with ir.when(tirx.Not(self.offsets.given)):

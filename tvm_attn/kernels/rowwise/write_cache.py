@@ -1,6 +1,6 @@
 """Writes new keys and values into a cache.
 
-It first checks all that attending to them will need, so that a step fails before it writes.
+It first checks all that attending to them will need, so that `decode_step` fails before it writes.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from tvm_attn.kernels.rowwise.rows import RowTiling, Token, Tokens, each_token, 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Arguments, Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand, Status, floats, storable
-from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM, SCALED_DTYPES
 
 # A computed scale stays a normal number, in its own dtype and in float32.
 _SCALE_RANGE = {"float16": (2.0**-14, 65504.0)}
@@ -30,7 +30,7 @@ class _Heads(NamedTuple):
 
 
 class _Side:
-    """The keys, or the values."""
+    """A side is the keys or the values: the new rows, the cache and its scales."""
 
     def __init__(self, args: Arguments, name: str, real: str) -> None:
         self.new = Operand(args, f"new_{name}", floats(real))
@@ -46,7 +46,7 @@ class _Side:
         load(row, self.new, self.new.offset(b, h, index), self.width)
 
     def largest(self, row: Buffer) -> Expr:
-        """The largest magnitude. As bits, magnitudes keep their order, and NaN is above all."""
+        """Returns the largest magnitude. As bits, they keep their order, with NaN above all."""
         bits = ir.variable("largest", "int32")
         assign(bits, 0)
         with ir.loop("column", self.width) as d:
@@ -54,7 +54,7 @@ class _Side:
         return let("largest", tirx.reinterpret("float32", bits))
 
     def largest_of_all_heads(self, row: Buffer, token: Token) -> Expr:
-        """It is 0 unless the token's heads share a computed scale."""
+        """Returns the largest magnitude in a token if its heads share a scale, or else 0."""
         largest = ir.variable("of_all_heads", "float32")
         assign(largest, 0)
         with ir.when(self.shares_scale), ir.loop("head", self.kv_heads) as h:
@@ -67,11 +67,12 @@ class _Side:
         scale = None
         if of_all_heads is not None:
             with ir.when(self.computes_scale):
-                level = tirx.max(self.largest(row), of_all_heads) / 127
+                largest = tirx.max(self.largest(row), of_all_heads)
+                exact = largest / self.stored.highest_level()
                 for element, data in self.scales.cases():
                     bounds = _SCALE_RANGE.get(element.storage, _WIDE_SCALE_RANGE)
-                    low, high = (ir.like(level, bound) for bound in bounds)
-                    stored = element.narrow(tirx.min(tirx.max(level, low), high))
+                    low, high = (ir.like(exact, bound) for bound in bounds)
+                    stored = element.narrow(tirx.min(tirx.max(exact, low), high))
                     assign(data[self.scales.offset(*place)], stored)
             given = self.scales.read(*place, dtype="float32")
             scale = let("scale", tirx.if_then_else(self.scales.given, given, ir.like(given, 1)))
@@ -80,21 +81,26 @@ class _Side:
 
 class _Append:
     def __init__(self, args: Arguments, real: str) -> None:
-        self.args, self.real, self.status = args, real, Status(args)
-        self.cache, self.tokens = Cache(args, self.status), Tokens(args, self.status)
-        self.counts, self.slots = Operand(args, "counts", INDICES), Operand(args, "slots", INDICES)
+        self.args = args
+        self.real = real
+        self.status = Status(args)
+        self.cache = Cache(args, self.status)
+        self.tokens = Tokens(args, self.status)
+        self.counts = Operand(args, "counts", INDICES)
+        self.slots = Operand(args, "slots", INDICES)
         self.sides = [_Side(args, name, real) for name in "kv"]
-        self.can_quantize = "int8" in storable(real)
+        self.can_quantize = any(dtype in SCALED_DTYPES for dtype in storable(real))
 
     def extent(self, b: Expr) -> tuple[Expr, Expr, Expr]:
-        """The first old token that is still needed, the first new one, and how many are new."""
+        """Returns the first old token that is still needed, the first new one, and their count."""
         start = let("start", self.cache.lengths.read_or(0, b))
         count = let("count", self.counts.read_or(self.tokens.length(b), b))
         return let("needed", tirx.max(start - self.args.left, ir.index(0))), start, count
 
     def target(self, token: Token) -> Expr:
-        """The slot that a token goes to, counted through all pages, or -1 if it is left out."""
-        b, target = token.batch, ir.variable("target")
+        """Returns a token's slot, counted through all pages, or -1 if the token is left out."""
+        b = token.batch
+        target = ir.variable("target")
         assign(target, self.slots.read_or(-1, token.index))
         _, start, count = self.extent(b)
         is_written = tirx.all(self.cache.is_active(b), token.position < count)
@@ -104,7 +110,8 @@ class _Append:
         return let("target", target)
 
     def check_places(self) -> None:
-        args, status = self.args, self.status
+        args = self.args
+        status = self.status
         with ir.when(self.slots.given), ir.each("token", args.tokens) as n:
             status.refuse_outside(self.slots.read(n), -1, args.pages * args.page_size - 1)
         with ir.when(tirx.Not(self.slots.given)), ir.each("sequence", args.batch) as b:
@@ -116,7 +123,9 @@ class _Append:
 
     def check_conflicts(self) -> None:
         """Refuse two tokens for one slot, and a write over a token that is still in use."""
-        args, cache, status = self.args, self.cache, self.status
+        args = self.args
+        cache = self.cache
+        status = self.status
         has_tables = tirx.any(cache.page_table.given, cache.beam_table.given)
         may_conflict = let("may_conflict", tirx.any(has_tables, self.slots.given))
         claims = Claims(args, status, args.tokens)
@@ -128,7 +137,9 @@ class _Append:
                 self._check_in_use(claims, b)
 
     def _check_in_use(self, claims: Claims, b: Expr) -> None:
-        args, cache, size = self.args, self.cache, self.args.page_size
+        args = self.args
+        cache = self.cache
+        size = self.args.page_size
         stop = let("stop", cache.lengths.read_or(0, b))
         start = let("start", tirx.max(stop - args.in_use, ir.index(0)))
         first_own = let("first_own", self.tokens.offsets.read_or(b * args.length, b))
@@ -145,14 +156,16 @@ class _Append:
             first = let("first_entry", ir.quotient(start, size))
             with ir.loop("entry", ir.ceil_div(stop, size) - first) as n:
                 # Nothing has checked the entries of tokens that this call does not read.
-                page, edge = let("page", cache.page_table.read(b, first + n)), (first + n) * size
+                page = let("page", cache.page_table.read(b, first + n))
+                edge = (first + n) * size
                 with ir.when(tirx.all(page >= 0, page < args.pages)), ir.when(claims.touches(page)):
                     low = let("low", tirx.max(start - edge, ir.index(0)))
                     with ir.loop("slot", tirx.min(stop - edge, size) - low) as m:
                         check(page, low + m)
 
     def check_old_scales(self) -> None:
-        args, cache = self.args, self.cache
+        args = self.args
+        cache = self.cache
         has_scales = tirx.any(*(side.scales.given for side in self.sides))
         with ir.when(tirx.all(has_scales, args.left > 0)):
             with ir.tasks(self.status.if_clear(args.batch * args.kv_heads)) as task:
@@ -187,9 +200,10 @@ class _Append:
 
     @contextmanager
     def _each_token(self, tiling: RowTiling) -> Iterator[tuple[Buffer, Token, Expr, Expr, _Heads]]:
-        """Gives a row to work in, a token that is written, its page and slot, and some heads."""
+        """Yields a row to work in, a token that is written, its page and slot, and some heads."""
         args = self.args
-        tokens, width = self.status.if_clear(args.tokens), args.k_width + args.v_width
+        tokens = self.status.if_clear(args.tokens)
+        width = args.k_width + args.v_width
         with each_token(tokens, args.kv_heads, width, tiling) as (n, first, heads):
             row = ir.allocate("row", (MAX_HEAD_DIM,), self.real)
             token = self.tokens.locate(n)

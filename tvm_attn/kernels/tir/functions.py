@@ -18,16 +18,23 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {
-    # A minimax fit, within 5e-7.
     "float32": _Format(
-        "int32", 23, 127, (0.693147144, 0.240223513, 0.0555050021, 0.00966624542, 0.00133335385)
+        integer="int32",
+        mantissa_bits=23,
+        exponent_bias=127,
+        # This is a minimax fit, within 5e-7.
+        series=(0.693147144, 0.240223513, 0.0555050021, 0.00966624542, 0.00133335385),
     ),
     "float64": _Format(
-        "int64", 52, 1023, tuple(math.log(2) ** n / math.factorial(n) for n in range(1, 13))
+        integer="int64",
+        mantissa_bits=52,
+        exponent_bias=1023,
+        series=tuple(math.log(2) ** n / math.factorial(n) for n in range(1, 13)),
     ),
 }
-# The normal tail beyond x, over t * exp(-x^2 / 2), in powers of t = 1 / (1 + 0.28 x).
-_TAIL_STEP = 0.28
+# The series gives the normal tail beyond x, divided by t * exp(-x^2 / 2), in powers of t = 1 / (1 +
+# _TAIL_SLOPE * x).
+_TAIL_SLOPE = 0.28
 _TAIL_SERIES = (
     0.111556418,
     0.114277318,
@@ -48,7 +55,10 @@ def _polynomial(coefficients: tuple[float, ...], x: Expr) -> Expr:
 
 
 def _split_exp(x: Expr, base: float = math.e) -> tuple[Expr, Expr, Expr]:
-    """(power, r, series) with base^x = power * (1 + r * series), for x <= 0. NaN stays NaN."""
+    """Returns (power, r, series) with base^x = power * (1 + r * series), for x <= 0.
+
+    NaN stays NaN.
+    """
     form = _FORMATS[dtype_of(x)]
     log2e = like(x, math.log2(base))
     # At the floor the exponent field is zero, so -inf gives exactly 0.
@@ -63,7 +73,7 @@ def _split_exp(x: Expr, base: float = math.e) -> tuple[Expr, Expr, Expr]:
 
 
 def nearest_even(x: Expr) -> Expr:
-    """For an `x` far below the size at which all floats are integers."""
+    """Rounds `x`, which has to be far below the size from which all floats are integers."""
     rounder = like(x, 1.5 * 2.0 ** _FORMATS[dtype_of(x)].mantissa_bits)
     return x + rounder - rounder
 
@@ -80,8 +90,10 @@ def exp(x: Expr, base: float = math.e) -> Expr:
 
 def log(x: Expr, base: float = math.e) -> Expr:
     """With x = 2^n * m and m near 1, log(m) = 2 atanh((m - 1) / (m + 1))."""
-    real, zero = dtype_of(x), like(x, 0)
-    form, is_tiny = _FORMATS[real], let("is_tiny", x < like(x, 2.0**-100))  # maybe subnormal
+    real = dtype_of(x)
+    zero = like(x, 0)
+    form = _FORMATS[real]
+    is_tiny = let("is_tiny", x < like(x, 2.0**-100))  # It may be subnormal.
     bits = tirx.reinterpret(form.integer, tirx.Select(is_tiny, x * like(x, 2.0**60), x))
     lowest = tirx.reinterpret(form.integer, like(x, math.sqrt(0.5)))
     n = let("n", (bits - lowest) >> form.mantissa_bits)
@@ -95,7 +107,10 @@ def log(x: Expr, base: float = math.e) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    """Through e^y - 1, which keeps the relative error small near 0, where a large cap works."""
+    """This goes through e^y - 1, to keep the relative error small near 0.
+
+    A large softcap works there.
+    """
     power, r, series = _split_exp(tirx.abs(x) * like(x, -2))
     expm1 = power * (r * series) + (power - like(x, 1))
     magnitude = (like(x, 0) - expm1) / (like(x, 2) + expm1)
@@ -108,9 +123,9 @@ def sigmoid(x: Expr) -> Expr:
 
 
 def normal_cdf(x: Expr) -> Expr:
-    if dtype_of(x) == "float64":  # no short series is accurate enough
+    if dtype_of(x) == "float64":  # No short series is accurate enough.
         return (tirx.erf(x * like(x, math.sqrt(0.5))) + like(x, 1)) * like(x, 0.5)
-    t = let("t", like(x, 1) / (tirx.abs(x) * like(x, _TAIL_STEP) + like(x, 1)))
+    t = let("t", like(x, 1) / (tirx.abs(x) * like(x, _TAIL_SLOPE) + like(x, 1)))
     density = exp_nonpositive(let("exponent", x * x * like(x, -0.5)))
     tail = let("tail", t * _polynomial(_TAIL_SERIES, t) * density)
     return tirx.Select(x < like(x, 0), tail, like(x, 1) - tail)

@@ -14,15 +14,24 @@ from tvm.tirx.script import builder as T
 
 from tvm_attn.parameters import COMMON_PARAMETERS, PARAMETERS
 
+# An expression is a TIR value or a Python number, and TVM has no one class for both.
 Expr = Any
 Buffer = Any
-Arguments = SimpleNamespace
-Entry = Callable[[Expr, Expr], Expr]  # an element of a matrix, given its two indices
+Arguments = SimpleNamespace  # It has one attribute for each of a kernel's parameters.
+Entry = Callable[[Expr, Expr], Expr]  # It gives an element of a matrix from its two indices.
 repeat_while = T.While
-CALL, ROW, TASK = "call", "row", "task"  # the blocks that `kernel`, `row` and `tasks` make
-# Names that lowering looks for.
-WORKER, SEALED, EACH, NEEDED = "tvm_attn_worker", "sealed_", "each_", "needed_bytes"
-WAIT_FOR, PUBLISH, ADDED = "tvm_attn_wait_for", "tvm_attn_publish", "added"
+# `kernel`, `row` and `tasks` make blocks of these names, which the schedules look for.
+CALL = "call"
+ROW = "row"
+TASK = "task"
+# Lowering looks for these names.
+WORKER = "tvm_attn_worker"
+SEALED = "sealed_"
+EACH = "each_"
+NEEDED = "needed_bytes"
+WAIT_FOR = "tvm_attn_wait_for"
+PUBLISH = "tvm_attn_publish"
+ADDED = "added"
 
 
 def index(value: Expr) -> Expr:
@@ -35,29 +44,39 @@ def dtype_of(value: Expr) -> str:
 
 
 def like(value: Expr, constant: float) -> Expr:
+    """Returns a constant of `value`'s dtype."""
     return tirx.const(constant, dtype_of(value))
 
 
+def _as_integer(value: Expr) -> tuple[Expr, int]:
+    """Returns a float's bits, and those of its dtype's infinity, which fill the exponent."""
+    if dtype_of(value) == "float32":
+        return tirx.reinterpret("int32", value), 0x7F8 << 20
+    return tirx.reinterpret("int64", value), 0x7FF << 52
+
+
 def is_nan(value: Expr) -> Expr:
-    """By its bits: TVM does not vectorise its own test."""
-    bits, infinity = (32, 0x7F8 << 20) if dtype_of(value) == "float32" else (64, 0x7FF << 52)
-    word = tirx.reinterpret(f"int{bits}", value)
-    return (word & like(word, 2 ** (bits - 1) - 1)) > like(word, infinity)
+    """This looks at the bits, because TVM does not vectorise its own test."""
+    word, infinity = _as_integer(value)
+    all_but_sign = 2 ** (word.ty.dtype.bits - 1) - 1
+    return (word & like(word, all_but_sign)) > like(word, infinity)
 
 
 def is_nonfinite(value: Expr) -> Expr:
-    bits, exponent = (32, 0x7F8 << 20) if dtype_of(value) == "float32" else (64, 0x7FF << 52)
-    word = tirx.reinterpret(f"int{bits}", value)
-    return (word & like(word, exponent)).equal(like(word, exponent))
+    word, infinity = _as_integer(value)
+    return (word & like(word, infinity)).equal(like(word, infinity))
 
 
 def unsigned(value: Expr) -> Expr:
-    """The same bits. TVM would take a cast for a promise that the value is not negative."""
+    """Returns the same bits as uint64.
+
+    TVM would take a cast for a promise that the value is not negative.
+    """
     return tirx.reinterpret("uint64", value)
 
 
 def quotient(a: Expr, b: Expr) -> Expr:
-    """`a // b` for operands that are not negative, which spares the sign correction."""
+    """Returns `a // b` for operands that are not negative, which spares the sign correction."""
     return tirx.truncdiv(index(a), index(b))
 
 
@@ -66,7 +85,7 @@ def remainder(a: Expr, b: Expr) -> Expr:
 
 
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """The quotient and the remainder."""
+    """Returns the quotient and the remainder."""
     whole = opaque("quotient", quotient(a, b))
     return whole, opaque("remainder", a - whole * b)
 
@@ -76,7 +95,7 @@ def ceil_div(a: Expr, b: Expr) -> Expr:
 
 
 def round_up(value: Expr, multiple: int) -> Expr:
-    """In a form that a schedule can split by `multiple` with no guard."""
+    """The result has a form that a schedule can split by `multiple` with no guard."""
     return let("multiples", ceil_div(value, multiple)) * multiple
 
 
@@ -89,7 +108,8 @@ def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
 
 
 def _expression(value: Expr) -> Expr:
-    return value.asobject() if hasattr(value, "asobject") else index(value)  # `!=` is lazy
+    # TVM's `!=` gives a lazy object, and not yet an expression.
+    return value.asobject() if hasattr(value, "asobject") else index(value)
 
 
 def let(name: str, value: Expr) -> Expr:
@@ -99,14 +119,16 @@ def let(name: str, value: Expr) -> Expr:
 
 
 def opaque(name: str, value: Expr) -> Expr:
-    """`let`, for a value whose formula TVM should not reason about: that can take many seconds.
-    Lowering removes the call."""
+    """This is `let` for a value whose formula TVM should not reason about.
+
+    That reasoning can take many seconds. Lowering removes the call that hides the formula.
+    """
     value = _expression(value)
     return let(SEALED + name, tirx.call_extern(dtype_of(value), SEALED, value))
 
 
 def worker() -> Expr:
-    """Which of the call's threads runs this task. Lowering fills it in."""
+    """Returns the number of the thread that runs this task. Lowering fills it in."""
     return let(WORKER, tirx.call_extern("int64", WORKER))
 
 
@@ -117,7 +139,7 @@ def assign(element: Expr, value: Expr) -> None:
 
 
 def kernel(op: str, body: Callable[[Arguments], None]) -> tirx.PrimFunc:
-    """A function with the parameters of `op`, whose statements `body` emits."""
+    """Returns a function with the parameters of `op`, whose statements `body` emits."""
     with IRBuilder() as builder, T.prim_func(s_tir=True):
         T.func_attr({"global_symbol": "main", "tirx.noalias": True})
         declared = {
@@ -136,7 +158,7 @@ def memory(pointer: Expr, dtype: str) -> Buffer:
 
 
 def memory_at(address: Expr, dtype: str) -> Buffer:
-    """`memory`, for an address that is held as an integer."""
+    """This is `memory` for an address that is held as an integer."""
     return memory(let("pointer", tirx.reinterpret(T.handle().ty, address.astype("uint64"))), dtype)
 
 
@@ -145,14 +167,14 @@ def address_of(element: Expr) -> Expr:
 
 
 def view(name: str, pointer: Expr, byte_offset: Expr, shape: Sequence[int], dtype: str) -> Buffer:
-    """A dense buffer somewhere in the memory behind a pointer."""
+    """View a part of the memory behind a pointer as a dense buffer."""
     address = tirx.handle_add_byte_offset(pointer, byte_offset)
     typed = let(name, tirx.reinterpret(T.handle(dtype).ty, address))
     return T.decl_buffer([index(n) for n in shape], dtype, data=typed, align=1, layout=None)
 
 
 def wait_for(counter: Expr, least: Expr) -> None:
-    """Until another task has published so much. All that it wrote before is then visible."""
+    """Wait until another task has published at least `least`. Its earlier writes are then seen."""
     T.evaluate(tirx.call_extern("int32", WAIT_FOR, tirx.address_of(counter), index(least)))
 
 
@@ -161,30 +183,30 @@ def publish(counter: Expr, count: Expr) -> None:
 
 
 def allocate(name: str, shape: Sequence[int], dtype: str, scope: str = "global") -> Buffer:
-    """A buffer that lives as long as the enclosing block."""
+    """Returns a buffer that lives as long as the enclosing block."""
     buffer = T.sblock_alloc_buffer([index(n) for n in shape], dtype, scope=scope, layout=None)
     return IRBuilder.name(name, buffer)
 
 
 def variable(name: str, dtype: str = "int64") -> Expr:
-    """A scalar that `assign` can change."""
+    """Returns a scalar that `assign` can change."""
     return allocate(name, (1,), dtype, "local")[index(0)]
 
 
 @contextmanager
 def loop(name: str, extent: Expr) -> Iterator[Expr]:
-    """A sequential loop whose counter inner blocks may use."""
+    """Emit a sequential loop whose counter inner blocks may use."""
     with T.serial(index(0), index(extent)) as counter:
         yield let(name, counter)
 
 
 def each(name: str, extent: Expr) -> AbstractContextManager[Expr]:
-    """A `loop` whose turns may run side by side. All they share is what they `add_to`."""
+    """Emit a loop whose iterations may run side by side. They share only what they `add_to`."""
     return loop(EACH + name, extent)
 
 
 def add_to(element: Expr, value: Expr) -> None:
-    """For an element of a tensor that other turns and tasks may add to as well."""
+    """Add to an element of a tensor that other iterations and tasks may add to as well."""
     assign(element, element + let(ADDED, value))
 
 
@@ -216,7 +238,7 @@ class Once:
 
 
 def last_reached(count: Expr, reached: Callable[[Expr], Expr]) -> Expr:
-    """By bisection, the last n below `count` that is `reached`. 0 has to be."""
+    """Finds by bisection the last n below `count` that is `reached`. 0 has to be reached."""
     low, high = variable("low"), variable("high")
     assign(low, 0)
     assign(high, count)
@@ -230,7 +252,7 @@ def last_reached(count: Expr, reached: Callable[[Expr], Expr]) -> Expr:
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
-    """A named group of blocks that owns the buffers allocated in it."""
+    """Emit a named group of blocks that owns the buffers allocated in it."""
     with T.sblock(name):
         # Empty regions keep the analysis of a stage's blocks inside the stage.
         T.reads()
@@ -240,10 +262,12 @@ def stage(name: str) -> Iterator[None]:
 
 @contextmanager
 def block(name: str, *extents: Expr, reduces: bool = False) -> Iterator[list[Expr]]:
-    """A loop nest around one named block. With `reduces`, the last axis is summed over."""
+    """Emit a loop nest around one named block. With `reduces`, the last axis is summed over."""
     with T.grid(*map(index, extents)) as counters, T.sblock(name):
         counters = counters if isinstance(counters, Sequence) else [counters]
-        kinds = [T.axis.spatial] * (len(extents) - reduces) + [T.axis.reduce] * reduces
+        kinds = [T.axis.spatial for _ in extents]
+        if reduces:
+            kinds[-1] = T.axis.reduce
         yield [
             kind((index(0), index(extent)), counter, "int64")
             for kind, extent, counter in zip(kinds, extents, counters, strict=True)
@@ -252,20 +276,20 @@ def block(name: str, *extents: Expr, reduces: bool = False) -> Iterator[list[Exp
 
 @contextmanager
 def tasks(count: Expr) -> Iterator[Expr]:
-    """Independent pieces of work, each with its own buffers."""
+    """Emit a loop over independent pieces of work, each of which has its own buffers."""
     with block(TASK, count) as (task,), stage("work"):
         yield task
 
 
 @contextmanager
 def row(width: Expr) -> Iterator[Expr]:
-    """The columns of a row, which do not depend on each other."""
+    """Emit a loop whose iterations are independent, so that a schedule can vectorise it."""
     with block(ROW, width) as (column,):
         yield column
 
 
 def summed(width: int, dtype: str, term: Callable[[Expr], Expr]) -> Expr:
-    """The sum of `term(column)`, from partial sums that run side by side."""
+    """Returns the sum of `term(column)`, from partial sums that run side by side."""
     lanes = math.gcd(width, 8)
     parts = allocate("parts", (lanes,), dtype, "local")
     with row(lanes) as n:
@@ -276,7 +300,7 @@ def summed(width: int, dtype: str, term: Callable[[Expr], Expr]) -> Expr:
 
 
 def reduce_into(element: Expr, start: Expr, update: Expr) -> None:
-    """The body of a reducing block."""
+    """Emit the body of a reducing block."""
     with T.init():
         assign(element, start)
     assign(element, update)

@@ -11,29 +11,33 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS, Element
 from tvm_attn.kernels.tir.ir import Arguments, Buffer, Expr
 from tvm_attn.parameters import REFUSED, TYPE_CODES
+from tvm_attn.spec import SCALED_DTYPES
 
 
 def floats(real: str) -> tuple[str, ...]:
-    """The float dtypes whose arithmetic is done in `real`."""
+    """Returns the float dtypes whose arithmetic is done in `real`."""
     return ("float64",) if real == "float64" else ("float32", "bfloat16", "float16")
 
 
 def storable(real: str) -> tuple[str, ...]:
-    return floats(real) + ("int8",) * (real == "float32")
+    """Returns the dtypes in which such a kernel can store a result, with or without a scale."""
+    return floats(real) + SCALED_DTYPES if real == "float32" else floats(real)
 
 
 class Operand:
-    """A pointer and its strides. Of several dtypes, the call's type code chooses one.
+    """An operand is a pointer and its strides. Of several dtypes, the call's type code picks one.
 
     That costs a branch for each row, and saves a kernel for each mix of dtypes.
     """
 
     def __init__(self, args: Arguments, name: str, dtypes: Sequence[str], width: int = 1) -> None:
         self.pointer = pointer = getattr(args, name)
-        self.width, self.given = width, tirx.Not(tirx.isnullptr(pointer))
+        self.width = width
+        self.given = tirx.Not(tirx.isnullptr(pointer))
         self._code: Expr = getattr(args, f"{name}_type", None)
         self._views = {dtype: ir.memory(pointer, ELEMENTS[dtype].storage) for dtype in dtypes}
-        self.data, self.has_one_dtype = self._views[dtypes[0]], len(dtypes) == 1
+        self.data = self._views[dtypes[0]]
+        self.has_one_dtype = len(dtypes) == 1
         names = takewhile(vars(args).__contains__, (f"{name}_stride{n}" for n in count()))
         self.strides = [getattr(args, stride) for stride in names]
 
@@ -42,20 +46,30 @@ class Operand:
         return sum((ir.index(index) * stride for index, stride in pairs), ir.index(0))
 
     def cases(self) -> Iterator[tuple[Element, Buffer]]:
-        """Each dtype in turn. What the loop's body emits runs if the tensor has that one."""
+        """Yields each dtype. What the loop's body emits runs only if the tensor has that dtype."""
         for dtype, data in self._views.items():
             with ir.when(self._is(dtype)):
                 yield ELEMENTS[dtype], data
 
     def read(self, *indices: Expr, dtype: str = "int64") -> Expr:
-        offset, value = self.offset(*indices), None
+        offset = self.offset(*indices)
+        value = None
         for name, data in self._views.items():
             case = ELEMENTS[name].widen(data[offset]).astype(dtype)
             value = case if value is None else tirx.if_then_else(self._is(name), case, value)
         return value
 
+    def highest_level(self) -> Expr:
+        """Returns the `highest_level` of the tensor's dtype, which has to be one with scales."""
+        first, *others = (dtype for dtype in self._views if dtype in SCALED_DTYPES)
+        level = tirx.const(ELEMENTS[first].highest_level, "float32")
+        for dtype in others:
+            own = ir.like(level, ELEMENTS[dtype].highest_level or 0)
+            level = tirx.Select(self._is(dtype), own, level)
+        return level
+
     def read_at(self, offset: Expr) -> Expr:
-        """For an operand of one dtype."""
+        """Only an operand of one dtype can be read this way."""
         (dtype,) = self._views
         return ELEMENTS[dtype].widen(self.data[offset])
 
@@ -63,7 +77,7 @@ class Operand:
         return tirx.if_then_else(self.given, self.read(*indices), ir.index(absent))
 
     def each_in_row(self, start: Expr, width: Expr, use: Callable[[Expr, Expr], None]) -> None:
-        """`use(column, value)` for the row that begins at the offset `start`."""
+        """Call `use(column, value)` for the row that begins at the offset `start`."""
         start = ir.let("start", start)
         for element, data in self.cases():
             with ir.row(width) as d:
@@ -72,11 +86,11 @@ class Operand:
     def store_row(
         self, start: Expr, width: Expr, value: Callable[[Expr], Expr], scale: Expr | None = None
     ) -> None:
-        """Store `value(column)`. In int8, one step stands for `scale`."""
+        """Store `value(column)`. In a dtype with scales, one level stands for `scale`."""
         start = ir.let("start", start)
         for element, data in self.cases():
             with ir.row(width) as d:
-                exact = value(d) / scale if element.storage == "int8" else value(d)
+                exact = value(d) / scale if element.highest_level else value(d)
                 ir.assign(data[start + d], element.narrow(exact))
 
     def _is(self, dtype: str) -> Expr:
@@ -84,16 +98,18 @@ class Operand:
 
 
 class Status:
-    """How a kernel turns a call down. It has to do so before it writes any result."""
+    """A kernel refuses a call through this word, and has to do so before it writes a result."""
 
     def __init__(self, args: Arguments) -> None:
-        self._word, self._shared_bytes = ir.memory(args.status, "int64"), args.shared_bytes
+        self._word = ir.memory(args.status, "int64")
+        self._shared_bytes = args.shared_bytes
 
     @property
     def is_clear(self) -> Expr:
         return self._word[ir.index(0)].equal(0)
 
     def if_clear(self, tasks: Expr) -> Expr:
+        """Returns this number of tasks, or 0 after a refusal."""
         return ir.let("tasks", tirx.Select(self.is_clear, tasks, ir.index(0)))
 
     def refuse(self, condition: Expr, code: int = REFUSED) -> None:
@@ -109,6 +125,7 @@ class Status:
         ir.assign(self._word[ir.index(1)], tirx.max(count, ir.index(1)))
 
     def need_shared(self, size: Expr) -> None:
+        """Ask the caller to try again with `size` bytes of shared memory, if there are fewer."""
         size = ir.let(ir.NEEDED, size)
         with ir.when(tirx.all(self.is_clear, size > self._shared_bytes)):
             ir.assign(self._word[ir.index(0)], -size)

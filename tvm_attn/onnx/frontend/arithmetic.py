@@ -8,7 +8,7 @@ import math
 import numpy as np
 from tvm import relax
 
-from tvm_attn.kernels.model.steps import arithmetic_of
+from tvm_attn.kernels.model.nodes import arithmetic_of
 from tvm_attn.onnx.frontend.builder import Builder
 from tvm_attn.onnx.frontend.files import dtype_named
 from tvm_attn.onnx.frontend.node import MICROSOFT, Node, axis_in, converts

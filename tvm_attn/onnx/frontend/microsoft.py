@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tvm import relax
 
-from tvm_attn.kernels.model.steps import arithmetic_of
+from tvm_attn.kernels.model.nodes import arithmetic_of
 from tvm_attn.onnx.frontend import attention
 from tvm_attn.onnx.frontend.attention import attend, merge_heads, rotated, split_heads
 from tvm_attn.onnx.frontend.builder import Builder

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from tvm_attn.kernels.model.steps import arithmetic_of
+from tvm_attn.kernels.model.nodes import arithmetic_of
 from tvm_attn.onnx.frontend.builder import Builder
 from tvm_attn.onnx.frontend.node import MICROSOFT, Node, axis_in, converts
 from tvm_attn.relax.graph import Value, dtype_of, shape_of

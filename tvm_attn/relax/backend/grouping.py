@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tvm_attn.kernels.model.steps import REDUCTIONS, Group, Step
+from tvm_attn.kernels.model.nodes import REDUCTIONS, Group, Node
 from tvm_attn.relax.backend.plan import Register, Word
 from tvm_attn.relax.backend.tensors import FIRST_ENTRY, Tensor, whole_axis
 
@@ -95,7 +95,7 @@ def describe(
 
     Only the last axis keeps a constant size, so that one kernel serves many shapes.
     """
-    steps = list[Step]()
+    nodes = list[Node]()
     places = dict[Tensor, int]()
     inputs = list[Tensor]()
     names = dict[Word, str]()
@@ -114,7 +114,7 @@ def describe(
             *lead, width = tensor.shape or (1,)
             shape = (*(x if x == 1 else named(x) for x in lead), plain(width) or named(0))
             if (tensor in stored and tensor is not root) or tensor.op == "constant":
-                steps.append(Step("input", tensor.dtype, shape, (), (f"input{len(inputs)}",)))
+                nodes.append(Node("input", tensor.dtype, shape, (), (f"input{len(inputs)}",)))
                 inputs.append(tensor)
             else:
                 attrs = plain(tensor.attrs)
@@ -124,9 +124,9 @@ def describe(
                 if (tensor.op, attrs) == ("product", (True,)):
                     sources = sources[0], pack(sources[1])
                 earlier = tuple(map(place, sources))
-                steps.append(Step(tensor.op, tensor.dtype, shape, earlier, attrs))
-            places[tensor] = len(steps) - 1
+                nodes.append(Node(tensor.op, tensor.dtype, shape, earlier, attrs))
+            places[tensor] = len(nodes) - 1
         return places[tensor]
 
     place(root)
-    return Group(tuple(steps), tuple(names.values())), inputs, list(names)
+    return Group(tuple(nodes), tuple(names.values())), inputs, list(names)

@@ -13,7 +13,7 @@ from tvm import s_tir, tirx
 
 from tvm_attn.compiler import build, cache, records
 from tvm_attn.compiler.folders import PACKAGE
-from tvm_attn.kernels.model.steps import TERM_MULTIPLE, Group
+from tvm_attn.kernels.model.nodes import TERM_MULTIPLE, Group
 from tvm_attn.runtime.cpu import Target
 from tvm_attn.schedules.x86.lowering import generate, llvm_target
 from tvm_attn.schedules.x86.model import register_tile, schedule_group
@@ -27,7 +27,7 @@ class Kernels:
         self._tuned = functools.cache(self._find_tuned)
 
     def fused(self, group: Group) -> bytes:
-        widest = group.product or group.steps[-1]
+        widest = group.product or group.nodes[-1]
         spec, decisions = self._tuned(group.product is not None, widest.dtype.endswith("64"))
         tier = build.instruction_tier(spec)
 

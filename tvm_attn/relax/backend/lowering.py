@@ -10,8 +10,8 @@ import numpy as np
 import tvm
 from tvm import relax, topi
 
+from tvm_attn.kernels.model.nodes import REDUCTIONS, arithmetic_of
 from tvm_attn.kernels.model.operations import OPERATIONS
-from tvm_attn.kernels.model.steps import REDUCTIONS, arithmetic_of
 from tvm_attn.relax import sizes, views
 from tvm_attn.relax.backend.expansions import EXPANSIONS
 from tvm_attn.relax.backend.plan import Word

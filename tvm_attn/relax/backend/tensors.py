@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_attn.kernels.model.steps import arithmetic_of
+from tvm_attn.kernels.model.nodes import arithmetic_of
 from tvm_attn.relax.backend.plan import Plan, Register, Word
 
 Dims = tuple[Word, ...]

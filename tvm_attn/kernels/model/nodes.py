@@ -4,44 +4,44 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-Extent = int | str  # a string names a parameter of the kernel
+Extent = int | str  # A string names a parameter of the kernel.
 
-REDUCTIONS = ("sum", "max", "min", "prod")  # over the last axis, which they leave with a size of 1
-TERM_MULTIPLE = 8  # packed weights have so many terms, filled up with zeros
+REDUCTIONS = ("sum", "max", "min", "prod")  # They reduce the last axis to a size of 1.
+TERM_MULTIPLE = 8  # Packed weights are filled up with zeros to a multiple of so many terms.
 
 
-class Step(NamedTuple):
-    """One tensor. An elementwise step has the shape of its inputs, and these have their own rules:
+class Node(NamedTuple):
+    """A node is a tensor. An elementwise one has its inputs' shape, and these have other rules:
 
     | op        | attrs                                                                        |
     | input     | the name of its pointer                                                      |
     | number    | the value of every element                                                   |
     | sizes     | a vector's elements                                                          |
-    | arange    | start and step                                                               |
-    | view      | for each axis of the input: the axis that walks it or None, a start, a step  |
+    | arange    | the start and the stride                                                     |
+    | view      | for each input axis: the axis that walks it or None, a start and a stride    |
     | gather    | for each axis of the first input: the axis that walks it, or None for the    |
     |           | index that the next input gives                                              |
     | index     | the size of the axis. It counts negative indices from the end                |
-    | concat    | the axis. Only a kernel's last step                                          |
+    | concat    | the axis. Only a kernel's last node                                          |
     | product   | whether its second input is packed as [strip, term, column]                  |
     """
 
     op: str
     dtype: str
     shape: tuple[Extent, ...]
-    inputs: tuple[int, ...] = ()  # the places of earlier steps
+    inputs: tuple[int, ...] = ()  # These are the places of earlier nodes in the group.
     attrs: tuple[Any, ...] = ()
 
 
 class Group(NamedTuple):
     """The kernel's parameters are the inputs' pointers, that of the result, and then `sizes`."""
 
-    steps: tuple[Step, ...]
+    nodes: tuple[Node, ...]
     sizes: tuple[str, ...]
 
     @property
-    def product(self) -> Step | None:
-        return next((step for step in self.steps if step.op == "product"), None)
+    def product(self) -> Node | None:
+        return next((node for node in self.nodes if node.op == "product"), None)
 
 
 def arithmetic_of(dtype: str) -> str:
