@@ -165,7 +165,7 @@ class KernelSpec:
         sizes = range(1) if spec.family == "rows" else range(1, MAX_HEAD_DIM + 1)
         if not (
             str(spec.op).isidentifier()
-            and spec.dtype in (*FLOAT_DTYPES, "int8", "uint8")
+            and spec.dtype in (*FLOAT_DTYPES, *SCALED_DTYPES, "uint8")
             and spec.mask in (None, "bool", *FLOAT_DTYPES)
             and spec.target in TARGETS
             and all(type(size) is int and size in sizes for size in (spec.head_dim, spec.value_dim))

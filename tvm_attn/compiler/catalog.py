@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tvm_attn.spec import CUDA_TARGETS, LINEAR_DIMS, NO_DIMS, KernelSpec, real_of
+from tvm_attn.spec import CUDA_TARGETS, LINEAR_DIMS, NO_DIMS, SCALED_DTYPES, KernelSpec, real_of
 
 _OWN = "own"  # This stands for a mask in the dtype of q.
 _PLAIN: dict[str, Any] = {}
@@ -73,10 +73,10 @@ def plain_spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec | None:
         spec = KernelSpec(op, real, *NO_DIMS, tier)
     elif spec.family == "quantized":
         spec = replace(spec, dtype="uint8")
-    elif "int8" in dtype:
+    elif dtype in (*SCALED_DTYPES, "uint8"):
         if spec.family == "dynamic":
             spec = replace(spec, dtype="float32")
-        elif not spec.is_cached or dtype != "int8":
+        elif not spec.is_cached or dtype not in SCALED_DTYPES:
             return None
     elif op == "linear":
         spec = KernelSpec(op, real_of(dtype), *LINEAR_DIMS, tier)
