@@ -53,7 +53,10 @@ results = [
     *t.merge_states(np.stack([out, q]), np.stack([lse, lse])),
     t.bias_activation(q),
     t.restore_padding(q[0, 0], ends),
+    t.paged_attention(packed, k, v, ends, ends[1:], None),
 ]
+t.copy_slots(k, v, ends[:1], lengths)
+results += [k, v]
 print([zlib.crc32(x.tobytes()) for x in results])
 """
 )
@@ -109,6 +112,14 @@ def test_a_wheel_runs_every_operator_with_no_compiler(recorded, deployed):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert [x.strip() for x in needs[1:]] == [x for x in project["dependencies"] if "numpy" in x]
     assert run("import tvm_attn.measure").returncode == 0
+
+
+@pytest.mark.parametrize("host", ["torch", "transformers"])
+def test_a_wheel_has_the_adapter_of_a_host(deployed, host):
+    paths = [str(deployed[1]), *map(os.path.abspath, sys.path)]
+    code = f"import tvm_attn.{host} as x; print(x.__file__)"
+    done = deployed[0](code, PYTHONPATH=os.pathsep.join(paths), USER="user")
+    assert done.stdout.startswith(str(deployed[1])), done.stderr
 
 
 def test_a_missing_kernel_gives_the_line_that_adds_it(deployed, every_tier, tmp_path):

@@ -21,7 +21,9 @@ _SOURCES = (
     "native/cuda_api.py",
     "ops/**/*.py",
     "runtime/**/*.py",
+    "torch/*.py",
     "tracing/*.py",
+    "transformers/*.py",
     "tuning/*.py",
 )
 _NEEDS = ("numpy>=2.2.5",)
