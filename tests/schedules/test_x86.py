@@ -54,7 +54,7 @@ def test_both_products_run_in_registers(tier, name, instruction, size):
     ("name", "widening"),
     [
         ("float32", "vmovups"),
-        ("bfloat16", "vpmovzxwd"),
+        ("bfloat16", "vpslld"),
         ("float16", "vcvtph2ps"),
         ("int8", "vpmovsxbd"),
     ],
