@@ -29,6 +29,10 @@ def _is_wide(tier: str) -> bool:
     return TIERS[tier].vector_registers >= 32
 
 
+def _has_small_heads(spec: KernelSpec) -> bool:
+    return max(spec.head_dim, spec.value_dim) <= 128
+
+
 @dataclass(frozen=True)
 class ForwardDecisions(Decisions):
     query_tile: int  # the most rows that share one load of K and V
@@ -64,12 +68,13 @@ class ForwardDecisions(Decisions):
         query_tiles = [tile for tile in (256, 384) if tile * row_bytes <= _TASK_BYTES]
         query_tile = max([*query_tiles, 192])  # fewer rows would share each copy of K and V
         if TIERS[spec.target].tiles:
+            # AMX's products are so short that large tiles, with their fewer steps, pay.
             return cls(
-                query_tile=query_tile,
-                key_tile=128,
+                query_tile=512 if _has_small_heads(spec) else query_tile,
+                key_tile=256 if _has_small_heads(spec) else 128,
                 vectors=2,
-                key_rows=32,
-                value_rows=32,
+                key_rows=16,
+                value_rows=16,
                 qk_unroll=1,
                 pv_unroll=1,
                 prefetch=1,
@@ -113,6 +118,8 @@ class IntegerDecisions(ForwardDecisions):
 
     @classmethod
     def default(cls, spec: KernelSpec) -> Self:
+        if TIERS[spec.target].tiles and _has_small_heads(spec):
+            return super().default(spec)
         is_static = spec.family == "quantized"  # whose tasks keep their weights in the cache
         rows = 8 if _is_wide(spec.target) else 6 if is_static else 4  # scales take registers too
         query_tile = 128 if is_static or spec.head_dim > 256 else 384
@@ -136,6 +143,8 @@ class BackwardDecisions(ForwardDecisions):
 
     @classmethod
     def default(cls, spec: KernelSpec) -> Self:
+        if TIERS[spec.target].tiles and _has_small_heads(spec):
+            return super().default(spec)
         # A task holds five tiles of rows, and a step four of keys.
         query_tile = 192 if spec.head_dim <= 64 else 128
         key_tile = 96 if spec.head_dim <= 64 else 48
@@ -198,7 +207,7 @@ class DecodeDecisions(Decisions):
         plain = ForwardDecisions.default(spec)
         plain = replace(plain, query_tile=self.tiled_query_tile or plain.query_tile)
         if TIERS[spec.target].tiles:
-            return replace(plain, key_tile=64, vectors=1, key_rows=16, prefetch=2)
+            return replace(plain, key_tile=64, vectors=1, value_rows=32, prefetch=2)
         if TIERS[spec.target].bf16_dot:
             return replace(plain, key_tile=64, vectors=1, value_rows=16, prefetch=2)
         return replace(

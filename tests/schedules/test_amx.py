@@ -1,6 +1,7 @@
 """The real AMX code: its assembly, and its results on an emulator of the instructions."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,8 @@ def test_each_product_runs_on_four_tiles_and_starts_before_an_epilogue(
     op, name, instruction, products
 ):
     spec = KernelSpec(op, name, 128, 128, "amx")
-    assembly = build.build_module(spec, SPACES[spec.family].default(spec)).inspect_source("asm")
+    decisions = replace(SPACES[spec.family].default(spec), key_rows=32, value_rows=32)
+    assembly = build.build_module(spec, decisions).inspect_source("asm")
     # Each product stands twice: its first pass, and the one that the loop starts ahead.
     assert assembly.count(f"\t{instruction}\t") >= 2 * 4 * products
     assert assembly.count("\ttileloadd\t") == assembly.count(f"\t{instruction}\t")
