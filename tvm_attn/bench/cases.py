@@ -77,7 +77,7 @@ class Attention:
 
         def draw(*axes: int) -> np.ndarray:
             values = generator.standard_normal((batch, *axes, width), "float32")
-            if self.quantized:  # whole steps, which every dtype holds exactly
+            if self.quantized:  # whole levels, which every dtype holds exactly
                 values = (values / INT8_STEP).round().clip(-127, 127) * INT8_STEP
             return values.astype(dtype, copy=False)
 
@@ -128,7 +128,7 @@ class Attention:
         return {name: reference.distance(one, exact) / limit for name, one in samples.items()}
 
     def sample_options(self) -> dict[str, Any]:
-        """Those of the definition, for the checked rows alone."""
+        """Returns the options with which the reference computes the checked rows alone."""
         *_, queries, keys, _ = self.shape
         seen = np.arange(keys) < self.lengths()[-1]
         if self.causal:

@@ -89,7 +89,7 @@ def _grouped(batch: Batch, page_size: int) -> Callable[[], torch.Tensor]:
 
 
 def _latent(batch: Batch) -> Callable[[], torch.Tensor]:
-    """Its MLA kernel takes one query to a sequence."""
+    """Returns a call of vLLM's MLA kernel, which takes only one query for each sequence."""
     from vllm import _custom_ops as ops
 
     pages = batch.page_table(_LATENT_PAGE_SIZE)

@@ -31,7 +31,7 @@ class _Sorted(NamedTuple):
     """The states of a mask's blocks on each device, and all that they were computed from."""
 
     key: tuple[Program, str, Ints]  # the mod's program, the dtype of its floats, and the shape
-    values: list[object]  # of the mod's captures
+    values: list[object]  # These are the values that the mod had captured.
     mod: Mod  # This keeps its tensors alive, so that no others can take their addresses.
     states: dict[Device | None, View]
 

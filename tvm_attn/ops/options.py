@@ -9,7 +9,7 @@ from tvm_attn.ops.checks import Window
 
 @dataclass(slots=True)
 class Options:
-    """They are as the caller gave them, and `Call` checks them. `attention` describes each one."""
+    """The options as the caller gave them. `Call` checks them, and `attention` describes them."""
 
     causal: bool = False
     window: Window | None = None

@@ -42,7 +42,7 @@ class DeviceKernel:
 
     def __init__(self, path: Path, op: str, revision: int = REVISION) -> None:
         self._entry = ctypes.CDLL(str(path))[ENTRY_SYMBOL]
-        self._number = list(PARAMETERS).index(op)  # of its word in the GPU's reports
+        self._number = list(PARAMETERS).index(op)  # This is its index in the GPU's reports.
         kinds = [kind for _, kind in (*CUDA_PARAMETERS, *parameters_of(op, revision))]
         self._pack = struct.Struct("".join("q" + FORMATS[kind] for kind in kinds)).pack
         self._words = [word for kind in kinds for word in (FFI_TYPES[kind], 0)]

@@ -80,6 +80,7 @@ def _after_fork() -> None:
     _torch_openmp.cache_clear()
 
 
-_was_absent = _is_absent()  # at some time since the last fork
+# This is set if no OpenMP runtime was loaded at some time since the last fork.
+_was_absent = _is_absent()
 _has_seen_the_fork = False
 os.register_at_fork(after_in_child=_after_fork)

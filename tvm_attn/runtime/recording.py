@@ -20,7 +20,7 @@ from tvm_attn.spec import KernelSpec
 
 FORMAT = 1
 _SIZES = ("batch", "heads", "kv_heads", "queries", "keys")
-_MOST_SHAPES = 64  # for a kernel
+_MOST_SHAPES = 64  # A run records at most this many shapes for each kernel.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

@@ -180,7 +180,7 @@ def _band(seen: Visibility) -> dict[str, Any]:
 
 
 def _join(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    """One mask that does the work of both. Only the first may hold bools, unless it is alone."""
+    """Returns one mask that does the work of both. Beside a mask, `bias` has to hold floats."""
     if mask is None or bias is None:
         return bias if mask is None else mask
     return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else mask + bias

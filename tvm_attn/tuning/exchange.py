@@ -31,7 +31,7 @@ from tvm_attn.tuning.measure import (
 )
 from tvm_attn.tuning.tuner import Outcome, name_winner
 
-# So many are drawn for each trial, because in a small space many draws repeat or do not fit.
+# Each trial gets this many draws, because in a small space many repeat or do not fit.
 _DRAWS = 16
 
 

@@ -30,7 +30,7 @@ class Exported:
     shapes: list[Shape]
     decisions: list[dict[str, int]]
     files: list[Entry]
-    revision: int  # of their calling convention
+    revision: int  # This is the revision of the files' calling convention.
 
 
 def read_json(path: Path) -> tuple[Any, str]:

@@ -16,7 +16,7 @@ from tvm_attn.spec import KernelSpec
 _INT8_SCALE = 1 / 32
 _MOST_EXACT_PAIRS = 2**21
 _MOST_ELEMENTS = 2**27
-# Each timed decoding problem reads so much, so that together they outgrow a CPU's caches.
+# Each timed decoding problem reads this much, so that together they outgrow a CPU's caches.
 _UNCACHED_BYTES = 24 << 20
 
 

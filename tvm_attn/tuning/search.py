@@ -49,7 +49,7 @@ def workload(spec: KernelSpec, tokens: int = 1024) -> tvm.IRModule:
     )
     function = te.create_prim_func([q, k, v, out])
     if spec.family not in ("forward", "decode") or dtype != spec.dtype:
-        # Otherwise its search would start from the trials of a kernel with this definition.
+        # The name keeps this kernel's trials apart from those of others with the same definition.
         function = function.with_attr(records.PREFIX + "kernel", records.kernel_key(spec))
     return tvm.IRModule({"main": function})
 

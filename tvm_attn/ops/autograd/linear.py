@@ -27,7 +27,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
-        """It is made of `linear` itself, so a second derivative reaches attention's error."""
+        """This is differentiable, so a second derivative goes on to attention, which refuses it."""
         x, w = ctx.saved_tensors
         wants_x, wants_w, wants_bias = ctx.needs_input_grad
         by_channel = dy.flatten(0, -2).T
