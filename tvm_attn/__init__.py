@@ -29,7 +29,7 @@ from tvm_attn.runtime.device import synchronize
 from tvm_attn.runtime.threads import get_num_threads, set_num_threads
 from tvm_attn.tracing.values import capture
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "BlockMask",
     "Projections",
