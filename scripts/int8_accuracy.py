@@ -21,8 +21,8 @@ _pairs_of_layer: dict[Any, dict[str, Any]] = {}
 
 def static(q: Any, k: Any, v: Any, pairs: dict[str, Any], **options: Any) -> Any:
     named = zip("qkv", (q, k, v), strict=True)
-    steps = (tvm_attn.quantize(x, pairs[f"{name}_quant"]) for name, x in named)
-    out = tvm_attn.quantized_attention(*steps, **pairs, **options)
+    levels = (tvm_attn.quantize(x, pairs[f"{name}_quant"]) for name, x in named)
+    out = tvm_attn.quantized_attention(*levels, **pairs, **options)
     return tvm_attn.dequantize(out, pairs["out_quant"])
 
 

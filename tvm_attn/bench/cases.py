@@ -14,7 +14,7 @@ from tvm_attn.bench.batch import Batch
 from tvm_attn.runtime.tensors import numpy_dtype
 
 Forms = Mapping[str, Callable[[], Any]]  # the ways in which one contender can run one case
-INT8_STEP = 1 / 32
+INT8_SCALE = 1 / 32
 CHECKED_ROWS = 48
 
 
@@ -59,9 +59,13 @@ class Attention:
 
     @property
     def name(self) -> str:
-        words = [",".join(map(str, self.shape))]
-        words += ["causal"] * (self.causal and self.group != "decode") + ["padded"] * self.padded
-        return " ".join(words + ["paged"] * bool(self.page_size) + ["step"] * self.step)
+        applies = {
+            "causal": self.causal and self.group != "decode",
+            "padded": self.padded,
+            "paged": self.page_size,
+            "step": self.step,
+        }
+        return " ".join([",".join(map(str, self.shape)), *filter(applies.get, applies)])
 
     @property
     def stored(self) -> str:
@@ -78,7 +82,7 @@ class Attention:
         def draw(*axes: int) -> np.ndarray:
             values = generator.standard_normal((batch, *axes, width), "float32")
             if self.quantized:  # whole levels, which every dtype holds exactly
-                values = (values / INT8_STEP).round().clip(-127, 127) * INT8_STEP
+                values = (values / INT8_SCALE).round().clip(-127, 127) * INT8_SCALE
             return values.astype(dtype, copy=False)
 
         q, k, v = draw(heads, queries), draw(kv_heads, keys), draw(kv_heads, keys)

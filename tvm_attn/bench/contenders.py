@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import tvm_attn
-from tvm_attn.bench.cases import INT8_STEP, Attention, Forms
+from tvm_attn.bench.cases import INT8_SCALE, Attention, Forms
 
 OURS = "tvm-attn"
 
@@ -71,7 +71,7 @@ def _our_decode(case: Attention, threads: int) -> Forms:
     data, lengths = case.operands(), case.lengths()
     caches, options = [data.k, data.v], dict[str, Any]()
     if case.quantized:
-        caches = [(x.astype(np.float32) / INT8_STEP).astype(np.int8) for x in caches]
+        caches = [(x.astype(np.float32) / INT8_SCALE).astype(np.int8) for x in caches]
     if case.page_size:  # in no order, as in a pool that has been in use
         batch, _, kv_heads, _, keys, width = case.shape
         table = np.random.default_rng(0).permutation(batch * keys // case.page_size)
@@ -81,7 +81,7 @@ def _our_decode(case: Attention, threads: int) -> Forms:
         )
         caches = [x.reshape(-1, *x.shape[2:]).take(table.argsort(), 0) for x in pages]
     if case.quantized:
-        options |= {f"{x}_scale": np.full(caches[0].shape[:3], INT8_STEP, "float32") for x in "kv"}
+        options |= {f"{x}_scale": np.full(caches[0].shape[:3], INT8_SCALE, "float32") for x in "kv"}
     q, k, v = data.q, *caches
     if case.step:
         qkv = np.concatenate([x[:, :, -1] for x in (q, data.k, data.v)], 1)

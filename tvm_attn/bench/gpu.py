@@ -31,12 +31,9 @@ def cases(group: str, dtype: str) -> list[Attention]:
         shapes = (1, 32, 8, 1, 32768, 128), (32, 32, 8, 1, 2048, 128), (32, 32, 8, 1, 16384, 128)
         dense = [Attention(group, dtype, shape) for shape in (*shapes, (8, 8, 1, 1, 16384, 256))]
         return dense + [replace(case, page_size=_PAGE) for case in dense[:2]]
-    sizes = [
-        (4096, 128),
-        (4096, 64),
-        (4096, 256),
-        *[(8192, 128), (16384, 128)] * (group == "prefill"),
-    ]
+    sizes = [(4096, 128), (4096, 64), (4096, 256)]
+    if group == "prefill":
+        sizes += [(8192, 128), (16384, 128)]
     return [
         Attention(group, dtype, (_TOKENS // L, _HIDDEN // D, _HIDDEN // D, L, L, D), causal)
         for L, D in sizes

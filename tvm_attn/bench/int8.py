@@ -22,7 +22,7 @@ class Quantized(Attention):
     def stored(self) -> str:
         return "uint8"
 
-    def steps(self) -> tuple[list[np.ndarray], dict[str, Any]]:
+    def levels(self) -> tuple[list[np.ndarray], dict[str, Any]]:
         """q, k and v in uint8, and the five pairs."""
         data = self.operands()
         pairs = tvm_attn.calibrate(data.q, data.k, data.v)
@@ -30,7 +30,7 @@ class Quantized(Attention):
 
     def errors(self, samples: Mapping[Any, np.ndarray]) -> dict[Any, float]:
         errors = super().errors(samples)
-        (q, k, v), pairs = self.steps()
+        (q, k, v), pairs = self.levels()
         exact, ties = reference.quantized_attention(self.sample(q), k[-1:], v[-1:], **pairs)
         data = self.operands()
         real, _ = reference.attention(self.sample(data.q), data.k[-1:], data.v[-1:])
@@ -49,7 +49,7 @@ def cases(dtype: str) -> list[Attention]:
 
 def _static(case: Quantized, threads: int) -> Forms:
     tvm_attn.set_num_threads(threads)
-    operands, pairs = case.steps()
+    operands, pairs = case.levels()
     return {"static": lambda: tvm_attn.quantized_attention(*operands, **pairs)}
 
 
@@ -65,7 +65,7 @@ def _torchao(case: Quantized, threads: int) -> Forms:
     import torchao.ops
 
     torch.set_num_threads(threads)
-    operands, pairs = case.steps()
+    operands, pairs = case.levels()
     arguments = (*map(torch.from_numpy, operands), None, 0.0, False, None)
     numbers = [x for name in ("q", "k", "v", "p", "out") for x in pairs[f"{name}_quant"]]
     return {"qscaled_dot_product": lambda: torchao.ops.qscaled_dot_product(*arguments, *numbers)}

@@ -69,8 +69,9 @@ def _computed_in(case: Counted) -> str:
 
 def _load(tier: Tier, bf16_dot: bool) -> ctypes.CDLL:
     flags = [*_FLAGS.get(tier.vector_bytes, []), f"-DVECTOR_BYTES={tier.vector_bytes}"]
-    flags += ["-O3", "-ffp-contract=fast"] + ["-DBF16_DOT"] * bf16_dot
-    flags += ["-DBYTE_DOT"] * tier.byte_dot + ["-DTILES"] * tier.tiles
+    flags += ["-O3", "-ffp-contract=fast"]
+    features = {"BF16_DOT": bf16_dot, "BYTE_DOT": tier.byte_dot, "TILES": tier.tiles}
+    flags += [f"-D{name}" for name, is_used in features.items() if is_used]
     with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
         path = Path(folder, "limits.so")
         link(Path(__file__).with_name("limits.c"), path, *flags)

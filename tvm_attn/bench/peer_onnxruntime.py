@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
-from tvm_attn.bench.cases import INT8_STEP, Attention, Forms
+from tvm_attn.bench.cases import INT8_SCALE, Attention, Forms
 
 _OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
 Operators = dict[str, tuple[list[Any], dict[str, int]]]  # inputs and attributes, by name
@@ -22,7 +22,7 @@ def forms(case: Attention, threads: int) -> Forms:
     widenings = {"float32": [False], "float16": [False, True], "bfloat16": [True]}[case.dtype]
     operators = (_decoding if case.group == "decode" else _prefill)(case)
     runners = {
-        name + ", widened" * widen: _runner(case, threads, name, *operator, widen)
+        f"{name}, widened" if widen else name: _runner(case, threads, name, *operator, widen)
         for name, operator in operators.items()
         for widen in widenings
     }
@@ -84,8 +84,8 @@ def _decoding(case: Attention) -> Operators:
 def _with_int8_cache(inputs: list[Any], options: Any) -> tuple[list[Any], dict[str, Any]]:
     """GroupQueryAttention takes an int8 cache under float32 tokens, with a scale for K and V."""
     tokens = [x.astype(np.float32) for x in inputs[:3]]
-    caches = [(x.astype(np.float32) / INT8_STEP).astype(np.int8) for x in inputs[3:5]]
-    scale = np.array([INT8_STEP], np.float32)
+    caches = [(x.astype(np.float32) / INT8_SCALE).astype(np.int8) for x in inputs[3:5]]
+    scale = np.array([INT8_SCALE], np.float32)
     cache_format = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR"}
     return (
         [*tokens, *caches, *inputs[5:], *[None] * 5, scale, scale],
@@ -99,15 +99,18 @@ def _runner(
     feeds = {f"x{n}": np.asarray(x, order="C") for n, x in enumerate(inputs) if x is not None}
     names = [f"x{n}" if f"x{n}" in feeds else "" for n in range(len(inputs))]
     out = np.empty_like(feeds["x0"])
-    is_contrib = op != "Attention"
-    outputs = ["wide" if widen else "out"] + ["keys", "values"] * (op == "GroupQueryAttention")
+    domain = "" if op == "Attention" else "com.microsoft"
+    outputs = ["wide" if widen else "out"]
+    if op == "GroupQueryAttention":
+        outputs += ["keys", "values"]
     nodes = []
     if widen:
         narrow = [name for name, x in feeds.items() if x.dtype == out.dtype]
         nodes = [helper.make_node("Cast", [x], [x + "w"], to=TensorProto.FLOAT) for x in narrow]
-        names = [x + "w" * (x in narrow) for x in names]
-    nodes += [helper.make_node(op, names, outputs, domain="com.microsoft" * is_contrib, **options)]
-    nodes += [helper.make_node("Cast", ["wide"], ["out"], to=_code(out))] * widen
+        names = [x + "w" if x in narrow else x for x in names]
+    nodes += [helper.make_node(op, names, outputs, domain=domain, **options)]
+    if widen:
+        nodes += [helper.make_node("Cast", ["wide"], ["out"], to=_code(out))]
     declared = [helper.make_tensor_value_info(name, _code(x), x.shape) for name, x in feeds.items()]
     results = {"out": out}
     if op == "GroupQueryAttention" and "x3" in feeds and not widen:
@@ -133,7 +136,7 @@ def _runner(
         return session, binding
 
     batch, heads, _, queries, _, width = case.shape
-    by_head = out.reshape(*out.shape[:2], -1, width).swapaxes(1, 2) if is_contrib else out
+    by_head = out.reshape(*out.shape[:2], -1, width).swapaxes(1, 2) if domain else out
 
     def run() -> np.ndarray:
         session, binding = bound()

@@ -56,8 +56,8 @@ def _on_cpu(options: argparse.Namespace) -> Report:
     if not cases:
         raise ValueError(f"--case and --dtype: {options.case!r} matches no case in these dtypes")
     limits = Limits(report["tier"], report["threads"])
-    with common.progress(len(cases)) as step:
-        results = race.run(_announced(cases, step), report["threads"], options.rounds, limits)
+    with common.progress(len(cases)) as advance:
+        results = race.run(_announced(cases, advance), report["threads"], options.rounds, limits)
     return report | {
         "versions": _versions(),
         "peak_gflops": {dtype: peak / 1e9 for dtype, peak in limits.peaks.items()},
@@ -88,8 +88,8 @@ def _on_gpu(options: argparse.Namespace) -> Report:
     if not cases:
         raise ValueError(f"--case: {options.case!r} matches no case")
     contest = gpu.Race(options.rounds)
-    with common.progress(len(cases)) as step:
-        results = [contest.run(case) for case in _announced(cases, step)]
+    with common.progress(len(cases)) as advance:
+        results = [contest.run(case) for case in _announced(cases, advance)]
     ratios = {
         x["group"]: [y["ratio"] for y in results if y["group"] == x["group"] and y["ratio"]]
         for x in results
@@ -125,9 +125,9 @@ def _cases(group: str, options: argparse.Namespace) -> list[Any]:
     return [case for case in cases if options.case in case.name]
 
 
-def _announced(cases: list[Any], step: Callable[[str], None]) -> Iterator[Any]:
+def _announced(cases: list[Any], advance: Callable[[str], None]) -> Iterator[Any]:
     for case in cases:
-        step(f"{case.group} {case.name} {case.stored}")
+        advance(f"{case.group} {case.name} {case.stored}")
         yield case
 
 

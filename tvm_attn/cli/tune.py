@@ -31,7 +31,9 @@ if TYPE_CHECKING:  # The tuner imports TVM, which the other subcommands do not w
 
 _TRIALS = 32
 _MOST_SHAPES = 4
-_FEW_ROWS = 16  # With so few rows for a KV head, `attention` takes the schedule of `decode`.
+# A shape with so few rows for a KV head tunes `decode`. The few-row loop's own limit lies between
+# 4 and 48 rows, and depends on the tier and on the decisions that are being tuned.
+_FEW_ROWS = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -52,9 +52,12 @@ class Mod:
 
     def possible_faults(self) -> list[str]:
         shapes = ", ".join(dict.fromkeys(str(table.shape) for table in self.tables if table.shape))
-        faults = [f"an index outside a captured tensor, of shape {shapes}"] * bool(shapes)
-        divides = any(x.op in ("floordiv", "mod") and x.kind == "int" for x in self.program)
-        return faults + ["an integer division by zero"] * divides
+        faults = []
+        if shapes:
+            faults.append(f"an index outside a captured tensor, of shape {shapes}")
+        if any(x.op in ("floordiv", "mod") and x.kind == "int" for x in self.program):
+            faults.append("an integer division by zero")
+        return faults
 
 
 def trace(name: str, function: Any, real: str, is_torch: bool) -> Mod:
