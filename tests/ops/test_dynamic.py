@@ -92,10 +92,12 @@ def test_bad_modes():
         tvm_attn.attention(*operands("float64"), quantize="int8")
 
 
-@pytest.mark.parametrize("size", [1e3, 1e30])
-def test_a_huge_key_does_not_spoil_the_rows_that_do_not_see_it(dtype, size):
+@pytest.mark.parametrize("offset", [0, 100])
+@pytest.mark.parametrize(("size", "first"), [(1e3, 149), (1e30, 149), (1e4, 100), (0, 30)])
+def test_odd_keys_do_not_spoil_the_rows_that_do_not_see_them(dtype, size, first, offset):
     q, k, v = operands(dtype, L=150)
-    k[:, :, 149] = min(size, 6e4) if dtype == np.float16 else size
-    out = tvm_attn.attention(q, k, v, causal=True, quantize="int8")[:, :, :149]
-    exact = reference.attention(q, k, v, causal=True)[0][:, :, :149]
+    k[..., :4] += offset
+    k[:, :, first:] = min(size, 6e4) if dtype == np.float16 else size
+    out = tvm_attn.attention(q, k, v, causal=True, quantize="int8")[:, :, :first]
+    exact = reference.attention(q, k, v, causal=True)[0][:, :, :first]
     assert reference.distance(out, exact) <= reference.dynamic_limit(exact)

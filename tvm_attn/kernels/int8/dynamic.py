@@ -1,9 +1,10 @@
 """The forward kernel on float tensors, with both products in 8 bits.
 
 As in SageAttention, the keys lose their mean first, since what they share would use up their
-levels. A key that would grow by this keeps the mean, so that one huge key cannot spoil the others.
-Each row of q, k and v then gets its own scale. So do a row's weights in each tile, before they are
-normalised, so a long row keeps as many levels as a short one.
+levels. The mean leaves out keys of an unusual size, and a key that would grow by losing it keeps
+it, so that no key spoils the rows that do not see it. Each row of q, k and v then gets its own
+scale. So do a row's weights in each tile, before they are normalised, so a long row keeps as many
+levels as a short one.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.common.nonfinite import NonFiniteValues
 from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.common.tiling import Tiling
+from tvm_attn.kernels.common.tokens import Sequence
 from tvm_attn.kernels.int8.products import MIDDLE, IntegerProducts, Levels, Zeros, nearest
 from tvm_attn.kernels.prefill.forward import attend
 from tvm_attn.kernels.prefill.rows import Rows, each_block
@@ -28,6 +30,9 @@ from tvm_attn.spec import KernelSpec
 
 _SMALLEST_PEAK = 1e-35  # A row below this counts as zeros, since its inverse scale would overflow.
 _PADDING_BIAS = -1e3  # A lower bias marks padding.
+_SAMPLED_KEYS = 16
+_ALIKE = 2**24  # Two floats whose bits differ by less are within a factor of about 4.
+_UNKNOWN = -_ALIKE  # No magnitude is like this one.
 
 
 def dynamic(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
@@ -58,35 +63,91 @@ def _or_zero(x: Expr) -> Expr:
     return tirx.Select(ir.is_nan(x), like(x, 0), x)
 
 
+class _HeadKeys:
+    """These are the `count` keys of a KV head that lie in any query's band."""
+
+    def __init__(self, context: Context, sequence: Sequence, kv_head: Expr) -> None:
+        self.context = context
+        self.sequence = sequence
+        self.kv_head = kv_head
+        self._last_query = context.args.queries - 1
+        self._first = let("first", sequence.band.start(0))
+        self.count = let("keys", sequence.band.stop(self._last_query) - self._first)
+
+    def read(self, n: Expr) -> Buffer:
+        k = self.context.k
+        return _read(k, k.offset(self.sequence.batch, self.kv_head, self._first + n))
+
+    def is_real(self, n: Expr) -> Expr:
+        """Whether a key is no padding. Some queries may be padding too, so three are asked."""
+        mask = self.context.mask
+        if not mask:
+            return True
+        j = self._first + n
+        head = self.kv_head * self.context.group
+        diagonal = ir.clamp(j - self.sequence.first_position, 0, self._last_query)
+        entries = (mask.entry(self.sequence, head, i, j) for i in (0, diagonal, self._last_query))
+        return tirx.any(*(mask.bias(entry) > _PADDING_BIAS for entry in entries))
+
+    def usual_magnitude(self) -> Expr:
+        """Returns the magnitude of the sampled key that is like the most others, or _UNKNOWN.
+
+        A tie goes to the earlier key, which more rows see under `causal`.
+        """
+        sampled = ir.allocate("sampled", (_SAMPLED_KEYS,), "int32")
+        with ir.loop("sample", _SAMPLED_KEYS) as m:
+            n = let("n", ir.quotient(m * self.count, _SAMPLED_KEYS))
+            assign(sampled[m], _UNKNOWN)
+            with ir.when(self.count > 0), ir.when(self.is_real(n)):
+                row = self.read(n)
+                assign(sampled[m], _largest(self.context.k.width, row.__getitem__))
+        usual = ir.variable("usual", "int32")
+        most = ir.variable("most", "int32")
+        assign(usual, _UNKNOWN)
+        assign(most, 0)
+        with ir.loop("sample", _SAMPLED_KEYS) as m:
+            own = let("own", sampled[m])
+            votes = ir.summed(
+                _SAMPLED_KEYS, "int32", lambda n: _are_alike(sampled[n], own).astype("int32")
+            )
+            # Zeros share nothing, however many of them there are.
+            with ir.when(tirx.all(own > 0, votes > most)):
+                assign(usual, own)
+                assign(most, votes)
+        return let("usual", usual)
+
+
+def _are_alike(magnitude: Expr, other: Expr) -> Expr:
+    return tirx.all(magnitude - _ALIKE < other, other - _ALIKE < magnitude)
+
+
+def _read(operand: Operand, start: Expr) -> Buffer:
+    row = ir.allocate("row", (operand.width,), "float32")
+    operand.each_in_row(start, operand.width, lambda d, x: assign(row[d], x))
+    return row
+
+
 def _average_keys(context: Context, b: Expr, kv_head: Expr) -> None:
     """Store the mean of a KV head's keys.
 
     Subtracting any vector leaves the softmax as it is. So the mean can leave out values that are
-    not finite, and padding, which may hold anything.
+    not finite, padding, which may hold anything, and keys that are far from the usual size.
     """
     k = context.k
-    mask = context.mask
-    last = context.args.queries - 1
-    sequence = context.sequence(b)
-    band = sequence.band
+    keys = _HeadKeys(context, context.sequence(b), kv_head)
+    usual = keys.usual_magnitude()
     total = ir.allocate("total", (k.width,), "float32")
     count = ir.variable("count", "float32")
     assign(count, 0)
     with ir.row(k.width) as d:
         assign(total[d], 0)
-    with ir.loop("key", band.stop(last) - band.start(0)) as n:
-        j = let("key", band.start(0) + n)
-        is_real = True
-        if mask:
-            # Some queries may be padding too, so three of them are asked.
-            diagonal = ir.clamp(j - sequence.first_position, 0, last)
-            queries = 0, diagonal, last
-            entries = (mask.entry(sequence, kv_head * context.group, i, j) for i in queries)
-            is_real = tirx.any(*(mask.bias(entry) > _PADDING_BIAS for entry in entries))
-        with ir.when(is_real):
+    with ir.loop("key", keys.count) as n, ir.when(keys.is_real(n)):
+        row = keys.read(n)
+        is_usual = _are_alike(_largest(k.width, lambda d: row[d]), usual)
+        with ir.when(tirx.any(is_usual, usual.equal(_UNKNOWN))):
             assign(count, count + 1)
-            start = k.offset(b, kv_head, j)
-            k.each_in_row(start, k.width, lambda d, x: assign(total[d], total[d] + _finite(x)))
+            with ir.row(k.width) as d:
+                assign(total[d], total[d] + _finite(row[d]))
     mean = _mean_of(context, b, kv_head)
     with ir.row(k.width) as d:
         assign(mean[d], _finite(total[d] / count))
@@ -128,7 +189,7 @@ class _DynamicProducts(IntegerProducts):
 
     def query_levels(self, s: Expr, i: Expr) -> Levels:
         q = self.context.q
-        row = self._read(q, self.rows.offset(q, s, i))
+        row = _read(q, self.rows.offset(q, s, i))
         # An infinite product would reach the keys that keep the mean too, as NaN.
         product = ir.summed(q.width, "float32", lambda d: row[d] * self.mean[d])
         limit = tirx.max_value("float32")
@@ -137,7 +198,7 @@ class _DynamicProducts(IntegerProducts):
 
     def key_levels(self, tile: Tile, j: Expr) -> Levels:
         k = self.context.k
-        row = self._read(k, tile.offset(k, j))
+        row = _read(k, tile.offset(k, j))
         centred_peak = _largest(k.width, lambda d: row[d] - self.mean[d])
         own_peak = _largest(k.width, lambda d: row[d])
         assign(self.is_centred[j], (centred_peak < own_peak).astype("float32"))
@@ -147,7 +208,7 @@ class _DynamicProducts(IntegerProducts):
 
     def value_levels(self, tile: Tile, j: Expr) -> Levels:
         v = self.context.v
-        levels = self._levels(self._read(v, tile.offset(v, j)), self.v_scale[j])
+        levels = self._levels(_read(v, tile.offset(v, j)), self.v_scale[j])
         assign(self._value_scales[j], self.v_scale[j])
         with ir.when(j >= tile.count):  # An infinite scale would make the padding NaN.
             assign(self.v_scale[j], 0)
@@ -187,11 +248,6 @@ class _DynamicProducts(IntegerProducts):
                 assign(inverse[i], own_inverse)
         pv = self.rounded_pv(lambda i, j: scaled(i, j) * inverse[i], slot, keys)
         return lambda i, d: pv[i, d].astype("float32") * scale[i]
-
-    def _read(self, operand: Operand, start: Expr) -> Buffer:
-        row = ir.allocate("row", (operand.width,), "float32")
-        operand.each_in_row(start, operand.width, lambda d, x: assign(row[d], x))
-        return row
 
     def _levels(self, row: Buffer, scale: Expr) -> Levels:
         own_scale, inverse = _scale_and_inverse(_largest(row.shape[0], lambda d: row[d]), 127)
