@@ -216,6 +216,8 @@ def paged_attention(
         own_out, own_lse = decode(queries, k_cache, v_cache, lengths[b : b + 1], **own)
         out[start:stop] = own_out[0].swapaxes(0, 1)
         lse[:, start:stop] = own_lse[0]
+    if options.get("sinks") is not None:  # Unlike in `decode`, no row is idle and without its sink.
+        lse = np.maximum(lse, np.asarray(options["sinks"], np.float64)[:, None])
     return out, lse
 
 

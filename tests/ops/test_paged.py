@@ -62,6 +62,14 @@ def test_any_batch(dtype, sequences, heads, page_size, causal):
     check(*batch(dtype, queries, [*lengths], *heads, page_size), causal=causal)
 
 
+def test_queries_that_have_no_key_get_their_sink_as_the_lse(dtype):
+    sinks = normal((4,))
+    inputs = batch(dtype, queries=(1, 40, 2), lengths=(0, 0, 9))
+    out, lse = tvm_attn.paged_attention(*inputs, causal=False, sinks=sinks, return_lse=True)
+    assert not out[:41].any()
+    np.testing.assert_allclose(lse[:, :41], np.broadcast_to(sinks[:, None], (4, 41)), rtol=1e-6)
+
+
 def test_a_sequence_has_the_same_bits_alone_and_on_any_threads(dtype, set_threads):
     q, k, v, starts, lengths, table = batch(dtype)
     set_threads(1)

@@ -49,7 +49,7 @@ class Context:
         self.v = KVTensor(args, "v", spec.dtype, spec.value_dim)
         self.kv: CachedKV | PlainKV
         if spec.is_cached:
-            self.kv = CachedKV(args, self.status, checks_reads)
+            self.kv = CachedKV(args, self.status, checks_reads, spec.is_packed)
         else:
             self.kv = PlainKV(args, self._tokens("k_offsets", args.keys))
 

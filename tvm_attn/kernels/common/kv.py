@@ -71,8 +71,11 @@ class PlainKV:
 class CachedKV:
     """This source is a dense, paged or beam cache. A sequence's queries are its last tokens."""
 
-    def __init__(self, args: Arguments, status: Status, checks_reads: bool) -> None:
+    def __init__(
+        self, args: Arguments, status: Status, checks_reads: bool, is_packed: bool
+    ) -> None:
         self.args = args
+        self.is_packed = is_packed
         self.status = status
         self.cache = Cache(args, status, checks_reads)
         self.later = Operand(args, "later", INDICES)
@@ -116,5 +119,10 @@ class CachedKV:
         return Place(page, slot, tirx.Select(has_beams, ir.index(1), self.args.page_size - slot))
 
     def is_idle(self, sequence: Sequence, query: Expr) -> Expr:
-        """A query that comes before all keys is padding. It gets zeros, and not even a sink."""
+        """A query that comes before all keys is padding. It gets zeros, and not even a sink.
+
+        Packed queries have no padding.
+        """
+        if self.is_packed:
+            return tirx.const(False, "bool")
         return sequence.band.stop(query).equal(0)
