@@ -38,7 +38,9 @@ HIDES = 2
 MOST_POSITIONS = 2**30  # With a mod, the difference of two positions has to fit 32 bits.
 UNBOUNDED = 2**60  # As `left` or `right`, this hides nothing and overflows nothing.
 SERIAL_WORK = 2**18  # So many multiply-adds take less time than waking another thread.
-FEWEST_ROWS = 16  # Reading K and V costs about as much as the arithmetic for so many query rows.
+# Fewer query rows for a KV head take as long as these, since loading K and V then dominates.
+FEWEST_ROWS = 16  # in the tiled walk
+FEWEST_DECODE_ROWS = 4  # in the few-row loop
 FFI_TYPES = {"int64": 1, "float64": 3, "pointer": 4}  # tvm-ffi's code for each kind of parameter
 TYPE_CODES = {
     dtype: code

@@ -155,8 +155,11 @@ class BackwardDecisions(ForwardDecisions):
 
 @dataclass(frozen=True)
 class DecodeDecisions(Decisions):
-    """The first seven shape the few-row loop, and the others the tiled walk. Older records lack
-    those, and 0 stands for the default."""
+    """These decisions shape both loops of a kernel that reads a cache.
+
+    Those named `tiled_*` are for the tiled walk. There, 0 stands for the forward kernel's default,
+    which is also what a record without them gets.
+    """
 
     partition: int  # the keys in a split. It is small enough to leave work for many cores
     key_tile: int

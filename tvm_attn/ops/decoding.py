@@ -12,12 +12,10 @@ from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
 from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.mods import Mods
-from tvm_attn.parameters import FAULTED, SERIAL_WORK
+from tvm_attn.parameters import FAULTED, FEWEST_DECODE_ROWS, SERIAL_WORK
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import real_of
-
-_FEWEST_ROWS = 4  # Fewer query rows take as long, because reading K and V dominates.
 
 
 class Partial(NamedTuple):
@@ -123,7 +121,7 @@ class Decoding:
             arguments["later"] = operand(later, 1)
         if self.mods:
             arguments |= self.mods.arguments()
-        rows = batch * max(heads * queries, cache.kv_heads * _FEWEST_ROWS)
+        rows = batch * max(heads * queries, cache.kv_heads * FEWEST_DECODE_ROWS)
         is_large = rows * cache.capacity * sum(cache.dims) > SERIAL_WORK
         status = self.kernel(workers(self.device, is_large), arguments)
         if status == FAULTED and self.mods:

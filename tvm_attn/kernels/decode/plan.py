@@ -20,11 +20,10 @@ from tvm_attn.kernels.common.tokens import Sequence
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
-from tvm_attn.parameters import SERIAL_WORK
+from tvm_attn.parameters import FEWEST_DECODE_ROWS, SERIAL_WORK
 from tvm_attn.spec import ITEM_BYTES
 
 MERGED_ELEMENTS = 2**14  # Merging so many is worth a task, and waking a thread.
-_FEWEST_ROWS = 4  # Fewer rows take as long as these, since reading K and V then dominates.
 
 
 @dataclass(frozen=True)
@@ -165,7 +164,7 @@ class Plan:
             if context.tree:
                 context.tree.find_positions(sequence, status)
             keys = sequence.band.stop(sequence.queries - 1) - sequence.band.start(0)
-            rows = tirx.max(sequence.rows, ir.index(_FEWEST_ROWS)) * context.args.kv_heads
+            rows = tirx.max(sequence.rows, ir.index(FEWEST_DECODE_ROWS)) * context.args.kv_heads
             with ir.when(tirx.all(status.is_clear, sequence.rows > 0, keys > 0)):
                 assign(cost, cost + rows * keys)
         return let("cost", cost)
@@ -201,7 +200,7 @@ class Plan:
     def _heads_in_a_task(self, few: FewRowTiling, rows: Expr, most_rows: Expr) -> Expr:
         """With several KV heads, a task waits for cold memory less often and reads whole pages."""
         fit = ir.quotient(few.strips, ir.ceil_div(rows, few.strip))
-        affordable = ir.quotient(most_rows, 2 * tirx.max(rows, ir.index(_FEWEST_ROWS)))
+        affordable = ir.quotient(most_rows, 2 * tirx.max(rows, ir.index(FEWEST_DECODE_ROWS)))
         return evened(self.context.args.kv_heads, let("most_heads", ir.clamp(affordable, 1, fit)))
 
 
