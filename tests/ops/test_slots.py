@@ -42,12 +42,31 @@ def test_keys_alone_are_written_where_the_values_are_a_slice(is_int8):
     np.testing.assert_allclose(by_slot(cache * scale[..., None])[[5, 2]], k, atol=0.02 * is_int8)
 
 
+@pytest.mark.parametrize("size", [0, 1e-6, 1e-4, 1, 8e6])
+def test_float16_scales_keep_tokens_of_any_size(size):
+    k = normal((1, HKV, D))
+    k *= size / np.abs(k).max()
+    cache, scale = np.zeros((PAGES, HKV, SIZE, D), "int8"), np.ones((PAGES, HKV, SIZE), "f2")
+    tvm_attn.write_cache(k, None, cache, None, slots=np.array([0]), k_scale=scale)
+    stored = by_slot(cache * scale[..., None].astype("f4"))[:1]
+    assert scale.all() and np.abs(stored - k).max() <= (size / 127 + 2**-24) * 0.6
+
+
+def test_a_token_beyond_a_float16_scale_is_refused():
+    k = normal((3, HKV, 2, D))
+    k[0, 0, 1], k[2, 1, 1, 5] = np.nan, 1e7
+    cache, scale = np.zeros((3, HKV, SIZE, D), "int8"), np.ones((3, HKV, SIZE), "f2")
+    with pytest.raises(ValueError, match=r"k: got 1e\+07 in token 1 of sequence 2.*float16"):
+        tvm_attn.write_cache(k, None, cache, None, counts=np.array([1, 2, 2]), k_scale=scale)
+    assert not cache.any() and (scale == 1).all()
+
+
 def test_a_skipped_token_may_hold_anything():
     new, caches = normal((2, 2, HKV, D)), np.zeros((2, PAGES, HKV, SIZE, D), "int8")
     new[:, 0] = np.nan
     tvm_attn.write_cache(*new, *caches, slots=np.array([-1, 3]), k_scale=0.1, v_scale=0.1)
     assert by_slot(caches[0])[3].any()
-    with pytest.raises(ValueError, match="got NaN"):
+    with pytest.raises(ValueError, match="k: got NaN or infinity in token 0,"):
         tvm_attn.write_cache(*new, *caches, slots=np.array([2, 3]), k_scale=0.1, v_scale=0.1)
 
 

@@ -182,7 +182,10 @@ BAD = [
     ({**INT8, "v_cache": INT8["k_cache"]}, "k_cache: got a tensor that overlaps v_cache"),
     ({**INT8, "k_scale": np.zeros((B, HKV, 40))}, r"k_scale: got 0.0 at \[0, 0, 0\]"),
     ({**INT8, "v_scale": 39.0 - np.arange(40)}, r"v_scale: got 0.0 at \[0, 0, 39\]"),
-    ({**INT8, "qkv_bias": np.full((8, 32), np.inf)}, "qkv: got NaN or infinity"),
+    (
+        {**INT8, "qkv_bias": np.full((8, 32), np.inf)},
+        "qkv: got NaN or infinity in token 0 of sequence 0",
+    ),
 ]
 
 

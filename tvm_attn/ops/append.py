@@ -126,7 +126,8 @@ def append(
     checked = cache.capacity * cache.batch * cache.kv_heads if cache.dtype in SCALED_DTYPES else 0
     elements = rows * sum(cache.dims) + checked
     if not run_rows("write_cache", real_of(k.dtype), device, elements, arguments):
-        refusals.explain_append(cache, tokens, computed, in_use)
+        new = {"k": k, "v": v} if v else {"k": k}
+        refusals.explain_append(cache, tokens, new, computed, in_use)
     for name, view in written.items():
         write_back(inputs[name], view)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ from tvm_attn.runtime.tensors import View
 _Places = tuple[np.ndarray | int, ...]  # an index for each axis of a table
 _CAPACITY = "the cache's capacity"
 _CHANGED = "got values that changed during the call, expected fixed ones"
+_FLOAT16_REACH = 127 * float(np.finfo(np.float16).max)  # of int8 levels under a float16 scale
 
 
 def explain_read(cache: KVCache, arguments: Arguments) -> NoReturn:
@@ -53,16 +55,42 @@ def _explain_tree(rows: np.ndarray, b: int, left: int) -> None:
         )
 
 
-def explain_append(cache: KVCache, tokens: Tokens, computed: list[str], in_use: int) -> NoReturn:
-    """Raises for whatever made a write fail. Each sequence needs its last `in_use` tokens."""
+def explain_append(
+    cache: KVCache, tokens: Tokens, new: dict[str, View], computed: list[str], in_use: int
+) -> NoReturn:
+    """Raises for whatever made a write fail. Each sequence needs its last `in_use` tokens.
+
+    `new` holds the tokens' keys as "k", and their values as "v".
+    """
     if slots := cache.inputs.get("slots"):
         chosen = _explain_slots("slots", slots, cache.pages * cache.page_size, "token")
         page, slot = np.divmod(chosen[chosen >= 0], cache.page_size)
         _explain_scales(cache, page, slot, np.zeros(len(slot), bool), computed, "")
+        written = {int(n): f"token {n}" for n in np.flatnonzero(chosen >= 0)}
     else:
-        _explain_sequences(cache, tokens, computed, in_use)
-    name = "qkv" if "qkv" in cache.inputs else "k, v"
-    raise ValueError(f"{name}: got NaN or infinity, expected finite values for an int8 cache")
+        written = _explain_sequences(cache, tokens, computed, in_use)
+    for side, view in new.items():
+        magnitudes = np.abs(view.numpy().astype(np.float32))
+        largest = magnitudes.max((tokens.layout.index("h"), -1), initial=0).ravel()
+        for n, token in written.items():
+            _explain_magnitude(cache, side, float(largest[n]), token, computed)
+    raise ValueError(f"k, v: {_CHANGED}")
+
+
+def _explain_magnitude(
+    cache: KVCache, side: str, largest: float, token: str, computed: list[str]
+) -> None:
+    name = "qkv" if "qkv" in cache.inputs else side
+    scale = f"{side}_scale"
+    if not math.isfinite(largest):
+        raise ValueError(
+            f"{name}: got NaN or infinity in {token}, expected finite values for an int8 cache"
+        )
+    if scale in computed and cache.inputs[scale].dtype == "float16" and largest > _FLOAT16_REACH:
+        raise ValueError(
+            f"{name}: got {largest:g} in {token}, expected at most {_FLOAT16_REACH:g}, "
+            f"since {scale} is float16"
+        )
 
 
 def explain_copy(source: View, target: View, capacity: int) -> NoReturn:
@@ -92,12 +120,17 @@ def _explain_slots(name: str, view: View, capacity: int, item: str) -> np.ndarra
     return slots
 
 
-def _explain_sequences(cache: KVCache, tokens: Tokens, computed: list[str], in_use: int) -> None:
+def _explain_sequences(
+    cache: KVCache, tokens: Tokens, computed: list[str], in_use: int
+) -> dict[int, str]:
+    """Raises for a bad place, or else returns the number and the name of each written token."""
     tokens.explain()
     lengths = np.diff(tokens.offsets.numpy()) if tokens.offsets else [tokens.length] * cache.batch
     is_step = "lengths" in cache.inputs  # The write is part of `decode_step`.
     writers: dict[int, int] = {}  # the sequence that writes each slot
     starts = {}
+    firsts = np.cumsum(lengths) - lengths
+    written = {}
     for b in _active(cache):
         count = int(cache.inputs["counts"].numpy()[b] if "counts" in cache.inputs else lengths[b])
         if not 0 <= count <= lengths[b]:
@@ -108,12 +141,14 @@ def _explain_sequences(cache: KVCache, tokens: Tokens, computed: list[str], in_u
             if slot in writers:
                 _refuse_slot(cache, slot, b, f"sequence {writers[slot]} writes another token to")
             writers[slot] = b
+        written |= {int(firsts[b]) + n: f"token {n} of sequence {b}" for n in range(count)}
     for b, start in starts.items():
         for slot in _slots_of(cache, b, max(start - in_use, 0), start, start):
             if slot in writers and (is_step or writers[slot] != b):
                 _refuse_slot(
                     cache, slot, writers[slot], f"holds a token that sequence {b} still uses"
                 )
+    return written
 
 
 def _refuse_slot(cache: KVCache, slot: int, b: int, conflict: str) -> NoReturn:

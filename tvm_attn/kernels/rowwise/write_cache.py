@@ -15,18 +15,28 @@ from tvm_attn.kernels.common.cache import Cache, is_bad_scale
 from tvm_attn.kernels.rowwise.claims import NOBODY, Claims
 from tvm_attn.kernels.rowwise.rows import RowTiling, Token, Tokens, each_token, load
 from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.dtypes import Element
 from tvm_attn.kernels.tir.ir import Arguments, Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand, Status, floats, storable
 from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM, SCALED_DTYPES
 
-# A computed scale stays a normal number, in its own dtype and in float32.
-_SCALE_RANGE = {"float16": (2.0**-14, 65504.0)}
-_WIDE_SCALE_RANGE = (2.0**-126, 2.0**127)
+_SMALLEST_SCALE = 2.0**-126  # A computed scale stays a normal number in float32.
+_FLOAT16_NORMAL = 2.0**-14  # Below this, float16's numbers are _FLOAT16_GAP apart.
+_FLOAT16_GAP = 2.0**-24
 
 
 class _Heads(NamedTuple):
     first: Expr
     count: Expr
+
+
+def _stored_scale(exact: Expr, element: Element) -> Expr:
+    """A scale is never 0. A coarse one is rounded up, since the row would saturate otherwise."""
+    if element.storage != "float16":
+        return element.narrow(tirx.max(exact, ir.like(exact, _SMALLEST_SCALE)))
+    gap = ir.like(exact, _FLOAT16_GAP)
+    raised = tirx.max(exact + gap * ir.like(exact, 0.5), gap)
+    return element.narrow(tirx.Select(exact < ir.like(exact, _FLOAT16_NORMAL), raised, exact))
 
 
 class _Side:
@@ -62,6 +72,14 @@ class _Side:
             assign(largest, tirx.max(largest, self.largest(row)))
         return let("largest", largest)
 
+    def check_magnitude(self, largest: Expr, status: Status) -> None:
+        """Refuse a row that is not finite, or whose computed scale would not be."""
+        status.refuse(tirx.Not(largest <= tirx.max_value("float32")))
+        has_float16_scales = self.scales.has_dtype("float16")
+        with ir.when(tirx.all(self.computes_scale, has_float16_scales)):
+            scale = largest / self.stored.highest_level()
+            status.refuse(scale > tirx.max_value("float16").astype("float32"))
+
     def store(self, row: Buffer, of_all_heads: Expr | None, *place: Expr) -> None:
         """`of_all_heads` is None in a kernel whose caches have no scales."""
         scale = None
@@ -70,10 +88,7 @@ class _Side:
                 largest = tirx.max(self.largest(row), of_all_heads)
                 exact = largest / self.stored.highest_level()
                 for element, data in self.scales.cases():
-                    bounds = _SCALE_RANGE.get(element.storage, _WIDE_SCALE_RANGE)
-                    low, high = (ir.like(exact, bound) for bound in bounds)
-                    stored = element.narrow(tirx.min(tirx.max(exact, low), high))
-                    assign(data[self.scales.offset(*place)], stored)
+                    assign(data[self.scales.offset(*place)], _stored_scale(exact, element))
             given = self.scales.read(*place, dtype="float32")
             scale = let("scale", tirx.if_then_else(self.scales.given, given, ir.like(given, 1)))
         self.stored.store_row(self.stored.offset(*place), self.width, lambda d: row[d], scale)
@@ -188,7 +203,7 @@ class _Append:
                         scale = side.scales.read(page, heads.first + m, slot, dtype=self.real)
                         self.status.refuse(is_bad_scale(scale))
                     side.load(row, token.batch, heads.first + m, token.index)
-                    self.status.refuse(tirx.Not(side.largest(row) <= tirx.max_value(self.real)))
+                    side.check_magnitude(side.largest(row), self.status)
 
     def write(self, tiling: RowTiling) -> None:
         with self._each_token(tiling) as (row, token, page, slot, heads):

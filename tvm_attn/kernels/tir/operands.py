@@ -48,7 +48,7 @@ class Operand:
     def cases(self) -> Iterator[tuple[Element, Buffer]]:
         """Yields each dtype. What the loop's body emits runs only if the tensor has that dtype."""
         for dtype, data in self._views.items():
-            with ir.when(self._is(dtype)):
+            with ir.when(self.has_dtype(dtype)):
                 yield ELEMENTS[dtype], data
 
     def read(self, *indices: Expr, dtype: str = "int64") -> Expr:
@@ -56,7 +56,7 @@ class Operand:
         value = None
         for name, data in self._views.items():
             case = ELEMENTS[name].widen(data[offset]).astype(dtype)
-            value = case if value is None else tirx.if_then_else(self._is(name), case, value)
+            value = case if value is None else tirx.if_then_else(self.has_dtype(name), case, value)
         return value
 
     def highest_level(self) -> Expr:
@@ -65,7 +65,7 @@ class Operand:
         level = tirx.const(ELEMENTS[first].highest_level, "float32")
         for dtype in others:
             own = ir.like(level, ELEMENTS[dtype].highest_level or 0)
-            level = tirx.Select(self._is(dtype), own, level)
+            level = tirx.Select(self.has_dtype(dtype), own, level)
         return level
 
     def read_at(self, offset: Expr) -> Expr:
@@ -93,7 +93,7 @@ class Operand:
                 exact = value(d) / scale if element.highest_level else value(d)
                 ir.assign(data[start + d], element.narrow(exact))
 
-    def _is(self, dtype: str) -> Expr:
+    def has_dtype(self, dtype: str) -> Expr:
         return self._code.equal(TYPE_CODES[dtype]) if len(self._views) > 1 else True
 
 
