@@ -57,11 +57,11 @@ def probabilities(
     queries = q.shape[2]
     keys = k.shape[2]
     position = np.arange(queries)[:, None] + (keys - queries if align == "bottom_right" else 0)
-    j = np.arange(keys)
+    key_position = np.arange(keys)
     if positions is not None:
         position = positions[keys - queries :, None]
-        j = positions
-    ahead = j - position
+        key_position = positions
+    ahead = key_position - position
     left, right = window or (None, None)
     seen = (ahead <= 0) if causal else np.ones_like(ahead, bool)
     if left is not None:
@@ -73,7 +73,7 @@ def probabilities(
         scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
         if softcap is not None:
             scores = softcap * np.tanh(scores / softcap)
-        b, h, _, _ = np.ix_(*map(range, scores.shape))
+        b, h, _, j = np.ix_(*map(range, scores.shape[:3]), key_position)
         if score_mod:
             scores = np.broadcast_to(score_mod(scores, b, h, position, j), scores.shape) * 1.0
         if mask_mod:

@@ -51,6 +51,8 @@ SETTINGS = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "patchtsmixer": {"self_attn": True},
+    # Its usual layers normalise nothing, and would amplify rounding a hundredfold.
+    "mobilebert": {"normalization_type": "layer_norm"},
     "mamba2": {"num_heads": 4},
     "zamba": {
         "layers_block_type": ["linear_attention", "hybrid"] * 2,

@@ -75,7 +75,9 @@ def _generate_batch(model):
     prompts = [_tokens()[0, :19].tolist(), _tokens()[1, :3].tolist()]
     results = generate_batch(model, prompts, 2)
     is_ours = model.config._attn_implementation == "tvm_attn"
-    return results if is_ours else generate_each(model, prompts, 2)
+    # This model's `generate_batch` differs from its `generate` under `eager` too.
+    is_unequal = model.config.model_type == "qwen3_omni_moe_thinker"
+    return results if is_ours or is_unequal else generate_each(model, prompts, 2)
 
 
 def _with_image(takes):
