@@ -73,7 +73,7 @@ def probabilities(
         scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
         if softcap is not None:
             scores = softcap * np.tanh(scores / softcap)
-        b, h, _, j = np.ix_(*map(range, scores.shape[:3]), key_position)
+        b, h, _, j = np.ix_(*(np.arange(n) for n in scores.shape[:3]), key_position)
         if score_mod:
             scores = np.broadcast_to(score_mod(scores, b, h, position, j), scores.shape) * 1.0
         if mask_mod:

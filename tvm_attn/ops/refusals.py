@@ -130,7 +130,7 @@ def _explain_sequences(
     writers: dict[int, int] = {}  # the sequence that writes each slot
     starts = {}
     firsts = np.cumsum(lengths) - lengths
-    written = {}
+    written: dict[int, str] = {}
     for b in _active(cache):
         count = int(cache.inputs["counts"].numpy()[b] if "counts" in cache.inputs else lengths[b])
         if not 0 <= count <= lengths[b]:
