@@ -63,15 +63,16 @@ def _param(value, target, dtype):
 
 
 def _cells(config, module, dtypes, is_integer):
-    """Every tier: with each dtype in the full grid, and otherwise with one, seeded per file."""
+    """The full grid has every tier with each dtype. A sample has two tiers, seeded per file."""
     general = [tier for tier in TIERS if not TIERS[tier].byte_dot]
     cells = [(tier, "bfloat16") for tier in TIERS if TIERS[tier].bf16_dot and "bfloat16" in dtypes]
     if is_integer:
         general, cells = [*general, "avx512_vnni", "amx"], []
     if config.getoption("full_grid"):
         return cells + [(tier, dtype) for tier in general for dtype in dtypes]
-    order = random.Random(f"{config.getoption('grid_seed')} {module}").sample(dtypes, len(dtypes))
-    return cells + [(tier, order[n % len(order)]) for n, tier in enumerate(general)]
+    draw = _draw(config, module)
+    order = draw.sample(dtypes, len(dtypes))
+    return draw.sample(cells + [(tier, order[n % len(order)]) for n, tier in enumerate(general)], 2)
 
 
 def _cuda_cells(config, module, dtypes):
@@ -80,7 +81,11 @@ def _cuda_cells(config, module, dtypes):
     cells = [("cuda-sm80", dtype) for dtype in dtypes if dtype != "float64"] + narrow
     if config.getoption("full_grid") or not cells:
         return cells
-    return [random.Random(f"{config.getoption('grid_seed')} {module}").choice(cells)]
+    return [_draw(config, module).choice(cells)]
+
+
+def _draw(config, module):
+    return random.Random(f"{config.getoption('grid_seed')} {module}")
 
 
 @pytest.fixture

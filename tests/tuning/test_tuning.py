@@ -27,6 +27,7 @@ from tvm_attn.tuning.machines import LocalMachine
 SPEC = KernelSpec("attention", "float32", 8, 8, "generic")
 FORMAT_1 = Path(__file__).with_name("format_1")
 TRIALS = search.BATCH + 2  # so that the cost model proposes some
+TILED = Shape(1, 1, 1, 96, 900)  # The tuner adds it, so that decoding's tiled walk is timed too.
 pytestmark = pytest.mark.xdist_group("tuning")
 
 
@@ -183,7 +184,7 @@ def test_each_family_gets_the_shapes_that_suit_it():
     options = {"recorded": None, "dtype": None, "head_dim": None, "shape": shapes}
     work = command._work(Namespace(op=["attention", "attention_backward"], **options), "avx2")
     found = {spec.family: listed for spec, listed in work.items()}
-    assert found == {"forward": [shapes[0]], "decode": [shapes[1]], "backward": [shapes[0]]}
+    assert found == {"forward": [shapes[0]], "decode": [shapes[1], TILED], "backward": [shapes[0]]}
 
 
 def test_a_resumed_run_skips_the_kernels_that_it_finished(user_log):
@@ -231,9 +232,9 @@ def test_an_unknown_target_is_refused_before_any_write(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-def test_decoding_is_also_timed_on_a_shape_that_every_decision_affects():
+def test_decoding_is_timed_on_both_of_its_loops():
     options = {"recorded": None, "dtype": None, "head_dim": None}
     work = command._work(
         Namespace(op=["decode"], shape=[Shape(4, 8, 2, 4, 900)], **options), "avx2"
     )
-    assert list(work.values()) == [[Shape(4, 8, 2, 4, 900), Shape(4, 8, 2, 1, 900)]]
+    assert list(work.values()) == [[Shape(4, 8, 2, 4, 900), Shape(4, 8, 2, 1, 900), TILED]]
