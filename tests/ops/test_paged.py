@@ -88,6 +88,24 @@ def test_token_major_caches_give_the_same_bits(dtype):
     assert_same_bits(*(tvm_attn.paged_attention(q, *x, *rest) for x in ((k, v), by_token)))
 
 
+def with_gaps(array):
+    return np.repeat(array, 2, axis=-1)[..., ::2]
+
+
+def reversed_in_memory(array):
+    return np.flip(np.flip(array).copy())
+
+
+@pytest.mark.parametrize("lay_out", [with_gaps, reversed_in_memory, np.asfortranarray])
+def test_any_strides_give_the_same_bits(dtype, lay_out):
+    inputs, options = batch(dtype), {"tree_mask": trees(QUERIES), "sinks": normal((4,))}
+    expected = tvm_attn.paged_attention(*inputs, **options)
+    options = {name: lay_out(x) for name, x in options.items()}
+    out = lay_out(np.zeros_like(expected))
+    tvm_attn.paged_attention(*map(lay_out, inputs), **options, out=out)
+    assert_same_bits(out, expected)
+
+
 @pytest.mark.parametrize("window", [None, (2, 0), (50, None)])
 def test_a_tree_of_drafts(dtype, window):
     check(*batch(dtype), tree_mask=trees(QUERIES), window=window)

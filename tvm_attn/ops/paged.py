@@ -10,6 +10,7 @@ from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.decoding import Decoding
 from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.ops.memory import dense_rows
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
@@ -86,7 +87,8 @@ def paged_attention(
     )
     result, written = make_output(out, query, (tokens, heads, cache.dims[1]), query.dtype, inputs)
     if 0 not in call.rows:
-        call.run(_by_head(query), _by_head(written), lse and lse.with_axis(0))
+        # A copy has to come first, since it would give the axis of sequences a stride.
+        call.run(_by_head(dense_rows(query)), _by_head(written), lse and lse.with_axis(0))
     elif not batch or checks.can_read(offsets):
         checks.offset_values("cu_seqlens_q", offsets, tokens)
     return finish(out, result, written, query, inputs, lse)
