@@ -62,6 +62,8 @@ def engine(model, with_plugin, **options):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TVM_ATTN_VLLM", str(int(with_plugin)))
+        # A new engine looks through all modules, and trips over this one, which "ngram" imports.
+        patch.delitem(sys.modules, "llvmlite.binding.ffi", raising=False)
         for name in ("paged_attention", "varlen_attention"):
             patch.setattr(tvm_attn, name, watched(getattr(tvm_attn, name)))
         register()
@@ -159,6 +161,7 @@ def test_layers_that_share_a_cache(tmp_path):
 
 def test_a_hybrid_of_attention_and_state(tmp_path):
     config = GROUPED | {"layer_types": ["conv", "full_attention"], "conv_dim": 256}
+    config["block_dim"] = 256  # vLLM reads this, and transformers has no default for it.
     ours, stock, calls = both(random_model(tmp_path, "lfm2", **config), two_batches)
     assert_same_text(ours, stock)
     assert has_mixed_batch(calls)
