@@ -4,9 +4,10 @@ define linkonce_odr i64 @tvm_attn_take_task(ptr %next) {
   ret i64 %task
 }
 
-; No instruction, but LLVM moves no load across it.
+; This is no instruction, but LLVM moves no load across it, and keeps no vector in a register.
+; A target ignores the registers that it lacks.
 define linkonce_odr i32 @tvm_attn_keep_loads() {
-  call void asm sideeffect "", "~{memory}"()
+  call void asm sideeffect "", "~{memory},~{xmm0},~{xmm1},~{xmm2},~{xmm3},~{xmm4},~{xmm5},~{xmm6},~{xmm7},~{xmm8},~{xmm9},~{xmm10},~{xmm11},~{xmm12},~{xmm13},~{xmm14},~{xmm15},~{xmm16},~{xmm17},~{xmm18},~{xmm19},~{xmm20},~{xmm21},~{xmm22},~{xmm23},~{xmm24},~{xmm25},~{xmm26},~{xmm27},~{xmm28},~{xmm29},~{xmm30},~{xmm31}"()
   ret i32 0
 }
 

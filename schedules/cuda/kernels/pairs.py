@@ -81,14 +81,15 @@ class Pairs:
         context = self.context
         blocks = self.context.blocks
         assert blocks
-        first, last = (let("block", ir.quotient(x, context.args.query_block)) for x in queries)
+        first, last = (let("block", blocks.of_query(x)) for x in queries)
         heads = let(
             "heads", tirx.Select(blocks.states.strides[1].equal(0), ir.index(1), context.group)
         )
 
         def row(n: Expr) -> Expr:
-            head = self.kv_head * context.group + ir.remainder(n, heads)
-            return blocks.states.offset(self.batch, head, first + ir.quotient(n, heads))
+            later = let("later", ir.narrow_quotient(n, heads))
+            head = self.kv_head * context.group + n - later * heads
+            return blocks.states.offset(self.batch, head, first + later)
 
         return blocks.survey(row, (last - first + 1) * heads, *keys)
 
@@ -158,7 +159,7 @@ class Pairs:
             bias = self.given(known, pair).bias()
             if blocks:
                 row = blocks.row(self.batch, pair.head, pair.query)
-                state = let("state", blocks.state(row, ir.quotient(pair.key, blocks.size)))
+                state = let("state", blocks.state(row, blocks.of_key(pair.key)))
                 bias = blocks.bias(state, bias)
             bias = let("bias", bias)
             assign(hidden[r], hidden[r] | wide(bias < like(bias, 0)) << c)

@@ -35,9 +35,15 @@ class Blocks:
         self.states = Operand(args, "blocks", ["uint8"])
         self.size = args.key_block
 
+    def of_query(self, query: Expr) -> Expr:
+        return ir.narrow_quotient(query, self.args.query_block)
+
+    def of_key(self, key: Expr) -> Expr:
+        return ir.narrow_quotient(key, self.size)
+
     def row(self, b: Expr, h: Expr, query: Expr) -> Expr:
         """Returns where the states of a query's blocks start."""
-        return self.states.offset(b, h, ir.quotient(query, self.args.query_block))
+        return self.states.offset(b, h, self.of_query(query))
 
     def state(self, row: Expr, block: Expr) -> Expr:
         return self.states.data[row + block].astype("int32")
@@ -55,8 +61,8 @@ class Blocks:
         assign(high, stop)
         assign(hides, 0)
         assign(has_gap, 0)
-        first = let("first_block", ir.quotient(start, self.size))
-        with ir.when(start < stop), ir.loop("block", ir.ceil_div(stop, self.size) - first) as n:
+        first = let("first_block", self.of_key(start))
+        with ir.when(start < stop), ir.loop("block", self.of_key(stop - 1) + 1 - first) as n:
             assign(state, 0)
             with ir.loop("row", rows) as i:
                 assign(state, state | self.state(row(i), first + n))

@@ -44,7 +44,7 @@ class KeyMods:
                 if blocks:
                     row = let("row", self._block_row(i))
                     with ir.loop("key", tile.count) as j:
-                        state = blocks.state(row, ir.quotient(tile.origin + j, blocks.size))
+                        state = blocks.state(row, blocks.of_key(tile.origin + j))
                         assign(self.bias[i, j], blocks.bias(let("state", state), self.bias[i, j]))
                 with ir.loop("key", tile.count) as j:
                     is_hidden = self.bias[i, j].equal(like(self.bias[i, j], -math.inf))

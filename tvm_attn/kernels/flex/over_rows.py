@@ -117,7 +117,7 @@ class MaskScreen:
 
         if blocks:
             state = ir.allocate("state", (strip,), "int32")
-            first = let("first_block", ir.quotient(start, blocks.size))
+            first = let("first_block", blocks.of_key(start))
             with ir.loop("block", ir.ceil_div(stop, blocks.size) - first) as n:
                 with ir.each("row", strip) as i:
                     assign(state[i], blocks.state(rows.block_row[self.s, i], first + n))

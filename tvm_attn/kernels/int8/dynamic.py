@@ -40,7 +40,7 @@ def dynamic(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
         context = Context(spec, args)
         status = context.status
         heads = let("heads", args.batch * args.kv_heads)
-        status.need_shared(heads * spec.head_dim * 4)
+        status.need_shared(heads * 2 * spec.head_dim * 4)
         with ir.tasks(status.if_clear(heads)) as n:
             _average_keys(context, ir.quotient(n, args.kv_heads), ir.remainder(n, args.kv_heads))
         blocks = RowBlocks.for_threads(context, tiling, tiling.strips)
@@ -50,9 +50,10 @@ def dynamic(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
     return ir.kernel(spec.op, body)
 
 
-def _mean_of(context: Context, b: Expr, kv_head: Expr) -> Buffer:
-    start = (b * context.args.kv_heads + kv_head) * context.k.width * 4
-    return ir.view("mean", context.args.shared, start, (context.k.width,), "float32")
+def _centres_of(context: Context, b: Expr, kv_head: Expr) -> Buffer:
+    """Returns the two rows that a key may lose: zeros, and then the mean."""
+    start = (b * context.args.kv_heads + kv_head) * 2 * context.k.width * 4
+    return ir.view("centres", context.args.shared, start, (2, context.k.width), "float32")
 
 
 def _finite(x: Expr) -> Expr:
@@ -148,9 +149,11 @@ def _average_keys(context: Context, b: Expr, kv_head: Expr) -> None:
             assign(count, count + 1)
             with ir.row(k.width) as d:
                 assign(total[d], total[d] + _finite(row[d]))
-    mean = _mean_of(context, b, kv_head)
+    centres = _centres_of(context, b, kv_head)
     with ir.row(k.width) as d:
-        assign(mean[d], _finite(total[d] / count))
+        assign(centres[0, d], 0)
+    with ir.row(k.width) as d:
+        assign(centres[1, d], _finite(total[d] / count))
 
 
 def _magnitude(x: Expr) -> Expr:
@@ -179,7 +182,7 @@ def _scale_and_inverse(magnitude: Expr, levels: int) -> tuple[Expr, Expr]:
 class _DynamicProducts(IntegerProducts):
     def __init__(self, rows: Rows) -> None:
         super().__init__(rows, Zeros(MIDDLE, MIDDLE, MIDDLE))
-        self.mean = _mean_of(self.context, rows.sequence.batch, rows.task.kv_head)
+        self.centres = _centres_of(self.context, rows.sequence.batch, rows.task.kv_head)
         self.q_scale = ir.allocate("q_scale", rows.shape, "float32")
         self.q_mean = ir.allocate("q_mean", rows.shape, "float32")
         self.k_scale = ir.allocate("k_scale", self.k.shape[:1], "float32")
@@ -191,7 +194,7 @@ class _DynamicProducts(IntegerProducts):
         q = self.context.q
         row = _read(q, self.rows.offset(q, s, i))
         # An infinite product would reach the keys that keep the mean too, as NaN.
-        product = ir.summed(q.width, "float32", lambda d: row[d] * self.mean[d])
+        product = ir.summed(q.width, "float32", lambda d: row[d] * self.centres[1, d])
         limit = tirx.max_value("float32")
         assign(self.q_mean[s, i], tirx.max(tirx.min(_or_zero(product), limit), -limit))
         return self._levels(row, self.q_scale[s, i])
@@ -199,11 +202,13 @@ class _DynamicProducts(IntegerProducts):
     def key_levels(self, tile: Tile, j: Expr) -> Levels:
         k = self.context.k
         row = _read(k, tile.offset(k, j))
-        centred_peak = _largest(k.width, lambda d: row[d] - self.mean[d])
+        centred_peak = _largest(k.width, lambda d: row[d] - self.centres[1, d])
         own_peak = _largest(k.width, lambda d: row[d])
         assign(self.is_centred[j], (centred_peak < own_peak).astype("float32"))
+        # The centre is read anew, because a GPU's thread has no registers to keep the mean.
+        centre = ir.opaque("centre", (centred_peak < own_peak).astype("int64"))
         with ir.row(k.width) as d:
-            assign(row[d], row[d] - self.mean[d] * self.is_centred[j])
+            assign(row[d], row[d] - self.centres[centre, d])
         return self._levels(row, self.k_scale[j])
 
     def value_levels(self, tile: Tile, j: Expr) -> Levels:

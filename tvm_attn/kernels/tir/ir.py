@@ -80,6 +80,11 @@ def quotient(a: Expr, b: Expr) -> Expr:
     return tirx.truncdiv(index(a), index(b))
 
 
+def narrow_quotient(a: Expr, b: Expr) -> Expr:
+    """Divides operands that fit 32 bits. On a GPU, a wider division is a call."""
+    return tirx.truncdiv(a.astype("int32"), b.astype("int32")).astype("int64")
+
+
 def remainder(a: Expr, b: Expr) -> Expr:
     return tirx.truncmod(index(a), index(b))
 
