@@ -11,23 +11,28 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
 
+_HEADS_IN_A_VECTOR = 4
+
 
 class KeyTable:
     """The table holds the offsets, for KV head 0, of the tile in use and of the next one.
 
-    So the next tile can be prefetched. Each operand has four parts of `room` entries: two halves
-    that those tiles alternate between, one for `point_at_copy` and one for `list_by_token`. A tile
-    has `spare` entries after its own. Keys from `stop` on stand for the last key.
+    So the next tile can be prefetched. Each operand has three parts of `room` entries: two halves
+    that those tiles alternate between, and one for `point_at_copy`. After them `list_by_token` has
+    room for `heads` KV heads. A tile has `spare` entries after its own. Keys from `stop` on stand
+    for the last key.
     """
 
-    def __init__(self, task: Task, key_tile: int, spare: int, stop: Expr) -> None:
+    def __init__(self, task: Task, key_tile: int, spare: int, stop: Expr, heads: int = 0) -> None:
         self.task = task
         self.key_tile = key_tile
         self.stop = stop
         self.room = key_tile + spare
         tensors = task.context.k, task.context.v
         operands = [*tensors, *(x.scales for x in tensors if x.scales)]
-        self.offsets = {x: ir.allocate("offsets", (4 * self.room,), "int64") for x in operands}
+        self.by_token = 3 * self.room
+        entries = self.by_token + heads * key_tile + spare + _HEADS_IN_A_VECTOR
+        self.offsets = {x: ir.allocate("offsets", (entries,), "int64") for x in operands}
 
     def advance(self, number: Expr, origin: Expr, next_origin: Expr) -> None:
         """Move on to the walk's tile of this number. The origins are two tiles' first keys."""
@@ -50,22 +55,18 @@ class KeyTable:
             assign(self.offsets[operand][2 * self.room + j], j * operand.width)
         return ir.index(2 * self.room)
 
-    def list_by_token(self, operand: Operand, half: Expr, heads: Expr, share: Expr) -> Expr:
-        """Take a tile's rows of so many heads token by token, and cut them into as many shares.
-        Fill in entries for one share, and return where they start."""
+    def list_by_token(self, operand: Operand, half: Expr, heads: Expr) -> None:
+        """List a tile's rows of so many heads token by token, from entry `by_token` on."""
         offsets = self.offsets[operand]
-        first = 3 * self.room
-        key = ir.variable("key")
-        head = ir.variable("head")
-        first_key, first_head = ir.divide(share * self.key_tile, heads)
-        assign(key, half + first_key)
-        assign(head, first_head)
-        with ir.loop("entry", self.key_tile) as n:
-            assign(offsets[first + n], self.offset(operand, head, key))
-            wraps = let("wraps", (head + 1).equal(heads))
-            assign(key, key + wraps.astype("int64"))
-            assign(head, tirx.Select(wraps, ir.index(0), head + 1))
-        return ir.index(first)
+        vectors = let("vectors", ir.ceil_div(heads, _HEADS_IN_A_VECTOR))
+        # The last vector may reach into the next token's entries, so it is written first.
+        with ir.loop("vector", vectors) as n:
+            first = let("first_head", (vectors - 1 - n) * _HEADS_IN_A_VECTOR)
+            with ir.loop("key", self.key_tile) as j:
+                start = let("start", self.offset(operand, first, half + j))
+                entry = ir.opaque("entry", self.by_token + j * heads + first)
+                with ir.row(_HEADS_IN_A_VECTOR) as h:
+                    assign(offsets[entry + h], start + h * operand.strides[1])
 
     def load_scales(self, tensor: KVTensor, kv_head: Expr, half: Expr) -> Buffer | None:
         """Returns the scales of a tile's rows, if there are any. A bad one refuses the call."""

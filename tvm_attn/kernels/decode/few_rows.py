@@ -33,11 +33,12 @@ def attend_few_rows(
 
     _, last_query = context.head_and_query(task.kv_head, task.first_row + task.rows - 1)
     stop = ir.opaque("stop", tirx.min(task.keys.stop, sequence.band.stop(last_query)))
-    table = KeyTable(task, tiling.key_tile, products.spare_keys, stop)
+    table = KeyTable(task, tiling.key_tile, products.spare_keys, stop, tiling.strips)
     walk = Walk(task, table)
     with ir.loop("tile", walk.tiles) as t:
         here, after = walk.visit(t), walk.visit(t + 1)
         table.advance(t, here.origin, after.origin)
+        walk.prepare_prefetches(after)
         with ir.when(t.equal(0)):
             _prefetch_first_tile(task, table, products)
         with ir.loop("kv_head", walk.heads) as h, ir.stage("tile"):

@@ -90,6 +90,15 @@ class Walk:
         origin = let("origin", self.task.keys.start + tile * self.table.key_tile)
         return Visit(origin, head, self.table.half(t))
 
+    def goes_by_token(self, tensor: KVTensor) -> Expr:
+        """Whether a tile is prefetched token by token, which is then the order of memory."""
+        return tirx.all(self.heads > 1, tensor.is_token_major)
+
+    def prepare_prefetches(self, visit: Visit) -> None:
+        for tensor in self.task.context.k, self.task.context.v:
+            with ir.when(self.goes_by_token(tensor)):
+                self.table.list_by_token(tensor, visit.half, self.heads)
+
 
 class HeadTile:
     """This is the tile of a visit's KV head `h`, with `count` keys from `origin` on.
@@ -112,8 +121,8 @@ class HeadTile:
         self.next_half = let("next_half", tirx.Select(is_last, after.half, here.half))
         self.k = self._stream(context.k, kv_head, here.half)
         self.v = self._stream(context.v, kv_head, here.half)
-        self.next_k = self._upcoming(context.k, walk, after, h)
-        self.next_v = self._upcoming(context.v, walk, after, h)
+        self.next_k = self._upcoming(context.k, walk, h)
+        self.next_v = self._upcoming(context.v, walk, h)
         self.k_scales = table.load_scales(context.k, kv_head, here.half)
         self.v_scales = table.load_scales(context.v, kv_head, here.half)
 
@@ -121,7 +130,7 @@ class HeadTile:
         shift = let("shift", kv_head * tensor.strides[1])
         return Stream(tensor.data, self.table.offsets[tensor], let("half", half), shift)
 
-    def _upcoming(self, tensor: KVTensor, walk: Walk, after: Visit, h: Expr) -> Stream:
+    def _upcoming(self, tensor: KVTensor, walk: Walk, h: Expr) -> Stream:
         """Returns the rows to prefetch.
 
         Those are the next head's or, in a token-major cache, this head's share of the next tile.
@@ -130,7 +139,7 @@ class HeadTile:
         kv_head = ir.variable("upcoming_head")
         assign(half, self.next_half)
         assign(kv_head, self.next_head)
-        with ir.when(tirx.all(walk.heads > 1, tensor.is_token_major)):
-            assign(half, self.table.list_by_token(tensor, after.half, walk.heads, h))
+        with ir.when(walk.goes_by_token(tensor)):
+            assign(half, self.table.by_token + h * self.table.key_tile)
             assign(kv_head, walk.task.kv_head)
         return self._stream(tensor, kv_head, half)
