@@ -26,6 +26,14 @@ def operands(dtype="float32", B=2, H=4, Hkv=2, L=70, S=150, D=D, Dv=None, seed=0
     return [normal(shape, dtype, 3 * seed + n) for n, shape in enumerate(shapes)]
 
 
+def with_gaps(array):
+    return np.repeat(array, 2, axis=-1)[..., ::2]
+
+
+def reversed_in_memory(array):
+    return np.flip(np.flip(array).copy())
+
+
 def offsets(lengths, dtype="int32"):
     return np.cumsum([0, *lengths]).astype(dtype)
 

@@ -6,7 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tvm_attn
-from tests.support import assert_right, assert_same_bits, guarded, normal, offsets, paged
+from tests.support import (
+    assert_right,
+    assert_same_bits,
+    guarded,
+    normal,
+    offsets,
+    paged,
+    reversed_in_memory,
+    with_gaps,
+)
 from tvm_attn import reference
 from tvm_attn.runtime.tensors import numpy_dtype
 
@@ -86,14 +95,6 @@ def test_token_major_caches_give_the_same_bits(dtype):
     q, k, v, *rest = batch(dtype)
     by_token = [np.ascontiguousarray(x.swapaxes(1, 2)).swapaxes(1, 2) for x in (k, v)]
     assert_same_bits(*(tvm_attn.paged_attention(q, *x, *rest) for x in ((k, v), by_token)))
-
-
-def with_gaps(array):
-    return np.repeat(array, 2, axis=-1)[..., ::2]
-
-
-def reversed_in_memory(array):
-    return np.flip(np.flip(array).copy())
 
 
 @pytest.mark.parametrize("lay_out", [with_gaps, reversed_in_memory, np.asfortranarray])

@@ -7,7 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tvm_attn
-from tests.support import assert_rounded, assert_same_bits, guarded, normal
+from tests.support import (
+    assert_rounded,
+    assert_same_bits,
+    guarded,
+    normal,
+    reversed_in_memory,
+    with_gaps,
+)
 from tvm_attn.runtime.tensors import numpy_dtype
 
 PAGES, HKV, SIZE, D = 6, 2, 4, 32
@@ -210,3 +217,15 @@ def test_fixed_scales_have_to_suit_every_slot():
     tvm_attn.copy_slots(*caches, slots, slots + 9, k_scale=0.5, v_scale=np.ones((HKV, 1)))
     with pytest.raises(ValueError, match=r"v_scale: .* would change its value"):
         tvm_attn.copy_slots(*caches, slots, slots + 9, k_scale=0.5, v_scale=np.ones((PAGES, 1, 1)))
+
+
+@pytest.mark.parametrize("lay_out", [with_gaps, reversed_in_memory, np.asfortranarray])
+def test_any_strides_write_and_copy_the_same_slots(lay_out):
+    def contents(lay_out):
+        caches = [*map(lay_out, pools())]
+        new = map(lay_out, normal((2, 3, HKV, D)))
+        tvm_attn.write_cache(*new, *caches, slots=lay_out(np.array([23, 0, 6])))
+        tvm_attn.copy_slots(*caches, lay_out(np.array([6, 1])), lay_out(np.array([1, 9])))
+        return np.stack(caches)
+
+    assert_same_bits(contents(lay_out), contents(np.array))

@@ -207,7 +207,9 @@ def test_an_encoder(tmp_path, kind, config):
         return [x.outputs.embedding for x in outputs]
 
     model = random_model(tmp_path, kind, transformers.AutoModel, **config)
-    ours, stock, calls = both(model, work, runner="pooling", max_num_batched_tokens=256)
+    transformers.BertTokenizer().save_pretrained(model)  # vLLM asks for one, which goes unused.
+    options = {"runner": "pooling", "skip_tokenizer_init": False, "max_num_batched_tokens": 256}
+    ours, stock, calls = both(model, work, **options)
     np.testing.assert_allclose(ours, stock, atol=1e-4)
     assert {call["function"] for call in calls} == {"varlen_attention"}
     assert any("window" in call for call in calls) == (kind == "modernbert")
