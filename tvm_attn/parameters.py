@@ -52,6 +52,13 @@ TYPE_CODES = {
 # the one before it: before it adds its sums, before each tile, or before it starts.
 TAKES_TURNS = {"sums": 0, "tile": 1, "task": 2}
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
+_DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
+
+
+def dlpack_type(dtype: str) -> tuple[int, int]:
+    """Returns DLPack's code for the dtype's kind, and its bits."""
+    kind = dtype.rstrip("0123456789")
+    return _DLPACK_CODES[kind], int(dtype.removeprefix(kind) or 8)
 
 
 class Parameter(NamedTuple):
@@ -168,7 +175,7 @@ _QUANTIZED = (
 # A cache is indexed by page, head and slot. Without a page table, sequence b's page is b. `keys` is
 # the most that a sequence may hold. Of the keys before the new tokens, only the last `left` have to
 # be in the cache.
-_CACHE = (
+CACHE_ARGUMENTS = (
     *_tensors(k=3, v=3, k_scale=3, v_scale=3, page_table=2, beam_table=2, lengths=1, active=1),
     *_scalars("int64", "batch kv_heads keys pages page_size left"),
 )
@@ -178,7 +185,7 @@ _CACHE = (
 # strides of that lse, and `peak` those of `lse`. With `holds_queries`, a sequence is refused if it
 # has fewer keys than queries.
 _DECODE = (
-    *_CACHE,
+    *CACHE_ARGUMENTS,
     *_tensors(q=3, out=3, lse=2, mask=4, later=1, earlier=3, earlier_lse=3, sinks=0),
     *_scalars("int64", "heads queries appended partition_size"),
     *_scalars("float64", "scale softcap out_scale"),
@@ -199,7 +206,7 @@ _TOKENS = (*_tensors(offsets=1), *_scalars("int64", "tokens length"))
 # heads. A sequence's last `in_use` tokens must not be overwritten by another sequence, nor, with
 # `attends`, by itself.
 _WRITE_CACHE = (
-    *_CACHE,
+    *CACHE_ARGUMENTS,
     *_TOKENS,
     *_tensors(new_k=3, new_v=3, counts=1),
     *_scalars("int64", "k_width v_width computes_k_scale computes_v_scale"),

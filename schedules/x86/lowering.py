@@ -35,9 +35,9 @@ def llvm_target(tier: str) -> tvm.target.Target:
 
 
 def generate(
-    routines: Sequence[Routine], spec: KernelSpec, target: tvm.target.Target
+    routines: Sequence[Routine], spec: KernelSpec, target: tvm.target.Target, symbol: str = "main"
 ) -> tvm.runtime.Module:
-    """Returns one function that runs the routines in order."""
+    """Returns one packed function, named `symbol`, that runs the routines in order."""
     function = routines[0].schedule.mod["main"]
     args = ir.Arguments(**{parameter.name: parameter for parameter in function.params})
     scratch = _Scratch(args)
@@ -53,7 +53,7 @@ def generate(
     for source in (*_llvm_sources(spec), f"@{SCRATCH_SYMBOL} = constant i64 {scratch.bytes}\n"):
         body = tirx.AttrStmt(ir.index(0), "pragma_import_llvm", source, body)
     module = _run(
-        tvm.IRModule({"main": function.with_body(body)}),
+        tvm.IRModule({"main": function.with_body(body).with_attr("global_symbol", symbol)}),
         tirx.transform.BindTarget(target.with_host(target)),
         tirx.transform.ConvertSSA(),
         tirx.transform.VectorizeLoop(),

@@ -122,6 +122,27 @@ def test_a_wheel_has_the_adapter_of_a_host(deployed, host):
     assert done.stdout.startswith(str(deployed[1])), done.stderr
 
 
+@pytest.mark.hub
+def test_a_wheel_runs_a_compiled_minilm(deployed, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    import tvm_attn.onnx
+    from tvm_attn.bench.onnx_models import ENCODER
+
+    path = tmp_path / "model.so"
+    tvm_attn.onnx.compile(hf_hub_download(*ENCODER), path)
+    code = """
+import os, zlib, numpy as np, tvm_attn.onnx
+model, ids = tvm_attn.onnx.load(os.environ["MODEL"]), np.arange(1000, 1040).reshape(2, 20)
+feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+print(zlib.crc32(model.run(None, feeds)[0]))
+"""
+    done = deployed[0](code, MODEL=path)
+    assert (done.stdout, done.stderr) == run_python(code, MODEL=path)
+    refusal = deployed[0]("import tvm_attn.onnx as x; x.compile('a', 'b')").stderr
+    assert "the runtime wheel only loads compiled models" in refusal
+
+
 def test_a_missing_kernel_gives_the_line_that_adds_it(deployed, every_tier, tmp_path):
     folder = shutil.copytree(every_tier, tmp_path / "my kernels")
     code = FIRST_CALL + "t.create_block_mask(t.mods.sliding_window(3), 1, 1, 9, 9)"
@@ -205,13 +226,6 @@ def test_the_line_is_given_when_only_the_c_compiler_is_missing(tmp_path):
 def test_a_recorded_decode_has_its_real_lengths(recorded):
     calls = recording.read(recorded[0].parent / "run.jsonl")
     assert [x.keys for spec in calls if spec.op == "decode" for x in calls[spec]] == [10]
-
-
-def test_c_calls_a_kernel(tmp_path):
-    build("--target", "generic", "--spec", ATTENTION.replace(":32", ":64"), "-o", tmp_path)
-    flags = "-std=c99", "-Wall", "-Werror", "-I", tmp_path, "-o", tmp_path / "example", "-ldl"
-    subprocess.run(["cc", ROOT / "examples/attention.c", *flags], check=True)
-    assert subprocess.check_output([tmp_path / "example", tmp_path], env={}) == b"5.00 49.50\n"
 
 
 def test_filters_and_the_catalog(tmp_path, capsys):

@@ -186,7 +186,7 @@ def test_operands_that_do_not_fit_are_an_error(route, tmp_path):
     runner, _ = prepared(route, g.model(out), tmp_path)
     feeds = {x: normal((2, H, 5, D)) for x in "qkv"} | {"mask": normal((5, 5))}
     for name, shape in (("v", (2, H, 4, D)), ("k", (3, H, 5, D)), ("mask", (5, 6))):
-        with pytest.raises(Exception, match=r"layer.*(do not fit|does not broadcast)"):
+        with pytest.raises(Exception, match=r"layer.*(expected|does not broadcast)"):
             runner.run(None, feeds | {name: normal(shape)})
     assert runner.run(None, {x: y[:0] if x != "mask" else y for x, y in feeds.items()})[0].size == 0
 

@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="a bundle there is added to"
     )
+    about = "only what a compiled model needs: the C library, and with --wheel the runtime"
+    parser.add_argument("--no-kernels", action="store_true", help=about)
     parser.add_argument("--wheel", action="store_true", help="also pack it with the runtime")
     parser.add_argument("--jobs", type=common.integer(1), help="default: one for each thread")
 
@@ -42,9 +44,7 @@ def run(options: argparse.Namespace) -> Report:
     tiers = tiers or [options.target]
     if options.target not in CUDA_TARGETS and tiers != ["generic"] and not on_x86():
         raise ValueError(f"--target: got {options.target}, expected generic, as this is no x86")
-    specs = dict.fromkeys(spec for tier in tiers for spec in _specs(options, tier))
-    if not specs or (not options.spec and {spec.op for spec in specs} == {"copy", "upload"}):
-        raise ValueError("--op and --dtype: these functions have no kernel in these dtypes")
+    specs = _all_specs(options, tiers)
     version = tvm_attn.__version__
     jobs = options.jobs or get_num_threads()
     with common.progress(len(specs)) as announce:
@@ -57,6 +57,17 @@ def run(options: argparse.Namespace) -> Report:
         "bytes": sum(entry.size for entry in bundle.entries.values()),
         "wheel": str(wheel.write(bundle, version)) if options.wheel else None,
     }
+
+
+def _all_specs(options: argparse.Namespace, tiers: list[str]) -> list[KernelSpec]:
+    if options.no_kernels:
+        if options.op or options.dtype or options.head_dim or options.recorded or options.spec:
+            raise ValueError("--no-kernels: got it beside flags that choose kernels")
+        return []
+    specs = dict.fromkeys(spec for tier in tiers for spec in _specs(options, tier))
+    if not specs or (not options.spec and {spec.op for spec in specs} == {"copy", "upload"}):
+        raise ValueError("--op and --dtype: these functions have no kernel in these dtypes")
+    return list(specs)
 
 
 def _specs(options: argparse.Namespace, tier: str) -> list[KernelSpec]:
@@ -81,7 +92,7 @@ def _parse(text: str) -> KernelSpec:
 
 
 def show(report: Report, console: Console) -> None:
-    holds = f"{report['kernels']} kernels for {', '.join(report['tiers'])}"
+    holds = f"{report['kernels']} kernels for {', '.join(report['tiers']) or 'any target'}"
     size = f"{report['bytes'] / 2**20:.1f} MiB"
     console.print(
         f"Built {len(report['built'])}. {report['bundle']} holds {holds}, in {size}", soft_wrap=True

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import tvm
 
-from tvm_attn.compiler.link import link
+from tvm_attn.compiler.link import guard_options, link
+from tvm_attn.parameters import COMMON_PARAMETERS, PARAMETERS
 from tvm_attn.runtime.cpu import supported_tiers
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.x86.lowering import generate, llvm_target
@@ -22,7 +23,8 @@ def build(spec: KernelSpec, path: Path, *decisions: Decisions) -> None:
 
         build_cuda.export(spec, build_cuda.build_module(spec, *decisions), path)
     else:
-        export(build_module(spec, *decisions), path)
+        guard = guard_options((*COMMON_PARAMETERS, *PARAMETERS[spec.op]))
+        export(build_module(spec, *decisions), path, *guard)
 
 
 def tvm_target(spec: KernelSpec) -> tvm.target.Target:
@@ -34,7 +36,7 @@ def tvm_target(spec: KernelSpec) -> tvm.target.Target:
 def build_module(spec: KernelSpec, *decisions: Decisions) -> tvm.runtime.Module:
     """There is one of `decisions` for each of `spec.tuned_as()`. Tuning passes only the first."""
     target = llvm_target(instruction_tier(spec))
-    return generate(routines(spec, *decisions), spec, target)
+    return generate(routines(spec, *decisions), spec, target, "unchecked")  # `guard.c` calls it.
 
 
 def instruction_tier(spec: KernelSpec) -> str:
@@ -42,7 +44,7 @@ def instruction_tier(spec: KernelSpec) -> str:
     return supported_tiers()[-1] if spec.modelled else spec.target
 
 
-def export(module: tvm.runtime.Module, path: Path) -> None:
+def export(module: tvm.runtime.Module, path: Path, *options: str) -> None:
     compiled = path.with_suffix(".o")
     module.write_to_file(str(compiled))
-    link(compiled, path, "-lm", "-Wl,--strip-debug")
+    link(compiled, path, *options, "-lm", "-Wl,--strip-debug")

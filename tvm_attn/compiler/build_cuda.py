@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from tvm_attn.compiler import nvcc
-from tvm_attn.compiler.link import link
+from tvm_attn.compiler.link import guard_options, link
 from tvm_attn.native import FOLDER, header
 from tvm_attn.parameters import CUDA_PARAMETERS, PARAMETERS
 from tvm_attn.schedules.cuda.passes.lowering import Generated, generate
@@ -33,9 +33,9 @@ def export(spec: KernelSpec, generated: Generated, path: Path) -> str:
     constants = {
         "NAMES": ",".join(map(json.dumps, generated.names)),
         "IMAGE": json.dumps(str(image), ensure_ascii=False),
-        "ARGUMENTS": len(CUDA_PARAMETERS) + len(PARAMETERS[spec.op]),
     }
     options = [f"-D{name}={value}" for name, value in constants.items()]
-    options += ["-std=gnu11", "-pthread", "-ldl", "-Wl,-Bsymbolic", "-Wl,--strip-debug"]
+    options += ["-std=gnu11", "-pthread", "-Wl,-Bsymbolic", "-Wl,--strip-debug"]
+    options += guard_options((*CUDA_PARAMETERS, *PARAMETERS[spec.op]))
     link(FOLDER / "cuda_entry.c", path, str(plan), "-include", str(driver), *options)
     return report

@@ -1,4 +1,4 @@
-"""Writes a bundle: its kernels, the launcher, a C header and the manifest."""
+"""Writes a bundle: its kernels, the launcher, the module for C and tvm-ffi, and the manifest."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tvm_attn.compiler import cache, nvcc
+from tvm_attn.compiler import cache, entry, nvcc
 from tvm_attn.compiler.folders import write_whole
 from tvm_attn.compiler.link import link
 from tvm_attn.compiler.workers import Workers
-from tvm_attn.native import LAUNCHER_OPTIONS, LAUNCHER_SOURCE, header
+from tvm_attn.native import LAUNCHER_OPTIONS, LAUNCHER_SOURCE
 from tvm_attn.parameters import REVISION
 from tvm_attn.runtime.bundle import FORMAT, MANIFEST, Bundle, Entry, calling_convention, file_name
 from tvm_attn.spec import KernelSpec
@@ -46,8 +46,12 @@ def write(
     folder.mkdir(parents=True, exist_ok=True)
     built = _compile_all(specs, jobs, on_kernel)
     with FileLock(folder / ".lock"):
-        entries = dict(Bundle(folder).entries) if (folder / MANIFEST).exists() else {}
-        entries |= {spec: _store(folder, spec.name, code) for spec, code in built.items()}
+        entries = {}
+        if (folder / MANIFEST).exists():
+            old = Bundle(folder)
+            entries = {spec: one for spec, one in old.entries.items() if spec not in built}
+        code = {spec: old.verified(one).read_bytes() for spec, one in entries.items()} | built
+        entries |= {spec: _store(folder, spec.name, code[spec]) for spec in built}
         entries = dict(sorted(entries.items(), key=lambda item: item[1].file))
         launcher_entry = _store(folder, "launcher", launcher)
         manifest = {
@@ -59,19 +63,19 @@ def write(
             "launcher": dataclasses.asdict(launcher_entry),
             "kernels": [{"spec": x.as_json(), **dataclasses.asdict(y)} for x, y in entries.items()],
         }
-        files = {spec: entry.file for spec, entry in entries.items()}
-        write_whole(
-            folder / header.BUNDLE_HEADER, header.bundle(launcher_entry.file, files).encode()
-        )
+        kernels = [(spec, one.file, code[spec]) for spec, one in entries.items()]
+        for name, content in entry.module_files(kernels).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            write_whole(folder / name, content)
         write_whole(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
     return Bundle(folder)
 
 
 def _store(folder: Path, name: str, code: bytes) -> Entry:
-    entry = Entry.of(name, code)
-    entry = dataclasses.replace(entry, file=file_name(name, entry.sha256))
-    write_whole(folder / entry.file, code)
-    return entry
+    stored = Entry.of(name, code)
+    stored = dataclasses.replace(stored, file=file_name(name, stored.sha256))
+    write_whole(folder / stored.file, code)
+    return stored
 
 
 def _compile_all(

@@ -6,7 +6,11 @@ import os
 import shlex
 import shutil
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
+
+from tvm_attn.native import FOLDER, header
+from tvm_attn.parameters import Parameter
 
 
 class NoCompiler(RuntimeError):
@@ -21,6 +25,11 @@ def link(source: Path, output: Path, *options: str) -> None:
         tried = f"CC is {found!r}, which was not found" if found else "found no cc, gcc or clang"
         raise NoCompiler(f"tvm-attn needs a C compiler to build its kernels: {tried}")
     run([*compiler, "-shared", "-fPIC", "-O2", str(source), "-o", str(output), *options])
+
+
+def guard_options(parameters: Iterable[Parameter]) -> list[str]:
+    """Returns what puts `guard.c` before a kernel that takes these parameters."""
+    return [str(FOLDER / "guard.c"), f"-DTYPES={header.ffi_types(parameters)}", "-ldl"]
 
 
 def run(command: list[str]) -> str:

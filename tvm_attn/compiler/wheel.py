@@ -9,8 +9,8 @@ import platform
 import zipfile
 from pathlib import Path
 
+from tvm_attn.compiler.entry import module_file_names
 from tvm_attn.compiler.folders import PACKAGE, write_whole
-from tvm_attn.native.header import BUNDLE_HEADER
 from tvm_attn.runtime.bundle import MANIFEST, Bundle
 
 _NAME = "tvm_attn_runtime"
@@ -19,6 +19,7 @@ _SOURCES = (
     "py.typed",
     "native/__init__.py",
     "native/cuda_api.py",
+    "onnx/__init__.py",
     "ops/**/*.py",
     "runtime/**/*.py",
     "torch/*.py",
@@ -34,7 +35,7 @@ def write(bundle: Bundle, version: str) -> Path:
     sources = (x for pattern in _SOURCES for x in PACKAGE.glob(pattern) if x.stem != "__main__")
     files = {f"tvm_attn/{x.relative_to(PACKAGE)}": x.read_bytes() for x in sorted(sources)}
     code = map(bundle.verified, (bundle.launcher_entry, *bundle.entries.values()))
-    for path in (bundle.folder / MANIFEST, bundle.folder / BUNDLE_HEADER, *code):
+    for path in (*(bundle.folder / name for name in (MANIFEST, *module_file_names())), *code):
         files[f"tvm_attn/bundle/{path.relative_to(bundle.folder)}"] = path.read_bytes()
 
     # With the same version, pip would not install a rebuilt wheel.

@@ -1,6 +1,6 @@
 // The host's side of a CUDA kernel, which loads its code and follows `tvm_attn_plan`.
-// The build puts `cuda_driver.h` before this file. It defines NAMES (the device's functions), IMAGE
-// (the file of their code) and ARGUMENTS (how many the caller passes).
+// The build puts `cuda_driver.h` before this file. It defines NAMES (the device's functions) and
+// IMAGE (the file of their code). `guard.c` checks the arguments.
 
 #include <pthread.h>
 #include <stdalign.h>
@@ -68,15 +68,13 @@ static int run(void) {
 
 // The result is 0 once all is launched. Otherwise it is the bytes of memory that the call needs,
 // or minus the driver's error.
-__attribute__((visibility("default")))
-int __tvm_ffi_main(void *self, const Value *args, int32_t count, Value *result) {
+int __tvm_ffi_unchecked(void *self, const Value *args, int32_t count, Value *result) {
   (void)self;
   Call own = {.args = args, .count = count - CUDA_COMMON + DEVICE_COMMON};
   call = &own;
-  int error = count == ARGUMENTS ? 0 : CU_ERROR_INVALID_VALUE;
-  for (int n = CUDA_COMMON; n < count && !error; n++)
+  for (int n = CUDA_COMMON; n < count; n++)
     own.values[n - CUDA_COMMON + DEVICE_COMMON] = args[n].bits;
-  if (!error) error = run();
+  const int error = run();
   *result = (Value){1, 0, error ? -error : own.needed};
   return 0;
 }

@@ -2,48 +2,102 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
+import json
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 
 from tvm_attn import parameters
 from tvm_attn.native import FOLDER, cuda_api
-from tvm_attn.parameters import COMMON_PARAMETERS, CUDA_PARAMETERS, FFI_TYPES, PARAMETERS
-from tvm_attn.spec import KernelSpec
+from tvm_attn.parameters import (
+    ARGUMENTS,
+    COMMON_PARAMETERS,
+    CUDA_PARAMETERS,
+    FFI_TYPES,
+    PARAMETERS,
+    TYPE_CODES,
+    Argument,
+    Parameter,
+    dlpack_type,
+)
+from tvm_attn.runtime.cpu import TILE_REQUEST
+from tvm_attn.runtime.model import container
+from tvm_attn.spec import MAX_HEAD_DIM, TARGETS, KernelSpec
+from tvm_attn.tiers import TIERS
 
-BUNDLE_HEADER = "tvm_attn.h"
+# The entry fills these structs. One that begins with another's arguments has that as a member.
+_STRUCTS = {
+    "Forward": ARGUMENTS["attention"],
+    "BackwardParameters": ARGUMENTS["attention_backward"],
+    "QuantizedParameters": ARGUMENTS["quantized_attention"],
+    "Cache": parameters.CACHE_ARGUMENTS,
+    "Decode": ARGUMENTS["decode"],
+    "PagedParameters": ARGUMENTS["paged_attention"],
+    "WriteParameters": ARGUMENTS["write_cache"],
+    "CopyParameters": ARGUMENTS["copy"],
+    "UploadParameters": ARGUMENTS["upload"],
+}
+_C_TYPES = {"pointer": "const char *", "int64": "int64_t ", "float64": "double "}
+_SHARED_NUMBERS = ("SERIAL_WORK", "FEWEST_ROWS", "FEWEST_DECODE_ROWS", "ALIGNMENT", "COPY_AXES")
 
 
-def bundle(launcher_file: str, kernel_files: Mapping[KernelSpec, str]) -> str:
-    """Returns a bundle's header, with its files' names and a struct for each operator."""
+def entry() -> str:
+    """Returns the "parameters.h" of the entry: constants, dtypes, operators and their structs."""
     constants = {
-        "ENTRY": f'"{parameters.ENTRY_SYMBOL}"',
-        "SCRATCH": f'"{parameters.SCRATCH_SYMBOL}"',
-        "COMMON_PARAMETERS": len(COMMON_PARAMETERS),
-        "MOST_PARAMETERS": max(map(len, PARAMETERS.values())),
+        "ENTRY_SYMBOL": json.dumps(parameters.ENTRY_SYMBOL),
+        "SCRATCH_SYMBOL": json.dumps(parameters.SCRATCH_SYMBOL),
         "UNBOUNDED": f"INT64_C({parameters.UNBOUNDED})",
-        **{f"TYPE_{dtype}": code for dtype, code in parameters.TYPE_CODES.items()},
-        "LAUNCHER": f'"{launcher_file}"',
-        **{re.sub(r"\W", "_", spec.name): f'"{file}"' for spec, file in kernel_files.items()},
+        "MAX_HEAD_DIM": MAX_HEAD_DIM,
+        **{name: getattr(parameters, name) for name in _SHARED_NUMBERS},
     }
-    text = defines({f"TVM_ATTN_{name.upper()}": value for name, value in constants.items()})
-    for op in sorted({spec.op for spec in kernel_files}):
-        text += "\n" + _parameters(op, f"tvm_attn_{op}", f"tvm_attn_{op}_types", "const void *")
-    return _filled("bundle.h", text)
+    dtypes = (_braces([*dlpack_type(dtype), 1]) for dtype in TYPE_CODES)
+    operators = (
+        _braces([json.dumps(op), _types(own), len(COMMON_PARAMETERS) + len(own)])
+        for op, own in PARAMETERS.items()
+    )
+    return "".join(
+        [
+            defines(constants),
+            _enum("TYPE", TYPE_CODES),
+            _enum("OP", PARAMETERS),
+            f"static const DLDataType DTYPES[] = {_braces(dtypes)};\n",
+            "static const struct { const char *name; const int32_t *types; int count; }\n",
+            f"OPERATORS[] = {_braces(operators)};\n",
+            f"static const int32_t CUDA_TYPES[] = {{{ffi_types(CUDA_PARAMETERS)}}};\n",
+            *map(_struct, _STRUCTS),
+        ]
+    )
 
 
-def attend() -> str:
-    """Returns the "parameters.h" of `attend.c`.
-
-    The 8-bit kernel's parameters start with those of the float kernels, so one struct serves all.
-    """
+def targets() -> str:
+    """Returns the "targets.h" of a bundle's module, with the tiers and the marks of a model."""
     constants = {
-        "ENTRY_SYMBOL": f'"{parameters.ENTRY_SYMBOL}"',
-        "SCRATCH_SYMBOL": f'"{parameters.SCRATCH_SYMBOL}"',
-        "SERIAL_WORK": parameters.SERIAL_WORK,
-        "FEWEST_ROWS": parameters.FEWEST_ROWS,
+        "TIER_COUNT": len(TIERS),
+        "TILE_REQUEST": ", ".join(map(str, TILE_REQUEST)),
+        "MODEL_FORMAT": container.FORMAT,
+        "MODEL_MAGIC": json.dumps(container.MAGIC.rstrip(b"\0").decode()),
+        "INDEX_MAGIC": json.dumps(container.INDEX_MAGIC.decode()),
     }
-    struct = _parameters("quantized_attention", "Parameters", "PARAMETER_TYPES", "const char *")
-    return defines(constants) + struct
+    flags = (json.dumps(tier.cpu_flags) for tier in TIERS.values())
+    return (
+        defines(constants)
+        + _enum("TARGET", TARGETS)
+        + f"static const char *const TARGETS[] = {_braces(map(json.dumps, TARGETS))};\n"
+        + f"static const char *const TIER_FLAGS[] = {_braces(flags)};\n"
+    )
+
+
+def kernel_table(kernels: Iterable[tuple[KernelSpec, str, bytes]]) -> str:
+    """Returns the "kernels.h" of a bundle's module, from each kernel's spec, file name and code."""
+    rows = []
+    for spec, file, code in sorted(kernels, key=lambda x: -TARGETS.index(x[0].target)):
+        if spec.score_mod or spec.mask_mod:  # Only Python can trace a mod.
+            continue
+        mask = TYPE_CODES[spec.mask] if spec.mask else "ABSENT"
+        fields = [f"OP_{spec.op.upper()}", TYPE_CODES[spec.dtype], spec.head_dim, spec.value_dim]
+        fields += [mask, int(spec.softcap), int(spec.dropout), int(spec.mixed)]
+        target = TARGETS.index(spec.target)
+        rows.append([_braces(fields), target, json.dumps(file), len(code), zlib.adler32(code)])
+    return f"static const Listed LISTED[] = {_braces([*map(_braces, rows), '{{0}}'])};\n"
 
 
 def cuda_driver() -> str:
@@ -58,22 +112,45 @@ def cuda_driver() -> str:
         **{f"ARGUMENT_{name.upper()}": n for n, (name, _) in enumerate(CUDA_PARAMETERS)},
         "CUDA_COMMON": len(CUDA_PARAMETERS),
     }
-    return _filled("cuda_driver.h", defines(constants))
+    template = (FOLDER / "cuda_driver.h.in").read_text()
+    return template.replace("// GENERATED\n", defines(constants))
 
 
 def defines(constants: Mapping[str, object]) -> str:
     return "".join(f"#define {name} {value}\n" for name, value in constants.items())
 
 
-def _parameters(op: str, struct: str, table: str, pointer: str) -> str:
-    """Declares a struct of the operator's own parameters, and a table of all its tvm-ffi types."""
-    c_types = {"pointer": pointer, "int64": "int64_t ", "float64": "double "}
-    fields = "".join(f"  {c_types[kind]}{name};\n" for name, kind in PARAMETERS[op])
-    codes = ",".join(str(FFI_TYPES[kind]) for _, kind in (*COMMON_PARAMETERS, *PARAMETERS[op]))
-    return (
-        f"typedef struct {{\n{fields}}} {struct};\nstatic const int32_t {table}[] = {{{codes}}};\n"
-    )
+def ffi_types(listed: Iterable[Parameter]) -> str:
+    """Returns tvm-ffi's codes for these parameters, with commas between them."""
+    return ",".join(str(FFI_TYPES[kind]) for _, kind in listed)
 
 
-def _filled(template: str, text: str) -> str:
-    return (FOLDER / template).read_text().replace("// GENERATED\n", text)
+def _types(own: Sequence[Parameter]) -> str:
+    return f"(const int32_t[]){{{ffi_types((*COMMON_PARAMETERS, *own))}}}"
+
+
+def _braces(items: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
+
+
+def _enum(prefix: str, names: Iterable[str]) -> str:
+    members = (f"{prefix}_{name}".upper().replace("-", "_") for name in (*names, "count"))
+    return f"enum {_braces(members)};\n"
+
+
+def _struct(name: str) -> str:
+    arguments = _STRUCTS[name]
+    starts = [x for x, own in _STRUCTS.items() if x != name and arguments[: len(own)] == own]
+    members = []
+    if starts:
+        members.append(f"{starts[-1]} {starts[-1].lower()}")
+        arguments = arguments[len(_STRUCTS[starts[-1]]) :]
+    members += map(_member, arguments)
+    return "typedef struct {\n" + "".join(f"  {x};\n" for x in members) + f"}} {name};\n"
+
+
+def _member(argument: Argument) -> str:
+    """A tensor, or a list of strides, is an array of words."""
+    if len(argument.parameters) > 1:
+        return f"int64_t {argument.name}[{len(argument.parameters)}]"
+    return _C_TYPES[argument.parameters[0].kind] + argument.name

@@ -7,6 +7,11 @@
 #include <stdint.h>
 #include <stdlib.h>
 
+// A graph's host lends its threads through a function like OpenMP's, which takes any count.
+#ifndef TEAM_HAS_ANY_SIZE
+#define TEAM_HAS_ANY_SIZE 0
+#endif
+
 enum { OUT_OF_MEMORY = -1, KERNEL_FAILED = -2 };
 enum { COMMON_PARAMETERS = 5, KEPT_BYTES = 64 << 20 };
 enum { IDLE_YIELDS = 200 };  // a worker stays awake this long, in case calls come back to back
@@ -115,11 +120,14 @@ static void run_on_pool(Job *job) {
 int tvm_attn_parallel_launch(Share share, void *closure, int requested) {
   (void)requested;
   const int64_t threads = current_call->threads, most = words.most_threads;
+  const OpenMP team = current_call->openmp;
   words.most_threads = 0;
   Job job = {share, closure, {NULL, (int32_t)(most && most < threads ? most : threads)}, 0, 0, 0, NULL};
   if (job.group.count == 1) run_share(&job, 0);
-  // OpenMP would stop the threads that a smaller team leaves out.
-  else if (current_call->openmp) current_call->openmp(run_on_team, &job, threads, 0);
+  else if (team && TEAM_HAS_ANY_SIZE) team(run_on_team, &job, job.group.count, 0);
+  // OpenMP would stop the threads that a smaller team leaves out. So it wakes them all, which is
+  // worth while only if most of them get work.
+  else if (team && 2 * job.group.count > threads) team(run_on_team, &job, threads, 0);
   else run_on_pool(&job);
   return -job.failed;
 }

@@ -1,6 +1,5 @@
 // One fused attention as a packed function for the Relax VM, with its kernel inside.
-// "site.h" defines FUNCTION, SITE_WORDS, INPUTS, DEVICE_TYPE, CPU_FITS and MAY_REFUSE, and
-// "device.c" is `vm_cpu.c` or `vm_cuda.c`.
+// "site.h" defines FUNCTION, SITE_WORDS, INPUTS, ON_CUDA and CPU_FITS.
 
 #include "site.h"
 
@@ -15,14 +14,48 @@ __asm__(".pushsection .rodata\n"
 extern const char kernel_start[] __attribute__((visibility("hidden")));
 extern const char kernel_end[] __attribute__((visibility("hidden")));
 
-#include "device.c"
-
 static Kernel kernel;
 static char load_failure[sizeof message];
 
+#if ON_CUDA
+#include "entry/cuda.c"
+
+void *TVMFFIEnvGetStream(int32_t device_type, int32_t device);
+
+static Runner runner_on(DLDevice device) {
+  void *stream = TVMFFIEnvGetStream(kDLCUDA, device.device_id);
+  return (Runner){&CUDA, .kernel = &kernel, .device = device, .stream = stream};
+}
+#else
+// TVM fills this in when it loads the module. So a kernel runs on the rest of the model's threads.
+__attribute__((weak)) int (*__TVMBackendParallelLaunch)(Share, void *, int);
+
+typedef struct { void (*body)(void *); void *data; } Work;
+
+static int do_work(int id, Group *group, void *work) {
+  ((Work *)work)->body(((Work *)work)->data);
+  return 0;
+}
+
+static void tvm_team(void (*body)(void *), void *data, unsigned threads, unsigned flags) {
+  __TVMBackendParallelLaunch(do_work, &(Work){body, data}, threads);
+}
+
+static int count_threads(int id, Group *group, void *count) {
+  if (!id) *(int64_t *)count = group->count;
+  return 0;
+}
+
+static Runner runner_on(DLDevice device) {
+  Runner runner = {&CPU, .kernel = &kernel, .team = tvm_team, .threads = 1, .device = device};
+  if (__TVMBackendParallelLaunch) __TVMBackendParallelLaunch(count_threads, &runner.threads, 0);
+  return runner;
+}
+#endif
+
 static void load(void) {
-  const char *failure = check_machine();
-  if (!failure) failure = load_kernel(&kernel, kernel_start, kernel_end - kernel_start);
+  const char *failure = "this CPU lacks instructions that the kernel was built for";
+  if (CPU_FITS) failure = load_kernel(&kernel, kernel_start, kernel_end - kernel_start);
   if (failure) strcpy(load_failure, failure);
 }
 
@@ -31,11 +64,15 @@ static const char *describe(const TVMFFIAny *argument, Tensor *tensor, DLDevice 
   if (argument->type_index == kTVMFFITensor) x = (DLTensor *)(argument->v_obj + 1);
   else if (argument->type_index != kTVMFFIDLTensorPtr) return "an argument is not a tensor";
   *tensor = (Tensor){(char *)x->data + x->byte_offset, x->ndim, x->shape};
-  if ((*device = x->device).device_type != DEVICE_TYPE)
+  if ((*device = x->device).device_type != (ON_CUDA ? kDLCUDA : kDLCPU))
     return "a tensor is on another kind of device than FuseAttention's target";
-  for (int n = 0; x->strides && elements(tensor, 0) && n < x->ndim; n++)
-    if (x->shape[n] > 1 && x->strides[n] != elements(tensor, n + 1)) return "a tensor is not dense";
-  return NULL;
+  int64_t count = 1;
+  int has_gaps = 0;
+  for (int n = x->ndim - 1; x->strides && n >= 0; n--) {
+    has_gaps |= x->shape[n] > 1 && x->strides[n] != count;
+    count *= x->shape[n];
+  }
+  return has_gaps && count ? "a tensor is not dense" : NULL;
 }
 
 static const char *run(const TVMFFIAny *arguments, int32_t count) {
@@ -51,7 +88,7 @@ static const char *run(const TVMFFIAny *arguments, int32_t count) {
   pthread_once(&once, load);
   if (*load_failure) return load_failure;
   const Runner runner = runner_on(device);
-  return attend(&given.site, &kernel, &runner, tensors, &tensors[INPUTS]);
+  return attend(&given.site, &runner, tensors, &tensors[INPUTS]);
 }
 
 int FUNCTION(void *self, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {

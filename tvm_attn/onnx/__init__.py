@@ -59,6 +59,10 @@ def session(
 
 
 def _require(*packages: str) -> None:
+    if not importlib.util.find_spec("tvm_attn.compiler"):
+        raise ImportError(
+            "the runtime wheel only loads compiled models; this needs tvm-attn itself"
+        )
     for name in packages:
         if not importlib.util.find_spec(name):
             raise ImportError(f'this needs the package {name}: pip install "tvm-attn[onnx]"')

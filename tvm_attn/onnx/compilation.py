@@ -20,6 +20,7 @@ from tvm_attn.relax.graph import Binding, Value
 from tvm_attn.relax.site import Site
 from tvm_attn.runtime.cpu import Target, current_target, supported_tiers
 from tvm_attn.runtime.model import container
+from tvm_attn.runtime.model.index import add_index
 from tvm_attn.tiers import TIERS
 
 
@@ -48,7 +49,7 @@ def compile_model(model: files.ModelLike, output: str | os.PathLike[str], target
             raise ValueError(f"{name}: {reason}")
 
     plan = Plan()
-    driver = native.build(DRIVER, "-ldl", "-s")
+    driver = native.build(DRIVER, "-s")
     plan.blobs.add(np.frombuffer(driver, np.uint8))
     manifest = Program(plan, chosen).build(module, function, fusion.sites, importer.label)
     for side, infos in (("inputs", source.inputs), ("outputs", source.model.graph.output)):
@@ -64,5 +65,5 @@ def compile_model(model: files.ModelLike, output: str | os.PathLike[str], target
         "labels": plan.labels,
         "report": dataclasses.asdict(fusion.report),
     }
-    container.write(path, plan.blobs, manifest)
+    container.write(path, plan.blobs, manifest, add_index(plan.blobs, manifest))
     return fusion.report

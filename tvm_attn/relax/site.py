@@ -15,7 +15,6 @@ from tvm_attn.parameters import TYPE_CODES, UNBOUNDED
 from tvm_attn.relax.graph import Value, as_shape, dtype_of, shape_of
 from tvm_attn.relax.views import Quant
 from tvm_attn.runtime.cpu import Target
-from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.spec import KernelSpec
 
 # A site's further tensors, in the order of `attend.c`. A sequence has `lengths` keys, and its first
@@ -24,7 +23,6 @@ EXTRAS = ("mask", "lengths", "positions", "sinks", "q_offsets", "k_offsets")
 # "distance" puts the first query at |S - L|, which is how Relax reads "BottomRight".
 ALIGNMENTS = ("top_left", "bottom_right", "distance")
 PLACEHOLDER = "tvm_attn.attention"
-_OPS = ("attention", "varlen_attention", "quantized_attention")
 
 
 @dataclass(frozen=True)
@@ -85,13 +83,14 @@ class Site:
         """Returns the words of the struct `Site` in `attend.c`."""
         options = self.options
         extras = dict(self.extras)
-        words = [_OPS.index(self.op), *self.dims, self.result_rank]
-        words += [numpy_dtype(x).itemsize for x in (self.dtype, extras.get("mask", "bool"))]
-        words += [TYPE_CODES[extras.get(x, "int64")] for x in ("q_offsets", "k_offsets")]
+        factors = self.factors
+        words = [TYPE_CODES[self.dtype], *self.dims, self.result_rank]
         words += [axis for axes in self.axes for axis in axes]
         words += map(self.place_of, EXTRAS)
+        words += [TYPE_CODES[extras.get(name, "int64")] for name in EXTRAS]
         words += [options.left, options.right, ALIGNMENTS.index(options.align), *self.zero_points]
-        return [*words, *struct.unpack("4q", struct.pack("4d", *self.factors.values()))]
+        reals = (factors[name] for name in ("p_scale", "out_factor", "scale", "softcap"))
+        return [*words, *struct.unpack("4q", struct.pack("4d", *reals))]
 
 
 def placeholder(q: Value, k: Value, v: Value, options: Options, **extras: Value | None) -> Value:

@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 import tvm
-import tvm_ffi.libinfo
 from tvm import relax
 
 from tvm_attn.native import FOLDER, header
@@ -67,21 +66,13 @@ def _library(site: Site, target: Target) -> tvm.runtime.Module:
         "FUNCTION": f"__tvm_ffi_{site.name}",
         "SITE_WORDS": ", ".join(f"{word % 2**64}u" for word in site.words()),
         "INPUTS": 3 + len(site.extras),
-        "DEVICE_TYPE": "kDLCUDA" if spec.is_cuda else "kDLCPU",
-        "MAY_REFUSE": int(spec.is_packed or bool(site.quants and spec.mask)),
+        "ON_CUDA": int(spec.is_cuda),
         "CPU_FITS": targets.cpu_fits(spec),
         # Each object has its own launcher, and several are linked together.
         **{f"tvm_attn_{x}": f"{site.name}_{x}" for x in ("call", "parallel_launch")},
     }
     files = {"site.h": header.defines(definitions).encode(), "kernel.so": native.kernel_code(spec)}
-    if spec.is_cuda:
-        files["device.c"] = (FOLDER / "vm_cuda.c").read_bytes()
-        files["cuda_driver.h"] = header.cuda_driver().encode()
-    else:
-        files["device.c"] = (FOLDER / "vm_cpu.c").read_bytes()
-    folders = tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()
-    options = "-c", *(f"-I{folder}" for folder in folders)
     with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
         path = Path(folder, f"{site.name}.o")
-        path.write_bytes(native.build(FOLDER / "vm.c", *options, files=files))
+        path.write_bytes(native.build(FOLDER / "vm.c", "-c", files=files))
         return tvm.runtime.load_static_library(str(path), [site.name])

@@ -88,13 +88,20 @@ static Status read_integers(const void *info, Integers x) {
   return fail(FAILURE("the attribute %s needs %zu of %ld to %ld", x.name, x.count, x.low, x.high));
 }
 
-static int64_t bytes_of(int64_t type) {
-  return type == DOUBLE ? 8 : type == FLOAT ? 4 : type == FLOAT16 || type == BFLOAT16 ? 2 : 1;
+// Returns the kernels' code for one of ONNX's types.
+static int type_code(int64_t type) {
+  switch (type) {
+    case DOUBLE: return TYPE_FLOAT64;
+    case FLOAT16: return TYPE_FLOAT16;
+    case BFLOAT16: return TYPE_BFLOAT16;
+    case UINT8: return TYPE_UINT8;
+    case BOOL: return TYPE_BOOL;
+    default: return TYPE_FLOAT32;  // No kernel is loaded for any other.
+  }
 }
 
 static Status read_attributes(const void *info, Node *node) {
   Site *site = &node->site;
-  const int64_t unbounded = INT64_C(1) << 60;
   const Integers integers[] = {
       {"element_type", &node->key.element_type, 1, FLOAT, BFLOAT16},
       {"mask_type", &node->key.mask_type, 1, 0, BFLOAT16},
@@ -109,23 +116,24 @@ static Status read_attributes(const void *info, Node *node) {
       {"lengths_input", &site->places[LENGTHS], 1, 0, MOST_INPUTS - 1},
       {"positions_input", &site->places[POSITIONS], 1, 0, MOST_INPUTS - 1},
       {"sinks_input", &site->places[SINKS], 1, 0, MOST_INPUTS - 1},
-      {"left", &site->left, 1, 0, unbounded},
-      {"right", &site->right, 1, 0, unbounded},
+      {"left", &site->left, 1, 0, UNBOUNDED},
+      {"right", &site->right, 1, 0, UNBOUNDED},
       {"align", &site->align, 1, TOP_LEFT, DISTANCE},
-      {"zero_points", site->zeros, 5, 0, UINT8_MAX},
+      {"zero_points", site->levels.zeros, 5, 0, UINT8_MAX},
       {"threads", &node->threads, 1, 0, MOST_THREADS}};
   for (size_t n = 0; n < sizeof integers / sizeof *integers; n++)
     TRY(read_integers(info, integers[n]));
-  TRY(read_real(info, "scale", &site->scale));
-  TRY(read_real(info, "softcap", &site->softcap));
-  TRY(read_real(info, "p_scale", &site->p_scale));
-  TRY(read_real(info, "out_factor", &site->out_factor));
-  site->form = node->key.element_type == UINT8 ? QUANTIZED : STRIDED;
-  site->item_bytes = bytes_of(node->key.element_type);
-  site->mask_bytes = bytes_of(node->key.mask_type);
+  TRY(read_real(info, "scale", &site->scores.scale));
+  TRY(read_real(info, "softcap", &site->scores.softcap));
+  TRY(read_real(info, "p_scale", &site->levels.p_scale));
+  TRY(read_real(info, "out_factor", &site->levels.out_factor));
+  site->type = type_code(node->key.element_type);
+  site->types[MASK] = type_code(node->key.mask_type);
+  site->types[LENGTHS] = site->types[POSITIONS] = TYPE_INT64;
+  site->types[SINKS] = TYPE_FLOAT64;
   node->key.head_dim = site->head_dim;
   node->key.value_dim = site->value_dim;
-  node->key.has_softcap = site->softcap > 0;
+  node->key.has_softcap = site->scores.softcap > 0;
   const int64_t cores = sysconf(_SC_NPROCESSORS_ONLN);
   if (!node->threads) node->threads = cores < MOST_THREADS ? cores : MOST_THREADS;
   return NULL;
@@ -205,8 +213,10 @@ static Status compute(const Node *node, void *context) {
   TRY(read_value(value, &result, shape, &type));
   if (type != node->key.element_type) return fail("the output is not what the attributes say");
   current_context = context;
-  const Runner runner = {run_on_cpu, session_team, node->threads};
-  const char *failure = attend(&node->site, &node->kernel, &runner, inputs, &result);
+  const Runner runner = {
+      &CPU, .kernel = &node->kernel, .team = session_team, .threads = node->threads,
+      .device = {kDLCPU, 0}};
+  const char *failure = attend(&node->site, &runner, inputs, &result);
   return failure ? fail(failure) : NULL;
 }
 

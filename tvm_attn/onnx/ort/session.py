@@ -84,7 +84,7 @@ def _register(options: SessionOptions) -> None:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    library = memory_library.load(native.build(Path(__file__).with_name("custom_op.c"), "-ldl"))
+    library = memory_library.load(native.build(Path(__file__).with_name("custom_op.c")))
     library.tvm_attn_add_kernel.argtypes = c_void_p, c_char_p, c_int64
     library.tvm_attn_add_kernel.restype = c_char_p
     return library

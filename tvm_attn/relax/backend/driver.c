@@ -9,12 +9,6 @@ enum { INTEGER_TYPE = 1, POINTER_TYPE = 4, TENSOR_TYPE = 7 };  // of tvm-ffi
 enum { HEAD_WORDS = 3 };                                       // opcode, result, count
 
 typedef struct { void *memory; int64_t bytes; } Slot;
-typedef struct {  // DLPack's
-  void *data;
-  int32_t device_type, device, rank, dtype;
-  const int64_t *shape, *strides;
-  uint64_t byte_offset;
-} DLTensor;
 
 static const char NO_MEMORY[] = "out of memory", TOO_LARGE[] = "a size is too large";
 
@@ -47,7 +41,7 @@ static const char *call(const Kernel *kernel, const Runner *runner, const int64_
   const int own = count - 3, all = COMMON_PARAMETERS + own;
   int32_t types[all];
   int64_t memory[sizeof(Call) / sizeof(int64_t) + own];
-  memcpy(types, PARAMETER_TYPES, COMMON_PARAMETERS * sizeof *types);
+  memcpy(types, OPERATORS[OP_ATTENTION].types, COMMON_PARAMETERS * sizeof *types);
   for (int n = 0; n < own; n++)
     types[COMMON_PARAMETERS + n] = n < x[2] ? POINTER_TYPE : INTEGER_TYPE;
   Call *call = (Call *)memory;
@@ -73,7 +67,8 @@ static const char *call_packed(const Kernel *kernel, const Runner *runner, const
   DLTensor described[count];
   Value arguments[count], result = {0, 0, 0};
   for (int n = 0; n < count; n++) {
-    described[n] = (DLTensor){tensors[n].data, 1, 0, tensors[n].rank, 0, tensors[n].shape, NULL, 0};
+    described[n] = (DLTensor){
+        tensors[n].data, {kDLCPU, 0}, tensors[n].rank, .shape = (int64_t *)tensors[n].shape};
     arguments[n] = tensors[n].rank < 0 ? (Value){INTEGER_TYPE, 0, (intptr_t)tensors[n].data}
                                        : (Value){TENSOR_TYPE, 0, (intptr_t)&described[n]};
   }
@@ -89,7 +84,9 @@ static const char *call_attention(const Kernel *kernel, const Runner *runner, co
   const int site_words = sizeof(Site) / sizeof *x;
   Tensor tensors[MOST_INPUTS + 1];
   const int count = read_tensors(x + site_words, words - site_words, tensors);
-  return attend((const Site *)x, kernel, runner, tensors, &tensors[count - 1]);
+  Runner own = *runner;
+  own.kernel = kernel;
+  return attend((const Site *)x, &own, tensors, &tensors[count - 1]);
 }
 
 static const char *divide(int64_t a, int64_t b, int wants_remainder, int64_t *result) {
@@ -126,7 +123,7 @@ const char *tvm_attn_model_run(const int64_t *plan, int64_t *position, int64_t s
                                int64_t *registers, const Kernel *kernels, Slot *slots,
                                int64_t threads) {
   // Not PyTorch's threads: a model has hundreds of calls, and OpenMP waits for a busy core in each.
-  const Runner runner = {run_on_cpu, NULL, threads};
+  const Runner runner = {&CPU, .threads = threads, .device = {kDLCPU, 0}};
   while (*position < stop) {
     const int64_t *words = plan + *position;
     const int count = words[2];

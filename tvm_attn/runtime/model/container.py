@@ -7,6 +7,7 @@ import json
 import os
 import struct
 import uuid
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from tvm_attn.runtime.dlpack import aligned_empty
 
 FORMAT = 1
 ALIGNMENT = 64
-_MAGIC = b"tvm-attn model\0\0"
+MAGIC = b"tvm-attn model\0\0"
+INDEX_MAGIC = b"tvm-attn index 1"
 _ELF = b"\x7fELF"
 _TRAILER = struct.Struct("<Q32sQ16s")  # the manifest's offset, digest of all before, format, magic
+_FOOTER = struct.Struct("<QQ32x16s")  # the index's offset, a checksum for C, magic
 
 
 class Blobs:
@@ -35,22 +38,29 @@ class Blobs:
         return offset
 
 
-def write(path: Path, blobs: Blobs, manifest: dict[str, Any]) -> None:
-    """Writes the file by a rename, so that the path never holds a part of a model."""
+def write(path: Path, blobs: Blobs, manifest: dict[str, Any], index: int) -> None:
+    """Writes the file by a rename, so that the path never holds a part of a model.
+
+    `index` is the offset of the blob that the C API reads in place of the manifest.
+    """
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
     digest = hashlib.sha256()
+    checksum = zlib.adler32(b"")
     try:
         with partial.open("wb") as file:
 
             def put(content: bytes | memoryview) -> None:
+                nonlocal checksum
+                checksum = zlib.adler32(content, checksum)
                 digest.update(content)
                 file.write(content)
 
             for array in blobs.arrays:
                 put(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
                 put(bytes(-array.nbytes % ALIGNMENT))
+            put(_FOOTER.pack(index, checksum + index, INDEX_MAGIC))
             put(json.dumps(manifest).encode())
-            file.write(_TRAILER.pack(blobs.size, digest.digest(), FORMAT, _MAGIC))
+            file.write(_TRAILER.pack(blobs.size + _FOOTER.size, digest.digest(), FORMAT, MAGIC))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -63,7 +73,7 @@ def read(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
         size = os.fstat(file.fileno()).st_size - _TRAILER.size
         file.seek(max(size, 0))
         offset, digest, version, magic = _TRAILER.unpack(file.read().rjust(_TRAILER.size))
-        if magic != _MAGIC:
+        if magic != MAGIC:
             cut = "it is cut off, or is some other library" if start == _ELF else "it is no library"
             raise ValueError(f"{path} is not a model from `tvm-attn compile`: {cut}")
         if version != FORMAT:

@@ -1,0 +1,266 @@
+// The functions on a KV cache.
+
+enum { SERIAL_ELEMENTS = 1 << 15 };  // Writing so many takes less time than waking another thread.
+
+typedef struct {
+  View k, v, k_scale, v_scale, page_table;  // The scales are broadcast to the first three axes.
+  Cache p;
+} KVCache;
+
+static View cache_scales(const char *name, const View *cache) {
+  const tvm_attn_option *option = find_option(name);
+  if (!is_given(cache) || cache->type != TYPE_INT8) {
+    if (option) VALUE_ERROR("%s: got a scale, expected none without an int8 cache", name);
+    return view_of(name, NULL);
+  }
+  if (!option) VALUE_ERROR("%s: got none, expected a scale with an int8 cache", name);
+  View scales;
+  if (option->kind == TVM_ATTN_TENSOR) {
+    scales = tensor_named(name);
+    require_type(&scales, FLOATS);
+  } else {
+    union { int64_t word; float scale; } value = {0};
+    value.scale = scale_option(name);
+    scales = dense_view(name, temporary(sizeof value), TYPE_FLOAT32, 0, NULL);
+    request.runner.backend->upload(scales.data, value.word);
+  }
+  return broadcast(&scales, "the cache's first three axes", 3, cache->shape);
+}
+
+// Checks the cache against the queries or the new keys. `p` gets all but the addresses of K and V.
+static KVCache given_cache(const View *tokens, int64_t batch) {
+  static const char axes[] = "[B or pages, Hkv, slots, D]";
+  KVCache cache = {.k = tensor_named("k_cache"), .v = tensor_named("v_cache")};
+  const unsigned narrow = (FLOATS | ONLY(TYPE_INT8)) & ~ONLY(TYPE_FLOAT64);
+  const unsigned types = tokens->type == TYPE_FLOAT64 ? ONLY(TYPE_FLOAT64) : narrow;
+  require_real_type(tokens);
+  REQUIRE(&cache.k, types, axes, ANY, ANY, ANY, width_of(tokens));
+  const int64_t pages = cache.k.shape[0], kv_heads = cache.k.shape[1], page_size = cache.k.shape[2];
+  if (is_given(&cache.v)) {
+    REQUIRE(&cache.v, ONLY(cache.k.type), axes, pages, kv_heads, page_size, ANY);
+    head_size(&cache.v);
+  }
+  cache.p = (Cache){
+      .batch = batch, .kv_heads = kv_heads, .keys = page_size, .pages = pages, .page_size = page_size};
+  cache.page_table = tensor_named("page_table");
+  if (is_given(&cache.page_table)) {
+    REQUIRE(&cache.page_table, INDICES, "[B, max_pages]", batch, ANY);
+    if ((double)page_size * cache.page_table.shape[1] > MOST_ELEMENTS)
+      VALUE_ERROR("page_table: got room for more keys than any memory holds");
+    cache.p.keys *= cache.page_table.shape[1];
+  } else if (pages != batch && !find_option("slots")) {
+    VALUE_ERROR("k_cache: got a batch of %ld, expected %ld, or a page_table", pages, batch);
+  }
+  cache.k_scale = cache_scales("k_scale", &cache.k);
+  cache.v_scale = cache_scales("v_scale", &cache.v);
+  PUT(cache.p.page_table, cache.page_table);
+  PUT(cache.p.k_scale, cache.k_scale);
+  PUT(cache.p.v_scale, cache.v_scale);
+  return cache;
+}
+
+static View index_vector(const char *name, const char *axis, int64_t size) {
+  const View vector = tensor_named(name);
+  if (is_given(&vector)) REQUIRE(&vector, INDICES, axis, size);
+  return vector;
+}
+
+static void limit_keys(Cache *p, int64_t keys) {
+  if (keys < p->keys) p->keys = keys;
+}
+
+// Sets the mask, the tree or the beams, and returns the mask's type code.
+static int set_visibility(PagedParameters *paged) {
+  Decode *p = &paged->decode;
+  const View mask = tensor_named("mask"), beams = tensor_named("beam_table");
+  const View tree = tensor_named("tree_mask");
+  const Band band = band_option(flag_option("causal", 1) && !is_given(&tree));
+  p->cache.left = band.left;
+  p->right = band.right;
+  if (is_given(&beams)) {
+    REQUIRE(&beams, INDICES, "[B, tokens]", p->cache.batch, ANY);
+    PUT(p->cache.beam_table, beams);
+    limit_keys(&p->cache, beams.shape[1]);
+  }
+  if (is_given(&tree)) {
+    REQUIRE(&tree, ONLY(TYPE_BOOL), "[T, N]", p->queries, ANY);
+    PUT(p->mask, broadcast(&tree, "[T, N]", 4, (int64_t[]){1, 1, p->queries, tree.shape[1]}));
+    paged->tree_width = tree.shape[1];
+    return tree.type;
+  }
+  if (is_given(&mask)) {
+    require_type(&mask, FLOATS | ONLY(TYPE_BOOL));
+    const int64_t keys = mask.rank ? width_of(&mask) : 1;
+    const int64_t full[] = {p->cache.batch, p->heads, p->queries, keys};
+    PUT(p->mask, broadcast(&mask, "[B, H, L, S]", 4, full));
+    if (keys != 1) limit_keys(&p->cache, keys);
+  }
+  return mask.type;
+}
+
+__attribute__((noreturn))
+static void refuse_read(const KVCache *cache, const Decode *p, const View *offsets) {
+  const View lengths = tensor_named("lengths");
+  explain_offsets(offsets, p->queries);
+  explain_range(&lengths, "sequence", 0, p->cache.keys);
+  for (int64_t b = 0; can_read(&lengths) && b < p->cache.batch; b++) {
+    const int64_t length = index_at(&lengths, b, 0);
+    int64_t queries = p->queries;
+    if (is_given(offsets)) queries = index_at(offsets, b + 1, 0) - index_at(offsets, b, 0);
+    if (p->holds_queries && length < queries)
+      VALUE_ERROR("lengths: got %ld for sequence %ld, expected at least its %ld queries", length, b,
+                  queries);
+    const int64_t first = length - queries - p->cache.left;
+    if (queries && !*p->cache.beam_table)
+      explain_pages(&cache->page_table, &p->cache, b, first > 0 ? first : 0, length);
+  }
+  VALUE_ERROR("got an offset, length, page, beam or scale outside its range, or a bad tree_mask");
+}
+
+// This is `paged_attention` if the queries have offsets, and otherwise `decode`.
+static void attend_to_cache(void) {
+  const View q = tensor_named("q"), out = tensor_named("out"), lse = tensor_named("lse");
+  const View offsets = tensor_named("cu_seqlens_q"), sinks = tensor_named("sinks");
+  const int is_paged = is_given(&offsets);
+  const Layout layout = is_paged ? THD : BHLD;
+  require_heads(&q, FLOATS, layout);
+  if (is_paged) require_offsets(&offsets);
+  const int64_t batch = is_paged ? offsets.shape[0] - 1 : q.shape[0];
+  const int64_t heads = q.shape[layout.head], queries = q.shape[layout.token];
+  const KVCache cache = given_cache(&q, batch);
+  require_head_groups("k_cache", cache.p.kv_heads, heads);
+  const int real = real_of(q.type);
+  const Scores scores = checked_scores(scores_option(), width_of(&q), real);
+  const int64_t split = integer_option("partition_size", 0, 1, INT64_MAX);
+  PagedParameters paged = {{
+      .cache = cache.p, .heads = heads, .queries = queries, .scale = scores.scale,
+      .softcap = scores.softcap, .out_scale = 1,
+      .partition_size = split < UNBOUNDED ? split : UNBOUNDED,
+      .holds_queries = is_paged && (flag_option("causal", 1) || find_option("tree_mask"))}};
+  Decode *p = &paged.decode;
+  PUT(paged.q_offsets, offsets);
+  PUT(p->cache.lengths, index_vector("lengths", "[B]", batch));
+  const int mask = set_visibility(&paged);
+  if (is_given(&sinks)) REQUIRE(&sinks, FLOATS, "[H]", heads);
+  View result = q;
+  result.shape[q.rank - 1] = width_of(&cache.v);
+  require_like(&out, &result, layout.names);
+  if (is_given(&lse) && is_paged) REQUIRE(&lse, ONLY(real), "[H, T]", heads, queries);
+  if (is_given(&lse) && !is_paged) REQUIRE(&lse, ONLY(real), "[B, H, L]", batch, heads, queries);
+  require_writable(&out);
+  require_writable(&lse);
+  if (!batch || !element_count(&out)) {
+    explain_offsets(&offsets, queries);
+    if (element_count(&out)) VALUE_ERROR("cu_seqlens_q: got no sequence for %ld tokens", queries);
+    return;
+  }
+
+  const View written = dense_rows(&out), written_lse = dense(&lse);
+  PUT(p->cache.k, dense_rows(&cache.k));
+  PUT(p->cache.v, dense_rows(&cache.v));
+  PUT(p->q, by_head(dense_rows(&q), layout));
+  PUT(p->out, by_head(written, layout));
+  if (is_given(&sinks)) PUT(p->sinks, open_sinks(&sinks));
+  if (is_given(&lse)) {
+    const int64_t rows[] = {is_paged ? 1 : batch, heads, queries};
+    PUT(p->lse, dense_view("lse", written_lse.data, real, 3, rows));
+  }
+  const int is_narrow = cache.k.type == TYPE_BFLOAT16 || cache.k.type == TYPE_FLOAT16;
+  const Spec spec = {
+      is_paged ? OP_PAGED_ATTENTION : OP_DECODE, cache.k.type, width_of(&q), width_of(&cache.v),
+      mask, .softcap = scores.softcap > 0, .mixed = is_narrow && q.type != cache.k.type};
+  const double rows = fmax((double)heads * queries, (double)cache.p.kv_heads * FEWEST_DECODE_ROWS);
+  const double work = rows * batch * p->cache.keys * (spec.head_dim + spec.value_dim);
+  if (!launch(&spec, &paged, work > SERIAL_WORK, 1)) refuse_read(&cache, p, &offsets);
+  write_back(&out, &written);
+  write_back(&lse, &written_lse);
+}
+
+// A write computes the scales if they have an entry for each slot, which the heads may share.
+static int prepare_scales(const View *scales, int64_t *is_shared) {
+  const tvm_attn_option *option = is_given(scales) ? find_option(scales->name) : NULL;
+  if (!option || option->kind != TVM_ATTN_TENSOR) return 0;
+  View stored = tensor_named(scales->name);
+  const int by_page = scales->strides[0] || scales->shape[0] == 1;
+  const int by_slot = scales->strides[2] || scales->shape[2] == 1;
+  if (!stored.rank || !by_page || !by_slot) return 0;
+  *is_shared = scales->shape[1] > 1 && !scales->strides[1];
+  if (*is_shared && stored.rank > 1) stored.shape[stored.rank - 2] = 1;
+  require_writable(&stored);
+  return 1;
+}
+
+__attribute__((noreturn))
+static void refuse_write(const KVCache *cache, const WriteParameters *p) {
+  const View offsets = tensor_named("cu_seqlens"), slots = tensor_named("slots");
+  const View starts = tensor_named("starts"), counts = tensor_named("counts");
+  explain_offsets(&offsets, p->tokens);
+  explain_range(&slots, "token", -1, p->cache.pages * p->cache.page_size - 1);
+  for (int64_t b = 0; !on_gpu() && !is_given(&slots) && b < p->cache.batch; b++) {
+    int64_t length = p->length;
+    if (is_given(&offsets)) length = index_at(&offsets, b + 1, 0) - index_at(&offsets, b, 0);
+    const int64_t count = is_given(&counts) ? index_at(&counts, b, 0) : length;
+    const int64_t start = is_given(&starts) ? index_at(&starts, b, 0) : 0;
+    if (count < 0 || count > length)
+      VALUE_ERROR("counts: got %ld for sequence %ld, expected 0 to %ld", count, b, length);
+    if (start < 0 || start > p->cache.keys - count)
+      VALUE_ERROR("starts: got %ld for sequence %ld, expected 0 up to the cache's capacity, %ld, "
+                  "less the %ld to write", start, b, p->cache.keys, count);
+    explain_pages(&cache->page_table, &p->cache, b, start, start + count);
+  }
+  if (on_gpu()) VALUE_ERROR("got an offset, start, count, page, slot or scale outside its range, a "
+                            "slot that is written twice or in use, or a token that int8 cannot hold");
+  VALUE_ERROR("got a slot that is written twice or in use, a scale that is not finite and above 0, "
+              "or a token that int8 cannot hold");
+}
+
+static void refuse_beside_slots(void) {
+  static const char *const others[] = {"starts", "counts", "cu_seqlens", "page_table", "window_left"};
+  for (size_t n = 0; n < sizeof others / sizeof *others; n++)
+    if (find_option(others[n]))
+      VALUE_ERROR("%s: got a value beside slots, expected none, as those say it all", others[n]);
+}
+
+static void write_cache(void) {
+  const View k = tensor_named("k"), v = tensor_named("v"), offsets = tensor_named("cu_seqlens");
+  Layout layout = layout_option();
+  if (find_option("slots")) refuse_beside_slots();
+  if (find_option("slots") || is_given(&offsets)) layout = THD;
+  require_heads(&k, FLOATS, layout);
+  if (is_given(&offsets)) require_offsets(&offsets);
+  const View tokens = by_head(k, layout);
+  const int64_t batch = is_given(&offsets) ? offsets.shape[0] - 1 : tokens.shape[0];
+  const KVCache cache = given_cache(&k, batch);
+  if (cache.p.kv_heads != tokens.shape[1])
+    VALUE_ERROR("k_cache: got %ld heads, expected k's %ld", cache.p.kv_heads, tokens.shape[1]);
+  if (is_given(&v) != is_given(&cache.v))
+    TYPE_ERROR("%s: got none, expected a tensor", is_given(&v) ? "v_cache" : "v");
+  WriteParameters p = {
+      .cache = cache.p, .tokens = tokens.shape[0] * tokens.shape[2], .length = tokens.shape[2],
+      .k_width = width_of(&k), .keys_only = !is_given(&v), .in_use = window_side("window_left")};
+  if (is_given(&v)) {
+    View values = k;
+    p.v_width = values.shape[k.rank - 1] = width_of(&cache.v);
+    require_like(&v, &values, layout.names);
+  }
+  PUT(p.offsets, offsets);
+  PUT(p.cache.lengths, index_vector("starts", "[B]", batch));
+  PUT(p.counts, index_vector("counts", "[B]", batch));
+  PUT(p.slots, index_vector("slots", "[T]", p.tokens));
+  p.computes_k_scale = prepare_scales(&cache.k_scale, &p.shares_k_scale);
+  p.computes_v_scale = prepare_scales(&cache.v_scale, &p.shares_v_scale);
+  require_writable(&cache.k);
+  require_writable(&cache.v);
+
+  const View written_k = dense_rows(&cache.k), written_v = dense_rows(&cache.v);
+  PUT(p.cache.k, written_k);
+  PUT(p.cache.v, written_v);
+  PUT(p.new_k, by_head(dense_rows(&k), layout));
+  if (is_given(&v)) PUT(p.new_v, by_head(dense_rows(&v), layout));
+  double elements = (double)p.tokens * cache.p.kv_heads * (p.k_width + p.v_width);
+  if (cache.k.type == TYPE_INT8) elements += (double)cache.p.keys * batch * cache.p.kv_heads;
+  const Spec spec = {OP_WRITE_CACHE, real_of(k.type), .mask = ABSENT};
+  if (!launch(&spec, &p, elements > SERIAL_ELEMENTS, 1)) refuse_write(&cache, &p);
+  write_back(&cache.k, &written_k);
+  write_back(&cache.v, &written_v);
+}

@@ -1,0 +1,57 @@
+// Finds out which tiers this CPU runs, from the same flags as `runtime/cpu.py`.
+
+static int tiers_in_cpu = 1;
+
+// Whether the name is a word of the list, whose words are separated by spaces.
+static int is_listed(const char *list, const char *name) {
+  const size_t length = strlen(name);
+  for (const char *at = list; length && !strchr(name, ' ') && (at = strstr(at, name)); at++)
+    if ((at == list || at[-1] == ' ') && (!at[length] || at[length] == ' ')) return 1;
+  return 0;
+}
+
+// Copies the word at this place of the list into `name`, and returns whether there is one.
+static int name_at(const char *list, int place, char *name) {
+  for (; place && *list; list++) place -= *list == ' ';
+  const size_t length = strcspn(list, " ");
+  memcpy(name, list, length);
+  name[length] = 0;
+  return length > 0;
+}
+
+static int has_all(const char *flags, const char *needed) {
+  char flag[32];
+  for (int n = 0; name_at(needed, n, flag); n++)
+    if (!is_listed(flags, flag)) return 0;
+  return 1;
+}
+
+static void count_tiers(void) {
+  FILE *file = fopen("/proc/cpuinfo", "re");
+  char *line = NULL;
+  size_t room = 0;
+  while (file && getline(&line, &room, file) > 0) {
+    if (strncmp(line, "flags", strlen("flags"))) continue;
+    line[strcspn(line, "\n")] = 0;
+    while (tiers_in_cpu < TIER_COUNT && has_all(line, TIER_FLAGS[tiers_in_cpu])) tiers_in_cpu++;
+    break;
+  }
+  free(line);
+  if (file) fclose(file);
+}
+
+// Linux is asked for AMX only when that tier is in question, since it cannot be given back.
+static int cpu_runs(int tier) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  static atomic_int may_use_tiles;
+  pthread_once(&once, count_tiers);
+  if (tier < 0 || tier >= tiers_in_cpu) return 0;
+  if (tier == TARGET_AMX && !may_use_tiles) may_use_tiles = !syscall(TILE_REQUEST);
+  return tier != TARGET_AMX || may_use_tiles;
+}
+
+static int tier_named(const char *name) {
+  for (int tier = 0; tier < TIER_COUNT; tier++)
+    if (!strcmp(name, TARGETS[tier])) return tier;
+  return ABSENT;
+}
