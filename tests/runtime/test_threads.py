@@ -185,4 +185,4 @@ def test_the_gil_is_released():
     finally:
         sys.setswitchinterval(interval)
         caller.join()
-    assert where == "Kernel.__call__"
+    assert where == "Kernel._run_on_all_threads"

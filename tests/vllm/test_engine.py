@@ -49,7 +49,7 @@ ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_
 
 @contextmanager
 def engine(model, with_plugin, **options):
-    """Gives the engine, and a list that describes its calls of attention, replays aside."""
+    """Gives the engine, and a list that describes its calls of attention."""
     calls = []
 
     def watched(function):

@@ -7,6 +7,7 @@ from tvm_attn.ops.arguments import Tokens, operand, run_rows
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.kv_cache import KVCache, has_slot_scales
 from tvm_attn.ops.memory import dense_rows, device_of
+from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.results import write_back
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View
@@ -19,6 +20,7 @@ _REACH_THE_CACHE = (
 )
 
 
+@replayed
 def write_cache(
     k: Tensor,
     v: Tensor | None,

@@ -14,6 +14,7 @@ from tvm_attn.ops.mods import Mods
 from tvm_attn.ops.options import Options
 from tvm_attn.parameters import FAULTED, FEWEST_ROWS, SERIAL_WORK
 from tvm_attn.runtime.calling import Arguments
+from tvm_attn.runtime.journal import note_other_work
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
@@ -86,6 +87,8 @@ class Call:
     def _set_dropout(self, p: float, seed: int | None) -> None:
         if seed is None and self.query.device and self.query.device.is_capturing:
             raise ValueError(scalars.SEED_IN_GRAPH)
+        if seed is None:
+            note_other_work()  # Each call draws a seed of its own.
         self.has_dropout = True
         self.arguments |= {
             "seed": self.query.draw_seed() if seed is None else scalars.seed(seed),

@@ -12,6 +12,7 @@ from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.decoding import Decoding, Partial
 from tvm_attn.ops.kv_cache import KVCache, Scales
 from tvm_attn.ops.memory import placed, reshaped
+from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
@@ -20,6 +21,7 @@ _MOST_PREFIX_SPLITS = 16
 _SMALLEST_PREFIX_SPLIT = 512
 
 
+@replayed
 def decode(
     q: Tensor,
     k_cache: Tensor,

@@ -43,6 +43,23 @@ def autograd_for(first: object, *others: object) -> Any:
     return autograd
 
 
+def is_plain_eager(torch: Any) -> bool:
+    """Whether no compiler, tracer, transform, autocast or forward mode is at work."""
+    try:
+        state = torch._C
+        return not (
+            torch.compiler.is_compiling()
+            or state._dynamo.eval_frame.get_eval_frame_callback()
+            or state._len_torch_dispatch_stack()
+            or state._is_tracing()
+            or state._are_functorch_transforms_active()
+            or state._is_any_autocast_enabled()
+            or torch.autograd.forward_ad._current_level >= 0
+        )
+    except AttributeError:  # Another thread is importing torch.
+        return False
+
+
 def _is_watched(torch: ModuleType, first: Any, others: tuple[object, ...]) -> bool:
     """Whether autograd, autocast, a tracer, a transform or a subclass has a say in the call."""
     plain = torch.Tensor

@@ -9,10 +9,12 @@ from tvm_attn.ops.call import Call, packed_call, strided_call
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.dispatch import autograd_for
 from tvm_attn.ops.options import Options
+from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.runtime.calling import Arguments
 
 
+@replayed
 def attention(
     q: Tensor,
     k: Tensor,
@@ -57,6 +59,7 @@ def attention(
     return run_for_caller(call, call.forward_op(), return_lse, out)
 
 
+@replayed
 def varlen_attention(
     q: Tensor,
     k: Tensor,

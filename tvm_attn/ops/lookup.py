@@ -17,9 +17,8 @@ from tvm_attn.runtime.calling import NamedKernel, OlderKernel, Run
 from tvm_attn.runtime.cpu import Target, current_target
 from tvm_attn.runtime.device import Device, DeviceKernel
 from tvm_attn.runtime.forks import no_fork
-from tvm_attn.runtime.library import Kernel
+from tvm_attn.runtime.library import ALL_THREADS, Kernel
 from tvm_attn.runtime.recording import recorder
-from tvm_attn.runtime.threads import get_num_threads
 from tvm_attn.spec import KernelSpec
 
 _IN_WHEEL = Path(__file__).parent.parent / "bundle"
@@ -67,7 +66,7 @@ def workers(device: Device | None, is_large: bool) -> Device | int:
 
     A small call gets one thread, since it takes less time than waking another.
     """
-    return device or (get_num_threads() if is_large else 1)
+    return device or (ALL_THREADS if is_large else 1)
 
 
 @functools.cache

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import struct
+from array import array
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.parameters import ALIGNMENT, COPY_AXES, TYPE_CODES, UPLOAD_WORDS
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device, raise_reported
+from tvm_attn.runtime.journal import JOURNAL, Launch
 from tvm_attn.runtime.tensors import Ints, NumpyView, View, numpy_dtype
 from tvm_attn.spec import NO_DIMS
 from tvm_attn.tracing.trace import CAPTURED
@@ -131,15 +134,25 @@ def clear(view: View) -> View:
     if not view.device:
         view.numpy()[...] = 0
     elif size := math.prod(view.shape) * numpy_dtype(view.dtype).itemsize:
-        view.device.gpu.call("cuMemsetD8Async", view.pointer, 0, size, view.device.stream)
+        launch = Launch(
+            functools.partial(_clear_on, view.device, size), array("Q", [view.pointer]), [0]
+        )
+        if journal := JOURNAL.get():
+            journal.launches.append(launch)
+        launch.run(launch.words)
     return view
 
 
-def placed(array: np.ndarray, device: Device | None) -> View:
+def _clear_on(device: Device, size: int, address: array[int]) -> int:
+    device.gpu.call("cuMemsetD8Async", address[0], 0, size, device.stream)
+    return 0
+
+
+def placed(values: np.ndarray, device: Device | None) -> View:
     """Returns a view of a NumPy array's values on this device."""
     if not device:
-        return NumpyView(array)
-    content = array.tobytes()
+        return NumpyView(values)
+    content = values.tobytes()
     memory = device.empty((-(-len(content) // 8),), "int64")
     kernel = find_kernel(
         "upload", "float32", NO_DIMS, mask=None, softcap=False, target=device.gpu.target
@@ -148,5 +161,5 @@ def placed(array: np.ndarray, device: Device | None) -> View:
         part = content[start : start + _WORDS.size]
         words = _WORDS.unpack(part.ljust(_WORDS.size, b"\0"))
         kernel(device, {"out": memory.pointer + start, "count": -(-len(part) // 8), "words": words})
-    flat = View.of(memory, memory.pointer, (array.size,), (1,), NumpyView(array).dtype, device)
-    return flat.reshape(array.shape)
+    flat = View.of(memory, memory.pointer, (values.size,), (1,), NumpyView(values).dtype, device)
+    return flat.reshape(values.shape)

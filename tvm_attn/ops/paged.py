@@ -11,11 +11,13 @@ from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.decoding import Decoding
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.memory import dense_rows
+from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
 
+@replayed
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,

@@ -14,10 +14,12 @@ from tvm_attn.ops.decoding import Decoding
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.memory import clear, dense_rows
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
+from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.spec import INDICES, SCALED_DTYPES
 
 
+@replayed
 def decode_step(
     qkv: Tensor,
     k_cache: Tensor,

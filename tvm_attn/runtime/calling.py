@@ -3,25 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from tvm_attn.parameters import REVISION, arguments_of
+from tvm_attn.runtime.journal import note_other_work
 from tvm_attn.runtime.views import Device
 
 Arguments = dict[str, Any]  # Each name has a number, or a tuple for a tensor or for strides.
 # A loaded kernel. It takes a thread count or a device, and the values of its parameters.
 Run = Callable[[Any, Sequence[float]], int]
-
-
-class Launch(NamedTuple):
-    kernel: NamedKernel
-    workers: Device | int
-    values: list[float]
-
-
-# While this holds a list, every launch is added to it.
-LAUNCHES: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)
 
 
 class NamedKernel:
@@ -31,9 +21,6 @@ class NamedKernel:
 
     def __init__(self, op: str, run: Run, revision: int = REVISION) -> None:
         self.run = run
-        self.parameters = [
-            x for argument in arguments_of(op, revision) for x in argument.parameters
-        ]
         self._places: dict[str, Any] = {}
         self._zeros: list[float] = []
         for argument in arguments_of(op, revision):
@@ -48,11 +35,10 @@ class NamedKernel:
         """Returns the kernel's status word."""
         if self.observe:
             self.observe(arguments)
+            note_other_work()
         values, places = self._zeros.copy(), self._places
         for name, value in arguments.items():
             values[places[name]] = value
-        if (launches := LAUNCHES.get()) is not None:
-            launches.append(Launch(self, workers, values))
         return self.run(workers, values)
 
 

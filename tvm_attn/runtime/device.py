@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,9 +18,11 @@ from tvm_attn.parameters import (
     parameters_of,
 )
 from tvm_attn.runtime import driver
+from tvm_attn.runtime.journal import JOURNAL, Launch
 from tvm_attn.runtime.library import FORMATS
 from tvm_attn.runtime.views import Device as Device
 
+_Value = ctypes.c_int64 * 2  # tvm-ffi's: a type code and the bits
 _NO_REPORT = bytes(8 * len(PARAMETERS))
 # What each operator's kernel may refuse. A GPU reports only that it did.
 _CAUSES = {
@@ -43,17 +46,27 @@ class DeviceKernel:
     def __init__(self, path: Path, op: str, revision: int = REVISION) -> None:
         self._entry = ctypes.CDLL(str(path))[ENTRY_SYMBOL]
         self._number = list(PARAMETERS).index(op)  # This is its index in the GPU's reports.
-        kinds = [kind for _, kind in (*CUDA_PARAMETERS, *parameters_of(op, revision))]
+        parameters = (*CUDA_PARAMETERS, *parameters_of(op, revision))
+        kinds = [kind for _, kind in parameters]
         self._pack = struct.Struct("".join("q" + FORMATS[kind] for kind in kinds)).pack
         self._words = [word for kind in kinds for word in (FFI_TYPES[kind], 0)]
+        self._addresses = [
+            2 * n + 1
+            for n, (name, kind) in enumerate(parameters)
+            if kind == "pointer" and name not in ("stream", "report")
+        ]
 
     def __call__(self, device: Device, values: Sequence[float]) -> int:
         """Launches the kernel. Returns its status if the device `waits`, and otherwise 0."""
         gpu = device.gpu
-        result = self._launch(device, 0, 0, values)
+        words = self._arguments(device, 0, 0, values)
+        result = self._run(words)
         if result > 0:  # It asks for so many bytes of memory.
             memory = device.empty((result,), "uint8")
-            result = self._launch(device, memory.pointer, result, values)
+            words = self._arguments(device, memory.pointer, result, values)
+            result = self._run(words)
+        if journal := JOURNAL.get():
+            journal.launches.append(Launch(self._run, words, self._addresses))
         if result:
             raise driver.error_for(-result)
         if not device.waits:
@@ -63,20 +76,31 @@ class DeviceKernel:
         gpu.reports[self._number] = 0
         return status
 
-    def _launch(self, device: Device, memory: int, size: int, values: Sequence[float]) -> int:
+    def _arguments(
+        self, device: Device, memory: int, size: int, values: Sequence[float]
+    ) -> array[int]:
         gpu = device.gpu
         status = device.status.pointer if device.status else 0
         words: list[float] = [*self._words]
         report = gpu.reports_on_device + 8 * self._number
         words[1::2] = gpu.index, size, device.stream, memory, status, report, *values
-        result = (ctypes.c_int64 * 2)()
-        self._entry(None, self._pack(*words), len(words) // 2, result)
-        return int(result[1])
+        return array("Q", self._pack(*words))
+
+    def _run(self, words: array[int]) -> int:
+        result = _Value()
+        if self._entry(None, words.tobytes(), len(words) // 2, result):
+            raise RuntimeError("an attention kernel failed")
+        return result[1]
+
+
+def has_reports(gpu: driver.Gpu) -> bool:
+    """Whether the GPU has refused an earlier call, whose error is still to be raised."""
+    return bytes(gpu.reports) != _NO_REPORT
 
 
 def raise_reported(gpu: driver.Gpu) -> None:
     """Raises the error of an earlier call that this GPU has refused, if there is one."""
-    if bytes(gpu.reports) == _NO_REPORT:
+    if not has_reports(gpu):
         return
     for number, op in enumerate(PARAMETERS):
         if code := gpu.reports[number]:

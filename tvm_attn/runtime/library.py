@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,17 @@ from tvm_attn.parameters import (
     SCRATCH_SYMBOL,
     Parameter,
 )
+from tvm_attn.runtime.journal import JOURNAL, Launch
 from tvm_attn.runtime.openmp import shared_team
+from tvm_attn.runtime.threads import get_num_threads
 
 FORMATS = {"int64": "q", "float64": "d", "pointer": "Q"}
+ALL_THREADS = 0  # As a count of threads, this stands for `get_num_threads()`.
 _OUT_OF_MEMORY = -1
+# These are places among the words of the launcher's `Call`.
+_TEAM = 4
+_THREADS = 5
+_VALUES = 6
 
 
 def _address(function: Any) -> int | None:
@@ -55,14 +63,27 @@ class Kernel:
         table = ctypes.addressof(self._types)
         self._head = struct.pack("QQqq", entry, table, len(types), self.scratch_bytes)
         self._pack = struct.Struct("Qq" + "".join(FORMATS[kind] for _, kind in parameters)).pack
+        self._addresses = [_VALUES + n for n, x in enumerate(parameters) if x.kind == "pointer"]
         self._call = launcher.call
 
     def __call__(self, threads: int, values: Sequence[float]) -> int:
         """Runs the kernel with these values of its parameters, and returns its status."""
         team = shared_team() if threads > 1 else 0
-        status: int = self._call(self._head + self._pack(team, threads, *values))
+        words = array("Q", self._head + self._pack(team, threads, *values))
+        run = self._run_on_all_threads if threads == ALL_THREADS else self._run
+        if journal := JOURNAL.get():
+            journal.launches.append(Launch(run, words, self._addresses))
+        status = run(words)
         if status == _OUT_OF_MEMORY:
             raise MemoryError("no memory for an attention kernel's workspace")
         if status < 0:
             raise RuntimeError("an attention kernel failed")
         return status
+
+    def _run(self, words: array[int]) -> int:
+        return self._call(words.tobytes())
+
+    def _run_on_all_threads(self, words: array[int]) -> int:
+        words[_THREADS] = threads = get_num_threads()
+        words[_TEAM] = shared_team() if threads > 1 else 0
+        return self._call(words.tobytes())

@@ -70,7 +70,9 @@ def overlap(first: View, second: View) -> bool:
     ):
         return False
     try:
-        one, other = (x.addresses() if x.device else x.numpy() for x in (first, second))
+        one, other = (
+            x.addresses() if x.device or x.is_original() else x.numpy() for x in (first, second)
+        )
         return bool(np.shares_memory(one, other, max_work=_OVERLAP_EFFORT))
     except np.exceptions.TooHardError:
         return True

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
 
 from tvm_attn.runtime import driver
+from tvm_attn.runtime.journal import note_allocation
 from tvm_attn.runtime.views import Device, View
 
 NO_GRADIENT = (
@@ -18,6 +20,7 @@ NO_GRADIENT = (
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 _is_jit_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_guards: Any = torch._C._dynamo.guards
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _PLAIN_HANDLERS = (
     vars(torch.Tensor)["__torch_function__"].__func__,
@@ -57,6 +60,15 @@ class TorchView(View):
     def empty(self, shape: tuple[int, ...], dtype: str) -> View:
         return _allocate(self.tensor.device if self.device else _CPU, self.device, shape, dtype)
 
+    def maker(self) -> tuple[Callable[[], torch.Tensor], Callable[[torch.Tensor], int]]:
+        new = self.tensor
+        make = functools.partial(torch.empty, *new.shape, dtype=new.dtype, device=new.device)
+        if new.is_cpu:  # This is how compiled code allocates, in half the time.
+            make = functools.partial(
+                _guards._empty_strided_cpu, (*new.shape,), new.stride(), new.dtype
+            )
+        return make, torch.Tensor.data_ptr
+
     def version(self) -> object:
         if self.tensor.is_inference():
             return None
@@ -82,7 +94,29 @@ class TorchView(View):
         return int(torch.randint(2**62, (), device=_CPU))
 
     def mark_written(self) -> None:
-        torch.autograd.graph.increment_version(self.tensor)
+        super().mark_written()
+        mark_written([self.tensor])
+
+
+mark_written = torch.autograd.graph.increment_version
+
+
+def layout_of(tensor: torch.Tensor) -> tuple[object, ...] | None:
+    """Returns all that the checks see of a plain tensor, or None if it is tracked or unusual."""
+    if (tensor.requires_grad and torch.is_grad_enabled()) or tensor.is_neg():
+        return None
+    try:
+        tensor.data_ptr()
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    except RuntimeError:  # It is sparse or nested.
+        return None
+
+
+def guard_for(tensors: list[torch.Tensor]) -> Callable[..., bool] | None:
+    """Returns a quick test of whether other tensors have the same `layout_of` as these."""
+    if any(tensor.requires_grad for tensor in tensors):
+        return None
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def redefines_functions(tensor: torch.Tensor) -> bool:
@@ -120,7 +154,8 @@ def device_of(name: str, tensor: torch.Tensor) -> Device | None:
             f"{name}: got a tensor on {tensor.device}, expected one on the CPU or CUDA"
         )
     place = tensor.device
-    return on_stream(place, place.index, torch.cuda.current_stream(place).cuda_stream)
+    # `torch.cuda.current_stream` would take as long as all the rest of a small call.
+    return on_stream(place, place.index, torch._C._cuda_getCurrentRawStream(place.index))
 
 
 @functools.lru_cache
@@ -140,7 +175,7 @@ def _allocate(
     view.dtype = dtype
     view.device = device
     view.set_axes(shape, new.stride())
-    return view
+    return note_allocation(view)
 
 
 class RefuseGradient(torch.autograd.Function):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import numpy as np
 
 from tvm_attn.runtime import dlpack, driver
 from tvm_attn.runtime.dlpack import Tensor
+from tvm_attn.runtime.journal import note_allocation, note_other_work, note_write
 from tvm_attn.runtime.strides import (
     Ints,
     dense_strides,
@@ -25,6 +27,10 @@ from tvm_attn.runtime.strides import (
 # An array's address is the first field of its C struct. `array.ctypes.data` takes a microsecond.
 _DATA_FIELD = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
+
+
+def address_of(array: np.ndarray) -> int:
+    return _pointer_at(id(array) + _DATA_FIELD).value
 
 
 @dataclass(frozen=True)
@@ -103,10 +109,15 @@ class View:
         """Returns a new, dense tensor of the same kind."""
         if self.device:
             return self.device.empty(shape, dtype)
-        return NumpyView(np.empty(shape, numpy_dtype(dtype)))
+        return note_allocation(NumpyView(np.empty(shape, numpy_dtype(dtype))))
+
+    def maker(self) -> tuple[Callable[[], Tensor], Callable[[Tensor], int]]:
+        """Returns functions that make a tensor like this new one, and that give its address."""
+        return functools.partial(np.empty, self.shape, numpy_dtype(self.dtype)), address_of
 
     def numpy(self) -> np.ndarray:
         """Returns the same memory as an array. On a GPU it waits, and returns a read-only copy."""
+        note_other_work()
         if not self.device or 0 in self.shape:
             return self.addresses()
         start, stop = self.span()
@@ -197,6 +208,7 @@ class View:
 
     def mark_written(self) -> None:
         """Tells the tensor's framework that it has changed in place."""
+        note_write(self.tensor)
 
 
 class NumpyView(View):
@@ -211,11 +223,12 @@ class NumpyView(View):
         if not is_exact:
             self.described = array = np.array(array, order="C")
             _, self.strides, _ = in_elements(array.dtype, array.strides)
-        self.pointer = _pointer_at(id(array) + _DATA_FIELD).value
+        self.pointer = address_of(array)
         self.shape = array.shape
         self.device = None
 
     def numpy(self) -> np.ndarray:
+        note_other_work()
         return self.array
 
     def is_writable(self) -> bool:

@@ -21,7 +21,6 @@ from vllm.v1.attention.backends import cpu_attn
 import tvm_attn
 from tvm_attn.vllm import logger
 from tvm_attn.vllm.cache import PagedCache
-from tvm_attn.vllm.replay import Replay
 
 _ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 _CACHE_DTYPES = ("auto", "float16", "bfloat16")
@@ -49,7 +48,6 @@ class Attention(cpu_attn.CPUAttentionBackendImpl):
             self._options["window"] = (self.sliding_window - 1, self.sliding_window - 1)
         if self.alibi_slopes is not None:
             self._options["score_mod"] = _alibi(self.alibi_slopes)
-        self._attend_to_cache = Replay(self._paged_attention)
         reason = self._reason_to_leave()
         self.left_to_vllm = reason is not None
         kind = str(getattr(self.attn_type, "value", self.attn_type))
@@ -146,15 +144,12 @@ class Attention(cpu_attn.CPUAttentionBackendImpl):
         rows, offsets = batch.rows, batch.offsets
         if rows != slice(query.shape[0]):
             query, output = query[rows], output[rows]
+        options = {"causal": batch.causal, "sinks": self.sinks, "out": output, **self._options}
         if cache:
-            inputs = query, cache.k, cache.v, offsets, batch.lengths, batch.page_table
-            self._attend_to_cache(output, *inputs, causal=batch.causal)
+            tables = offsets, batch.lengths, batch.page_table
+            tvm_attn.paged_attention(query, cache.k, cache.v, *tables, **options)
         else:
-            options = {"causal": batch.causal, "sinks": self.sinks, "out": output, **self._options}
             tvm_attn.varlen_attention(query, key[rows], value[rows], offsets, offsets, **options)
-
-    def _paged_attention(self, out: torch.Tensor, *inputs: torch.Tensor, causal: bool) -> None:
-        tvm_attn.paged_attention(*inputs, causal=causal, sinks=self.sinks, out=out, **self._options)
 
 
 class _Batch(NamedTuple):

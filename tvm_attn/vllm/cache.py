@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 import tvm_attn
-from tvm_attn.vllm.replay import Replay
 
 
 class PagedCache:
@@ -20,7 +19,6 @@ class PagedCache:
         k, v = tensor.view(pages, heads, -1).split(sizes, 2)
         self.k = k.unflatten(2, (page_size, -1))
         self.v = v.unflatten(2, (page_size, -1))
-        self._write = Replay(_write_cache)
 
     def write(self, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
         """A slot of -1 marks padding. Either the tokens or the slots may be padded beyond that."""
@@ -28,7 +26,7 @@ class PagedCache:
             count = min(k.shape[0], slots.shape[0])
             k, v, slots = k[:count], v[:count], slots[:count]
         try:
-            self._write(k, v, self.k, self.v, slots)
+            tvm_attn.write_cache(k, v, self.k, self.v, slots=slots)
         except ValueError:
             # vLLM sends tokens that nobody will read to page 0, where their slots may repeat. Any
             # other fault is raised again.
@@ -40,13 +38,3 @@ class PagedCache:
         is_kept = (values < 0) | (values >= self.tensor.shape[2])
         is_kept[np.unique(values, return_index=True)[1]] = True
         return np.where(is_kept, values, -1)
-
-
-def _write_cache(
-    k: torch.Tensor,
-    v: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    slots: torch.Tensor,
-) -> None:
-    tvm_attn.write_cache(k, v, k_cache, v_cache, slots=slots)
