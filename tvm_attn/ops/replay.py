@@ -167,7 +167,7 @@ class Replay:
             raise _NotRepeatable
         has_torch = [type(x) is not np.ndarray for x in tensors]
         self._torch: Any = _torch_tensors() if any(has_torch) else None
-        self.guard = self._torch.guard_for(tensors) if all(has_torch) else None
+        self.guard = _torch_tensors().guard_for(tensors) if all(has_torch) else None
         self._address_of = type(tensors[0]).data_ptr if all(has_torch) else _address
         self._starts_with_torch = has_torch[0]
         self._device = device = views[0].device
