@@ -41,6 +41,17 @@ def test_the_onnx_example_runs(tmp_path, monkeypatch):
     np.testing.assert_allclose(names["out"], names["expected"], atol=1e-4)
 
 
+def test_the_example_of_a_module_runs(tmp_path, monkeypatch):
+    from tvm_attn.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+    spec = '{"op":"attention","dtype":"float32","head_dim":64,"value_dim":64}'
+    assert main(["build", "--spec", spec, "-o", "kernels"]) == 0
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/native.md").read_text(), re.S)[1], names)
+    np.testing.assert_allclose(names["out"][:, :, 0], names["v"][:, :, 0], rtol=1e-6)
+
+
 def test_the_onnx_page_names_only_operators_that_are_imported():
     from tvm_attn.onnx.frontend.node import CONVERTERS
 

@@ -267,7 +267,7 @@ def test_just_the_caches_that_share_memory_are_refused(kernels, slices):
         ("decode", "k_scale", 0.5, "k_scale: got a scale, expected none"),
         ("paged_attention", 4, np.array([8, 3]), "got 3 for sequence 1, expected at least its 4"),
         ("write_cache", "slots", np.arange(7) + 10, "slots: got 16 for token 6"),
-        ("write_cache", "slots", np.zeros(7, int), "a slot that is written twice"),
+        ("write_cache", "slots", np.zeros(7, int), "got 0 for both token 0 and token 1"),
         ("write_cache", 3, None, "v_cache: got none, expected a tensor"),
     ],
 )
@@ -278,6 +278,17 @@ def test_an_error_names_its_cause(kernels, function, place, value, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Module(kernels)(function, *tensors, **options)
     assert_same_bits(np.concatenate([x.ravel() for x in written]), before)
+
+
+def test_a_refused_write_names_its_cause(kernels):
+    new, caches = normal((2, 2, 2, 3, D)), np.zeros((2, 2, 2, 8, D), "int8")
+    scales = {"k_scale": 0.1, "v_scale": 0.1}
+    with pytest.raises(ValueError, match="page_table: a sequence would write to a slot"):
+        Module(kernels)("write_cache", *new, *caches.astype("f4"), page_table=np.zeros((2, 1), int))
+    new[1, 1, 0, 2, 5] = np.inf
+    with pytest.raises(ValueError, match="v: got NaN or infinity in token 2 of sequence 1"):
+        Module(kernels)("write_cache", *new, *caches, **scales)
+    assert not caches.any()
 
 
 def test_arguments_that_do_not_pair_up(kernels):
@@ -316,14 +327,15 @@ def test_a_raw_kernel_refuses_other_arguments(folder, request, tmp_path):
             kernel(*arguments)
 
 
-def test_a_missing_kernel_gives_the_line_that_adds_it(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert main(["build", "--no-kernels", "-o", "empty"]) == 0
+def test_a_missing_kernel_gives_the_line_that_adds_it(tmp_path):
+    folder = tmp_path / "it's $empty"
+    assert main(["build", "--no-kernels", "-o", str(folder)]) == 0
     inputs, out = operands(), np.zeros((2, 4, 70, D), "f4")
     with pytest.raises(ValueError, match="has no kernel for this call") as refusal:
-        Module(tmp_path / "empty")("attention", *inputs, out, mask=np.ones(1, bool))
+        Module(folder)("attention", *inputs, out, mask=np.ones(1, bool))
     assert main(shlex.split(str(refusal.value).splitlines()[-1])[1:]) == 0
-    compare(Module(tmp_path / "kernels"), "attention", inputs, {"mask": np.ones(1, bool)})
+    renewed = shutil.copytree(folder, tmp_path / "renewed")  # This process has the old one loaded.
+    compare(Module(renewed), "attention", inputs, {"mask": np.ones(1, bool)})
 
 
 def test_a_kernel_of_a_higher_tier_is_never_run(kernels, monkeypatch):

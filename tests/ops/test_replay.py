@@ -100,6 +100,14 @@ def test_what_python_reads_or_draws_is_done_each_time(place):
     assert len(drawn) == 2 * WARM
 
 
+def test_a_field_of_packed_records_is_copied_each_time():
+    k = normal((1, 2, 5, D))
+    for seed in range(2 * WARM):
+        q = np.zeros(k.shape, [("flag", "u1"), ("value", "f4")])["value"]
+        q[...] = normal(k.shape, seed=seed)
+        assert_as_checked(q, k, k)
+
+
 def test_the_checks_beyond_the_layout_still_hold():
     q, k, out = normal((3, 1, 2, 5, D))
     warmed(q, k, k, out=out, scale=1)
@@ -138,6 +146,23 @@ def test_pytorch_still_sees_what_it_has_to():
     assert torch.equal(traced(q + 1), tvm_attn.attention(q + 1, k, v))
     warmed(q, k, v, out=out)
     assert out._version == WARM
+
+
+@pytest.mark.filterwarnings("ignore:.*(prototype|beta)")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: torch.nested.nested_tensor([x[0]]),
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        torch.Tensor.to_mkldnn,
+    ],
+)
+def test_a_tensor_without_strides_is_refused_after_plain_ones(convert):
+    q, k, v = (torch.ones(1, 2, 5, D) for _ in range(3))
+    warmed(q, k, v)
+    with pytest.raises(TypeError, match="q: expected a plain strided tensor"):
+        tvm_attn.attention(convert(q), k, v)
 
 
 def test_a_replay_follows_the_tier_and_the_threads(set_threads, monkeypatch):

@@ -44,13 +44,14 @@ def autograd_for(first: object, *others: object) -> Any:
 
 
 def is_plain_eager(torch: Any) -> bool:
-    """Whether no compiler, tracer, transform, autocast or forward mode is at work."""
+    """Whether no compiler, tracer, transform, mode, autocast or forward AD is at work."""
     try:
         state = torch._C
         return not (
             torch.compiler.is_compiling()
             or state._dynamo.eval_frame.get_eval_frame_callback()
             or state._len_torch_dispatch_stack()
+            or state._len_torch_function_stack()
             or state._is_tracing()
             or state._are_functorch_transforms_active()
             or state._is_any_autocast_enabled()

@@ -44,11 +44,20 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
             return function(*arguments, **options)
         settings: list[object] = [*options]
         tensors: list[Any] = []
+        addresses: list[int] = []
         plain = torch and torch.Tensor
         values: tuple[Any, ...] = (*arguments, *options.values()) if options else arguments
         for x in values:
             kind = type(x)
-            if kind is plain or kind is np.ndarray:
+            # PyTorch's guards would end the process at a tensor that has no strides.
+            if kind is plain and not x.is_nested:
+                try:
+                    addresses.append(x.data_ptr())
+                except RuntimeError:  # It is sparse.
+                    return function(*arguments, **options)
+                tensors.append(x)
+            elif kind is np.ndarray:
+                addresses.append(address_of(x))
                 tensors.append(x)
             elif kind in _SIMPLE:
                 settings += len(tensors), kind, x  # True equals 1, but is not always as good.
@@ -61,7 +70,7 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         last_settings, has_last_layout, replay = layouts.last
         if not (settings == last_settings and has_last_layout(*tensors)):
             replay = layouts.find(settings, tensors)
-        if replay and (result := replay.run(tensors)) is not _NOT_RUN:
+        if replay and (result := replay.run(tensors, addresses)) is not _NOT_RUN:
             return result
         if replay is False:
             return function(*arguments, **options)
@@ -78,7 +87,11 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
 
 
 class _Layouts:
-    """The replays of one function. In place of one, None asks for a journal, and False for none."""
+    """The replays of one function.
+
+    A layout maps to its replay, to None if its next call is to keep a journal, or to False if it
+    cannot be replayed.
+    """
 
     def __init__(self) -> None:
         self._replays: dict[Hashable, Replay | Literal[False] | None] = {}
@@ -128,10 +141,6 @@ def _torch_tensors() -> Any:
     return torch_tensors
 
 
-def _address(tensor: Any) -> int:
-    return address_of(tensor) if type(tensor) is np.ndarray else tensor.data_ptr()
-
-
 class _NotRepeatable(Exception):
     pass
 
@@ -163,12 +172,14 @@ class Replay:
 
     def __init__(self, journal: Journal, tensors: list[Any], result: Any) -> None:
         views = [describe("a tensor", x) for x in tensors]
-        if not journal.is_whole or not journal.launches or any(0 in x.shape for x in views):
+        if not journal.is_repeatable or not journal.launches:
+            raise _NotRepeatable
+        # An empty tensor has no address, and that of a view's own copy is not the tensor's.
+        if any(0 in x.shape or not x.is_original() for x in views):
             raise _NotRepeatable
         has_torch = [type(x) is not np.ndarray for x in tensors]
         self._torch: Any = _torch_tensors() if any(has_torch) else None
         self.guard = _torch_tensors().guard_for(tensors) if all(has_torch) else None
-        self._address_of = type(tensors[0]).data_ptr if all(has_torch) else _address
         self._starts_with_torch = has_torch[0]
         self._device = device = views[0].device
         self._target = target_of(device)
@@ -191,9 +202,8 @@ class Replay:
                 self._scratch_bytes += size + -size % _SCRATCH_ALIGNMENT
         self._launches = [(x.run, x.words, _patches(x, blocks)) for x in journal.launches]
 
-    def run(self, given: list[Any]) -> Any:
+    def run(self, given: list[Any], addresses: list[int]) -> Any:
         """Returns the call's result, or _NOT_RUN if it has to take the whole path."""
-        addresses = [*map(self._address_of, given)]
         device = self._torch.device_of("q", given[0]) if self._starts_with_torch else None
         if device or self._device:
             if not self._suits_gpu(device, addresses):

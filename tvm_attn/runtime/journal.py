@@ -25,7 +25,7 @@ class Journal:
     # These are views. They stay alive, so that no two of them get the same address.
     allocated: list[Any] = field(default_factory=list)
     written: list[object] = field(default_factory=list)  # the caller's tensors
-    is_whole: bool = True
+    is_repeatable: bool = True
 
 
 # A call is noted while this holds a journal.
@@ -46,4 +46,4 @@ def note_write(tensor: object) -> None:
 def note_other_work() -> None:
     """Says that the call does more than launch kernels, as when Python reads a tensor's values."""
     if journal := JOURNAL.get():
-        journal.is_whole = False
+        journal.is_repeatable = False

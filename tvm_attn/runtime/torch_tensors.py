@@ -102,14 +102,10 @@ mark_written = torch.autograd.graph.increment_version
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[object, ...] | None:
-    """Returns all that the checks see of a plain tensor, or None if it is tracked or unusual."""
+    """Returns all that the checks see of a plain tensor, or None if it is tracked or negated."""
     if (tensor.requires_grad and torch.is_grad_enabled()) or tensor.is_neg():
         return None
-    try:
-        tensor.data_ptr()
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-    except RuntimeError:  # It is sparse or nested.
-        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def guard_for(tensors: list[torch.Tensor]) -> Callable[..., bool] | None:

@@ -187,11 +187,10 @@ static void run_quantized(const Attention *a, Forward forward, const Quantizatio
       .v_zero = levels->zeros[2], .p_zero = levels->zeros[3], .out_zero = levels->zeros[4],
       .p_scale = levels->p_scale, .out_factor = levels->out_factor};
   set_inputs(&p.forward, a);
-  // Only the result shows that a float mask is bad, and a caller's `out` has to stay as it was
-  // then. A graph, which has no `find`, drops its result after an error.
+  // Only the result shows that a float mask is bad, and by then it has been written.
   const int may_refuse = is_given(&a->mask) && a->mask.type != TYPE_BOOL;
-  const View out = may_refuse && request.runner.find ? copied(&a->out, TYPE_UINT8)
-                                                     : dense_rows(&a->out);
+  const int needs_copy = may_refuse && request.runner.keeps_outputs;
+  const View out = needs_copy ? copied(&a->out, TYPE_UINT8) : dense_rows(&a->out);
   set_results(&p.forward, a, &out, &a->lse);
   if (!launch_attention(OP_QUANTIZED_ATTENTION, a, &p.forward, may_refuse))
     VALUE_ERROR("mask: got NaN or a score of +inf, expected neither: uint8 has no NaN");

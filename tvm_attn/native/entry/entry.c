@@ -19,7 +19,7 @@
 #include "module/tvm_attn.h"
 #include "parameters.h"
 
-// Each part uses only those above it.
+// Each part uses only those above it. A host that runs on a GPU adds "entry/cuda.c".
 #include "entry/loading.c"
 #include "entry/request.c"
 #include "entry/views.c"

@@ -35,6 +35,7 @@ typedef struct {
   int64_t threads;
   DLDevice device;
   void *stream;
+  int keeps_outputs;  // They have to stay as they were after an error. A graph just drops them.
 } Runner;
 
 static _Thread_local struct {

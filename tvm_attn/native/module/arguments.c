@@ -171,7 +171,8 @@ static void run_function(const void *data) {
   for (size_t n = 0; n < arguments->option_count; n++)
     if (arguments->options[n].kind == TVM_ATTN_TENSOR)
       add_tensor(arguments->options[n].name, arguments->options[n].pointer);
-  Runner runner = {&CPU, find_in_bundle, .threads = threads_option(), .device = given.device};
+  Runner runner = {
+      &CPU, find_in_bundle, .threads = threads_option(), .device = given.device, .keeps_outputs = 1};
   const tvm_attn_option *stream = option_of("stream", ONLY(TVM_ATTN_STREAM), "a stream");
   if (given.device.device_type == kDLCUDA) {
     runner.backend = &CUDA;

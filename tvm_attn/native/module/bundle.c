@@ -39,11 +39,16 @@ __attribute__((noreturn)) static void refuse_missing(const Spec *spec) {
   if (spec->softcap) APPEND(options, ",\"softcap\":true");
   if (spec->dropout) APPEND(options, ",\"dropout\":true");
   if (spec->mixed) APPEND(options, ",\"mixed\":true");
-  VALUE_ERROR("the bundle %s has no kernel for this call that runs here. Add it, with -o naming "
-              "that folder:\ntvm-attn build --target %s --spec "
-              "'{\"op\":\"%s\",\"dtype\":\"%s\",\"head_dim\":%d,\"value_dim\":%d%s}' -o kernels",
-              folder, TARGETS[target], OPERATORS[spec->op].name,
-              dtype_text(DTYPES[spec->type]).text, spec->head_dim, spec->value_dim, options.text);
+  struct { char text[sizeof message]; } quoted = {""};  // for the shell
+  for (const char *at = folder; *at; at++) {
+    if (*at == '\'') APPEND(quoted, "'\\''");
+    else APPEND(quoted, "%c", *at);
+  }
+  VALUE_ERROR("the bundle has no kernel for this call that runs here. Add it, and then restart this "
+              "program:\ntvm-attn build --target %s --spec "
+              "'{\"op\":\"%s\",\"dtype\":\"%s\",\"head_dim\":%d,\"value_dim\":%d%s}' -o '%s'",
+              TARGETS[target], OPERATORS[spec->op].name, dtype_text(DTYPES[spec->type]).text,
+              spec->head_dim, spec->value_dim, options.text, quoted.text);
 }
 
 static const char *load_listed(Kernel *kernel, const Listed *listed) {

@@ -1,6 +1,4 @@
-// The functions on a KV cache.
-
-enum { SERIAL_ELEMENTS = 1 << 15 };  // Writing so many takes less time than waking another thread.
+// The checks of a KV cache, and the functions that attend to one.
 
 typedef struct {
   View k, v, k_scale, v_scale, page_table;  // The scales are broadcast to the first three axes.
@@ -9,7 +7,8 @@ typedef struct {
 
 static View cache_scales(const char *name, const View *cache) {
   const tvm_attn_option *option = find_option(name);
-  if (!is_given(cache) || cache->type != TYPE_INT8) {
+  if (!is_given(cache)) return view_of(name, NULL);
+  if (cache->type != TYPE_INT8) {
     if (option) VALUE_ERROR("%s: got a scale, expected none without an int8 cache", name);
     return view_of(name, NULL);
   }
@@ -174,93 +173,4 @@ static void attend_to_cache(void) {
   if (!launch(&spec, &paged, work > SERIAL_WORK, 1)) refuse_read(&cache, p, &offsets);
   write_back(&out, &written);
   write_back(&lse, &written_lse);
-}
-
-// A write computes the scales if they have an entry for each slot, which the heads may share.
-static int prepare_scales(const View *scales, int64_t *is_shared) {
-  const tvm_attn_option *option = is_given(scales) ? find_option(scales->name) : NULL;
-  if (!option || option->kind != TVM_ATTN_TENSOR) return 0;
-  View stored = tensor_named(scales->name);
-  const int by_page = scales->strides[0] || scales->shape[0] == 1;
-  const int by_slot = scales->strides[2] || scales->shape[2] == 1;
-  if (!stored.rank || !by_page || !by_slot) return 0;
-  *is_shared = scales->shape[1] > 1 && !scales->strides[1];
-  if (*is_shared && stored.rank > 1) stored.shape[stored.rank - 2] = 1;
-  require_writable(&stored);
-  return 1;
-}
-
-__attribute__((noreturn))
-static void refuse_write(const KVCache *cache, const WriteParameters *p) {
-  const View offsets = tensor_named("cu_seqlens"), slots = tensor_named("slots");
-  const View starts = tensor_named("starts"), counts = tensor_named("counts");
-  explain_offsets(&offsets, p->tokens);
-  explain_range(&slots, "token", -1, p->cache.pages * p->cache.page_size - 1);
-  for (int64_t b = 0; !on_gpu() && !is_given(&slots) && b < p->cache.batch; b++) {
-    int64_t length = p->length;
-    if (is_given(&offsets)) length = index_at(&offsets, b + 1, 0) - index_at(&offsets, b, 0);
-    const int64_t count = is_given(&counts) ? index_at(&counts, b, 0) : length;
-    const int64_t start = is_given(&starts) ? index_at(&starts, b, 0) : 0;
-    if (count < 0 || count > length)
-      VALUE_ERROR("counts: got %ld for sequence %ld, expected 0 to %ld", count, b, length);
-    if (start < 0 || start > p->cache.keys - count)
-      VALUE_ERROR("starts: got %ld for sequence %ld, expected 0 up to the cache's capacity, %ld, "
-                  "less the %ld to write", start, b, p->cache.keys, count);
-    explain_pages(&cache->page_table, &p->cache, b, start, start + count);
-  }
-  if (on_gpu()) VALUE_ERROR("got an offset, start, count, page, slot or scale outside its range, a "
-                            "slot that is written twice or in use, or a token that int8 cannot hold");
-  VALUE_ERROR("got a slot that is written twice or in use, a scale that is not finite and above 0, "
-              "or a token that int8 cannot hold");
-}
-
-static void refuse_beside_slots(void) {
-  static const char *const others[] = {"starts", "counts", "cu_seqlens", "page_table", "window_left"};
-  for (size_t n = 0; n < sizeof others / sizeof *others; n++)
-    if (find_option(others[n]))
-      VALUE_ERROR("%s: got a value beside slots, expected none, as those say it all", others[n]);
-}
-
-static void write_cache(void) {
-  const View k = tensor_named("k"), v = tensor_named("v"), offsets = tensor_named("cu_seqlens");
-  Layout layout = layout_option();
-  if (find_option("slots")) refuse_beside_slots();
-  if (find_option("slots") || is_given(&offsets)) layout = THD;
-  require_heads(&k, FLOATS, layout);
-  if (is_given(&offsets)) require_offsets(&offsets);
-  const View tokens = by_head(k, layout);
-  const int64_t batch = is_given(&offsets) ? offsets.shape[0] - 1 : tokens.shape[0];
-  const KVCache cache = given_cache(&k, batch);
-  if (cache.p.kv_heads != tokens.shape[1])
-    VALUE_ERROR("k_cache: got %ld heads, expected k's %ld", cache.p.kv_heads, tokens.shape[1]);
-  if (is_given(&v) != is_given(&cache.v))
-    TYPE_ERROR("%s: got none, expected a tensor", is_given(&v) ? "v_cache" : "v");
-  WriteParameters p = {
-      .cache = cache.p, .tokens = tokens.shape[0] * tokens.shape[2], .length = tokens.shape[2],
-      .k_width = width_of(&k), .keys_only = !is_given(&v), .in_use = window_side("window_left")};
-  if (is_given(&v)) {
-    View values = k;
-    p.v_width = values.shape[k.rank - 1] = width_of(&cache.v);
-    require_like(&v, &values, layout.names);
-  }
-  PUT(p.offsets, offsets);
-  PUT(p.cache.lengths, index_vector("starts", "[B]", batch));
-  PUT(p.counts, index_vector("counts", "[B]", batch));
-  PUT(p.slots, index_vector("slots", "[T]", p.tokens));
-  p.computes_k_scale = prepare_scales(&cache.k_scale, &p.shares_k_scale);
-  p.computes_v_scale = prepare_scales(&cache.v_scale, &p.shares_v_scale);
-  require_writable(&cache.k);
-  require_writable(&cache.v);
-
-  const View written_k = dense_rows(&cache.k), written_v = dense_rows(&cache.v);
-  PUT(p.cache.k, written_k);
-  PUT(p.cache.v, written_v);
-  PUT(p.new_k, by_head(dense_rows(&k), layout));
-  if (is_given(&v)) PUT(p.new_v, by_head(dense_rows(&v), layout));
-  double elements = (double)p.tokens * cache.p.kv_heads * (p.k_width + p.v_width);
-  if (cache.k.type == TYPE_INT8) elements += (double)cache.p.keys * batch * cache.p.kv_heads;
-  const Spec spec = {OP_WRITE_CACHE, real_of(k.type), .mask = ABSENT};
-  if (!launch(&spec, &p, elements > SERIAL_ELEMENTS, 1)) refuse_write(&cache, &p);
-  write_back(&cache.k, &written_k);
-  write_back(&cache.v, &written_v);
 }

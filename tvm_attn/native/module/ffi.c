@@ -30,7 +30,8 @@ static tvm_attn_option option_in(const char *name, const TVMFFIAny *value) {
     case kTVMFFIOpaquePtr: return (tvm_attn_option){name, TVM_ATTN_STREAM, .pointer = value->v_ptr};
   }
   const char *advice = strcmp(name, "window") ? "" : "; pass window_left and window_right";
-  TYPE_ERROR("%.64s: got an object, expected a number, a text or a tensor%s", name, advice);
+  TYPE_ERROR("%.64s: got an object, expected a bool, a number of 64 bits, a text or a tensor%s",
+             name, advice);
 }
 
 static void *current_stream(int32_t device_type, int32_t device) {

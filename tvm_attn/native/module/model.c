@@ -7,6 +7,9 @@ typedef struct { int64_t offset, count; } Blob;  // The offset counts from the f
 // writes an output, whose memory the caller then provides.
 typedef struct { int64_t name, dtype, rank, declared, sizes, address, pause; } Port;
 
+// It names the node of the instruction at this position of the plan.
+typedef struct { int64_t text, position; } Label;
+
 typedef struct {
   int64_t machine, tier, driver_bytes, slots, alignment;
   Blob plan, registers, kernels, labels, inputs, outputs;
@@ -75,10 +78,12 @@ static const char *find_driver(const Driver **found, const char *code, int64_t s
   for (*found = newest; *found; *found = (*found)->earlier)
     if ((*found)->size == size && !memcmp((*found)->code, code, size)) return NULL;
   void *library;
-  const char *failure = load_library(&library, code, size);
-  if (failure) return failure;
   Driver *driver = malloc(sizeof *driver + size);
-  if (!driver) return "out of memory";
+  const char *failure = driver ? load_library(&library, code, size) : "no memory for its driver";
+  if (failure) {
+    free(driver);
+    return failure;
+  }
   *driver = (Driver){newest, dlsym(library, "tvm_attn_model_load"),
                      dlsym(library, "tvm_attn_model_free"), dlsym(library, "tvm_attn_model_run"), size};
   memcpy(driver->code, code, size);

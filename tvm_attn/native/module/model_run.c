@@ -55,14 +55,13 @@ static void feed(Run *run, size_t place) {
   run->registers[port->address] = (intptr_t)placed.data;
 }
 
-// A label names a node, and "<<n>>" in it stands for the value of register n.
+// In a label, "<<n>>" stands for the value of register n.
 __attribute__((noreturn)) static void refuse_run(const Run *run, const char *failure) {
   if (!strcmp(failure, "out of memory")) MEMORY_ERROR();
-  const Blob labels = run->model->index->labels;
-  const Blob *label = AT(Blob, run->model, labels.offset);  // Its `count` is a position in the plan.
-  while (label->count != run->position) label++;
+  const Label *label = AT(Label, run->model, run->model->index->labels.offset);
+  while (label->position != run->position) label++;
   struct { char text[sizeof message]; } filled = {""};
-  for (const char *at = AT(char, run->model, label->offset); *at; at++) {
+  for (const char *at = AT(char, run->model, label->text); *at; at++) {
     int64_t number;
     int length = 0;
     sscanf(at, "<<%ld>>%n", &number, &length);

@@ -14,11 +14,13 @@
 
 // Each part uses only those above it.
 #include "module/files.c"
+#include "module/words.c"
 #include "module/tiers.c"
 #include "module/bundle.c"
 #include "module/arguments.c"
 #include "module/prefill.c"
 #include "module/cache.c"
+#include "module/write.c"
 #include "module/functions.c"
 #include "module/ffi.c"
 #include "module/model.c"

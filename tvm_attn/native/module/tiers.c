@@ -2,23 +2,6 @@
 
 static int tiers_in_cpu = 1;
 
-// Whether the name is a word of the list, whose words are separated by spaces.
-static int is_listed(const char *list, const char *name) {
-  const size_t length = strlen(name);
-  for (const char *at = list; length && !strchr(name, ' ') && (at = strstr(at, name)); at++)
-    if ((at == list || at[-1] == ' ') && (!at[length] || at[length] == ' ')) return 1;
-  return 0;
-}
-
-// Copies the word at this place of the list into `name`, and returns whether there is one.
-static int name_at(const char *list, int place, char *name) {
-  for (; place && *list; list++) place -= *list == ' ';
-  const size_t length = strcspn(list, " ");
-  memcpy(name, list, length);
-  name[length] = 0;
-  return length > 0;
-}
-
 static int has_all(const char *flags, const char *needed) {
   char flag[32];
   for (int n = 0; name_at(needed, n, flag); n++)

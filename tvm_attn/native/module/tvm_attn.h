@@ -25,7 +25,7 @@ typedef enum {
   TVM_ATTN_RUNTIME_ERROR
 } tvm_attn_status;
 
-// Says why this thread's last failed call failed. The text lasts until its next call.
+// Says why this thread's last failed call failed. The text lasts until it calls the library again.
 const char *tvm_attn_last_error(void);
 
 typedef enum {
