@@ -1,10 +1,10 @@
 ; What the tile instructions compute, for CPUs that lack them. It needs bf16_dot_model.ll, and so
 ; rounds its sums in another order than the hardware.
-@tiles = internal thread_local global [8 x [16 x <16 x i32>]] zeroinitializer, align 64
+declare ptr @tvm_attn_modelled_tiles() nounwind willreturn memory(none)
 declare <16 x float> @tvm_attn_bf16_dot(<16 x float>, <16 x i32>, <16 x i32>)
 
 define internal ptr @tile(i8 %number) {
-  %all = call ptr @llvm.threadlocal.address(ptr @tiles)
+  %all = call ptr @tvm_attn_modelled_tiles()
   %tile = getelementptr [16 x <16 x i32>], ptr %all, i8 %number
   ret ptr %tile
 }

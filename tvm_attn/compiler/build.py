@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tvm
 
+from tvm_attn.compiler.folders import PACKAGE
 from tvm_attn.compiler.link import guard_options, link
 from tvm_attn.parameters import COMMON_PARAMETERS, PARAMETERS
 from tvm_attn.runtime.cpu import supported_tiers
@@ -23,8 +24,10 @@ def build(spec: KernelSpec, path: Path, *decisions: Decisions) -> None:
 
         build_cuda.export(spec, build_cuda.build_module(spec, *decisions), path)
     else:
-        guard = guard_options((*COMMON_PARAMETERS, *PARAMETERS[spec.op]))
-        export(build_module(spec, *decisions), path, *guard)
+        options = guard_options((*COMMON_PARAMETERS, *PARAMETERS[spec.op]))
+        if spec.modelled:
+            options.append(str(PACKAGE / "schedules/x86/amx_model.c"))
+        export(build_module(spec, *decisions), path, *options)
 
 
 def tvm_target(spec: KernelSpec) -> tvm.target.Target:
