@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 from contextlib import nullcontext
 
 import hypothesis
@@ -39,6 +40,9 @@ def pytest_configure(config):
     os.environ.pop("TVM_ATTN_TARGET", None)
     # Test processes share the cores, and OpenMP threads that spin would starve each other.
     os.environ["OMP_WAIT_POLICY"] = "passive"
+    # A shell's background job ignores Ctrl-C, and the tests' processes would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_generate_tests(metafunc):

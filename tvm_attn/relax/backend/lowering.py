@@ -304,8 +304,11 @@ class Lowering:
         limits = np.iinfo(dtype)
         levels = tensors.elementwise("divide", [tensors.astype(x, "float32"), scale])
         levels = tensors.elementwise("add", [tensors.elementwise("round", [levels]), zero])
-        for op, limit in (("maximum", limits.min), ("minimum", limits.max)):
-            levels = tensors.elementwise(op, [levels, tensors.number(limit, "float32", ())])
+        low, high = (tensors.number(limit, "float32", ()) for limit in (limits.min, limits.max))
+        # NaN takes the lowest level, as in ONNX Runtime. Its cast would differ from CPU to CPU.
+        is_above = tensors.elementwise("greater", [levels, low], dtype="bool")
+        levels = tensors.elementwise("where", [is_above, levels, low], dtype="float32")
+        levels = tensors.elementwise("minimum", [levels, high])
         return tensors.astype(levels, dtype)
 
     def _dequantize(
