@@ -16,7 +16,7 @@ from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.parameters import ALIGNMENT, COPY_AXES, TYPE_CODES, UPLOAD_WORDS
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device, raise_reported
-from tvm_attn.runtime.journal import JOURNAL, Launch
+from tvm_attn.runtime.journal import note_launch
 from tvm_attn.runtime.tensors import Ints, NumpyView, View, numpy_dtype
 from tvm_attn.spec import NO_DIMS
 from tvm_attn.tracing.trace import CAPTURED
@@ -134,12 +134,10 @@ def clear(view: View) -> View:
     if not view.device:
         view.numpy()[...] = 0
     elif size := math.prod(view.shape) * numpy_dtype(view.dtype).itemsize:
-        launch = Launch(
-            functools.partial(_clear_on, view.device, size), array("Q", [view.pointer]), [0]
-        )
-        if journal := JOURNAL.get():
-            journal.launches.append(launch)
-        launch.run(launch.words)
+        run = functools.partial(_clear_on, view.device, size)
+        address = array("Q", [view.pointer])
+        note_launch(run, address, [0])
+        run(address)
     return view
 
 

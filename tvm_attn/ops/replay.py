@@ -115,10 +115,11 @@ class _Layouts:
         self, settings: list[object], journal: Journal, tensors: list[Any], result: Any
     ) -> None:
         self.last = None, None, None
+        key = _layout(settings, tensors)
         try:
-            self._replays[_layout(settings, tensors)] = Replay(journal, tensors, result)
+            self._replays[key] = Replay(journal, tensors, result)
         except _NotRepeatable:
-            self._replays[_layout(settings, tensors)] = False
+            self._replays[key] = False
 
 
 def _layout(settings: list[object], tensors: list[Any]) -> Hashable:
@@ -155,14 +156,6 @@ class _Distance(NamedTuple):
     is_near: bool
 
 
-class _Patch(NamedTuple):
-    """The word at `place` is an `offset` into the block of memory with this `number`."""
-
-    place: int
-    number: int
-    offset: int
-
-
 class Replay:
     """The launches of one call.
 
@@ -171,9 +164,9 @@ class Replay:
     """
 
     def __init__(self, journal: Journal, tensors: list[Any], result: Any) -> None:
-        views = [describe("a tensor", x) for x in tensors]
         if not journal.is_repeatable or not journal.launches:
             raise _NotRepeatable
+        views = [describe("a tensor", x) for x in tensors]
         # An empty tensor has no address, and that of a view's own copy is not the tensor's.
         if any(0 in x.shape or not x.is_original() for x in views):
             raise _NotRepeatable
@@ -184,10 +177,10 @@ class Replay:
         self._device = device = views[0].device
         self._target = target_of(device)
         self._misalignments = [x.pointer % ALIGNMENT for x in views]
-        self._written = [_number_of(x, tensors) for x in journal.written]
-        self._arrays = [n for n in self._written if type(tensors[n]) is np.ndarray]
-        self._versioned = [n for n in self._written if n not in self._arrays]
-        self._distances = _distances(views, self._written)
+        written = [_number_of(x, tensors) for x in journal.written]
+        self._arrays = [n for n in written if type(tensors[n]) is np.ndarray]
+        self._versioned = [n for n in written if n not in self._arrays]
+        self._distances = _distances(views, written)
         self._is_tuple = type(result) is tuple
         returned = () if result is None else result if self._is_tuple else (result,)
         new = [x for x in journal.allocated if any(x.tensor is one for one in returned)]
@@ -269,16 +262,19 @@ def _distances(views: list[View], written: list[int]) -> list[_Distance]:
     return found
 
 
-def _patches(launch: Launch, blocks: list[tuple[View, int, int]]) -> list[tuple[int, ...]]:
-    """Each of `blocks` is a tensor, the number of its block and its offset there."""
+def _patches(launch: Launch, blocks: list[tuple[View, int, int]]) -> list[tuple[int, int, int]]:
+    """Returns the place of each address among the words, its block's number and its offset there.
+
+    Each of `blocks` is a tensor, with the number of its block and its offset there.
+    """
     patches = []
     for place in launch.addresses:
         if address := launch.words[place]:
             for view, number, offset in blocks:
                 start, stop = view.span()
                 if start <= address < stop:
-                    patches.append(_Patch(place, number, offset + address - view.pointer))
+                    patches.append((place, number, offset + address - view.pointer))
                     break
             else:
                 raise _NotRepeatable
-    return [*map(tuple, patches)]  # Plain tuples unpack faster.
+    return patches

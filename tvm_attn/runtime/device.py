@@ -18,7 +18,7 @@ from tvm_attn.parameters import (
     parameters_of,
 )
 from tvm_attn.runtime import driver
-from tvm_attn.runtime.journal import JOURNAL, Launch
+from tvm_attn.runtime.journal import note_launch
 from tvm_attn.runtime.library import FORMATS
 from tvm_attn.runtime.views import Device as Device
 
@@ -65,8 +65,7 @@ class DeviceKernel:
             memory = device.empty((result,), "uint8")
             words = self._arguments(device, memory.pointer, result, values)
             result = self._run(words)
-        if journal := JOURNAL.get():
-            journal.launches.append(Launch(self._run, words, self._addresses))
+        note_launch(self._run, words, self._addresses)
         if result:
             raise driver.error_for(-result)
         if not device.waits:

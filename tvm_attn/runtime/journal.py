@@ -32,6 +32,13 @@ class Journal:
 JOURNAL: ContextVar[Journal | None] = ContextVar("journal", default=None)
 
 
+def note_launch(
+    run: Callable[[array[int]], int], words: array[int], addresses: Sequence[int]
+) -> None:
+    if journal := JOURNAL.get():
+        journal.launches.append(Launch(run, words, addresses))
+
+
 def note_allocation(view: V) -> V:
     if journal := JOURNAL.get():
         journal.allocated.append(view)

@@ -20,7 +20,7 @@ from tvm_attn.parameters import (
     SCRATCH_SYMBOL,
     Parameter,
 )
-from tvm_attn.runtime.journal import JOURNAL, Launch
+from tvm_attn.runtime.journal import note_launch
 from tvm_attn.runtime.openmp import shared_team
 from tvm_attn.runtime.threads import get_num_threads
 
@@ -71,8 +71,7 @@ class Kernel:
         team = shared_team() if threads > 1 else 0
         words = array("Q", self._head + self._pack(team, threads, *values))
         run = self._run_on_all_threads if threads == ALL_THREADS else self._run
-        if journal := JOURNAL.get():
-            journal.launches.append(Launch(run, words, self._addresses))
+        note_launch(run, words, self._addresses)
         status = run(words)
         if status == _OUT_OF_MEMORY:
             raise MemoryError("no memory for an attention kernel's workspace")
