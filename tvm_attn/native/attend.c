@@ -2,6 +2,7 @@
 // Runtime all come through here.
 
 #include "entry/entry.c"
+#include "record.c"
 
 enum { Q, K, V, OUT };
 enum { SEQUENCE, HEAD, TOKEN, WIDTH };
@@ -75,7 +76,16 @@ static void set_first_position(Forward *p, const Site *site, int64_t position) {
   p->right = site->right + position;
 }
 
+static void record_site(const Site *site, const Attention *a, const Forward *p) {
+  const int op = site->type == TYPE_UINT8 ? OP_QUANTIZED_ATTENTION : forward_op(a, p);
+  const Spec spec = spec_of(op, a);
+  const int64_t parts = is_packed(a) && p->batch ? p->batch : 1;  // which have their mean length
+  record_call(&spec, &(RecordedShape){p->batch, p->heads, p->kv_heads, (p->queries + parts - 1) / parts,
+                                      (p->keys + parts - 1) / parts, site->right == 0});
+}
+
 static void run_site(const Site *site, const Attention *a, const Forward *p) {
+  if (element_count(&a->out)) record_site(site, a, p);
   if (site->type == TYPE_UINT8) run_quantized(a, *p, &site->levels);
   else run_forward(a, *p);
 }

@@ -33,6 +33,7 @@ _STRUCTS = {
     "Decode": ARGUMENTS["decode"],
     "PagedParameters": ARGUMENTS["paged_attention"],
     "WriteParameters": ARGUMENTS["write_cache"],
+    "RotaryParameters": ARGUMENTS["rotary"],
     "CopyParameters": ARGUMENTS["copy"],
     "UploadParameters": ARGUMENTS["upload"],
 }

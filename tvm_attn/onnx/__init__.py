@@ -7,15 +7,15 @@ import os
 from typing import TYPE_CHECKING
 
 from tvm_attn.runtime.model.loader import Model, load
+from tvm_attn.runtime.report import Report
 
 if TYPE_CHECKING:
     import onnx
     import onnxruntime
 
     from tvm_attn.onnx.ort.session import Session
-    from tvm_attn.relax import Report
 
-__all__ = ["Model", "compile", "load", "session"]
+__all__ = ["Model", "Report", "compile", "load", "session"]
 
 
 # These import TVM and ONNX when they are called, since `load` needs neither.

@@ -15,12 +15,13 @@ from tvm_attn.onnx.frontend.importer import ATTENTION_TYPES, Importer
 from tvm_attn.relax import native
 from tvm_attn.relax.backend.plan import Plan
 from tvm_attn.relax.backend.program import DRIVER, Program
-from tvm_attn.relax.fusion import Fusion, Report
+from tvm_attn.relax.fusion import Fusion
 from tvm_attn.relax.graph import Binding, Value
 from tvm_attn.relax.site import Site
 from tvm_attn.runtime.cpu import Target, current_target, supported_tiers
 from tvm_attn.runtime.model import container
 from tvm_attn.runtime.model.index import add_index
+from tvm_attn.runtime.report import Report
 from tvm_attn.tiers import TIERS
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 from tvm import relax
@@ -28,24 +27,8 @@ from tvm_attn.relax.graph import (
 from tvm_attn.relax.recogniser import Attention, is_anchor, recognise
 from tvm_attn.relax.site import Site
 from tvm_attn.relax.views import Quant, View
+from tvm_attn.runtime.report import Finding, Report
 from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM, real_of
-
-
-class Finding(NamedTuple):
-    name: str  # of the softmax or the attention operator
-    detail: str  # what was fused, or why not
-
-
-@dataclass
-class Report:
-    fused: list[Finding] = field(default_factory=list)
-    left: list[Finding] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        lines = [f"{len(self.fused)} fused, {len(self.left)} left"]
-        for outcome, findings in (("fused", self.fused), ("left", self.left)):
-            lines += [f"{outcome} {name}: {detail}" for name, detail in findings]
-        return "\n".join(lines)
 
 
 class Fusion:

@@ -10,10 +10,11 @@ from tvm import relax
 
 from tvm_attn.native import FOLDER, header
 from tvm_attn.relax import native, targets
-from tvm_attn.relax.fusion import Fusion, Report
+from tvm_attn.relax.fusion import Fusion
 from tvm_attn.relax.graph import Unfusable
 from tvm_attn.relax.site import Site
 from tvm_attn.runtime.cpu import Target
+from tvm_attn.runtime.report import Report
 
 _LINKED = "tvm_attn.linked"  # the module's attribute that names the functions it has been given
 

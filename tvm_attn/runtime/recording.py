@@ -121,7 +121,9 @@ def read(path: Path) -> dict[KernelSpec, list[Shape]]:
             entry = json.loads(line)
             if entry["format"] != FORMAT:
                 raise ValueError(f"format {entry['format']}, but this release reads {FORMAT}")
-            shapes = found.setdefault(KernelSpec.from_json(entry["spec"]), [])
+            # The lines of `native/record.c` name no target.
+            spec = KernelSpec.from_json({"target": "generic"} | entry["spec"])
+            shapes = found.setdefault(spec, [])
             if entry["shape"]:
                 shapes.append(Shape(*map(int, entry["shape"])))  # type: ignore[arg-type]
         except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -13,9 +13,10 @@ from tvm_attn.onnx.frontend import files
 from tvm_attn.onnx.ort.attributes import DOMAIN, describe
 from tvm_attn.onnx.ort.export import Exporter
 from tvm_attn.onnx.ort.survey import Survey
-from tvm_attn.relax.fusion import Fusion, Report
+from tvm_attn.relax.fusion import Fusion
 from tvm_attn.relax.graph import Binding, Unfusable, Value, live, operands
 from tvm_attn.relax.site import Site
+from tvm_attn.runtime.report import Report
 
 
 def rewrite(source: files.Source, threads: int) -> tuple[onnx.ModelProto, Report]:

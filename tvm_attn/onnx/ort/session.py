@@ -17,9 +17,9 @@ from tvm_attn.onnx.ort.attributes import DOMAIN, KernelKey, kernel_key
 from tvm_attn.onnx.ort.options import weights_folder, with_weights_in
 from tvm_attn.onnx.ort.rewrite import rewrite
 from tvm_attn.relax import native
-from tvm_attn.relax.fusion import Report
 from tvm_attn.runtime import memory_library
 from tvm_attn.runtime.cpu import current_target
+from tvm_attn.runtime.report import Report
 from tvm_attn.runtime.threads import MAX_THREADS
 from tvm_attn.spec import KernelSpec
 

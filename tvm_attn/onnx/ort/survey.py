@@ -13,8 +13,8 @@ from tvm import relax
 from tvm_attn.onnx.frontend import files
 from tvm_attn.onnx.frontend.builder import Operand
 from tvm_attn.onnx.frontend.importer import ATTENTION_TYPES, Importer
-from tvm_attn.relax.fusion import Finding
 from tvm_attn.relax.graph import Value
+from tvm_attn.runtime.report import Finding
 
 _LARGEST_READ = 4096  # A weight with more elements than this is no scale, shape or axis.
 _CANDIDATES = (*ATTENTION_TYPES, "FlexAttention", "Softmax")

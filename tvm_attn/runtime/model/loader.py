@@ -18,6 +18,7 @@ from tvm_attn.runtime import memory_library
 from tvm_attn.runtime.cpu import runs, supported_tiers
 from tvm_attn.runtime.dlpack import aligned_empty
 from tvm_attn.runtime.model import container
+from tvm_attn.runtime.report import Report
 from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.runtime.threads import get_num_threads
 
@@ -76,9 +77,8 @@ class Model:
         self._registers = content[offset:][: count * 8].view(np.int64)
 
     @property
-    def report(self) -> dict[str, list[list[str]]]:
-        """The attention that was "fused" and "left", each as a name and its details."""
-        return dict(self._manifest["report"])
+    def report(self) -> Report:
+        return Report.from_json(self._manifest["report"])
 
     def get_inputs(self) -> list[Argument]:
         return [_argument(x) for x in self._manifest["inputs"]]
