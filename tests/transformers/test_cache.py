@@ -169,3 +169,14 @@ def test_a_narrow_cache_under_any_attention_and_with_gradients(learning):
 def test_a_cache_of_another_dtype_is_refused(wrong):
     with pytest.raises(TypeError, match="dtype: got"):
         InPlaceCache(dtype=wrong)
+
+
+def test_compiled_and_eager_steps_share_a_cache():
+    ours, eager = untrained(AutoModelForCausalLM, "llama", **SMALL | {"num_hidden_layers": 1})
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    tokens, cache = padded_tokens()["input_ids"][:1, :12], InPlaceCache()
+    steps = zip((ours, compiled, ours), tokens.split([10, 1, 1], 1), strict=True)
+    with torch.no_grad():
+        logits = torch.cat([model(piece, cache=cache).logits for model, piece in steps], 1)
+        torch.testing.assert_close(logits, eager(tokens).logits, atol=1e-4, rtol=1e-4)

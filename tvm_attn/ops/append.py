@@ -5,6 +5,7 @@ from __future__ import annotations
 from tvm_attn.ops import checks, refusals, scalars
 from tvm_attn.ops.arguments import Tokens, operand, run_rows
 from tvm_attn.ops.checks import Tensor, Window
+from tvm_attn.ops.dispatch import recorded
 from tvm_attn.ops.kv_cache import KVCache, has_slot_scales
 from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.replay import replayed
@@ -14,13 +15,14 @@ from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES, SCALED_DTYPES, real_of
 
 # The values of these inputs end up in the cache, through which no gradient passes.
-_REACH_THE_CACHE = (
+REACH_THE_CACHE = (
     *("k", "v", "qkv", "qkv_bias", "qkv_scale", "cos", "sin"),
     *("k_cache", "v_cache", "k_scale", "v_scale"),
 )
 
 
 @replayed
+@recorded
 def write_cache(
     k: Tensor,
     v: Tensor | None,
@@ -94,7 +96,7 @@ def append(
     Each sequence's last `in_use` tokens are still needed, and a write over them is refused.
     """
     inputs = cache.inputs
-    for name in _REACH_THE_CACHE:
+    for name in REACH_THE_CACHE:
         if name in inputs:
             checks.no_gradient(name, inputs[name])
     scales = (name for name in ("k_scale", "v_scale") if name in inputs)

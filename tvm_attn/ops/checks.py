@@ -15,6 +15,10 @@ from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM, SCALED_DTYPES
 
 Window = tuple[int | None, int | None]
 
+NEEDS_GRADIENT = (
+    "got a tensor that requires grad, but no gradient passes through a cache; expected a detached "
+    "one, or torch.no_grad()"
+)
 _MASKS = ("bool", *FLOAT_DTYPES)
 
 
@@ -88,10 +92,7 @@ def has_scales(name: str, scale: object, dtype: str) -> bool:
 def no_gradient(name: str, view: View) -> None:
     """Refuses a tracked tensor, since autograd takes what is read from a cache for a constant."""
     if view.tracks_gradient():
-        raise ValueError(
-            f"{name}: got a tensor that requires grad, but no gradient passes through a cache; "
-            "expected a detached one, or torch.no_grad()"
-        )
+        raise ValueError(f"{name}: {NEEDS_GRADIENT}")
 
 
 def can_read(view: View) -> bool:

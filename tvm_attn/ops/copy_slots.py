@@ -5,6 +5,7 @@ from __future__ import annotations
 from tvm_attn.ops import checks, refusals
 from tvm_attn.ops.arguments import operand, run_rows
 from tvm_attn.ops.checks import Tensor
+from tvm_attn.ops.dispatch import recorded
 from tvm_attn.ops.kv_cache import CACHE_AXES, CACHE_DTYPES, SCALE_AXES, has_slot_scales
 from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.results import write_back
@@ -14,6 +15,7 @@ from tvm_attn.runtime.tensors import Ints, View, describe, numpy_dtype
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
 
+@recorded
 def copy_slots(
     k_cache: Tensor,
     v_cache: Tensor | None,

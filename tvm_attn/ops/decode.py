@@ -10,6 +10,7 @@ import numpy as np
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.decoding import Decoding, Partial
+from tvm_attn.ops.dispatch import recorded
 from tvm_attn.ops.kv_cache import KVCache, Scales
 from tvm_attn.ops.memory import placed, reshaped
 from tvm_attn.ops.replay import replayed
@@ -22,6 +23,7 @@ _SMALLEST_PREFIX_SPLIT = 512
 
 
 @replayed
+@recorded
 def decode(
     q: Tensor,
     k_cache: Tensor,

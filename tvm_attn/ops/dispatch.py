@@ -27,6 +27,26 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+def recorded(function: Callable[P, R]) -> Callable[P, R]:
+    """Shows a call on a cache to compilers and tracers as the operator of the function's name."""
+    name = function.__name__
+    between_graphs = uncompiled(function)
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> R:
+        torch: Any = sys.modules.get("torch")
+        first = arguments[0] if arguments else next(iter(options.values()), None)
+        if not isinstance(first, getattr(torch, "Tensor", ())) or not _is_recording(torch):
+            return function(*arguments, **options)
+        from tvm_attn.ops.autograd import cache
+
+        operator = cache.OPERATORS[name]
+        given = operator.bind(arguments, options)
+        return operator.record(given) if given else between_graphs(*arguments, **options)
+
+    return call
+
+
 def autograd_for(first: object, *others: object) -> Any:
     """Returns the module `autograd` if PyTorch has to see a call on these tensors, and else None.
 
@@ -36,7 +56,7 @@ def autograd_for(first: object, *others: object) -> Any:
     # Another thread may be importing torch, which then has no `Tensor` yet.
     if not isinstance(first, getattr(torch, "Tensor", ())):
         return None
-    if not torch.compiler.is_compiling() and not _is_watched(torch, first, others):
+    if not _is_watched(torch) and not _has_watched_tensor(torch, first, others):
         return None
     from tvm_attn.ops import autograd
 
@@ -46,34 +66,40 @@ def autograd_for(first: object, *others: object) -> Any:
 def is_plain_eager(torch: Any) -> bool:
     """Whether no compiler, tracer, transform, mode, autocast or forward AD is at work."""
     try:
-        state = torch._C
         return not (
-            torch.compiler.is_compiling()
-            or state._dynamo.eval_frame.get_eval_frame_callback()
-            or state._len_torch_dispatch_stack()
-            or state._len_torch_function_stack()
-            or state._is_tracing()
-            or state._are_functorch_transforms_active()
-            or state._is_any_autocast_enabled()
+            _is_watched(torch)
+            or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+            or torch._C._len_torch_function_stack()
             or torch.autograd.forward_ad._current_level >= 0
         )
     except AttributeError:  # Another thread is importing torch.
         return False
 
 
-def _is_watched(torch: ModuleType, first: Any, others: tuple[object, ...]) -> bool:
-    """Whether autograd, autocast, a tracer, a transform or a subclass has a say in the call."""
+def _is_recording(torch: ModuleType) -> bool:
+    """Whether a compiler, a tracer or a dispatch mode is taking note of operators."""
+    state = torch._C
+    return torch.compiler.is_compiling() or state._len_torch_dispatch_stack() or state._is_tracing()
+
+
+def _is_watched(torch: ModuleType) -> bool:
+    """Whether every call has to pass PyTorch's dispatcher, whatever its tensors are."""
+    state = torch._C
+    return (
+        _is_recording(torch)
+        or state._are_functorch_transforms_active()
+        or state._is_any_autocast_enabled()
+    )
+
+
+def _has_watched_tensor(torch: ModuleType, first: Any, others: tuple[object, ...]) -> bool:
+    """Whether autograd or a subclass has a say in the call."""
     plain = torch.Tensor
     if type(first) is not plain or first.is_meta:
         return True
     for tensor in others:
         if tensor is not None and type(tensor) is not plain and _is_subclass(torch, tensor):
             return True
-    state = torch._C
-    if state._len_torch_dispatch_stack() or state._is_tracing():
-        return True
-    if state._are_functorch_transforms_active() or state._is_any_autocast_enabled():
-        return True
     if torch.is_grad_enabled():
         for tensor in (first, *others):
             if tensor is not None and getattr(tensor, "requires_grad", False):
@@ -82,9 +108,6 @@ def _is_watched(torch: ModuleType, first: Any, others: tuple[object, ...]) -> bo
 
 
 def _has_tangent(torch: ModuleType, tensors: tuple[object, ...]) -> bool:
-    """Under `torch.compile` any tensor may have one, since tracing hides the tangents."""
-    if torch.compiler.is_compiling():
-        return True
     unpack = torch.autograd.forward_ad.unpack_dual
     return any(unpack(x).tangent is not None for x in tensors if isinstance(x, torch.Tensor))
 

@@ -9,6 +9,7 @@ from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.decoding import Decoding
+from tvm_attn.ops.dispatch import recorded
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.memory import dense_rows
 from tvm_attn.ops.replay import replayed
@@ -18,6 +19,7 @@ from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
 
 @replayed
+@recorded
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,

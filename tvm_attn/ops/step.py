@@ -11,6 +11,7 @@ from tvm_attn.ops.append import append
 from tvm_attn.ops.arguments import Tokens, operand
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.decoding import Decoding
+from tvm_attn.ops.dispatch import recorded
 from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.ops.memory import clear, dense_rows
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
@@ -20,6 +21,7 @@ from tvm_attn.spec import INDICES, SCALED_DTYPES
 
 
 @replayed
+@recorded
 def decode_step(
     qkv: Tensor,
     k_cache: Tensor,
@@ -72,9 +74,7 @@ def decode_step(
     if heads <= 0 or not kv_heads or heads % kv_heads:
         expected = f"H + 2 * Hkv, where H is a multiple of the cache's Hkv, {kv_heads}"
         raise ValueError(f"qkv: got {all_heads} heads, expected {expected}")
-    dtype = fused.dtype
-    if dtype == "int32":
-        dtype = "float32" if cache.dtype in SCALED_DTYPES else cache.dtype
+    dtype = step_dtype(fused.dtype, cache.dtype)
     cache.require("qkv", dtype, (width, width))
     counted = cache.add("lengths", lengths, INDICES)
     if active is not None:
@@ -126,3 +126,10 @@ def decode_step(
     append(cache, device, tokens, k, v, in_use=cache.left)
     call.run(ready, written.with_axis(2), lse)
     return finish(out, result, written, fused, inputs, lse)
+
+
+def step_dtype(qkv: str, cache: str) -> str:
+    """Returns the dtype whose accuracy a step has, which is its result's without `out_scale`."""
+    if qkv != "int32":
+        return qkv
+    return "float32" if cache in SCALED_DTYPES else cache

@@ -85,8 +85,8 @@ def attention(
         left=None if left is None else min(int(left), _LARGEST_SIDE),
         right=None if right is None else min(int(right), _LARGEST_SIDE),
         align=options.align,
-        scale=_number("scale", options.scale),
-        softcap=_number("softcap", options.softcap),
+        scale=common.number("scale", options.scale),
+        softcap=common.number("softcap", options.softcap),
         dropout_p=dropout_p,
         seed=_seed(options.seed, query) if dropout_p else None,
         layout=options.layout,
@@ -99,11 +99,6 @@ def _required(name: str, value: object) -> Tensor:
     if value is None:
         raise TypeError(f"{name}: got None, expected a tensor")
     return common.as_tensor(name, value)
-
-
-def _number(name: str, value: object) -> float | None:
-    """A float passes unchecked, since `torch.compile` may be tracing it."""
-    return value if value is None or isinstance(value, float) else scalars.number(name, value)
 
 
 def _seed(given: int | None, q: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from tvm_attn.ops import scalars
 from tvm_attn.runtime.tensors import describe
 
 # An operator returns the output, the log of each row's sum, and each row's maximum.
@@ -30,6 +31,16 @@ def as_tensor(name: str, value: object) -> Any:
         return torch.from_dlpack(value)
     bits = torch.from_numpy(view.distinct_bits().copy())
     return bits.view(getattr(torch, view.dtype)).expand(view.shape)
+
+
+def number(name: str, value: object) -> float | None:
+    """A float passes unchecked, since `torch.compile` may be tracing it."""
+    return value if value is None or isinstance(value, float) else scalars.number(name, value)
+
+
+def real_of(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype of the sums, and so of the lse."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def in_one_dtype(*tensors: Tensor) -> Sequence[Tensor]:
@@ -63,7 +74,7 @@ def refuse_forward_mode() -> None:
 
 def empty_results(q: Tensor, v: Tensor, rows: tuple[int, ...]) -> Results:
     refuse_forward_mode()
-    real = torch.float64 if q.dtype == torch.float64 else torch.float32
+    real = real_of(q.dtype)
     out = q.new_empty((*q.shape[:-1], v.shape[-1]))
     return out, q.new_empty(rows, dtype=real), q.new_empty(rows, dtype=real)
 
