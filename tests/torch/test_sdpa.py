@@ -112,13 +112,6 @@ def test_gradients_are_pytorchs(compiled):
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-5)
 
 
-def test_function_transforms_get_no_derivative():
-    q, k, v = inputs()
-    for transform in (torch.func.grad, torch.func.jacfwd):
-        with pytest.raises(NotImplementedError, match="use backward"):
-            transform(lambda s: scaled_dot_product_attention(q * s, k, v).sum())(torch.tensor(1.0))
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_what_cannot_work_says_so():
     def layer(q, k, v):
@@ -127,9 +120,6 @@ def test_what_cannot_work_says_so():
     for trace in (make_fx(layer), lambda *tensors: torch.jit.trace(layer, tensors)):
         with pytest.raises(TypeError, match="q: got a tensor that is being traced"):
             trace(*inputs())
-    nested = torch.nested.nested_tensor([randn(3, 4, 32), randn(5, 4, 32)], layout=torch.jagged)
-    with pytest.raises(TypeError, match="query: got a nested tensor"):
-        scaled_dot_product_attention(nested, nested, nested)
 
 
 def test_meta_tensors_give_the_shape():

@@ -20,6 +20,15 @@ def attend_broadcast(
     enable_gqa: bool,
     dropout_p: float,
 ) -> Tensor:
+    q, k, v, mask, shape = with_four_axes(query, key, value, attn_mask, enable_gqa)
+    out = attend(q, k, v, mask, is_causal, scale, dropout_p=dropout_p)
+    return out if len(shape) == 4 else out.view(shape)
+
+
+def with_four_axes(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, enable_gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, tuple[int, ...]]:
+    """Returns q, k, v and the mask as `attend` takes them, and the shape of PyTorch's result."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.dim() < 2:
             raise ValueError(f"{name}: got shape {tuple(tensor.shape)}, expected 2 or more axes")
@@ -33,13 +42,17 @@ def attend_broadcast(
         )
     if attn_mask is not None and len(batch) > 1:
         attn_mask = _with_rank(attn_mask, rank)
+        if any(size not in (1, n) for size, n in zip(attn_mask.shape, batch, strict=False)):
+            raise ValueError(
+                f"attn_mask: got shape {tuple(attn_mask.shape)}, expected batch axes that "
+                f"broadcast to {batch}"
+            )
         attn_mask = _flatten_batch(attn_mask, batch, attn_mask.shape[-3])
     if v.shape[-3] not in (1, kv_heads) or k.shape[-3] not in (1, kv_heads):
         k, v = (x.repeat_interleave(kv_heads // x.shape[-3], -3) for x in (k, v))
     q = _flatten_batch(q, batch, heads)
     k, v = (_flatten_batch(x, batch, kv_heads) for x in (k, v))
-    out = attend(q, k, v, attn_mask, is_causal, scale, dropout_p=dropout_p)
-    return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
+    return q, k, v, attn_mask, (*batch, heads, q.shape[2], v.shape[3])[-rank:]
 
 
 # `torch.jit.trace` would keep the branches above as they went for its example's sizes. It records

@@ -58,10 +58,6 @@ def require_tensors(query: object, key: object, value: object) -> None:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name}: got {type(tensor).__name__}, expected a torch tensor")
-        if tensor.is_nested:
-            raise TypeError(
-                f"{name}: got a nested tensor, expected a dense one; see varlen_attention"
-            )
 
 
 def unwrap_mask(mask: Tensor, is_causal: bool, query: Tensor) -> tuple[Tensor | None, bool]:

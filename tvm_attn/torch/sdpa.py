@@ -8,6 +8,7 @@ from torch import Tensor
 from tvm_attn.runtime.torch_tensors import redefines_functions
 from tvm_attn.torch.broadcast import attend_broadcast, traced_broadcast
 from tvm_attn.torch.conventions import autocast, require_tensors, unwrap_mask
+from tvm_attn.torch.jagged import are_packed, attend_jagged
 from tvm_attn.torch.memory_order import attend_in_order
 
 # This name stays PyTorch's own, even in a program that assigns the drop-in to the public one.
@@ -28,9 +29,13 @@ def scaled_dot_product_attention(
     require_tensors(query, key, value)
     if attn_mask is not None:
         attn_mask, is_causal = unwrap_mask(attn_mask, is_causal, query)
+    elif query.is_nested and are_packed(query, key, value):
+        return attend_jagged(query, key, value, is_causal, scale, enable_gqa, dropout_p)
     for tensor in (query, key, value, attn_mask):
-        if tensor is not None and type(tensor) is not Tensor and redefines_functions(tensor):
-            # The subclass may give this very function a meaning of its own.
+        if tensor is not None and (
+            tensor.is_nested or (type(tensor) is not Tensor and redefines_functions(tensor))
+        ):
+            # A subclass may give this very function a meaning of its own.
             return _pytorchs(
                 query,
                 key,
@@ -42,7 +47,19 @@ def scaled_dot_product_attention(
                 enable_gqa=enable_gqa,
             )
     query, key, value = autocast(query, key, value)
+    return attend_dense(query, key, value, attn_mask, is_causal, scale, enable_gqa, dropout_p)
 
+
+def attend_dense(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    dropout_p: float,
+) -> Tensor:
     q, k, v = query.shape, key.shape, value.shape
     if len(q) == len(k) == len(v) == 4:  # This is the usual case, which needs no broadcasting.
         same_heads = k[1] == v[1] and (enable_gqa or k[1] == q[1])

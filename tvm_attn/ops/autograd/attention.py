@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +66,7 @@ def attention(
 
     Only what the dispatcher would refuse less clearly is checked here. The operator does the rest.
     """
-    common.refuse_other_derivatives()
+    common.refuse_forward_mode()
     query, key, value = common.in_one_dtype(_required("q", q), _required("k", k), _required("v", v))
     scalars.band(options.causal, options.window, options.align, None)
     scalars.choice("layout", options.layout, scalars.LAYOUTS)
@@ -92,7 +93,10 @@ def attention(
         layout=options.layout,
         quantize=options.quantize,
     )
-    return common.joined(_forward(*inputs), scalars.flag("return_lse", return_lse))
+    run: Callable[..., Results] = forward_operator
+    if torch._C._are_functorch_transforms_active():
+        from tvm_attn.ops.autograd.transformed import forward as run
+    return common.joined(run(*inputs), scalars.flag("return_lse", return_lse))
 
 
 def _required(name: str, value: object) -> Tensor:
@@ -129,16 +133,21 @@ def _open(inputs: Inputs) -> Call:
     return packed_call(q, k, v, inputs.cu_seqlens_q, inputs.cu_seqlens_k, options, inputs.sinks)
 
 
-@torch.library.custom_op(
-    "tvm_attn::forward", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor)"
-)
-def _forward(*values: Any) -> Results:
+def run_forward(*values: Any) -> Results:
     call = _open(Inputs(*values))
     out, log_sum, row_max = call.run_in_parts(call.forward_op())
     return out.tensor, log_sum.tensor, row_max.tensor
 
 
-@_forward.register_fake
+forward_operator = torch.library.custom_op(
+    "tvm_attn::forward",
+    run_forward,
+    mutates_args=(),
+    schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+)
+
+
+@forward_operator.register_fake
 def _(*values: Any) -> Results:
     inputs = Inputs(*values)
     has_tokens_first = inputs.cu_seqlens_q is not None or inputs.layout == "blhd"
@@ -146,13 +155,7 @@ def _(*values: Any) -> Results:
     return common.empty_results(inputs.q, inputs.v, by_head.shape[:-1])
 
 
-@torch.library.custom_op(
-    "tvm_attn::backward",
-    mutates_args=(),
-    schema="(Tensor dout, Tensor out, Tensor log_sum, Tensor peak, Tensor dlse, bool wants_mask, "
-    f"{_SCHEMA}) -> Tensor[]",
-)
-def _backward(
+def run_backward(
     dout: Tensor,
     out: Tensor,
     log_sum: Tensor,
@@ -160,8 +163,11 @@ def _backward(
     dlse: Tensor,
     wants_mask: bool,
     *values: Any,
-) -> list[Tensor]:
-    """Returns the gradients of the inputs that `_differentiated` names."""
+) -> tuple[Tensor, ...]:
+    """Returns the gradients of q, k, v, the mask and the sinks. One that is not wanted is empty.
+
+    Batched gradients loop over this operator, which PyTorch does only for a fixed set of results.
+    """
     inputs = Inputs(*values)
     if inputs.quantize is not None:
         raise NotImplementedError(
@@ -171,21 +177,13 @@ def _backward(
     dmask = backward.ask_for_mask() if wants_mask else None
     delta = None if inputs.sinks is None else backward.ask_for_delta()
     backward.run()
-    gradients = [x.tensor for x in backward.gradients]
+    dq, dk, dv = (x.tensor for x in backward.gradients)
+    of_mask, of_sinks = dq.new_empty(0), dq.new_empty(0)
     if dmask and inputs.mask is not None:
-        gradients.append(dmask.tensor.to(inputs.mask.dtype))
+        of_mask = dmask.tensor.to(inputs.mask.dtype)
     if delta and inputs.sinks is not None:
-        gradients.append(_sink_gradient(inputs.sinks, log_sum, row_max, delta.tensor))
-    return gradients
-
-
-def _differentiated(inputs: Inputs, wants_mask: bool) -> list[str]:
-    names = ["q", "k", "v"]
-    if wants_mask:
-        names.append("mask")
-    if inputs.sinks is not None:
-        names.append("sinks")
-    return names
+        of_sinks = _sink_gradient(inputs.sinks, log_sum, row_max, delta.tensor)
+    return dq, dk, dv, of_mask, of_sinks
 
 
 def _sink_gradient(sinks: Tensor, log_sum: Tensor, row_max: Tensor, delta: Tensor) -> Tensor:
@@ -200,7 +198,16 @@ def _sink_gradient(sinks: Tensor, log_sum: Tensor, row_max: Tensor, delta: Tenso
     return -total.to(sinks.dtype)
 
 
-@_backward.register_fake
+backward_operator = torch.library.custom_op(
+    "tvm_attn::backward",
+    run_backward,
+    mutates_args=(),
+    schema="(Tensor dout, Tensor out, Tensor log_sum, Tensor peak, Tensor dlse, bool wants_mask, "
+    f"{_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+
+
+@backward_operator.register_fake
 def _(
     dout: Tensor,
     out: Tensor,
@@ -209,29 +216,30 @@ def _(
     dlse: Tensor,
     wants_mask: bool,
     *values: Any,
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     inputs = Inputs(*values)
-    names = _differentiated(inputs, wants_mask)
-    return common.empty_gradients(*(getattr(inputs, name) for name in names))
+    sources = inputs.q, inputs.k, inputs.v, inputs.mask if wants_mask else None, inputs.sinks
+    return tuple(inputs.q.new_empty(0) if x is None else x.new_empty(x.shape) for x in sources)
 
 
-def _save(ctx: Context, inputs: tuple[Any, ...], output: Results) -> None:
+def save(ctx: Context, inputs: tuple[Any, ...], output: Results) -> None:
     *_, row_max = output
     ctx.mark_non_differentiable(row_max)
     ctx.options = Inputs(*inputs)._asdict()
     ctx.save_for_backward(*output, *(ctx.options.pop(name) for name in _TENSORS))
 
 
-def _differentiate(
-    ctx: Context, dout: Tensor, dlse: Tensor, _: Tensor
-) -> tuple[Tensor | None, ...]:
+def differentiate(ctx: Context, dout: Tensor, dlse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     out, log_sum, row_max, *tensors = ctx.saved_tensors
     inputs = Inputs(*tensors, **ctx.options)
     is_wanted = dict(zip(Inputs._fields, ctx.needs_input_grad, strict=True))
-    found = _backward(dout, out, log_sum, row_max, dlse, is_wanted["mask"], *inputs)
-    gradients = dict(zip(_differentiated(inputs, is_wanted["mask"]), found, strict=True))
+    run: Callable[..., tuple[Tensor, ...]] = backward_operator
+    if torch._C._are_functorch_transforms_active():
+        from tvm_attn.ops.autograd.transformed import backward as run
+    found = run(dout, out, log_sum, row_max, dlse, is_wanted["mask"], *inputs)
+    gradients = dict(zip(_TENSORS, found, strict=False))
     return tuple(gradients.get(name) if is_wanted[name] else None for name in Inputs._fields)
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_autograd(common.refuse_second_derivative)
+forward_operator.register_autograd(differentiate, setup_context=save)
+backward_operator.register_autograd(common.refuse_second_derivative)

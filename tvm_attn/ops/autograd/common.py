@@ -17,9 +17,6 @@ from tvm_attn.runtime.tensors import describe
 Results = tuple[Tensor, Tensor, Tensor]
 # Autograd's `ctx` has no type that declares what a backward pass reads from it.
 Context: TypeAlias = Any
-_NO_OTHER_DERIVATIVES = (
-    "tvm_attn has no forward-mode or torch.func derivatives; use backward() or torch.autograd.grad"
-)
 
 
 def as_tensor(name: str, value: object) -> Any:
@@ -63,13 +60,16 @@ def refuse_other_derivatives() -> None:
         return
     transforms = _functorch.get_interpreter_stack() or ()
     if any(x.key().name in ("Grad", "Jvp") for x in transforms):
-        raise NotImplementedError(_NO_OTHER_DERIVATIVES)
+        raise NotImplementedError(
+            "this function of tvm_attn has no torch.func derivatives; use backward() or "
+            "torch.autograd.grad"
+        )
 
 
 def refuse_forward_mode() -> None:
     """Each operator calls this too, because a recorded graph reaches the operator directly."""
     if forward_ad._current_level >= 0:
-        raise NotImplementedError(_NO_OTHER_DERIVATIVES)
+        raise NotImplementedError("tvm_attn has no forward-mode derivatives; use backward()")
 
 
 def empty_results(q: Tensor, v: Tensor, rows: tuple[int, ...]) -> Results:
