@@ -17,7 +17,7 @@ from tvm_attn.parameters import TAKES_TURNS
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import View
 
-_LARGEST_EXACT_LSE = 64  # Rounding one this large moves a probability by 4e-6.
+LARGEST_EXACT_LSE = 64  # Rounding one this large moves a probability by 4e-6.
 
 
 def attention_backward(
@@ -137,7 +137,7 @@ class Backward:
             _, self.lse, self.row_max = call.run_in_parts(call.forward_op())
             return
         lse = self.lse.numpy()
-        has_lost_sum = np.isfinite(lse) & (np.abs(lse) > _LARGEST_EXACT_LSE)
+        has_lost_sum = np.isfinite(lse) & (np.abs(lse) > LARGEST_EXACT_LSE)
         if has_lost_sum.any():
             _, self.lse, self.row_max = call.run_in_parts(call.forward_op())
             # The other rows keep their lse, so that their bits do not depend on the batch.

@@ -36,7 +36,7 @@ def recorded(function: Callable[P, R]) -> Callable[P, R]:
     def call(*arguments: P.args, **options: P.kwargs) -> R:
         torch: Any = sys.modules.get("torch")
         first = arguments[0] if arguments else next(iter(options.values()), None)
-        if not isinstance(first, getattr(torch, "Tensor", ())) or not _is_recording(torch):
+        if not isinstance(first, getattr(torch, "Tensor", ())) or not is_recording(torch):
             return function(*arguments, **options)
         from tvm_attn.ops.autograd import cache
 
@@ -76,7 +76,7 @@ def is_plain_eager(torch: Any) -> bool:
         return False
 
 
-def _is_recording(torch: ModuleType) -> bool:
+def is_recording(torch: ModuleType) -> bool:
     """Whether a compiler, a tracer or a dispatch mode is taking note of operators."""
     state = torch._C
     return torch.compiler.is_compiling() or state._len_torch_dispatch_stack() or state._is_tracing()
@@ -86,7 +86,7 @@ def _is_watched(torch: ModuleType) -> bool:
     """Whether every call has to pass PyTorch's dispatcher, whatever its tensors are."""
     state = torch._C
     return (
-        _is_recording(torch)
+        is_recording(torch)
         or state._are_functorch_transforms_active()
         or state._is_any_autocast_enabled()
     )

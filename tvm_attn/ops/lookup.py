@@ -28,6 +28,10 @@ _loaded: dict[tuple[KernelSpec, frozenset[str]], NamedKernel] = {}
 _given_bundles: list[Bundle] = []
 
 
+class MissingKernel(RuntimeError):
+    """No bundle has a kernel, and it cannot be compiled here."""
+
+
 def load(path: str | os.PathLike[str]) -> None:
     """Use the kernels in a folder from `tvm-attn build`. They are native code: trust them as such.
 
@@ -118,7 +122,7 @@ def _from_bundle(spec: KernelSpec, tier: str, needed: frozenset[str]) -> NamedKe
 
 def _compiled(spec: KernelSpec, tier: str) -> Run:
     if not all(map(importlib.util.find_spec, ("tvm_attn.compiler", "tvm"))):
-        raise RuntimeError(_missing(spec, tier))
+        raise MissingKernel(_missing(spec, tier))
     with no_fork:
         from tvm_attn.compiler import cache
 
@@ -129,7 +133,7 @@ def _compiled(spec: KernelSpec, tier: str) -> Run:
                 return Kernel(path, PARAMETERS[spec.op], launcher)
             return DeviceKernel(path, spec.op)
     except cache.NoCompiler as error:
-        raise RuntimeError(f"{error}. So far {_missing(spec, tier)}") from None
+        raise MissingKernel(f"{error}. So far {_missing(spec, tier)}") from None
 
 
 def _missing(spec: KernelSpec, tier: str) -> str:

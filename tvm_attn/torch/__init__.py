@@ -4,5 +4,13 @@ from tvm_attn.ops import autograd  # noqa: F401
 from tvm_attn.torch.conventions import attend, autocast
 from tvm_attn.torch.quantized import qscaled_dot_product
 from tvm_attn.torch.sdpa import scaled_dot_product_attention
+from tvm_attn.torch.switch import Switch, enable
 
-__all__ = ["attend", "autocast", "qscaled_dot_product", "scaled_dot_product_attention"]
+__all__ = [
+    "Switch",
+    "attend",
+    "autocast",
+    "enable",
+    "qscaled_dot_product",
+    "scaled_dot_product_attention",
+]
