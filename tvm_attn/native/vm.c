@@ -27,30 +27,12 @@ static Runner runner_on(DLDevice device) {
   return (Runner){&CUDA, .kernel = &kernel, .device = device, .stream = stream};
 }
 #else
-// TVM fills this in when it loads the module. So a kernel runs on the rest of the model's threads.
+// TVM fills this in when it loads the module.
 __attribute__((weak)) int (*__TVMBackendParallelLaunch)(Share, void *, int);
+#define TVM_LAUNCH __TVMBackendParallelLaunch
+#include "tvm_team.c"
 
-typedef struct { void (*body)(void *); void *data; } Work;
-
-static int do_work(int id, Group *group, void *work) {
-  ((Work *)work)->body(((Work *)work)->data);
-  return 0;
-}
-
-static void tvm_team(void (*body)(void *), void *data, unsigned threads, unsigned flags) {
-  __TVMBackendParallelLaunch(do_work, &(Work){body, data}, threads);
-}
-
-static int count_threads(int id, Group *group, void *count) {
-  if (!id) *(int64_t *)count = group->count;
-  return 0;
-}
-
-static Runner runner_on(DLDevice device) {
-  Runner runner = {&CPU, .kernel = &kernel, .team = tvm_team, .threads = 1, .device = device};
-  if (__TVMBackendParallelLaunch) __TVMBackendParallelLaunch(count_threads, &runner.threads, 0);
-  return runner;
-}
+static Runner runner_on(DLDevice device) { return on_tvm_threads(&kernel, device); }
 #endif
 
 static void load(void) {

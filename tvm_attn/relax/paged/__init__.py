@@ -1,0 +1,1 @@
+"""These kernels behind TVM's own paged KV cache."""
