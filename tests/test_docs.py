@@ -41,6 +41,14 @@ def test_the_onnx_example_runs(tmp_path, monkeypatch):
     np.testing.assert_allclose(names["out"], names["expected"], atol=1e-4)
 
 
+@pytest.mark.xdist_group("onnx")
+def test_the_relax_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/relax.md").read_text(), re.S)[1], names)
+    np.testing.assert_allclose(names["out"], names["layer"](names["x"]).detach(), atol=1e-5)
+
+
 def test_the_example_of_a_module_runs(tmp_path, monkeypatch):
     from tvm_attn.cli.main import main
 

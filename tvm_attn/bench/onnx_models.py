@@ -16,9 +16,11 @@ import tvm_attn.onnx
 from tvm_attn.bench.cases import Forms
 
 ENCODER = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+_QUANTIZED = "onnx/model_quantized.onnx"
 PEER = "onnxruntime"
 NEEDS = (PEER, "onnx", "huggingface_hub")
-_ALLOWED_DIFFERENCE = 1e-4  # relative, in the Euclidean norm
+# These are relative, in the Euclidean norm. In 8 bits, a last bit can change a level.
+_ALLOWED_DIFFERENCE = {"float32": 1e-4, "int8": 0.2}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class OnnxModel:
 
     def errors(self, samples: Mapping[Any, np.ndarray]) -> dict[Any, float]:
         peer = samples[PEER, "stock"]
-        allowed = _ALLOWED_DIFFERENCE * float(np.linalg.norm(peer))
+        allowed = _ALLOWED_DIFFERENCE[self.stored] * float(np.linalg.norm(peer))
         return {name: float(np.linalg.norm(x - peer)) / allowed for name, x in samples.items()}
 
 
@@ -47,7 +49,8 @@ def cases(dtype: str) -> list[OnnxModel]:
     if dtype != "float32" or not all(map(importlib.util.find_spec, NEEDS)):
         return []
     shapes = (8, 128), (1, 512), (8, 512)
-    return [OnnxModel(route, *shape) for route in ("session", "relax") for shape in shapes]
+    plain = [OnnxModel(route, *shape) for route in ("session", "relax") for shape in shapes]
+    return [*plain, OnnxModel("relax", 1, 512, stored="int8")]
 
 
 def forms(route: str, case: OnnxModel, threads: int) -> Forms:
@@ -55,7 +58,9 @@ def forms(route: str, case: OnnxModel, threads: int) -> Forms:
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
-    path, options = hf_hub_download(*ENCODER), onnxruntime.SessionOptions()
+    repository, file = ENCODER
+    path = hf_hub_download(repository, file if case.stored == "float32" else _QUANTIZED)
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     if route == "relax":
         tvm_attn.set_num_threads(threads)

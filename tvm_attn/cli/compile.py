@@ -16,12 +16,17 @@ from tvm_attn.tiers import TIERS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="an .onnx file, beside its external weights")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
-    parser.add_argument("--target", default="host", choices=["host", *TIERS], help="default: host")
+    about = "x86 holds every tier; default: host"
+    parser.add_argument("--target", default="host", choices=["host", "x86", *TIERS], help=about)
+    about = "let runs append to the KV cache in place; its tensors then have their tokens first"
+    parser.add_argument("--keep-cache", action="store_true", help=about)
 
 
 def run(options: argparse.Namespace) -> Report:
     try:
-        report = tvm_attn.onnx.compile(options.model, options.output, target=options.target)
+        report = tvm_attn.onnx.compile(
+            options.model, options.output, target=options.target, keep_cache=options.keep_cache
+        )
     except ImportError as error:
         raise RuntimeError(str(error)) from None
     findings = {name: [x._asdict() for x in found] for name, found in vars(report).items()}

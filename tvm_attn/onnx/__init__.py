@@ -24,12 +24,15 @@ def compile(
     output: str | os.PathLike[str],
     *,
     target: str = "host",
+    keep_cache: bool = False,
 ) -> Report:
     """Compile an ONNX model, with its weights, to a file that `load` opens.
 
     Args:
         model: a path or a `ModelProto`. The named sizes of its inputs stay dynamic.
-        target: a CPU tier. Compiling needs no such CPU.
+        target: a CPU tier, or "x86" for all of them. Compiling needs no such CPU.
+        keep_cache: whether `run` is to keep the KV cache in place. The past inputs and present
+            outputs then have their tokens first, and `Model.new_cache` stands for them.
 
     Returns:
         Which attention was fused, and which was left and why.
@@ -37,7 +40,7 @@ def compile(
     _require("onnx")
     from tvm_attn.onnx.compilation import compile_model
 
-    return compile_model(model, output, target)
+    return compile_model(model, output, target, keep_cache)
 
 
 def session(

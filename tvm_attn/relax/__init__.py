@@ -1,5 +1,6 @@
 """Relax modules on these kernels: compiled whole, or in TVM's own pipeline."""
 
+from tvm_attn.relax.compilation import compile
 from tvm_attn.relax.exported import convert_sdpa, from_exported_program
 from tvm_attn.relax.paged.cache import PagedKVCache
 from tvm_attn.relax.transform import FuseAttention
@@ -9,6 +10,7 @@ __all__ = [
     "FuseAttention",
     "PagedKVCache",
     "Report",
+    "compile",
     "convert_sdpa",
     "from_exported_program",
 ]

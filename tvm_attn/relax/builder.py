@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tvm import relax
+from tvm import relax, tirx
 
 from tvm_attn.relax import graph, sizes
 from tvm_attn.relax.graph import Value, as_shape, dtype_of, shape_of
 from tvm_attn.relax.sizes import Size
+
+NO_BOUND = 2**31 - 1  # Exporters write this, or the largest int64, for "to the end".
 
 
 class Builder:
@@ -84,6 +86,30 @@ class Builder:
         bounds = ([sizes.expression(n)] for n in (start, stop, stride))
         return self.emit(relax.op.strided_slice(x, [axis], *bounds, assume_inbound=True))
 
+    def slice(self, x: Value, axis: int, start: Size, stop: Size, step: int) -> Value:
+        """Slices an axis as Python does."""
+        size = shape_of(x)[axis]
+        if step == 0:
+            raise ValueError("a step is 0")
+        if step > 0:
+            start, stop = (_clamped(n, size, 0, size) for n in (start, stop))
+            return self.cut(x, axis, start, sizes.larger(start, stop), min(step, NO_BOUND))
+        start, stop = _clamped(start, size, 0, size - 1), _clamped(stop, size, -1, size - 1)
+        count = sizes.larger(sizes.simplify((start - stop - step - 1) // -step), 0)
+        places = self.apply("multiply", self.arange(count), step)
+        return self.take(x, self.apply("add", places, self.size_tensor(start)), axis)
+
+    def tile(self, x: Value, repeats: Sequence[Size]) -> Value:
+        pairs = [*zip(repeats, shape_of(x), strict=True)]
+        spaced = self.reshape(x, [n for _, size in pairs for n in (1, size)])
+        repeated = self.broadcast(spaced, [n for pair in pairs for n in pair])
+        return self.reshape(repeated, [*map(sizes.product, pairs)])
+
+    def fields(self, whole: Value) -> list[Value]:
+        if isinstance(whole, relax.Tuple):
+            return list(whole.fields)
+        return [self.emit(relax.TupleGetItem(whole, n)) for n in range(len(whole.ty.fields))]
+
     def split(self, x: Value, axis: int, widths: Sequence[Size]) -> list[Value]:
         edges = [sizes.simplify(sum(widths[:n])) for n in range(len(widths) + 1)]
         size = shape_of(x)[axis]
@@ -119,6 +145,10 @@ class Builder:
         )
         return self.concat([*before, x, *after], axis)
 
+    def pad_or_crop(self, x: Value, axis: int, ends: Sequence[int], fill: Value) -> Value:
+        stop = sizes.simplify(shape_of(x)[axis] + min(ends[1], 0))
+        return self.pad(self.cut(x, axis, max(-ends[0], 0), stop), axis, ends, fill)
+
     def take(self, x: Value, indices: Value, axis: int = 0) -> Value:
         """Gathers along an axis.
 
@@ -134,3 +164,13 @@ def _leading(candidates: list[Size]) -> Size:
     """Prefers a constant, and then a size that is not clamped as that of a slice is."""
     wide = [x for x in candidates if not sizes.equals(x, 1)]
     return min(wide, key=lambda x: 0 if isinstance(x, int) else 2 if sizes.is_clamped(x) else 1)
+
+
+def _clamped(index: Size, size: Size, low: Size, high: Size) -> Size:
+    if isinstance(index, int) and abs(index) >= NO_BOUND:
+        return sizes.simplify(high if index > 0 else low)
+    if sizes.at_most(index, -1):
+        index = index + size
+    elif not sizes.at_most(0, index):
+        index = tirx.Select(index < 0, index + size, index)
+    return sizes.simplify(sizes.smaller(sizes.larger(sizes.simplify(index), low), high))

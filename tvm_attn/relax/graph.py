@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from tvm import relax
 
 from tvm_attn.relax import sizes
 from tvm_attn.relax.sizes import Shape
+from tvm_attn.runtime.tensors import numpy_dtype
 
 # TVM has no type annotations, so these names only tell the reader what is meant.
 Value = Any  # a Relax variable or constant, or a call that is not bound yet
@@ -44,6 +47,17 @@ def dtype_of(value: Value) -> str:
 def constant(value: ArrayLike, dtype: str | None = None) -> Value:
     array = np.asarray(value, dtype)
     return relax.const(tvm.runtime.tensor(array))
+
+
+def array_of(value: Value) -> np.ndarray:
+    """Returns a constant's elements without copying them."""
+    tensor = value.value
+    dtype = numpy_dtype(str(tensor.dtype))
+    if not (count := math.prod(tensor.shape)):
+        return np.empty(tuple(tensor.shape), dtype)
+    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(tensor.data_ptr())
+    memory.owner = tensor  # type: ignore[attr-defined]
+    return np.frombuffer(memoryview(memory), dtype).reshape(tuple(tensor.shape))
 
 
 def as_shape(dims: Iterable[sizes.Size]) -> relax.ShapeExpr:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 Extent = int | str  # A string names a parameter of the kernel.
 
 REDUCTIONS = ("sum", "max", "min", "prod")  # They reduce the last axis to a size of 1.
-TERM_MULTIPLE = 8  # Packed weights are filled up with zeros to a multiple of so many terms.
+TERM_MULTIPLE = 16  # Packed weights are filled up with zeros to a multiple of so many terms.
+WORD_TERMS = 4  # Packed 8-bit weights are int32 words, each with so many terms of one column.
 
 
 class Node(NamedTuple):
@@ -23,7 +24,8 @@ class Node(NamedTuple):
     |           | index that the next input gives                                              |
     | index     | the size of the axis. It counts negative indices from the end                |
     | concat    | the axis. Only a kernel's last node                                          |
-    | product   | whether its second input is packed as [strip, term, column]                  |
+    | product   | whether its second input is packed as [panel, term, column]. A product in 8  |
+    |           | bits takes int8 times uint8                                                  |
     """
 
     op: str
@@ -42,6 +44,11 @@ class Group(NamedTuple):
     @property
     def product(self) -> Node | None:
         return next((node for node in self.nodes if node.op == "product"), None)
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        product = self.product
+        return bool(product and self.nodes[product.inputs[0]].dtype != product.dtype)
 
 
 def arithmetic_of(dtype: str) -> str:

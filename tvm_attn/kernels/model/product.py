@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_attn.kernels.model.nodes import TERM_MULTIPLE, Group, arithmetic_of
+from tvm_attn.kernels.model.nodes import TERM_MULTIPLE, WORD_TERMS, Group, arithmetic_of
 from tvm_attn.kernels.model.values import Index, Values, kernel
 from tvm_attn.kernels.prefill.products import Entry, multiply, rounded_up
 from tvm_attn.kernels.tir import ir
@@ -25,6 +25,10 @@ _SINGLE_ROWS = 2  # Up to so many rows beyond the last whole group go one by one
 class RegisterTile:
     strip: int  # It has so many columns of the result.
     group: int  # It has so many rows.
+    panel: int  # Packed weights keep so many columns together, which are whole strips.
+    # In 8 bits, an instruction sums `depth` terms, and takes x and the weights in these dtypes.
+    depth: int = 1
+    entries: tuple[str, str] | None = None
 
 
 def product(group: Group, tile: RegisterTile) -> tirx.PrimFunc:
@@ -38,6 +42,7 @@ class _Product:
         self.values = values
         self.tile = tile
         self.real = arithmetic_of(node.dtype)
+        self.x_entry, self.w_entry = tile.entries or (self.real, self.real)
         self.place = group.nodes.index(node)
         self.x, self.w = node.inputs
         (self.is_packed,) = node.attrs
@@ -78,7 +83,7 @@ class _Product:
         strip = self.tile.strip
         group = self.tile.group
         sums = ir.allocate("sums", (self.most_rows, self.most_strips * strip + _SPARE), self.real)
-        x_tile = ir.allocate("x_tile", (self.most_rows, _DEPTH + _SPARE), self.real)
+        x_tile = ir.allocate("x_tile", (self.most_rows, _DEPTH + _SPARE), self.x_entry)
         groups = let("groups", ir.quotient(rows + (group - 1 - _SINGLE_ROWS), group))
         left = let("left", first * strip)
 
@@ -93,15 +98,23 @@ class _Product:
             padded = ir.round_up(terms, TERM_MULTIPLE)
             with ir.loop("row", tirx.max(rows, groups * group)) as m:
                 with values.along(self.x, row_index(m), terms, start) as (k, index):
-                    assign(x_tile[m, k], values.at(self.x, index))
+                    assign(x_tile[m, k], values.at(self.x, index).astype(self.x_entry))
                 with ir.loop("padding", padded - terms) as k:
                     assign(x_tile[m, terms + k], 0)
             with ir.loop("strip", ir.ceil_div(columns, strip)) as s, ir.stage("strip"):
                 weight = self._weights(lead, first + s, start, terms, padded)
+                if self.tile.entries:
+                    weight = self._side_by_side(weight, padded)
 
                 def add(name: str, row: Expr, height: int) -> None:
                     part = ir.allocate("part", (strip, height), self.real, "local")
-                    multiply(name, part, padded, weight, lambda m, k: x_tile[row + m, k])
+                    multiply(
+                        name,
+                        part,
+                        padded,
+                        weight,
+                        lambda m, k: x_tile[row + m, k].astype(self.real),
+                    )
                     with block(f"add_{name}", strip, height) as (n, m):
                         total = sums[row + m, s * strip + n]
                         assign(total, tirx.Select(p > 0, total, like(total, 0)) + part[n, m])
@@ -120,8 +133,12 @@ class _Product:
         values = self.values
         width = self.tile.strip
         if self.is_packed:
-            return lambda n, k: values.load(self.w, [strip, start + k, n])
-        tile: Buffer = ir.allocate("w_tile", (_DEPTH, width), self.real)
+            return self._packed_weights(strip, start)
+        tile: Buffer = ir.allocate(
+            "w_tile",
+            (_DEPTH, width),
+            values.nodes[self.w].dtype if self.tile.entries else self.real,
+        )
         left = let("left", strip * width)
         columns = let("columns", tirx.min(self.columns - left, ir.index(width)))
         with ir.loop("term", padded) as k:
@@ -131,3 +148,27 @@ class _Product:
                 with values.along(self.w, [*lead, start + k], columns, left) as (n, index):
                     assign(tile[k, n], values.at(self.w, index))
         return lambda n, k: tile[k, n]
+
+    def _packed_weights(self, strip: Expr, start: Expr) -> Entry:
+        strips = self.tile.panel // self.tile.strip
+        panel = let("panel", ir.quotient(strip, strips))
+        left = let("left", ir.remainder(strip, strips) * self.tile.strip)
+        if not self.tile.entries:
+            return lambda n, k: self.values.load(self.w, [panel, start + k, left + n])
+        first = let("first_word", ir.quotient(start, WORD_TERMS))
+
+        def byte(n: Expr, k: Expr) -> Expr:
+            word = self.values.load(self.w, [panel, first + k // WORD_TERMS, left + n])
+            return word >> (k % WORD_TERMS * 8).astype("int32") & 255
+
+        return byte
+
+    def _side_by_side(self, weight: Entry, padded: Expr) -> Entry:
+        """Copies a strip of 8-bit weights so that the terms of one instruction are neighbours."""
+        strip = self.tile.strip
+        depth = self.tile.depth
+        tile = ir.allocate("w_entries", (_DEPTH // depth, strip, depth), self.w_entry)
+        runs = let("runs", ir.quotient(padded, depth))
+        with ir.stage("packing"), block("pack", runs, depth, strip) as (run, k, n):
+            assign(tile[run, n, k], weight(n, run * depth + k).astype(self.w_entry))
+        return lambda n, k: tile[k // depth, n, k % depth].astype(self.real)

@@ -9,4 +9,5 @@ from tvm_attn.onnx.frontend import (  # noqa: F401
     movement,
     normalization,
     products,
+    resize,
 )

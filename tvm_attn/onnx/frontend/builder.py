@@ -16,6 +16,7 @@ from tvm_attn.relax.sizes import Shape, Size
 # A name in the ONNX graph stands for a Relax value, a constant array, or an array of objects that
 # are sizes.
 Operand = Any
+_LARGEST_CONSTANT = 4096
 
 
 def sizes_array(values: Sequence[Size], shape: Sequence[int]) -> np.ndarray:
@@ -36,6 +37,9 @@ class Builder(builder.Builder):
     def __init__(self) -> None:
         super().__init__()
         self.read_from: dict[Size, tuple[Value, int]] = {}  # symbols that are a vector's elements
+        # If this is set, a large array becomes a free variable in it, since TVM copies a constant.
+        self.weights: dict[Value, np.ndarray] | None = None
+        self.keeps_cache = False  # A present cache is then its past with the new tokens at the end.
         self._constants: dict[int, tuple[np.ndarray, Value]] = {}
 
     def tensor(self, operand: Operand) -> Value:
@@ -47,8 +51,15 @@ class Builder(builder.Builder):
         if operand.dtype.name not in DTYPES:
             raise ValueError(f"the type {operand.dtype} is not supported")
         if id(operand) not in self._constants:
-            self._constants[id(operand)] = operand, graph.constant(operand)
+            self._constants[id(operand)] = operand, self._constant(operand)
         return self._constants[id(operand)][1]
+
+    def _constant(self, array: np.ndarray) -> Value:
+        if self.weights is None or array.size <= _LARGEST_CONSTANT:
+            return graph.constant(array)
+        weight = relax.Var("weight", relax.TensorType(as_shape(array.shape), array.dtype.name))
+        self.weights[weight] = array
+        return weight
 
     def sizes(self, operand: Operand) -> list[Size]:
         """Returns the elements of a small integer tensor, as symbols if only a run knows them."""

@@ -197,6 +197,12 @@ def _appended(
     """
     batch, heads, count, width = shape_of(new)
     old_slots = 0 if past is None else shape_of(past)[2]
+    if b.keeps_cache and past is not None:
+        gaps = b.apply("abs", b.apply("subtract", first, b.size_tensor(old_slots)))
+        gap = b.apply("multiply", b.emit(relax.op.sum(gaps)), b.size_tensor(count))
+        problem = "every sequence has to go on at the end of a kept cache, with no padding between"
+        b.emit(relax.op.assert_op(b.reshape(b.apply("equal", gap, 0), ()), format=problem))
+        return b.concat([past, new], 2)
     capacity = sizes.larger(old_slots, total)
     zeros_place = b.size_tensor(count)
     slot = b.arange(capacity)

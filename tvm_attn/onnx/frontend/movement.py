@@ -1,4 +1,7 @@
-"""The operators that make, select and rearrange elements. TVM's own lose symbolic sizes."""
+"""The operators that make, select and rearrange elements.
+
+TVM's converters lose symbolic sizes, or take an index below minus the size for a valid one.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,6 @@ from tvm_attn.onnx.frontend.node import Node, axis_in, converts
 from tvm_attn.relax import sizes
 from tvm_attn.relax.graph import Value, constant, dtype_of, shape_of
 from tvm_attn.relax.sizes import Size
-
-_NO_BOUND = 2**31 - 1  # Exporters write this, or the largest int64, for "to the end".
 
 
 @converts("Identity", "Dropout")
@@ -85,14 +86,6 @@ def _squeeze(node: Node, b: Builder) -> Value:
     return b.reshape(node.tensor(0), [x for n, x in enumerate(dims) if n not in gone])
 
 
-@converts("Transpose")
-def _transpose(node: Node, b: Builder) -> Value:
-    axes = [*range(len(shape(node.inputs[0])))]
-    if sorted(order := node.attribute("perm", axes[::-1])) != axes:
-        raise ValueError(f"perm={order} is no order of {len(axes)} axes")
-    return b.permute(node.tensor(0), *order)
-
-
 @converts("Expand")
 def _expand(node: Node, b: Builder) -> Value:
     own = shape(node.inputs[0])
@@ -111,10 +104,7 @@ def _expand(node: Node, b: Builder) -> Value:
 
 @converts("Tile")
 def _tile(node: Node, b: Builder) -> Value:
-    pairs = [*zip(node.sizes(1) or [], shape(node.inputs[0]), strict=True)]
-    spaced = b.reshape(node.tensor(0), [x for _, size in pairs for x in (1, size)])
-    repeated = b.broadcast(spaced, [x for pair in pairs for x in pair])
-    return b.reshape(repeated, [*map(sizes.product, pairs)])
+    return b.tile(node.tensor(0), node.sizes(1) or [])
 
 
 @converts("ConstantOfShape")
@@ -168,28 +158,8 @@ def _slice(node: Node, b: Builder) -> Value:
     axes = node.constants(3, "axes") or range(len(starts))
     steps = node.constants(4) or [1] * len(starts)
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
-        size = shape_of(x)[axis_in(axis, len(shape_of(x)))]
-        if step > 0:
-            start, stop = (_clamped(n, size, 0, size) for n in (start, stop))
-            x = b.cut(x, axis, start, sizes.larger(start, stop), min(step, _NO_BOUND))
-        elif step < 0:
-            start, stop = _clamped(start, size, 0, size - 1), _clamped(stop, size, -1, size - 1)
-            count = sizes.larger(sizes.simplify((start - stop - step - 1) // -step), 0)
-            places = b.apply("multiply", b.arange(count), step)
-            x = b.take(x, b.apply("add", places, b.size_tensor(start)), axis)
-        else:
-            raise ValueError("a step is 0")
+        x = b.slice(x, axis_in(axis, len(shape_of(x))), start, stop, step)
     return x
-
-
-def _clamped(index: Size, size: Size, low: Size, high: Size) -> Size:
-    if isinstance(index, int) and abs(index) >= _NO_BOUND:
-        return sizes.simplify(high if index > 0 else low)
-    if sizes.at_most(index, -1):
-        index = index + size
-    elif not sizes.at_most(0, index):
-        index = tirx.Select(index < 0, index + size, index)
-    return sizes.simplify(sizes.smaller(sizes.larger(sizes.simplify(index), low), high))
 
 
 @converts("Gather")
@@ -214,22 +184,10 @@ def _gather_nd(node: Node, b: Builder) -> Value:
 @converts("ScatterND")
 def _scatter_nd(node: Node, b: Builder) -> Value:
     data, indices, updates = node.tensors()
-    (*lead, depth), dims = shape_of(indices), shape_of(data)
-    # TVM's kernel trusts its indices, so they first pick from the valid ones.
-    parts = b.split(indices, -1, [1] * depth)
-    indices = b.concat([b.take(b.arange(n), x) for n, x in zip(dims, parts, strict=False)], -1)
-    updates = b.broadcast(updates, [*lead, *dims[depth:]])
+    *lead, depth = shape_of(indices)
+    updates = b.broadcast(updates, [*lead, *shape_of(data)[depth:]])
     reduction: Any = node.choice("reduction", "none", "add", "mul", "max", "min")
     return b.emit(relax.op.scatter_nd(data, indices, updates, reduction.replace("none", "update")))
-
-
-@converts("Trilu")
-def _trilu(node: Node, b: Builder) -> Value:
-    rows, columns = map(b.arange, shape(node.inputs[0])[-2:])
-    distance = b.apply("subtract", columns, b.unsqueeze(rows, 1))
-    comparison = "greater_equal" if node.attribute("upper", 1) else "less_equal"
-    kept = b.apply(comparison, distance, node.tensor(1) if node.has(1) else 0)
-    return b.apply("where", kept, node.tensor(0), 0)
 
 
 @converts("Pad")
@@ -240,8 +198,5 @@ def _pad(node: Node, b: Builder) -> Value:
     fill = node.tensor(2) if node.has(2) else constant(node.attribute("value", 0), dtype_of(x))
     axes = node.constants(3) or range(len(shape_of(x)))
     for axis, *ends in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        dims = shape_of(x)
-        axis = axis_in(axis, len(dims))
-        x = b.cut(x, axis, max(-ends[0], 0), sizes.simplify(dims[axis] + min(ends[1], 0)))
-        x = b.pad(x, axis, ends, b.reshape(fill, ()))
+        x = b.pad_or_crop(x, axis_in(axis, len(shape_of(x))), ends, b.reshape(fill, ()))
     return x

@@ -1,39 +1,13 @@
-"""The forms of layer normalisation, as plain operations that fuse into one kernel."""
+"""The forms of layer normalisation. TVM's converters lack further outputs, or narrow the sums."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tvm import relax
 
-from tvm_attn.kernels.model.nodes import arithmetic_of
 from tvm_attn.onnx.frontend.builder import Builder
 from tvm_attn.onnx.frontend.node import MICROSOFT, Node, axis_in, converts
-from tvm_attn.relax.graph import Value, dtype_of, shape_of
-
-
-def normalized(
-    b: Builder,
-    x: Value,
-    axes: Sequence[int],
-    epsilon: float,
-    centers: bool,
-    weights: Sequence[Value | None],
-) -> list[Value]:
-    """Returns the result, the mean if it `centers`, and the inverse deviation.
-
-    `weights` are a scale and a bias.
-    """
-    wide = b.astype(x, arithmetic_of(dtype_of(x)))
-    mean = b.mean(wide, axes) if centers else None
-    wide = wide if mean is None else b.apply("subtract", wide, mean)
-    inverse = b.apply(
-        "rsqrt", b.apply("add", b.mean(b.apply("multiply", wide, wide), axes), epsilon)
-    )
-    result = b.astype(b.apply("multiply", wide, inverse), dtype_of(weights[0]))
-    for op, weight in zip(("multiply", "add"), weights, strict=True):
-        result = result if weight is None else b.apply(op, result, weight)
-    return [result, mean, inverse] if centers else [result, inverse]
+from tvm_attn.relax.backend.expansions.normalization import normalized
+from tvm_attn.relax.graph import Value, shape_of
 
 
 @converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
@@ -77,17 +51,3 @@ def _embed_layer_norm(node: Node, b: Builder) -> list[Value]:
     result = normalized(b, x, [-1], node.attribute("epsilon", 1e-12), True, weights)[0]
     mask = node.tensor(7) if node.has(7) else b.full([batch, 1], 0, "int32")
     return [result, b.emit(relax.op.sum(b.astype(b.apply("equal", mask, 1), "int32"), [1])), x]
-
-
-@converts("BatchNormalization")
-def _batch_norm(node: Node, b: Builder) -> Value:
-    node.choice("training_mode", 0)
-    node.ignore("momentum")
-    x, *vectors = node.tensors()
-    real = arithmetic_of(dtype_of(x))
-    after = range(1, len(shape_of(x)) - 1)
-    gain, bias, mean, variance = (b.unsqueeze(b.astype(one, real), *after) for one in vectors)
-    inverse = b.apply("rsqrt", b.apply("add", variance, node.attribute("epsilon", 1e-5)))
-    centered = b.apply("subtract", b.astype(x, real), mean)
-    scaled = b.apply("multiply", centered, b.apply("multiply", gain, inverse))
-    return b.astype(b.apply("add", scaled, bias), dtype_of(x))

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import numpy as np
 from tvm import relax
 
 from tvm_attn.onnx.frontend.builder import Builder
 from tvm_attn.onnx.frontend.node import Node, converts
 from tvm_attn.relax import sizes
-from tvm_attn.relax.graph import Value, constant, dtype_of, shape_of
-
-
-@converts("MatMul")
-def _matmul(node: Node, b: Builder) -> Value:
-    return b.matmul(*node.tensors())
+from tvm_attn.relax.backend.expansions.windows import Walk, convolved
+from tvm_attn.relax.graph import Value, shape_of
 
 
 @converts("Gemm")
 def _gemm(node: Node, b: Builder) -> Value:
+    """TVM's lets NaN through a beta of 0."""
+
     def scaled(x: Value, name: str) -> Value:
         return x if (factor := node.attribute(name, 1.0)) == 1 else b.apply("multiply", x, factor)
 
@@ -74,38 +71,23 @@ def _einsum(node: Node, b: Builder) -> Value:
 
 @converts("Conv")
 def _conv(node: Node, b: Builder) -> Value:
-    """Emits it as a matrix product, in which each window is a row."""
+    """TVM's needs constant sizes for `auto_pad`."""
     x = node.tensor(0)
-    filters, channels, *window = shape_of(node.tensor(1))
+    _, _, *window = shape_of(node.tensor(1))
     rank = len(window)
-    groups = node.attribute("group", 1)
     strides, gaps = (node.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     pads = node.attribute("pads", [0] * 2 * rank)
     mode = node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     node.ignore("kernel_shape")
-    for n in reversed(range(rank)):
-        size = shape_of(x)[2 + n]
-        span = (window[n] - 1) * gaps[n] + 1
+    walks = []
+    for n, size in enumerate(shape_of(x)[2:]):
         ends = pads[n::rank]
         if mode.startswith("SAME"):
-            total = sizes.larger(
-                sizes.simplify((size - 1) // strides[n] * strides[n] + span - size), 0
-            )
+            reach = (size - 1) // strides[n] * strides[n] + (window[n] - 1) * gaps[n] + 1
+            total = sizes.larger(sizes.simplify(reach - size), 0)
             ends = [total // 2, total - total // 2][:: 1 if mode == "SAME_UPPER" else -1]
-        x = b.pad(x, 2 + n, [*map(sizes.simplify, ends)], constant(0, dtype_of(x)))
-        count = sizes.simplify((shape_of(x)[2 + n] - span) // strides[n] + 1)
-        starts = b.unsqueeze(b.apply("multiply", b.arange(count), strides[n]), 1)
-        x = b.take(x, b.apply("add", starts, b.tensor(np.arange(window[n]) * gaps[n])), 2 + n)
-    batch, places = shape_of(x)[0], shape_of(x)[2::2]
-    x = b.permute(x, 0, *range(2, 2 + 2 * rank, 2), 1, *range(3, 2 + 2 * rank, 2))
-    x = b.reshape(
-        x, [batch, sizes.product(places), groups, terms := sizes.product([channels, *window])]
-    )
-    weights = b.reshape(node.tensor(1), [groups, filters // groups, terms])
-    weights = b.permute(weights, 0, 2, 1)
-    weights = b.reshape(weights, [terms, filters]) if groups == 1 else weights
-    out = b.permute(b.matmul(b.permute(x, 0, 2, 1, 3), weights), 0, 1, 3, 2)
-    out = b.reshape(out, [batch, filters, *places])
+        walks.append(Walk(strides[n], gaps[n], [*map(sizes.simplify, ends)]))
+    out = convolved(b, x, node.tensor(1), walks, node.attribute("group", 1))
     return (
         b.apply("add", out, b.unsqueeze(node.tensor(2), *range(1, rank + 1)))
         if node.has(2)

@@ -3,8 +3,17 @@
 
 #include "attend.c"
 
+#include <sys/mman.h>
+
+#include "targets.h"
+
+#include "module/words.c"
+#include "module/tiers.c"
+
 enum { ADD, SUB, MUL, FLOORDIV, FLOORMOD, MIN, MAX, EQUAL, LESS, LOAD, REQUIRE, ALLOCATE, PAUSE };
-enum { CALL = PAUSE + 1, CALL_PACKED, ATTEND };
+enum { CALL = PAUSE + 1, CALL_PACKED, ATTEND, COPY, TRIM };
+enum { SLOT_COUNT = 1 };  // as a register
+enum { PAGE_BYTES = 4096 };
 enum { INTEGER_TYPE = 1, POINTER_TYPE = 4, TENSOR_TYPE = 7 };  // of tvm-ffi
 enum { HEAD_WORDS = 3 };                                       // opcode, result, count
 
@@ -12,27 +21,59 @@ typedef struct { void *memory; int64_t bytes; } Slot;
 
 static const char NO_MEMORY[] = "out of memory", TOO_LARGE[] = "a size is too large";
 
-const char *tvm_attn_model_load(Kernel *kernel, const void *code, int64_t bytes) {
-  return load_kernel(kernel, code, bytes);
+// A kernel has one build for each tier that changes its code, with the lowest first. Offsets count
+// from this table.
+typedef struct { int64_t count; struct { int64_t tier, offset, bytes; } builds[]; } Builds;
+
+// The loader has checked that this CPU runs the lowest tier.
+const char *tvm_attn_model_load(Kernel *kernel, const void *table, int64_t bytes) {
+  const Builds *all = table;
+  const char *forced = getenv("TVM_ATTN_TARGET");
+  const int best = all->count > 1 && forced && *forced ? tier_named(forced) : TIER_COUNT - 1;
+  if (best == ABSENT) return FAILURE("TVM_ATTN_TARGET: '%s' is not a tier", forced);
+  int64_t n = all->count - 1;
+  while (n && (all->builds[n].tier > best || !cpu_runs(all->builds[n].tier))) n--;
+  return load_kernel(kernel, (const char *)table + all->builds[n].offset, all->builds[n].bytes);
+}
+
+// Slots are mapped, because `free` would often keep their memory in the process.
+static void release(Slot *slot) {
+  if (slot->memory) munmap(slot->memory, slot->bytes);
+  *slot = (Slot){NULL, 0};
 }
 
 void tvm_attn_model_free(Kernel *kernels, int64_t kernel_count, Slot *slots, int64_t slot_count) {
   for (int64_t n = 0; n < kernel_count; n++)
     if (kernels[n].library) dlclose(kernels[n].library);
-  for (int64_t n = 0; n < slot_count; n++) free(slots[n].memory);
+  for (int64_t n = 0; n < slot_count; n++) release(&slots[n]);
 }
 
 // A slot keeps its memory between runs, with room for a cache to grow.
 static const char *allocate(Slot *slot, int64_t bytes, int64_t *address) {
   if (bytes > INT64_MAX / 2) return NO_MEMORY;
   if (bytes >= slot->bytes) {
-    free(slot->memory);
-    bytes = (bytes + bytes / 8) / 64 * 64 + 64;
-    slot->memory = aligned_alloc(64, bytes);
-    slot->bytes = slot->memory ? bytes : 0;
+    release(slot);
+    bytes = (bytes + bytes / 8) / PAGE_BYTES * PAGE_BYTES + PAGE_BYTES;
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return NO_MEMORY;
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    *slot = (Slot){memory, bytes};
   }
   *address = (intptr_t)slot->memory;
-  return slot->memory ? NULL : NO_MEMORY;
+  return NULL;
+}
+
+// After a run, the slots keep only so much.
+static void trim(Slot *slots, int64_t count) {
+  for (int64_t n = 0, kept = 0; n < count; n++) {
+    if (kept + slots[n].bytes > KEPT_BYTES) release(&slots[n]);
+    kept += slots[n].bytes;
+  }
+}
+
+// The operands: the target, the source and the bytes. A kept cache is at its target already.
+static void copy(const int64_t *x) {
+  if (x[0] != x[1] && x[2]) memcpy((void *)x[0], (const void *)x[1], x[2]);
 }
 
 // The operands: the result's elements, the work, how many pointers, and then the arguments.
@@ -114,6 +155,8 @@ static const char *execute(int64_t opcode, const int64_t *x, int count, int64_t 
     case CALL: return call(&kernels[x[0]], runner, x + 1, count - 1);
     case CALL_PACKED: return call_packed(&kernels[x[0]], runner, x + 1, count - 1);
     case ATTEND: return call_attention(&kernels[x[0]], runner, x + 1, count - 1);
+    case COPY: copy(x); return NULL;
+    case TRIM: trim(slots, x[0]); return NULL;
     default: return NULL;  // at a PAUSE, the caller has put an output's address into the result
   }
 }
@@ -131,7 +174,10 @@ const char *tvm_attn_model_run(const int64_t *plan, int64_t *position, int64_t s
     for (int n = 0; n < count; n++) x[n] = registers[words[HEAD_WORDS + n]];
     int64_t *result = &registers[words[1]];
     const char *failure = execute(words[0], x, count, result, kernels, slots, &runner);
-    if (failure) return failure;
+    if (failure) {
+      trim(slots, registers[SLOT_COUNT]);
+      return failure;
+    }
     *position += HEAD_WORDS + count;
   }
   return NULL;

@@ -10,7 +10,7 @@ from tvm_attn.kernels.model.nodes import REDUCTIONS, Group, Node
 from tvm_attn.relax.backend.plan import Register, Word
 from tvm_attn.relax.backend.tensors import FIRST_ENTRY, Tensor, whole_axis
 
-FOREIGN = ("given", "constant", "alias", "attention", "legalized", "result")
+FOREIGN = ("given", "constant", "alias", "attention", "legalized", "result", "appended")
 _FREE = ("number", "sizes", "arange", "view")  # These are cheaper to repeat than to store.
 # These always get a kernel of their own, so that a refusal by the last two names its node.
 _APART = ("concat", "index", "divisor")
@@ -93,7 +93,8 @@ def describe(
 ) -> tuple[Group, list[Tensor], list[Word]]:
     """Returns the kernel that stores `root`, the tensors that it reads, and its sizes' values.
 
-    Only the last axis keeps a constant size, so that one kernel serves many shapes.
+    `pack` gives a product's packed weights. Only the last axis keeps a constant size, so that one
+    kernel serves many shapes.
     """
     nodes = list[Node]()
     places = dict[Tensor, int]()
@@ -122,7 +123,7 @@ def describe(
                     attrs = (FIRST_ENTRY,)  # A kernel holds a scalar as a vector of one.
                 sources = tensor.inputs
                 if (tensor.op, attrs) == ("product", (True,)):
-                    sources = sources[0], pack(sources[1])
+                    sources = sources[0], pack(tensor)
                 earlier = tuple(map(place, sources))
                 nodes.append(Node(tensor.op, tensor.dtype, shape, earlier, attrs))
             places[tensor] = len(nodes) - 1

@@ -4,49 +4,75 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
 from tvm_attn.compiler import build, cache, records
 from tvm_attn.compiler.folders import PACKAGE
-from tvm_attn.kernels.model.nodes import TERM_MULTIPLE, Group
+from tvm_attn.kernels.model.nodes import Group
+from tvm_attn.relax import native
+from tvm_attn.relax.site import Site
 from tvm_attn.runtime.cpu import Target
 from tvm_attn.schedules.x86.lowering import generate, llvm_target
 from tvm_attn.schedules.x86.model import register_tile, schedule_group
-from tvm_attn.schedules.x86.space import Decisions
 from tvm_attn.spec import LINEAR_DIMS, NO_DIMS, KernelSpec
+from tvm_attn.tiers import TIERS
 
 
 class Kernels:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self._tuned = functools.cache(self._find_tuned)
+    """Each method gives a kernel's code by tier, for all the targets. The lowest comes first."""
 
-    def fused(self, group: Group) -> bytes:
-        widest = group.product or group.nodes[-1]
-        spec, decisions = self._tuned(group.product is not None, widest.dtype.endswith("64"))
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self.targets = targets
+        self._is_shared = len(targets) > 1
+
+    def attention(self, site: Site) -> dict[str, bytes]:
+        specs = dict.fromkeys(map(site.spec, self.targets))
+        return {build.instruction_tier(x): native.kernel_code(x) for x in specs}
+
+    def fused(self, group: Group) -> dict[str, bytes]:
+        dtype = (group.product or group.nodes[-1]).dtype
+        specs = self._specs(group.product is not None, dtype, group.multiplies_bytes)
+        return {build.instruction_tier(x): self._fused(group, x) for x in specs}
+
+    def legalized(self, function: tirx.PrimFunc) -> dict[str, bytes]:
+        tiers = map(build.instruction_tier, self._specs(False, "float32", False))
+        return {tier: self._legalized(function, tier) for tier in tiers}
+
+    def panel(self, dtype: str, in_bytes: bool) -> int:
+        """Returns how many columns of packed weights lie together, for a product in this dtype."""
+        spec = self._specs(True, dtype, in_bytes)[0]
+        return register_tile(spec, records.decisions_for(spec), self._is_shared).panel
+
+    def _specs(self, is_product: bool, dtype: str, in_bytes: bool) -> list[KernelSpec]:
+        """Returns the library's own kernels of this kind, whose decisions a model's take."""
+        op, dims = ("linear", LINEAR_DIMS) if is_product else ("activation", NO_DIMS)
+        real = "float64" if dtype.endswith("64") else "float32"
+        if in_bytes:
+            op, real = "quantized_attention", "uint8"
+        specs = (
+            KernelSpec(op, real, *dims, _without_tiles(tier), modelled=modelled).on_lowest_tier()
+            for tier, modelled in self.targets
+        )
+        return list(dict.fromkeys(specs))
+
+    def _fused(self, group: Group, spec: KernelSpec) -> bytes:
+        decisions = records.decisions_for(spec)
         tier = build.instruction_tier(spec)
+        is_shared = self._is_shared and group.product is not None
 
         def make(path: Path) -> None:
-            variant = schedule_group(group, spec, decisions)
+            variant = schedule_group(group, spec, decisions, is_shared)
             build.export(generate([variant], spec, llvm_target(tier)), path)
 
-        return cache.built("fused", (group, spec, decisions, tier, _sources()), make)
+        return cache.built("fused", (group, spec, decisions, tier, is_shared, _sources()), make)
 
-    def pack(self, weights: np.ndarray) -> np.ndarray:
-        """Lays `[K,N]` out as `[strip, term, column]`, so that a strip is one run of memory."""
-        width = register_tile(*self._tuned(True, weights.dtype.name.endswith("64"))).strip
-        terms, columns = weights.shape
-        padded = np.pad(weights, ((0, -terms % TERM_MULTIPLE), (0, -columns % width)))
-        return padded.reshape(len(padded), -(-columns // width), width).swapaxes(0, 1)
-
-    def legalized(self, function: tirx.PrimFunc) -> bytes:
+    def _legalized(self, function: tirx.PrimFunc, tier: str) -> bytes:
         """Compiles TVM's own definition, with each block's outer loops over the threads."""
-        tier = build.instruction_tier(self._tuned(False, False)[0])
 
         def make(path: Path) -> None:
             sch = s_tir.Schedule(function.with_attr("global_symbol", "main"))
@@ -62,13 +88,10 @@ class Kernels:
 
         return cache.built("legalized", (function.script(), tier, _sources()), make)
 
-    def _find_tuned(self, is_product: bool, is_wide: bool) -> tuple[KernelSpec, Decisions]:
-        """Returns the library's own kernel of this kind, and its decisions."""
-        op, dims = ("linear", LINEAR_DIMS) if is_product else ("activation", NO_DIMS)
-        real = "float64" if is_wide else "float32"
-        tier, modelled = self.target
-        spec = KernelSpec(op, real, *dims, tier, modelled=modelled).on_lowest_tier()
-        return spec, records.decisions_for(spec)
+
+def _without_tiles(tier: str) -> str:
+    """A model's products have no schedule for AMX."""
+    return str(TIERS[tier].falls_back_to) if TIERS[tier].tiles else tier
 
 
 @functools.cache

@@ -2,35 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, topi
+from tvm import relax, tirx, topi
 
 from tvm_attn.kernels.model.nodes import REDUCTIONS, arithmetic_of
 from tvm_attn.kernels.model.operations import OPERATIONS
 from tvm_attn.relax import sizes, views
 from tvm_attn.relax.backend.expansions import EXPANSIONS
 from tvm_attn.relax.backend.plan import Word
+from tvm_attn.relax.backend.products import product
 from tvm_attn.relax.backend.tensors import Axis, Dims, Tensor, Tensors, whole_axis
 from tvm_attn.relax.builder import Builder
+from tvm_attn.relax.fusion import Fusion
 from tvm_attn.relax.graph import (
     Attrs,
     Binding,
     Unfusable,
     Value,
+    array_of,
     as_shape,
     dtype_of,
     op_name,
     shape_of,
 )
-from tvm_attn.relax.site import Site
+from tvm_attn.relax.site import PLACEHOLDER
 
-_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
+_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten")
 _DIVISIONS = ("divide", "mod", "floor_mod")
+
+_ATTENTION = ("nn.attention", "nn.attention_bias", "nn.attention_var_len")
+# TVM's code for these takes addresses from the data, and does not check them.
+_UNCHECKED = ("reverse_sequence", "nn.nll_loss", "vision.", "grad.")
+
+
+class Blocked(Exception):
+    """An operand is missing, because of an obstacle before it."""
 
 
 class Lowering:
@@ -43,12 +54,12 @@ class Lowering:
         self,
         module: tvm.IRModule,
         tensors: Tensors,
-        sites: Mapping[str, Site],
+        fusion: Fusion,
         read_sizes: Callable[[Tensor], list[Word]],
     ) -> None:
         self.module = module
         self.tensors = tensors
-        self.sites = sites
+        self.fusion = fusion
         self.read_sizes = read_sizes
         self.plan = tensors.plan
         self.values = dict[Value, Any]()
@@ -63,7 +74,9 @@ class Lowering:
         if tvm.ir.is_prim_expr(value):
             return self.plan.size(value)
         if value not in self.values and isinstance(value, tvm.ir.GenericConst):
-            self.values[value] = self.tensors.constant(value.value.numpy())
+            self.values[value] = self.tensors.constant(array_of(value))
+        if value not in self.values:
+            raise Blocked
         return self.values[value]
 
     def dims(self, value: Value) -> Dims:
@@ -74,22 +87,51 @@ class Lowering:
 
     def bind(self, binding: Binding) -> None:
         var, value = binding.var, binding.value
-        self.values[var] = self._call(var, value) if op_name(value) else self.of(value)
+        if isinstance(value, relax.If | relax.Function):
+            raise ValueError("a compiled model has no branches, loops or closures")
+        if isinstance(value, relax.Call) and not op_name(value):
+            raise ValueError("a compiled model can call only operators and TensorIR functions")
+        self.values[var] = found = self._call(var, value) if op_name(value) else self.of(value)
         if isinstance(binding, relax.MatchCast) and isinstance(binding.ty, relax.ShapeType):
-            self.plan.symbols |= zip(binding.ty.values, self.values[var], strict=True)
+            self._match(binding.ty.values, found)
+        elif isinstance(binding, relax.MatchCast) and isinstance(found, Tensor):
+            with suppress(Unfusable):
+                self._match(shape_of(var), found.shape)
+
+    def stand_in(self, var: Value) -> None:
+        """Gives a variable that has no code a value, so that later obstacles are found too."""
+        with suppress(ValueError):
+            self.values[var] = self.tensors.make("given", dtype_of(var), self.dims(var))
+
+    def _match(self, declared: Sequence[sizes.Size], found: Sequence[Word]) -> None:
+        for size, word in zip(declared, found, strict=True):
+            if isinstance(size, tirx.Var):
+                self.plan.symbols.setdefault(size, word)
+            problem = f"the shape {list(found)} is not {list(declared)}"
+            self.plan.require_equal(self.plan.size(size), word, problem)
 
     def _call(self, var: Value, call: Value) -> Any:
         name = op_name(call)
         tensors = self.tensors
-        if name in ("call_tir", "call_dps_packed"):
+        if name in ("call_tir", "call_dps_packed", "call_pure_packed"):
             return self._foreign(var, call)
+        if name in _ATTENTION:
+            raise ValueError(self._why_left())
+        if name == "assert_op":
+            holds = tensors.reshape(tensors.astype(self.of(call.args[0]), "int64"), (1,))
+            self.plan.require(
+                self.read_sizes(holds)[0], call.args[1].value or "an assertion failed"
+            )
+            return []
+        if name == "shape_of":
+            return list(self.of(call.args[0]).shape)
         if name == "tensor_to_shape":
             return self.read_sizes(self.of(call.args[0]))
-        if name in EXPANSIONS:
-            return self._expanded(lambda b: EXPANSIONS[name](b, call))
+        if name in EXPANSIONS and EXPANSIONS[name].applies(call):
+            return self._expanded(lambda b: EXPANSIONS[name].emit(b, call))
         rule = getattr(self, f"_{name.removeprefix('nn.')}", None)
         is_known = rule or name in (*OPERATIONS, *REDUCTIONS, *_RESHAPES)
-        if not is_known or (name == "strided_slice" and not call.attrs.assume_inbound):
+        if not is_known:
             return self._legalized(call)
         shape = self.dims(var)
         dtype = dtype_of(var)
@@ -113,10 +155,19 @@ class Lowering:
     def _foreign(self, var: Value, call: Value) -> Any:
         """Lowers a call of attention, or of a function that TVM has defined."""
         callee = call.args[0]
-        args = self.of(call.args[1])
+        is_extern = isinstance(callee, relax.ExternFunc)
+        if is_extern and callee.global_symbol == PLACEHOLDER:
+            raise ValueError(self._why_left())
+        if not (
+            callee.global_symbol in self.fusion.sites
+            if is_extern
+            else _is_whole(self.module[callee])
+        ):
+            raise ValueError("it calls a function of TVM's runtime, which a compiled model lacks")
+        args = [x for part in call.args[1:] for x in self.of(part)]
         inputs = [x for x in args if isinstance(x, Tensor)]
-        if isinstance(callee, relax.ExternFunc):
-            site = self.sites[callee.global_symbol]
+        if is_extern:
+            site = self.fusion.sites[callee.global_symbol]
             return self.tensors.make(
                 "attention", dtype_of(var), self.dims(var), inputs, content=site
             )
@@ -131,10 +182,17 @@ class Lowering:
             )
         return results if is_tuple else results[0]
 
+    def _why_left(self) -> str:
+        """An attention operator has no other form to fall back on."""
+        reasons = dict(self.fusion.report.left)
+        return reasons.get(self.plan.label, "its attention cannot be fused")
+
     def _legalized(self, call: Value) -> Any:
         legalize = _cumsum if op_name(call) == "cumsum" else call.op.get_attr("FLegalize")
         if not legalize:
             raise ValueError(f"there is no CPU code for Relax's {op_name(call)}")
+        if op_name(call).startswith(_UNCHECKED):
+            raise ValueError(f"TVM's code for {op_name(call)} does not check its indices")
         symbols: dict[Word, sizes.Size] = {}
         args = [self._with_plain_sizes(x, symbols) for x in call.args]
 
@@ -145,7 +203,10 @@ class Lowering:
             return result
 
         result = self._expanded(emit)
-        return self.tensors.astype(result, dtype_of(call)) if isinstance(result, Tensor) else result
+        if isinstance(result, Tensor):
+            return self.tensors.astype(result, dtype_of(call))
+        pairs = zip(result, call.ty.fields, strict=True)
+        return [self.tensors.astype(x, str(kind.dtype)) for x, kind in pairs]
 
     def _expanded(self, emit: Callable[[Builder], Value]) -> Any:
         """Lowers the bindings that `emit` makes, and gives the value that it returns."""
@@ -154,7 +215,10 @@ class Lowering:
             results: list[Value] = []
             # The function is closed after an error too, or TVM would warn of its open block.
             end.callback(lambda: b.blocks.emit_func_output(results))
-            results.append(emit(b))
+            try:
+                results.append(emit(b))
+            except Unfusable:
+                raise ValueError("the shape of an operand depends on the data") from None
         outer = self.module
         self.module = b.blocks.get()
         body = self.module["expanded"].body
@@ -171,6 +235,8 @@ class Lowering:
         They compare sizes by identity, which two formulas never share, so each size becomes a
         symbol. In 16 bits they round after every operation or have no code, so they get float32.
         """
+        if isinstance(value, relax.Tuple):
+            return relax.Tuple([self._with_plain_sizes(x, symbols) for x in value.fields])
         if not isinstance(value.ty, relax.TensorType):
             return value
         tensor = self.tensors.astype(self.of(value), arithmetic_of(dtype_of(value)))
@@ -245,11 +311,20 @@ class Lowering:
         for piece in pieces:
             for n in set(range(len(shape))) - {axis}:
                 self.plan.require_equal(piece.shape[n], shape[n], problem)
-        return self.tensors.make("concat", dtype, shape, pieces, (axis,))
+        is_appended = axis == 0 and pieces[0].storage.op == "given"
+        return self.tensors.make(
+            "appended" if is_appended else "concat", dtype, shape, pieces, (axis,)
+        )
 
     def _take(self, shape: Dims, _dtype: str, attrs: Attrs, x: Tensor, index: Tensor) -> Tensor:
-        axis = int(attrs.axis)
+        axis = int(attrs.axis) % len(x.shape)
         added = len(index.shape) - 1
+        size = x.shape[axis]
+        is_fixed = (index.op, index.shape) == ("number", ())  # One fixed entry needs no gather.
+        if is_fixed and isinstance(size, int) and -size <= index.attrs[0] < size:
+            walked = [whole_axis(n - (n > axis)) for n in range(len(x.shape))]
+            walked[axis] = (None, index.attrs[0] % size, 0)
+            return self.tensors.view(x, shape, walked)
         axes = [None if n == axis else n + added * (n > axis) for n in range(len(x.shape))]
         index = self.tensors.reshape(index, index.shape + (1,) * (len(x.shape) - axis - 1))
         return self.tensors.gather(x, shape, axes, [index])
@@ -257,7 +332,7 @@ class Lowering:
     def _gather_elements(
         self, shape: Dims, _dtype: str, attrs: Attrs, x: Tensor, index: Tensor
     ) -> Tensor:
-        axes = [None if n == int(attrs.axis) else n for n in range(len(shape))]
+        axes = [None if n == int(attrs.axis) % len(shape) else n for n in range(len(shape))]
         for n in (n for n in axes if n is not None):
             is_inside = self.plan.compute("less", shape[n], self.plan.compute("add", x.shape[n], 1))
             self.plan.require(
@@ -284,7 +359,7 @@ class Lowering:
         axes = _axes(attrs, x)
         real = arithmetic_of(dtype)
         count = self.plan.product([x.shape[n] for n in axes])
-        divisor = tensors.reshape(tensors.make("sizes", "int64", (1,), (), (count,)), ())
+        divisor = tensors.size(count)
         total = tensors.reduce("sum", tensors.astype(x, real), axes)
         mean = tensors.elementwise("divide", [total, tensors.astype(divisor, real)])
         return tensors.reshape(tensors.astype(mean, dtype), shape)
@@ -328,21 +403,12 @@ class Lowering:
         return [self.tensors.astype(x, "float32") for x in spread]
 
     def _matmul(self, shape: Dims, dtype: str, _attrs: Attrs, x: Tensor, w: Tensor) -> Tensor:
-        tensors = self.tensors
-        full = list(shape)
-        if len(w.shape) == 1:
-            w = tensors.reshape(w, (*w.shape, 1))
-            full = [*full, 1]
-        if len(x.shape) == 1:
-            x = tensors.reshape(x, (1, *x.shape))
-            full = [*full[:-1], 1, full[-1]]
-        problem = f"cannot multiply {list(x.shape)} by {list(w.shape)}"
-        self.plan.require_equal(x.shape[-1], w.shape[-2], problem)
-        is_packed = w.op == "constant" and len(w.shape) == 2
-        x = tensors.broadcast(tensors.astype(x, dtype), (*full[:-1], x.shape[-1]))
-        if not is_packed:
-            w = tensors.broadcast(tensors.astype(w, dtype), (*full[:-2], *w.shape[-2:]))
-        return tensors.reshape(tensors.make("product", dtype, full, [x, w], (is_packed,)), shape)
+        return product(self.tensors, shape, dtype, x, w)
+
+
+def _is_whole(function: tirx.PrimFunc) -> bool:
+    """Whether the function runs without TVM's runtime."""
+    return isinstance(function, tirx.PrimFunc) and "call_packed" not in function.script()
 
 
 def _axes(attrs: Attrs, x: Tensor) -> list[int]:

@@ -10,10 +10,10 @@ import numpy as np
 from tvm import tirx
 
 from tvm_attn.relax import sizes
-from tvm_attn.runtime.model.container import Blobs
+from tvm_attn.runtime.model.container import Blobs, Parts
 
 _OPCODES = "add sub mul floordiv floormod min max equal less load require allocate pause"
-OPCODES = (*_OPCODES.split(), "call", "call_packed", "attend")  # as in `driver.c`
+OPCODES = (*_OPCODES.split(), "call", "call_packed", "attend", "copy", "trim")  # as in `driver.c`
 _ARITHMETIC = {
     "add": operator.add,
     "sub": operator.sub,
@@ -65,6 +65,7 @@ class Plan:
         self.symbols: dict[sizes.Size, Word] = {}
         self.label = "the model"
         self.base = self.register()  # the address of the file's first byte
+        self.slot_count = self.register()
         self._numbers: dict[int, Register] = {}
         self._computed: dict[tuple[object, ...], Word] = {}
 
@@ -111,6 +112,8 @@ class Plan:
         if isinstance(size, int | tirx.IntImm):
             return int(size)
         if isinstance(size, tirx.Var):
+            if size not in self.symbols:
+                raise ValueError(f"no input has the size {size.name}")
             return self.symbols[size]
         if isinstance(size, tirx.Cast):
             return self.size(size.value)
@@ -135,5 +138,5 @@ class Plan:
     def require_equal(self, a: Word, b: Word, problem: str) -> None:
         self.require(self.compute("equal", a, b), problem)
 
-    def address(self, array: np.ndarray) -> Word:
+    def address(self, array: np.ndarray | Parts) -> Word:
         return self.compute("add", self.base, self.blobs.add(array))

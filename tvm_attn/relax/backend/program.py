@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm import tirx
 
-from tvm_attn.relax import native
 from tvm_attn.relax.backend import grouping
 from tvm_attn.relax.backend.kernels import Kernels
-from tvm_attn.relax.backend.lowering import Lowering
+from tvm_attn.relax.backend.lowering import Blocked, Lowering
+from tvm_attn.relax.backend.model import Model
+from tvm_attn.relax.backend.obstacles import Obstacles
+from tvm_attn.relax.backend.packing import packed
 from tvm_attn.relax.backend.plan import Plan, Register, Word
 from tvm_attn.relax.backend.tensors import Tensor, Tensors, whole_axis
-from tvm_attn.relax.graph import Value, dtype_of, shape_of
-from tvm_attn.relax.site import Site
+from tvm_attn.relax.fusion import Fusion
+from tvm_attn.relax.graph import Value, dtype_of, live, operands, shape_of
 from tvm_attn.runtime.cpu import Target
 from tvm_attn.runtime.model.container import ALIGNMENT
 from tvm_attn.runtime.tensors import numpy_dtype
+from tvm_attn.spec import TARGETS
 
-DRIVER = Path(__file__).with_name("driver.c")
 _REFUSALS = {
     "index": "an index is outside an axis of size {}",
     "divisor": "an integer is divided by 0",
@@ -33,46 +32,48 @@ _ELEMENT_WORK = 16  # in multiply-adds
 
 
 class Program:
-    def __init__(self, plan: Plan, target: Target) -> None:
+    def __init__(self, plan: Plan, targets: Sequence[Target]) -> None:
         self.plan = plan
-        self.target = target
         self.tensors = Tensors(plan)
-        self.kernels = Kernels(target)
-        self.libraries: list[tuple[int, int]] = []  # where each kernel's code is in the file
+        self.kernels = Kernels(targets)
+        self.obstacles = Obstacles()
+        self.libraries: list[tuple[int, int]] = []  # where each kernel's table of builds is
         self.slots = 0
         self._numbers: dict[Hashable, int] = {}
         self._addresses: dict[Tensor, Word] = {}
         self._kept: dict[Tensor, int] = {}  # the outputs, and where the plan pauses for each
         self._slots: dict[Tensor, tuple[int, Word]] = {}
         self._free: dict[Word, list[int]] = defaultdict(list)  # by size
-        self._packed: dict[Tensor, Tensor] = {}
+        self._packed: dict[tuple[Tensor, str, bool], Tensor] = {}
 
-    def build(
-        self,
-        module: tvm.IRModule,
-        function: Value,
-        sites: Mapping[str, Site],
-        label: Callable[[Value], str | None],
-    ) -> dict[str, Any]:
-        """Emits the plan, and returns the manifest's part about it.
-
-        `label` names a variable's node.
-        """
-        lowering = Lowering(module, self.tensors, sites, self._read_sizes)
+    def build(self, model: Model, fusion: Fusion) -> dict[str, Any]:
+        """Emits the plan, and returns the manifest's part about it."""
+        plan = self.plan
+        function = model.function
+        lowering = Lowering(model.module, self.tensors, fusion, self._read_sizes)
         inputs = [self._input(lowering, parameter) for parameter in function.params]
-        for binding in (x for block in function.body.blocks for x in block.bindings):
-            self.plan.label = label(binding.var) or self.plan.label
+        for weight, array in model.weights.items():
+            lowering.values[weight] = self.tensors.constant(array)
+        bindings = [x for block in function.body.blocks for x in block.bindings]
+        for binding in live(bindings, operands(function.body.body)):
+            plan.label = model.label(binding.var) or plan.label
             try:
                 lowering.bind(binding)
             except (ValueError, AssertionError, RuntimeError) as error:  # TVM raises the last two.
-                raise ValueError(f"{self.plan.label}: {error}") from None
+                self.obstacles.add(plan.label, error)
+                lowering.stand_in(binding.var)
+            except Blocked:
+                lowering.stand_in(binding.var)
+        self.obstacles.refuse()
         results = [*map(self._own_memory, lowering.of(function.body.body))]
         self._compute(results)
+        plan.registers[plan.slot_count.number] = self.slots
+        plan.emit("trim", (plan.slot_count,))
         outputs = [
             {
                 "dtype": x.dtype,
-                "shape": [self.plan.held(size) for size in x.shape],
-                "address": self.plan.held(self._addresses[x.storage]),
+                "shape": [plan.held(size) for size in x.shape],
+                "address": plan.held(self._addresses[x.storage]),
                 "pause": self._kept[x.storage],
             }
             for x in results
@@ -104,12 +105,14 @@ class Program:
 
     def _read_sizes(self, tensor: Tensor) -> list[Word]:
         """Computes the tensor now, since later sizes depend on it, and returns its elements."""
+        (count,) = tensor.shape
+        assert isinstance(count, int)
+        if self.obstacles:  # No file will be written, so no kernel is compiled.
+            return [self.plan.register() for _ in range(count)]
         label = self.plan.label
         self._compute([tensor], frees=False)
         self.plan.label = label
         address = self._addresses[tensor.storage]
-        (count,) = tensor.shape
-        assert isinstance(count, int)
         return [self.plan.emit("load", (address, n)) for n in range(count)]
 
     def _compute(self, wanted: Sequence[Tensor], frees: bool = True) -> None:
@@ -140,6 +143,8 @@ class Program:
             return tensor, tensor.inputs, lambda: self._attend(tensor)
         if tensor.op == "legalized":
             return tensor, tensor.inputs, lambda: self._call_packed(*tensor.content)
+        if tensor.op == "appended":
+            return tensor, tensor.inputs, lambda: self._append(tensor)
         group, reads, sizes = grouping.describe(tensor, in_memory, self._pack)
 
         def emit() -> None:
@@ -155,37 +160,58 @@ class Program:
 
         return tensor, reads, emit
 
-    def _pack(self, weights: Tensor) -> Tensor:
-        if weights not in self._packed:
-            packed = self.kernels.pack(weights.content)
-            self._packed[weights] = replace(weights, shape=packed.shape, content=packed)
-        return self._packed[weights]
+    def _pack(self, product: Tensor) -> Tensor:
+        x, weights = product.inputs
+        in_bytes = x.dtype != product.dtype
+        key = weights, product.dtype, in_bytes
+        if key not in self._packed:
+            width = self.kernels.panel(product.dtype, in_bytes)
+            self._packed[key] = packed(weights, width, in_bytes)
+        return self._packed[key]
+
+    def _append(self, tensor: Tensor) -> None:
+        target = self._address(tensor)
+        for piece in tensor.inputs:
+            size = self._bytes(piece)
+            self.plan.emit("copy", (target, self._address(piece), size))
+            target = self.plan.compute("add", target, size)
 
     def _attend(self, tensor: Tensor) -> None:
         site = tensor.content
-        spec = tensor.content.spec(self.target)
-        operands: list[Word] = [self._kernel(spec, lambda: native.kernel_code(spec)), *site.words()]
+        identity = site.spec(self.kernels.targets[0])
+        number = self._kernel(identity, lambda: self.kernels.attention(site))
+        words: list[Word] = [number, *site.words()]
         for x in (*tensor.inputs, tensor):
-            operands += [self._address(x), len(x.shape), *x.shape]
-        self.plan.emit("attend", operands)
+            words += [self._address(x), len(x.shape), *x.shape]
+        self.plan.emit("attend", words)
 
     def _call_packed(
         self, function: tirx.PrimFunc, args: list[Tensor | Word], results: list[Tensor]
     ) -> None:
         code = self.kernels.legalized(function)
-        operands: list[Word] = [self._kernel(code, lambda: code)]
+        words: list[Word] = [self._kernel(tuple(code.values()), lambda: code)]
         for x in (*args, *results):
-            operands += (
+            words += (
                 [self._address(x), len(x.shape), *x.shape] if isinstance(x, Tensor) else [x, -1]
             )
-        self.plan.emit("call_packed", operands)
+        self.plan.emit("call_packed", words)
 
-    def _kernel(self, identity: Hashable, code: Callable[[], bytes]) -> int:
+    def _kernel(self, identity: Hashable, code: Callable[[], dict[str, bytes]]) -> int:
+        """Adds the kernel's builds, and their table, which is `Builds` in `driver.c`."""
         if identity not in self._numbers:
-            library = code()
+            blobs = self.plan.blobs
+            builds = [
+                (TARGETS.index(tier), blobs.add(np.frombuffer(library, "u1")), len(library))
+                for tier, library in code().items()
+            ]
+            rows = [word for tier, at, size in builds for word in (tier, at - blobs.size, size)]
+            table = np.array([len(builds), *rows], np.int64)
             self._numbers[identity] = len(self.libraries)
-            self.libraries.append((self.plan.blobs.add(np.frombuffer(library, "u1")), len(library)))
+            self.libraries.append((blobs.add(table), table.nbytes))
         return self._numbers[identity]
+
+    def _bytes(self, tensor: Tensor) -> Word:
+        return self.plan.product((*tensor.shape, numpy_dtype(tensor.dtype).itemsize))
 
     def _address(self, tensor: Tensor) -> Word:
         """Returns the tensor's address, and finds memory for it on first use."""
@@ -196,7 +222,7 @@ class Program:
         if storage.op == "constant":
             return self._addresses.setdefault(storage, plan.address(storage.content))
         self.tensors.require_sizes(storage.shape)
-        size = plan.product((*storage.shape, numpy_dtype(storage.dtype).itemsize))
+        size = self._bytes(storage)
         if storage in self._kept:
             self._kept[storage] = len(plan.words)
             address = plan.emit("pause", (size,))

@@ -26,8 +26,8 @@ def whole_axis(axis: int | None) -> Axis:
 class Tensor:
     """The result of an operation that a kernel can fuse, or a tensor that kernels only read.
 
-    The latter is "given", a "constant", an "alias" of another tensor's memory, a call, or one
-    "result" of a call that fills several.
+    The latter is "given", a "constant", an "alias" of another tensor's memory, a call, one
+    "result" of a call that fills several, or an input with more rows that are "appended".
     """
 
     op: str
@@ -74,6 +74,12 @@ class Tensors:
 
     def number(self, value: float, dtype: str, shape: Sequence[Word]) -> Tensor:
         return self.make("number", dtype, shape, attrs=(value,))
+
+    def size(self, word: Word) -> Tensor:
+        """Returns a size as a scalar."""
+        if isinstance(word, int):
+            return self.number(word, "int64", ())
+        return self.reshape(self.make("sizes", "int64", (1,), (), (word,)), ())
 
     def view(self, source: Tensor, shape: Sequence[Word], axes: Sequence[Axis]) -> Tensor:
         if source.op == "number":

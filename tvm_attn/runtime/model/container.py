@@ -8,8 +8,9 @@ import os
 import struct
 import uuid
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,17 +25,25 @@ _TRAILER = struct.Struct("<Q32sQ16s")  # the manifest's offset, digest of all be
 _FOOTER = struct.Struct("<QQ32x16s")  # the index's offset, a checksum for C, magic
 
 
+class Parts(NamedTuple):
+    """A blob that is made piece by piece while the file is written, and so is never held whole."""
+
+    nbytes: int
+    arrays: Iterable[np.ndarray]
+
+
 class Blobs:
     """Arrays, each at an aligned offset."""
 
     def __init__(self) -> None:
-        self.arrays = list[np.ndarray]()
+        self.contents = list[Parts]()
         self.size = 0
 
-    def add(self, array: np.ndarray) -> int:
+    def add(self, content: np.ndarray | Parts) -> int:
         offset = self.size
-        self.arrays.append(array)
-        self.size += array.nbytes + -array.nbytes % ALIGNMENT
+        parts = content if isinstance(content, Parts) else Parts(content.nbytes, [content])
+        self.contents.append(parts)
+        self.size += content.nbytes + -content.nbytes % ALIGNMENT
         return offset
 
 
@@ -55,9 +64,10 @@ def write(path: Path, blobs: Blobs, manifest: dict[str, Any], index: int) -> Non
                 digest.update(content)
                 file.write(content)
 
-            for array in blobs.arrays:
-                put(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-                put(bytes(-array.nbytes % ALIGNMENT))
+            for blob in blobs.contents:
+                for array in blob.arrays:
+                    put(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                put(bytes(-blob.nbytes % ALIGNMENT))
             put(_FOOTER.pack(index, checksum + index, INDEX_MAGIC))
             put(json.dumps(manifest).encode())
             file.write(_TRAILER.pack(blobs.size + _FOOTER.size, digest.digest(), FORMAT, MAGIC))

@@ -18,6 +18,7 @@ from tvm_attn.runtime import memory_library
 from tvm_attn.runtime.cpu import runs, supported_tiers
 from tvm_attn.runtime.dlpack import aligned_empty
 from tvm_attn.runtime.model import container
+from tvm_attn.runtime.model.cache import ModelCache
 from tvm_attn.runtime.report import Report
 from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.runtime.threads import get_num_threads
@@ -75,6 +76,9 @@ class Model:
                 raise ValueError(f"{path}: {failure.decode()}")
         offset, count = manifest["registers"]
         self._registers = content[offset:][: count * 8].view(np.int64)
+        # For each output that a cache takes, this is the input that it continues.
+        pairs = manifest.get("cache", ())
+        self._kept = {place: manifest["inputs"][past]["name"] for past, place in pairs}
 
     @property
     def report(self) -> Report:
@@ -86,18 +90,39 @@ class Model:
     def get_outputs(self) -> list[Argument]:
         return [_argument(x) for x in self._manifest["outputs"]]
 
+    def new_cache(self) -> ModelCache:
+        """Return an empty KV cache, which `run` appends to in place."""
+        if not self._kept:
+            raise ValueError("this model keeps no cache; compile it with --keep-cache")
+        return ModelCache(self)
+
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: object = None,
+        *,
+        cache: ModelCache | None = None,
     ) -> list[np.ndarray]:
-        """Return the named outputs, or all for None, as `onnxruntime.InferenceSession` does."""
-        outputs = {x["name"]: x for x in self._manifest["outputs"]}
+        """Return the named outputs, or all for None, as `onnxruntime.InferenceSession` does.
+
+        A `cache` stands for the past inputs, and takes the present outputs. An error leaves it as
+        it was.
+        """
+        if cache is not None and getattr(cache, "model", None) is not self:
+            raise ValueError("cache: expected one from this model's new_cache()")
+        kept = {} if cache is None else self._kept
+        names = {n: x["name"] for n, x in enumerate(self._manifest["outputs"]) if n not in kept}
+        outputs = dict.fromkeys(names.values())
         if isinstance(output_names, str) or not outputs.keys() >= set(output_names or ()):
             raise ValueError(
                 f"output_names: got {output_names!r}, expected a list from {[*outputs]}"
             )
+        if not isinstance(input_feed, Mapping):
+            kind = type(input_feed).__name__
+            raise TypeError(f"input_feed: got {kind}, expected a dict of arrays")
+        if cache is not None:
+            input_feed = self._with_past(input_feed, cache)
         registers = self._registers.copy()
         registers[0] = self._base
         held = self._feed(input_feed, registers)
@@ -106,26 +131,45 @@ class Model:
         except IndexError:
             slots = (c_int64 * _SLOT_WORDS * self._manifest["slots"])()
         try:
-            results = self._follow_plan(registers, slots)
+            results = self._follow_plan(registers, slots, cache)
         finally:
             self._idle.append(slots)
             del held
         if not output_names:
-            return results
-        named = {
-            x["name"]: array for x, array in zip(self._manifest["outputs"], results, strict=True)
-        }
+            return [results[place] for place in names]
+        named = {name: results[place] for place, name in names.items()}
         # No two results share memory, even if they have one name.
         return [
             named[name].copy() if name in output_names[:n] else named[name]
             for n, name in enumerate(output_names)
         ]
 
+    def _with_past(self, feeds: Mapping[str, Any], cache: ModelCache) -> dict[str, Any]:
+        """An empty cache takes its other sizes from the feeds, or starts from a past among them."""
+        if len(cache):
+            if twice := [x for x in feeds if x in cache.tensors]:
+                raise ValueError(f"input_feed: got {twice}, which the cache holds already")
+            return {**feeds, **cache.tensors}
+        inputs = self._manifest["inputs"]
+        known = {
+            register: size
+            for one in inputs
+            if one["name"] in feeds
+            for register, size in zip(one["sizes"], np.shape(feeds[one["name"]]), strict=False)
+        }
+        empty = {}
+        for one in (x for x in inputs if x["name"] in self._kept.values()):
+            pairs = [*zip(one["declared"], one["sizes"], strict=True)][1:]
+            shape = [
+                size if register is None else known.get(register, -1) for size, register in pairs
+            ]
+            if -1 not in shape:
+                empty[one["name"]] = np.empty((0, *shape), numpy_dtype(one["dtype"]))
+        return empty | dict(feeds)
+
     def _feed(self, feeds: Mapping[str, Any], registers: np.ndarray) -> list[np.ndarray]:
         """Puts the inputs' sizes and addresses into their registers."""
         names = [x["name"] for x in self._manifest["inputs"]]
-        if not isinstance(feeds, Mapping):
-            raise TypeError(f"input_feed: got {type(feeds).__name__}, expected a dict of arrays")
         if feeds.keys() != set(names):
             missing = [x for x in names if x not in feeds]
             unknown = [x for x in feeds if x not in names]
@@ -158,7 +202,9 @@ class Model:
             held.append(array)
         return held
 
-    def _follow_plan(self, registers: np.ndarray, slots: _Words) -> list[np.ndarray]:
+    def _follow_plan(
+        self, registers: np.ndarray, slots: _Words, cache: ModelCache | None
+    ) -> list[np.ndarray]:
         offset, length = self._manifest["plan"]
         threads = get_num_threads()
         position = c_int64()
@@ -179,9 +225,16 @@ class Model:
         for place, one in sorted(enumerate(outputs), key=lambda x: x[1]["pause"]):
             run_to(one["pause"])
             shape = registers[one["shape"]].tolist()
-            results[place] = aligned_empty(shape, numpy_dtype(one["dtype"]))
+            dtype = numpy_dtype(one["dtype"])
+            if cache is not None and place in self._kept:
+                results[place] = cache.room_for(self._kept[place], shape, dtype)
+            else:
+                results[place] = aligned_empty(shape, dtype)
             registers[one["address"]] = results[place].ctypes.data
         run_to(length)
+        if cache is not None:
+            for place, name in self._kept.items():
+                cache.keep(name, results[place], registers[outputs[place]["shape"][0]])
         return [results[place] for place in range(len(outputs))]
 
 
