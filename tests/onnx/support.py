@@ -66,7 +66,9 @@ def prepared(route, model, folder):
         session = tvm_attn.onnx.session(model)
         kinds = [x.op_type for x in onnx.ModelProto.FromString(session._model_bytes).graph.node]
         if session.report.fused and not session.report.left:
-            assert kinds.count("Attention") == len(session.report.fused)
+            assert kinds.count("Attention") + kinds.count("CachedAttention") == len(
+                session.report.fused
+            )
             assert "Softmax" not in kinds or "ReduceMax" in kinds  # but for weights as an output
         return session, session.report
     report = tvm_attn.onnx.compile(model, folder / "model.so")

@@ -44,8 +44,19 @@ def feeds_for(cache, batch, queries, keys, past, short):
     return feeds | {"mask": normal((batch, 1, queries, masked)) > -1}
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("case", CASES)
+def test_a_session_leaves_a_node_whose_scores_are_an_output(tmp_path):
+    _, report = prepared("session", model_of(*CASES["past, weights"], "float32"), tmp_path)
+    assert not report.fused and "computed twice" in report.left[0].detail
+
+
+@pytest.mark.parametrize(
+    ("case", "route"),
+    [
+        (case, route)
+        for case, (_, attributes) in CASES.items()
+        for route in (["relax"] if "qk_matmul_output_mode" in attributes else ROUTES)
+    ],
+)
 def test_any_sizes(case, route, tmp_path):
     runner, report = prepared(route, model_of(*CASES[case], "float32"), tmp_path)
     assert (len(report.fused), report.left) == (1, [])

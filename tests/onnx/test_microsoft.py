@@ -61,7 +61,11 @@ ATTENTION = {
 @pytest.mark.parametrize("case", ATTENTION)
 def test_attention(case, route, tmp_path):
     more, attributes = ATTENTION[case]
-    check(route, tmp_path, *node("Attention", PROJECTION + more, num_heads=H, **attributes))
+    model, feeds = node("Attention", PROJECTION + more, num_heads=H, **attributes)
+    if (case, route) == ("past", "session"):
+        assert "would be slower" in prepared(route, model, tmp_path)[1].left[0].detail
+    else:
+        check(route, tmp_path, model, feeds)
 
 
 def test_attention_with_starts_and_narrow_values(route, tmp_path):
@@ -181,7 +185,7 @@ def test_grouped_queries_with_no_new_keys(case, route, tmp_path):
         assert_close(runner.run(None, feeds)[1:], [feeds["x3"], feeds["x4"]], 0)
     feeds = step_feeds(model, 3, 6, [5], new_keys=3)
     assert_close(runner.run(None, feeds)[:1], stock(model).run(None, feeds)[:1])
-    with pytest.raises(Exception, match=r"(?i)reshape"):
+    with pytest.raises(Exception, match=r"(?i)reshape|key: got shape"):
         runner.run(None, step_feeds(model, 3, 6, [5], new_keys=2))
 
 

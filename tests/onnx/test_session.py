@@ -93,6 +93,7 @@ def test_a_saved_graph_runs_its_own_attention_in_another_process(tmp_path):
         ({"left": None}, "left"),
         ({"q_axes": [0, 1, 2, 9]}, "q_axes needs 4 of -1 to 7"),
         ({"k_axes": [1, 1, 2, 3]}, "contradict"),
+        ({"columns": [1, D, 0, 0, 0, 0]}, "lacks the columns"),
         ({"result_rank": 2}, "contradict"),
         ({"lengths_input": 3}, "wrong number of inputs"),
         ({"scale": onnx.numpy_helper.from_array(np.float32(1))}, "scale is not one double"),
@@ -102,7 +103,7 @@ def test_a_saved_graph_runs_its_own_attention_in_another_process(tmp_path):
 )
 def test_a_saved_node_that_was_changed_is_refused(changes, message, tmp_path):
     model = rewritten(layer(), tmp_path / "saved.onnx")
-    (node,) = (x for x in model.graph.node if x.domain == "tvm_attn")
+    (node,) = (x for x in model.graph.node if x.domain.startswith("tvm_attn"))
     values = {x.name: onnx.helper.get_attribute_value(x) for x in node.attribute} | changes
     node.ClearField("attribute")
     node.attribute.extend(
@@ -110,3 +111,56 @@ def test_a_saved_node_that_was_changed_is_refused(changes, message, tmp_path):
     )
     with pytest.raises(Exception, match=message):
         tvm_attn.onnx.session(model).run(None, FEEDS)
+
+
+def test_a_warm_start_needs_neither_onnx_nor_tvm_and_the_cache_holds_no_weights(tmp_path):
+    onnx.save(layer(1.5), tmp_path / "inner.onnx")
+    paths = [str(tmp_path / "inner.onnx"), str(saved(layer(1.5), tmp_path / "outer"))]
+    for path in paths:
+        assert len(tvm_attn.onnx.session(path)._plan.graph) < 2000
+    code = f"""
+        import sys, tvm_attn.onnx
+        assert all(tvm_attn.onnx.session(x).report.fused for x in {paths})
+        assert not sys.modules.keys() & {{"onnx", "tvm", "torch"}}
+    """
+    run_python(code, CC="none")
+
+
+def test_a_model_that_is_saved_again_changes_only_later_sessions(tmp_path):
+    path = tmp_path / "model.onnx"
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.disable_prepacking", "1")  # which would copy them
+    sessions = []
+    for gain in (1, 2):
+        onnx.save(layer(gain), path)
+        sessions.append(tvm_attn.onnx.session(path, options))
+    sessions[1].set_providers(["CPUExecutionProvider"])
+    for gain, session in enumerate(sessions, 1):
+        assert_close(session.run(None, FEEDS), stock(layer(gain)).run(None, FEEDS))
+    with pytest.raises(ValueError, match="the model's file has changed"):
+        sessions[0].set_providers(["CPUExecutionProvider"])
+
+
+def test_an_external_scale_that_changes_is_read_again(tmp_path):
+    for scale in (0.5, 0.125):
+        g = Graph()
+        x = g.input("x", [1, 2, "L", D])
+        scores = g.Mul(g.MatMul(x, g.Transpose(x, perm=[0, 1, 3, 2])), scale)
+        model = g.model(g.MatMul(g.Softmax(scores), x))
+        expected = stock(model).run(None, FEEDS)
+        (tmp_path / "weights").unlink(missing_ok=True)
+        where = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
+        onnx.save(model, tmp_path / "model.onnx", **where)
+        session = tvm_attn.onnx.session(tmp_path / "model.onnx")
+        assert session.report.fused
+        assert_close(session.run(None, FEEDS), expected)
+
+
+def test_a_model_with_both_inner_and_external_weights(tmp_path):
+    model = layer(2)
+    model.graph.node.append(onnx.helper.make_node("MatMul", ["x", "outer"], ["y"]))
+    model.graph.output.append(onnx.ValueInfoProto(name="y"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal((D, 900)), "outer"))
+    expected = stock(model).run(None, FEEDS)
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=50000)
+    assert_close(tvm_attn.onnx.session(tmp_path / "model.onnx").run(None, FEEDS), expected)

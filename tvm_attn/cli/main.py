@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 import tvm_attn
-from tvm_attn.cli import bench, build, compile, demo, info, tune
+from tvm_attn.cli import bench, build, compile, demo, info, rewrite, tune
 
 _COMMANDS = {
     "info": info,
@@ -19,6 +19,7 @@ _COMMANDS = {
     "build": build,
     "tune": tune,
     "compile": compile,
+    "rewrite": rewrite,
 }
 _INTERRUPTED = 130
 _PIPED_WIDTH = 160

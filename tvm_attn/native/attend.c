@@ -10,7 +10,7 @@ enum { MASK, LENGTHS, POSITIONS, SINKS, Q_OFFSETS, K_OFFSETS, EXTRAS };
 enum { DISTANCE = BOTTOM_RIGHT + 1 };  // as a site's `align`
 enum { MOST_INPUTS = 3 + EXTRAS };
 
-typedef struct { char *data; int64_t rank; const int64_t *shape; } Tensor;  // dense
+typedef struct { char *data; int64_t rank; const int64_t *shape, *strides; } Tensor;  // NULL is dense
 
 typedef struct {  // `Site.words`
   int64_t type, head_dim, value_dim, result_rank;
@@ -39,7 +39,9 @@ static void result_shape(const Site *site, const Tensor *inputs, int64_t *shape)
 static View whole(const char *name, const Tensor *tensor, int type) {
   if (tensor->rank > MOST_AXES)
     VALUE_ERROR("%s: got %ld axes, expected at most %d", name, tensor->rank, MOST_AXES);
-  return dense_view(name, tensor->data, type, tensor->rank, tensor->shape);
+  View view = dense_view(name, tensor->data, type, tensor->rank, tensor->shape);
+  if (tensor->strides) memcpy(view.strides, tensor->strides, view.rank * sizeof *view.strides);
+  return view;
 }
 
 // Returns q, k, v or the result as [B, H, L, D], or as [T, H, D] if the site is packed.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from tvm_attn.onnx.ort.session import Session
 
-__all__ = ["Model", "Report", "compile", "load", "session"]
+__all__ = ["Model", "Report", "compile", "load", "rewrite", "session"]
 
 
 # These import TVM and ONNX when they are called, since `load` needs neither.
@@ -41,6 +41,29 @@ def compile(
     from tvm_attn.onnx.compilation import compile_model
 
     return compile_model(model, output, target, keep_cache)
+
+
+def rewrite(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    folder: str | os.PathLike[str],
+    target: str = "host",
+) -> Report:
+    """Write a model whose attention stock ONNX Runtime runs on these kernels, from any language.
+
+    The folder gets `model.onnx`, its external weights if it has any, and `tvm_attn_ort.so`, which
+    a program passes to `register_custom_ops_library`.
+
+    Args:
+        model: a path, a `ModelProto` or its bytes.
+        target: a CPU tier, or "x86" for all of them. Rewriting needs no such CPU.
+
+    Returns:
+        Which attention was fused, and which was left and why.
+    """
+    _require("onnx")
+    from tvm_attn.onnx.ort.folder import write_folder
+
+    return write_folder(model, folder, target)
 
 
 def session(

@@ -33,7 +33,8 @@ class Source:
 
     @property
     def opsets(self) -> dict[str, int]:
-        return {domain_of(x): x.version for x in self.model.opset_import}
+        # ONNX Runtime knows its own domain, whether or not a model imports it.
+        return {"com.microsoft": 1} | {domain_of(x): x.version for x in self.model.opset_import}
 
     @property
     def inputs(self) -> list[onnx.ValueInfoProto]:
@@ -74,11 +75,15 @@ class Source:
         raise ValueError(f"the file of {tensor.name!r} is outside the model's folder")
 
 
-def read(model: ModelLike, weights_folder: Path | None = None) -> Source:
+def read(
+    model: ModelLike, weights_folder: Path | None = None, content: bytes | None = None
+) -> Source:
+    """`content` is parsed in place of the model's own bytes."""
     path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
     name = str(path or "model")
     if path or isinstance(model, bytes):
-        content = path.read_bytes() if path else cast(bytes, model)
+        if content is None:
+            content = path.read_bytes() if path else cast(bytes, model)
         try:
             model = onnx.ModelProto.FromString(content)
         except DecodeError:

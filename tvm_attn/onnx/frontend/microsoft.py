@@ -95,39 +95,49 @@ def _unstacked(b: Builder, x: Value, axis: int) -> list[Value]:
 @converts(MICROSOFT + "Attention")
 def _attention(node: Node, b: Builder) -> list[Value | None]:
     node.refuse_inputs_from(6)
-    node.choice("past_present_share_buffer", 0)
-    node.choice("do_rotary", 0)
-    node.ignore("rotary_embedding_dim")
     widths = node.attribute("qkv_hidden_sizes", [shape_of(node.tensor(1))[1] // 3] * 3)
     operands = [b.matmul(node.tensor(0), w) for w in b.split(node.tensor(1), 1, widths)]
     if node.has(2):
         biases = b.split(node.tensor(2), 0, widths)
         operands = [b.apply("add", *pair) for pair in zip(operands, biases, strict=True)]
+    return attend_to_projections(node, b, operands, node.optional(3), node.optional(5))
+
+
+def attend_to_projections(
+    node: Node, b: Builder, operands: list[Value], mask: Value | None, bias: Value | None
+) -> list[Value | None]:
+    """Finishes `Attention` or `QAttention`. Input 4 is the past, with K and V stacked."""
+    node.choice("past_present_share_buffer", 0)
+    node.choice("do_rotary", 0)
+    node.ignore("rotary_embedding_dim")
     operands = [split_heads(b, x, node.attribute("num_heads")) for x in operands]
     past = _unstacked(b, node.tensor(4), 0) if node.has(4) else []
-    out, k, v, _ = _multi_head(node, b, operands, past, node.optional(3), node.optional(5))
+    out, k, v, _ = _multi_head(node, b, operands, past, mask, bias)
     return [out, b.concat([b.unsqueeze(x, 0) for x in (k, v)], 0) if node.wants(1) else None]
 
 
 @converts(MICROSOFT + "MultiHeadAttention")
 def _multi_head_attention(node: Node, b: Builder) -> list[Value | None]:
     node.refuse_inputs_from(8)
-    operands = []
     heads = node.attribute("num_heads")
+    parts = []
     for x in (node.tensor(n) for n in range(3) if node.has(n)):
-        rank = len(shape_of(x))
-        if rank == 5:  # [B,L,H,3,D] or [B,S,H,2,D]
-            operands += [(b.permute(part, 0, 2, 1, 3), True) for part in _unstacked(b, x, 3)]
-        else:  # An input with four axes comes from a cache, and has its bias already.
-            operands.append((x, False) if rank == 4 else (split_heads(b, x, heads), True))
-    if len(operands) != 3:
+        if len(dims := shape_of(x)) == 5:  # [B,L,H,3,D] or [B,S,H,2,D]
+            flat = [*dims[:2], sizes.product((dims[2], dims[4]))]
+            parts += [b.reshape(part, flat) for part in _unstacked(b, x, 3)]
+        else:
+            parts.append(x)
+    if len(parts) != 3:
         raise ValueError("its first inputs do not amount to a query, a key and a value")
-    widths = [shape_of(x)[3] for x, _ in operands]
-    biases = b.split(node.tensor(3), 0, [heads * x for x in widths]) if node.has(3) else []
-    biased = [
-        b.apply("add", x, b.reshape(biases[n], [heads, 1, widths[n]])) if biases and is_new else x
-        for n, (x, is_new) in enumerate(operands)
-    ]
+    # An input with four axes comes from a cache, and has its bias already.
+    is_new = [len(shape_of(x)) != 4 for x in parts]
+    if node.has(3):
+        widths = [
+            shape_of(x)[-1] * (1 if new else heads) for x, new in zip(parts, is_new, strict=True)
+        ]
+        biases = b.split(node.tensor(3), 0, widths)
+        parts = [b.apply("add", x, biases[n]) if is_new[n] else x for n, x in enumerate(parts)]
+    biased = [split_heads(b, x, heads) if is_new[n] else x for n, x in enumerate(parts)]
     past = [node.tensor(6), node.tensor(7)] if node.has(6) or node.has(7) else []
     return _multi_head(node, b, biased, past, node.optional(4), node.optional(5))
 

@@ -14,9 +14,12 @@ from tvm import relax, tirx
 
 from tvm_attn.onnx.frontend.files import element_type
 from tvm_attn.onnx.frontend.importer import Importer
-from tvm_attn.onnx.ort.attributes import DOMAIN
+from tvm_attn.onnx.ort import shortcuts
+from tvm_attn.onnx.ort.attributes import DOMAIN, JOIN, PLAIN, describe
 from tvm_attn.relax import sizes, views
 from tvm_attn.relax.graph import Unfusable, Value, dtype_of, op_name, operands, shape_of
+from tvm_attn.relax.site import Site
+from tvm_attn.spec import FLOAT_DTYPES
 
 _DIRECT = {
     "add": "Add",
@@ -45,6 +48,37 @@ _SIZE_NODES = {tirx.Add: "Add", tirx.Sub: "Sub", tirx.Mul: "Mul", tirx.FloorDiv:
 _SINCE = {"Slice": 10, "Equal": 11, "Max": 8, "GatherND": 12}
 
 
+def info_of(importer: Importer, name: str, value: Value) -> onnx.ValueInfoProto:
+    declared = {symbol: name for name, symbol in importer.symbols.items()}
+    shape = [x if isinstance(x, int) else declared.get(x) for x in shape_of(value)]
+    return helper.make_tensor_value_info(name, element_type(dtype_of(value)), shape)
+
+
+def _joins_caches(result: Value, parts: Sequence[Value], axis: int) -> bool:
+    is_float = dtype_of(result) in FLOAT_DTYPES
+    return is_float and len(parts) == 2 and (len(shape_of(result)), axis) == (4, 2)
+
+
+def _constant_target(old: sizes.Shape, new: sizes.Shape) -> list[int] | None:
+    """Returns a `Reshape`'s sizes if no node has to work them out. In them, 0 keeps a size."""
+    target = []
+    for n, size in enumerate(new):
+        if n < len(old) and not isinstance(size, int) and sizes.same(size, old[n]):
+            target.append(0)
+        elif isinstance(size, int) and size:
+            target.append(size)
+        else:
+            return None
+    return target
+
+
+def _added_axes(old: sizes.Shape, new: sizes.Shape) -> list[int]:
+    """Returns the axes of size 1 that a reshape adds, if it does nothing else."""
+    added = [n for n, size in enumerate(new) if sizes.equals(size, 1)]
+    kept = [size for n, size in enumerate(new) if n not in added]
+    return added if sizes.same_shape(old, kept) else []
+
+
 class Exporter:
     """Writes Relax values as ONNX nodes.
 
@@ -57,6 +91,7 @@ class Exporter:
         values: Mapping[Value, Value],
         names: Mapping[Value, str],
         fresh: Iterator[str],
+        site: Site | None = None,
     ) -> None:
         self.importer = importer
         self.values = values
@@ -66,13 +101,25 @@ class Exporter:
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[onnx.TensorProto] = []
         self.infos: list[onnx.ValueInfoProto] = []
-        self.calls: list[onnx.NodeProto] = []  # the custom nodes, which still lack their attributes
+        self.site = site
+        self.call: onnx.NodeProto | None = None  # the node of that site
         self._written: dict[Value, str] = {}
+        self._given: set[str] = set()
         self._nearby: list[Value] = []
 
     def give(self, value: Value, name: str) -> None:
         self._collect_nearby(value, set())
-        self.nodes.append(helper.make_node("Identity", [self._tensor(value)], [name]))
+        own = self._tensor(value)
+        if own in self._given or all(own not in x.output for x in self.nodes):
+            self.nodes.append(helper.make_node("Identity", [own], [name]))
+            return
+        # An `Identity` would copy a present cache, which the attention reads too.
+        self._given.add(name)
+        self._written = {x: name if old == own else old for x, old in self._written.items()}
+        for names in (x for node in self.nodes for x in (node.input, node.output)):
+            names[:] = [name if x == own else x for x in names]
+        for info in (x for x in self.infos if x.name == own):
+            info.name = name
 
     def give_sizes(self, dims: Sequence[sizes.Size], name: str) -> None:
         self.nodes.append(helper.make_node("Identity", [self._sizes(dims)], [name]))
@@ -119,7 +166,9 @@ class Exporter:
         if name in _DIRECT:
             return self._node(_DIRECT[name], *map(self._tensor, args))
         if name == "call_dps_packed":
-            return self._custom(var, [*map(self._tensor, args[1].fields)])
+            return self._attention(var, args[1].fields)
+        if name == "concat" and _joins_caches(var, args[0].fields, int(attrs.axis)):
+            return self._join(var, args[0].fields)
         if name == "concat":
             return self._node("Concat", *map(self._tensor, args[0].fields), axis=int(attrs.axis))
         if name == "shape_to_tensor":
@@ -138,6 +187,13 @@ class Exporter:
                 return self._node("Cast", x, to=element_type(dtype_of(var)))
             case "permute_dims":
                 return self._node("Transpose", x, perm=views.permutation(attrs, rank))
+            case "reshape" if target := _constant_target(shape_of(args[0]), shape_of(var)):
+                return self._node("Reshape", x, self._sizes(target))
+            case "reshape" if added := _added_axes(shape_of(args[0]), shape_of(var)):
+                # This reads no sizes, so ONNX Runtime finds that the layers share their mask.
+                if self.opset < 13:
+                    return self._node("Unsqueeze", x, axes=added)
+                return self._node("Unsqueeze", x, self._sizes(added))
             case "reshape":
                 exact = {"allowzero": 1} if self.opset >= 14 else {}
                 return self._node("Reshape", x, self._sizes(shape_of(var)), **exact)
@@ -162,14 +218,28 @@ class Exporter:
                 return self._node("ReduceMax", x, axes=axes, keepdims=int(attrs.keepdims))
         raise Unfusable(f"{name} cannot be written as ONNX")
 
-    def _custom(self, var: Value, inputs: list[str]) -> str:
+    def _attention(self, var: Value, operands: Sequence[Value]) -> str:
+        assert self.site
+        widths = self.site.dims[0], *self.site.dims
+        found = [
+            shortcuts.columns_of(x, self.values, n) for x, n in zip(operands, widths, strict=False)
+        ]
+        name = self._custom(PLAIN, var, [*(x.source for x in found), *operands[3:]])
+        self.call = self.nodes[-1]
+        self.call.attribute.extend(describe(self.site, [n for x in found for n in x[1:]]))
+        return name
+
+    def _join(self, var: Value, parts: Sequence[Value]) -> str:
+        past, new = (x if x in self.names else shortcuts.joined(x, self.values) for x in parts)
+        new = new if new in self.names else shortcuts.before_heads(new, self.values)
+        return self._custom(JOIN, var, [past, new])
+
+    def _custom(self, kind: str, var: Value, operands: Sequence[Value]) -> str:
+        inputs = [*map(self._tensor, operands)]
         name = next(self.fresh)
-        self.calls.append(helper.make_node("Attention", inputs, [name], domain=DOMAIN))
-        self.nodes.append(self.calls[-1])
+        self.nodes.append(helper.make_node(kind, inputs, [name], domain=DOMAIN))
         # With its shape, ONNX Runtime goes on fusing what follows.
-        declared = {symbol: name for name, symbol in self.importer.symbols.items()}
-        shape = [x if isinstance(x, int) else declared.get(x) for x in shape_of(var)]
-        self.infos.append(helper.make_tensor_value_info(name, element_type(dtype_of(var)), shape))
+        self.infos.append(info_of(self.importer, name, var))
         return name
 
     def _sizes(self, dims: Sequence[sizes.Size]) -> str:

@@ -1,8 +1,7 @@
-"""Puts the custom operator in the place of each attention in an ONNX model."""
+"""Puts a custom operator in the place of each attention in an ONNX model."""
 
 from __future__ import annotations
 
-import itertools
 from collections import ChainMap
 from contextlib import suppress
 
@@ -10,24 +9,35 @@ import onnx
 from tvm import relax
 
 from tvm_attn.onnx.frontend import files
-from tvm_attn.onnx.ort.attributes import DOMAIN, describe
-from tvm_attn.onnx.ort.export import Exporter
+from tvm_attn.onnx.ort import census
+from tvm_attn.onnx.ort.attributes import JOIN, is_ours
+from tvm_attn.onnx.ort.export import Exporter, info_of
 from tvm_attn.onnx.ort.survey import Survey
 from tvm_attn.relax.fusion import Fusion
 from tvm_attn.relax.graph import Binding, Unfusable, Value, live, operands
 from tvm_attn.relax.site import Site
-from tvm_attn.runtime.report import Report
+from tvm_attn.runtime.report import Finding, Report
 
 
-def rewrite(source: files.Source, threads: int) -> tuple[onnx.ModelProto, Report]:
-    """Returns a changed copy of the model, whose attention runs on so many threads."""
+def replace_attention(source: files.Source) -> Report:
+    """Changes the source's model. Its new nodes still lack their threads and their library."""
+    graph = source.model.graph
+    nodes = files.needed_nodes(graph.node, graph.output)
     survey = Survey(source)
     function = survey.build()["main"]
-    changes = _Changes(survey, _definitions(function), threads)
+    changes = _Changes(survey, _definitions(function))
     fusion = Fusion(survey.label, changes.replace_attention)
     changes.replace_shapes(_definitions(fusion.rewrite(function)))
-    fusion.report.left += survey.left
-    return changes.applied_to(source.model), fusion.report
+    report = fusion.report
+    report.fused += [Finding(files.label(x), made.detail) for x, made in survey.replacements]
+    earlier = (x for x in nodes if is_ours(x) and x.op_type != JOIN)
+    report.fused += [Finding(files.label(x), "rewritten before") for x in earlier]
+    listed = {name for name, _ in (*report.fused, *report.left)}
+    for name, reason in census.attention_in(nodes):
+        if name not in listed:
+            report.left.append(Finding(name, survey.problems.get(name, reason)))
+    changes.apply(graph)
+    return report
 
 
 def _definitions(function: Value) -> dict[Value, Value]:
@@ -36,15 +46,12 @@ def _definitions(function: Value) -> dict[Value, Value]:
 
 
 class _Changes:
-    def __init__(self, survey: Survey, values: dict[Value, Value], threads: int) -> None:
+    def __init__(self, survey: Survey, values: dict[Value, Value]) -> None:
         self.survey = survey
         self.values = values
-        self.threads = threads
         self.nodes = survey.source.model.graph.node
         named = reversed(survey.values.items())  # A variable's first name is that of its node.
         self.names = {value: name for name, value in named if isinstance(value, relax.Var)}
-        taken = set(files.names_in(survey.source.model.graph))
-        self.fresh = (x for n in itertools.count() if (x := f"{DOMAIN}_{n}") not in taken)
         self.replaced: set[str] = set()
         self.exporters: list[Exporter] = []
 
@@ -54,16 +61,17 @@ class _Changes:
         owner, operator = survey.nodes[bindings[-1].var], survey.nodes[anchor]
         if "If" in (owner.op_type, operator.op_type):
             raise Unfusable("the attention is inside a subgraph")
+        if any(operator.output[3:]):
+            raise Unfusable("its scores are an output, so they would be computed twice")
         outputs = [*filter(None, dict.fromkeys([*owner.output, *operator.output[1:]]))]
         gone = {*outputs, *operator.output}
         kept = {value: name for value, name in self.names.items() if name not in gone}
         defined = ChainMap({x.var: x.value for x in bindings}, self.values)
-        exporter = Exporter(survey, defined, kept, self.fresh)
+        exporter = Exporter(survey, defined, kept, survey.fresh, site)
         for name in outputs:
             exporter.give(survey.builder.tensor(survey.values[name]), name)
-        for node in exporter.calls:
-            node.attribute.extend(describe(site, self.threads))
-            node.name = f"{operator.name or operator.output[0]} on tvm-attn"
+        if exporter.call:
+            exporter.call.name = f"{operator.name or operator.output[0]} on tvm-attn"
         self.replaced.update(outputs)
         self.exporters.append(exporter)
 
@@ -75,29 +83,42 @@ class _Changes:
             value, dims = map(self.survey.values.get, (node.input[0], node.output[0]))
             if isinstance(value, relax.Var) and value in fused_away and dims is not None:
                 with suppress(Unfusable):
-                    exporter = Exporter(self.survey, self.values, kept, self.fresh)
+                    exporter = Exporter(self.survey, self.values, kept, self.survey.fresh)
                     exporter.give_sizes(dims.tolist(), node.output[0])
                     self.replaced.update(node.output)
                     self.exporters.append(exporter)
 
-    def applied_to(self, original: onnx.ModelProto) -> onnx.ModelProto:
-        if not self.exporters:
-            return original
-        model = onnx.ModelProto()
-        model.CopyFrom(original)
-        graph = model.graph
-        nodes = [x for x in self.nodes if self.replaced.isdisjoint(x.output)]
+    def apply(self, graph: onnx.GraphProto) -> None:
+        survey = self.survey
+        if not self.exporters and not survey.replacements:
+            return
+        added = list(survey.projections)
+        infos = []
         for exporter in self.exporters:
-            nodes += exporter.nodes
+            added += exporter.nodes
             graph.initializer.extend(exporter.weights)
-            graph.value_info.extend(exporter.infos)
+            infos += exporter.infos
+        for _, made in survey.replacements:
+            added += made.nodes
+            graph.initializer.extend(made.weights)
+            self.replaced.update(made.nodes[-1].output)
+            infos += [info_of(survey, x, survey.values[x]) for x in made.nodes[-1].output]
+        _declare(graph, infos)
+        nodes = [x for x in self.nodes if self.replaced.isdisjoint(x.output)]
         graph.ClearField("node")
-        graph.node.extend(files.needed_nodes(nodes, graph.output))
+        graph.node.extend(files.needed_nodes(nodes + added, graph.output))
         read = {x for node in graph.node for x in files.names_read(node)}
         read.update(x.name for x in (*graph.input, *graph.output))
         for n in reversed(range(len(graph.initializer))):
             if graph.initializer[n].name not in read:
                 del graph.initializer[n]
-        if DOMAIN not in self.survey.opsets:
-            model.opset_import.append(onnx.helper.make_opsetid(DOMAIN, 1))
-        return model
+
+
+def _declare(graph: onnx.GraphProto, infos: list[onnx.ValueInfoProto]) -> None:
+    """Gives the custom nodes' outputs their types, which ONNX Runtime cannot infer."""
+    declared = {x.name: x for x in (*graph.value_info, *graph.output)}
+    for info in infos:
+        if info.name not in declared:
+            graph.value_info.append(info)
+        elif not declared[info.name].type.tensor_type.elem_type:
+            declared[info.name].type.CopyFrom(info.type)

@@ -1,99 +1,100 @@
-"""Loads the custom operator and its kernels, and makes the session."""
+"""Makes a session from a rewritten model in the cache, and the weights of the original."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
+import tempfile
 import threading
 import weakref
-from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import onnx
 from onnxruntime import InferenceSession, SessionOptions
 
-from tvm_attn.onnx.frontend import files
-from tvm_attn.onnx.ort.attributes import DOMAIN, KernelKey, kernel_key
-from tvm_attn.onnx.ort.options import weights_folder, with_weights_in
-from tvm_attn.onnx.ort.rewrite import rewrite
-from tvm_attn.relax import native
+from tvm_attn.onnx.ort import wire
+from tvm_attn.onnx.ort.given import digest_of, path_or_bytes
+from tvm_attn.onnx.ort.library import Library
+from tvm_attn.onnx.ort.options import entry, weights_folder, with_weights_in
+from tvm_attn.onnx.ort.plans import Origin, Plan, plan_for
 from tvm_attn.runtime import memory_library
-from tvm_attn.runtime.cpu import current_target
-from tvm_attn.runtime.report import Report
 from tvm_attn.runtime.threads import MAX_THREADS
-from tvm_attn.spec import KernelSpec
 
-_KNOWN_DOMAINS = {"", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc", DOMAIN}
+if TYPE_CHECKING:
+    from tvm_attn.onnx.frontend.files import ModelLike
+
+# With "BNHS" here, ONNX Runtime transposes V around its own GroupQueryAttention.
+_VALUE_LAYOUT = "session.gqa_value_layout"
 
 _lock = threading.Lock()
-_registered: weakref.WeakSet[SessionOptions] = weakref.WeakSet()
-_loaded: dict[KernelKey, KernelSpec] = {}
+_registered: weakref.WeakKeyDictionary[SessionOptions, set[str]] = weakref.WeakKeyDictionary()
 
 
 class Session(InferenceSession):
-    report: Report
-    _given_options: SessionOptions
+    def __init__(self, model: Path | bytes, plan: Plan, options: SessionOptions) -> None:
+        self.report = plan.report
+        self._given_options = options
+        self._original = model if plan.weights else b""
+        self._plan = plan
+        self._is_checked = True
+        graph, used = _with_external_weights(plan, options)
+        with _lock:
+            _register(plan.library, options)
+            _register(plan.library, used)
+        super().__init__(graph, used, providers=["CPUExecutionProvider"], enable_fallback=False)
 
     def get_session_options(self) -> SessionOptions:
         """Return the caller's options, which name no weights and so suit another model."""
         return self._given_options
 
+    def _create_inference_session(self, *arguments: object) -> None:
+        """Gives ONNX Runtime the graph and its inner weights as a file, which it reads once.
 
-def make_session(model: files.ModelLike, options: SessionOptions | None) -> Session:
-    given = SessionOptions() if options is None else options
-    if not isinstance(given, SessionOptions):
-        raise TypeError(f"options: got {type(given).__name__}, expected SessionOptions or None")
-    source = files.read(model, weights_folder(given))
-    with _lock:
-        rewritten, report = rewrite(source, min(max(given.intra_op_num_threads, 0), MAX_THREADS))
-        used = given if weights_folder(given) else _locate_weights(source, rewritten, given)
-        for node in files.nodes_of(rewritten.graph):
-            if node.domain == DOMAIN:
-                _load_kernel(kernel_key(node))
-                _register(given)
-                _register(used)
-    session = Session(rewritten.SerializeToString(), used, providers=["CPUExecutionProvider"])
-    session.report = report
-    session._given_options = given
-    return session
-
-
-def _locate_weights(
-    source: files.Source, model: onnx.ModelProto, options: SessionOptions
-) -> SessionOptions:
-    """Returns options with which ONNX Runtime finds the external weights of `model`."""
-    external = [x for x in files.tensors_of(model.graph) if x.external_data]
-    if not external:
-        return options
-    if not {files.domain_of(x) for x in files.nodes_of(model.graph)} <= _KNOWN_DOMAINS:
-        # Only the caller's own options have the caller's operators, so the weights move inside.
-        for tensor in external:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(source.array(tensor), tensor.name))
-        return options
-    folders = {source.follow_links(x) for x in external}
-    if len(folders) > 1:
-        raise ValueError(f"{source.path}: its weights are links into several folders")
-    return with_weights_in(folders.pop(), options)
+        It would keep bytes for good. If it mapped the weights from the model's own file, a session
+        would go wrong when that is saved again. `set_providers` comes through here too.
+        """
+        if not self._plan.weights:
+            super()._create_inference_session(*arguments)
+            return
+        with tempfile.TemporaryFile(prefix="tvm-attn-") as file:
+            with wire.opened(self._original) as content:
+                if not self._is_checked and digest_of(content) != self._plan.digest:
+                    raise ValueError("the model's file has changed; make a new session")
+                wire.write_model(file, self._model_bytes, content, self._plan.weights)
+            file.flush()
+            self._is_checked = False
+            self._model_path = f"/proc/self/fd/{file.fileno()}"
+            super()._create_inference_session(*arguments)
 
 
-def _register(options: SessionOptions) -> None:
-    if options not in _registered:
-        options.register_custom_ops_library(_library()._name)
-        _registered.add(options)
+def make_session(model: ModelLike, options: SessionOptions | None) -> Session:
+    options = SessionOptions() if options is None else options
+    if not isinstance(options, SessionOptions):
+        raise TypeError(f"options: got {type(options).__name__}, expected SessionOptions or None")
+    given = path_or_bytes(model)
+    threads = min(max(options.intra_op_num_threads, 0), MAX_THREADS)
+    with wire.opened(given) as content, _lock:
+        plan = plan_for(Origin(given, weights_folder(options)), content, threads)
+    has_cache = any(x.is_cached for x in plan.library.specs)
+    if has_cache and (layout := entry(options, _VALUE_LAYOUT)) not in ("", "BNSH"):
+        raise ValueError(f"options: got {layout!r} for {_VALUE_LAYOUT}, expected 'BNSH'")
+    return Session(given, plan, options)
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    library = memory_library.load(native.build(Path(__file__).with_name("custom_op.c")))
-    library.tvm_attn_add_kernel.argtypes = c_void_p, c_char_p, c_int64
-    library.tvm_attn_add_kernel.restype = c_char_p
-    return library
+def _with_external_weights(plan: Plan, options: SessionOptions) -> tuple[bytes, SessionOptions]:
+    """Returns the graph and options with which ONNX Runtime finds the external weights."""
+    if not plan.folder:
+        return plan.graph, options
+    if not plan.has_foreign_operators:
+        return plan.graph, with_weights_in(Path(plan.folder), options)
+    # Only the caller's own options have the caller's operators, so the weights move inside.
+    import onnx
+
+    model = onnx.ModelProto.FromString(plan.graph)
+    onnx.load_external_data_for_model(model, plan.folder)
+    return model.SerializeToString(), options
 
 
-def _load_kernel(key: KernelKey) -> None:
-    spec = key.spec(current_target())
-    if _loaded.get(key) != spec:
-        code = native.kernel_code(spec)
-        if failure := _library().tvm_attn_add_kernel((c_int64 * len(key))(*key), code, len(code)):
-            raise RuntimeError(failure.decode())
-        _loaded[key] = spec
+def _register(library: Library, options: SessionOptions) -> None:
+    domains = _registered.setdefault(options, set())
+    if library.specs and library.domain not in domains:
+        options.register_custom_ops_library(memory_library.load(library.build())._name)
+        domains.add(library.domain)

@@ -1,0 +1,47 @@
+// Picks the best of the library's kernels that this CPU runs, and loads it.
+
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+
+// A forked child lacks the thread that may have held the lock.
+static void renew_lock(void) { loading = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, renew_lock); }
+
+static int computes(const Embedded *x, const Spec *spec) {
+  return x->op == spec->op && x->type == spec->type && x->head_dim == spec->head_dim &&
+         x->value_dim == spec->value_dim && x->mask == spec->mask && x->softcap == spec->softcap;
+}
+
+static const char *load_once(const Embedded *embedded) {
+  if (LOADED[embedded - EMBEDDED]) return NULL;
+  Kernel *kernel = malloc(sizeof *kernel);
+  if (!kernel) return "out of memory";
+  const char *failure = load_kernel(kernel, embedded->code, embedded->end - embedded->code);
+  if (failure) free(kernel);
+  else LOADED[embedded - EMBEDDED] = kernel;
+  return failure;
+}
+
+// A node calls this when it is made, so a session that cannot run does not start.
+static const Kernel *embedded_kernel(const Spec *spec) {
+  const char *forced = getenv("TVM_ATTN_TARGET");
+  const int best = forced && *forced ? tier_named(forced) : TIER_COUNT - 1;
+  if (best == ABSENT) VALUE_ERROR("TVM_ATTN_TARGET: '%s' is not a tier", forced);
+  const Embedded *lowest = NULL;
+  for (const Embedded *x = EMBEDDED; x->code; x++) {
+    if (!computes(x, spec)) continue;
+    lowest = x;
+    if (x->tier > best || !cpu_runs(x->tier)) continue;
+    pthread_mutex_lock(&loading);
+    const char *failure = load_once(x);
+    pthread_mutex_unlock(&loading);
+    if (failure) RUNTIME_ERROR("%s", failure);
+    return LOADED[x - EMBEDDED];
+  }
+  if (!lowest) VALUE_ERROR("this library has no kernel for the node; rewrite the model again");
+  VALUE_ERROR("the model was rewritten for %s, which does not run here; rewrite it with --target x86",
+              TARGETS[lowest->tier]);
+}
+
+static Runner runner_on(const Kernel *kernel, int64_t threads) {
+  return (Runner){&CPU, .kernel = kernel, .team = session_team, .threads = threads, .device = {kDLCPU}};
+}
