@@ -1,4 +1,4 @@
-"""What ONNX Runtime's quantizers and optimizers make of a model, in a session."""
+"""What ONNX Runtime's quantizers and optimizers make of a model."""
 
 import numpy as np
 import onnx
@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import tvm_attn.onnx
-from tests.onnx.support import Graph, assert_close, stock
+from tests.onnx.support import ROUTES, Graph, assert_close, prepared, stock
 from tests.support import D, normal
 
 pytestmark = pytest.mark.xdist_group("onnx")
@@ -80,7 +80,8 @@ def test_packed_projections_are_read_where_they_lie():
     assert [x.op_type for x in graph.node] == ["MatMul", "Attention", "Reshape"]
 
 
-def test_inputs_with_defaults():
+@pytest.mark.parametrize("route", ROUTES)
+def test_inputs_with_defaults_and_a_missing_import(route, tmp_path):
     g = Graph()
     x = g.input("x", ["B", "L", WIDTH])
     gain, mask = g._named(np.ones(WIDTH, "float32")), g._named(np.ones((1, 1), "int32"))
@@ -91,11 +92,39 @@ def test_inputs_with_defaults():
     model = g.model(
         attend(g, q, x, x), g.MultiHeadAttention(q, x, x, None, masked, num_heads=H, **MICROSOFT)
     )
-    session, peer = tvm_attn.onnx.session(model), stock(model)
-    assert len(session.report.fused) == 2
+    del model.opset_import[[x.domain for x in model.opset_import].index("com.microsoft")]
+    (session, report), peer = prepared(route, model, tmp_path), stock(model)
+    assert len(report.fused) == 2 and [x.name for x in session.get_inputs()] == ["x"]
     assert [x.name for x in session.get_overridable_initializers()] == [gain, mask]
     for more in ({}, {gain: normal((WIDTH,)), mask: np.tri(2, 9, 3, "int32")}):
         assert_close(session.run(None, FEEDS | more), peer.run(None, FEEDS | more))
+
+
+def test_a_default_that_gives_an_axis_stays_a_constant_of_a_compiled_model(tmp_path):
+    g = Graph()
+    axes = g.input(g._named(np.array([1])), [1], "int64")
+    model = g.model(g.Unsqueeze(g.input("x", ["B", "L", WIDTH]), axes))
+    compiled, _ = prepared("relax", model, tmp_path)
+    assert_close(compiled.run(None, FEEDS), [FEEDS["x"][:, None]])
+    with pytest.raises(ValueError, match="no inputs of the model"):
+        compiled.run(None, FEEDS | {axes: np.array([0])})
+
+
+def test_attention_behind_quantized_embeddings():
+    g = Graph()
+    ids = g.input("ids", ["B", "L"], "int32")
+    tables = [levels((20, WIDTH)), levels((9, WIDTH), seed=1), None, *levels((2, WIDTH), seed=2)]
+    scales, zeros = ([x, x, None, x, x] for x in (0.01, np.uint8(128)))
+    mask = g.input("mask", ["B", "L"], "int32")
+    x, ends = g.QEmbedLayerNormalization(
+        ids, None, *tables, mask, *scales, *zeros, outputs=2, **MICROSOFT
+    )
+    table, scales = levels((20, WIDTH // 2)), np.full((20, 2), 0.1, "float32")
+    v = g.GatherBlockQuantized(table, ids, scales, bits=4, block_size=32, **MICROSOFT)
+    out = g.MultiHeadAttention(x, x, v, None, ends, num_heads=H, **MICROSOFT)
+    feeds = {"ids": levels((2, 9), "int32") % 20, "mask": np.tri(2, 9, 5, "int32")}
+    report = agreed(g.model(out), feeds)
+    assert (len(report.fused), report.left) == (1, [])
 
 
 def quantized_product(g, x):

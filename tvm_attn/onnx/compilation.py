@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 
 import onnx
 
@@ -12,6 +15,8 @@ from tvm_attn.onnx.frontend.thorough import ThoroughImporter
 from tvm_attn.relax.backend import output as back_end
 from tvm_attn.relax.backend.model import Model, Port
 from tvm_attn.runtime.report import Report
+
+_LARGEST_DEFAULT = 4096  # elements. A larger one is a layer's weight, and has to be packed.
 
 
 def compile_model(
@@ -22,17 +27,37 @@ def compile_model(
     source = files.read(model)
     if path.exists() and any(x.exists() and path.samefile(x) for x in source.files()):
         raise ValueError(f"output: got {str(path)!r}, which is the model itself or its weights")
+    if defaults := _defaults(source):
+        # One of them may give an axis or the like, which only a constant can.
+        with suppress(ValueError):
+            return _compile(replace(source, defaults=defaults), checked, keep_cache)
+    return _compile(source, checked, keep_cache)
+
+
+def _defaults(source: files.Source) -> tuple[str, ...]:
+    """Returns the weights that are inputs too. Some exporters list all, which means nothing."""
+    graph = source.model.graph
+    inputs = {x.name for x in graph.input}
+    listed = [x for x in graph.initializer if x.name in inputs]
+    if source.model.ir_version < 4 or any(math.prod(x.dims) > _LARGEST_DEFAULT for x in listed):
+        return ()
+    return tuple(x.name for x in listed)
+
+
+def _compile(source: files.Source, output: back_end.Output, keep_cache: bool) -> Report:
     importer = ThoroughImporter(source, keep_cache)
     module = importer.build()
+    tensors = (x for x in source.model.graph.initializer if x.name in source.defaults)
+    defaults = {x.name: (list(x.dims), source.array(x).ravel().tolist()) for x in tensors}
     imported = Model(
         module,
         module["main"],
-        _ports(source.inputs),
+        [x._replace(default=defaults.get(x.name)) for x in _ports(source.inputs)],
         _ports(source.model.graph.output),
         labels={value: files.label(node) for value, node in importer.nodes.items() if node},
         weights=importer.builder.weights or {},
     )
-    return back_end.write(imported, checked, keep_cache)
+    return back_end.write(imported, output, keep_cache)
 
 
 def _ports(infos: Iterable[onnx.ValueInfoProto]) -> list[Port]:

@@ -30,6 +30,7 @@ class Source:
     model: onnx.ModelProto
     path: Path | None
     weights_folder: Path | None = None  # where external weights are, if not beside the model
+    defaults: tuple[str, ...] = ()  # the weights that count as inputs, which come after the others
 
     @property
     def opsets(self) -> dict[str, int]:
@@ -39,7 +40,10 @@ class Source:
     @property
     def inputs(self) -> list[onnx.ValueInfoProto]:
         weights = {x.name for x in self.model.graph.initializer}
-        return [x for x in self.model.graph.input if x.name not in weights]
+        inputs = self.model.graph.input
+        return [x for x in inputs if x.name not in weights] + [
+            x for x in inputs if x.name in self.defaults
+        ]
 
     def files(self) -> set[Path]:
         """Returns the model's own file, and those of its external weights."""

@@ -95,7 +95,8 @@ class Importer:
         self._convert(proto, self.values)
 
     def _add_weights(self, graph: onnx.GraphProto, scope: Scope) -> None:
-        scope.update((x.name, self.weight(x)) for x in graph.initializer)
+        fed = self.source.defaults if scope is self.values else ()
+        scope.update((x.name, self.weight(x)) for x in graph.initializer if x.name not in fed)
 
     def _look_up(self, names: Sequence[str], scope: Scope) -> list[Operand | None]:
         for name in names:

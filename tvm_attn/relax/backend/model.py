@@ -20,6 +20,9 @@ class Port(NamedTuple):
 
     name: str
     declared: list[int | str | None]
+    default: tuple[list[int], list[float]] | None = (
+        None  # the shape and values of an optional input
+    )
 
 
 @dataclass

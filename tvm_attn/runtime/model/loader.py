@@ -76,6 +76,7 @@ class Model:
                 raise ValueError(f"{path}: {failure.decode()}")
         offset, count = manifest["registers"]
         self._registers = content[offset:][: count * 8].view(np.int64)
+        self._defaults = {x["name"]: _default(x) for x in manifest["inputs"] if x.get("default")}
         # For each output that a cache takes, this is the input that it continues.
         pairs = manifest.get("cache", ())
         self._kept = {place: manifest["inputs"][past]["name"] for past, place in pairs}
@@ -85,7 +86,11 @@ class Model:
         return Report.from_json(self._manifest["report"])
 
     def get_inputs(self) -> list[Argument]:
-        return [_argument(x) for x in self._manifest["inputs"]]
+        return [_argument(x) for x in self._manifest["inputs"] if x["name"] not in self._defaults]
+
+    def get_overridable_initializers(self) -> list[Argument]:
+        """Return the inputs that have a default, and so need not be fed."""
+        return [_argument(x) for x in self._manifest["inputs"] if x["name"] in self._defaults]
 
     def get_outputs(self) -> list[Argument]:
         return [_argument(x) for x in self._manifest["outputs"]]
@@ -125,7 +130,7 @@ class Model:
             input_feed = self._with_past(input_feed, cache)
         registers = self._registers.copy()
         registers[0] = self._base
-        held = self._feed(input_feed, registers)
+        held = self._feed({**self._defaults, **input_feed}, registers)
         try:
             slots = self._idle.pop()
         except IndexError:
@@ -236,6 +241,11 @@ class Model:
             for place, name in self._kept.items():
                 cache.keep(name, results[place], registers[outputs[place]["shape"][0]])
         return [results[place] for place in range(len(outputs))]
+
+
+def _default(one: Mapping[str, Any]) -> np.ndarray:
+    shape, values = one["default"]
+    return np.array(values, numpy_dtype(one["dtype"])).reshape(shape)
 
 
 def _argument(one: Mapping[str, Any]) -> Argument:
