@@ -11,16 +11,14 @@ from tvm_attn.onnx.frontend import files
 from tvm_attn.onnx.ort import library, wire
 from tvm_attn.onnx.ort.draft import Draft
 from tvm_attn.onnx.ort.given import digest_of, path_or_bytes
-from tvm_attn.runtime.cpu import Target, current_target
+from tvm_attn.relax.backend.output import targets_named
 from tvm_attn.runtime.report import Report
-from tvm_attn.spec import on_x86
-from tvm_attn.tiers import TIERS
 
 MODEL = "model.onnx"
 
 
 def write_folder(model: files.ModelLike, output: str | os.PathLike[str], target: str) -> Report:
-    targets = _targets(target)
+    targets = targets_named(target)
     folder = Path(output)
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"folder: got {str(folder)!r}, which is a file")
@@ -46,16 +44,6 @@ def write_folder(model: files.ModelLike, output: str | os.PathLike[str], target:
             for name in names:
                 Path(partial, name).replace(folder / name)
     return draft.report
-
-
-def _targets(name: str) -> list[Target]:
-    if name == "host":
-        return [current_target()]
-    if name != "x86" and name not in TIERS:
-        raise ValueError(f"target: got {name!r}, expected one of host, x86, {', '.join(TIERS)}")
-    if name != "generic" and not on_x86():
-        raise ValueError(f"target: got {name}, expected generic, as this is no x86")
-    return [Target(tier) for tier in TIERS if name in (tier, "x86")]
 
 
 def _rename_external(draft: Draft) -> dict[Path, str]:

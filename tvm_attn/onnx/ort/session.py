@@ -5,6 +5,8 @@ from __future__ import annotations
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,17 +31,21 @@ _registered: weakref.WeakKeyDictionary[SessionOptions, set[str]] = weakref.WeakK
 
 
 class Session(InferenceSession):
-    def __init__(self, model: Path | bytes, plan: Plan, options: SessionOptions) -> None:
+    def __init__(
+        self, model: Path | bytes, content: wire.Content, plan: Plan, options: SessionOptions
+    ) -> None:
+        """`content` is what the plan was made from."""
         self.report = plan.report
         self._given_options = options
         self._original = model if plan.weights else b""
         self._plan = plan
-        self._is_checked = True
+        self._content: wire.Content | None = content
         graph, used = _with_external_weights(plan, options)
         with _lock:
             _register(plan.library, options)
             _register(plan.library, used)
         super().__init__(graph, used, providers=["CPUExecutionProvider"], enable_fallback=False)
+        self._content = None
 
     def get_session_options(self) -> SessionOptions:
         """Return the caller's options, which name no weights and so suit another model."""
@@ -55,14 +61,21 @@ class Session(InferenceSession):
             super()._create_inference_session(*arguments)
             return
         with tempfile.TemporaryFile(prefix="tvm-attn-") as file:
-            with wire.opened(self._original) as content:
-                if not self._is_checked and digest_of(content) != self._plan.digest:
-                    raise ValueError("the model's file has changed; make a new session")
+            with self._opened() as content:
                 wire.write_model(file, self._model_bytes, content, self._plan.weights)
             file.flush()
-            self._is_checked = False
             self._model_path = f"/proc/self/fd/{file.fileno()}"
             super()._create_inference_session(*arguments)
+
+    @contextmanager
+    def _opened(self) -> Iterator[wire.Content]:
+        if self._content is not None:
+            yield self._content
+            return
+        with wire.opened(self._original) as content:
+            if digest_of(content) != self._plan.digest:
+                raise ValueError("the model's file has changed; make a new session")
+            yield content
 
 
 def make_session(model: ModelLike, options: SessionOptions | None) -> Session:
@@ -71,12 +84,13 @@ def make_session(model: ModelLike, options: SessionOptions | None) -> Session:
         raise TypeError(f"options: got {type(options).__name__}, expected SessionOptions or None")
     given = path_or_bytes(model)
     threads = min(max(options.intra_op_num_threads, 0), MAX_THREADS)
-    with wire.opened(given) as content, _lock:
-        plan = plan_for(Origin(given, weights_folder(options)), content, threads)
-    has_cache = any(x.is_cached for x in plan.library.specs)
-    if has_cache and (layout := entry(options, _VALUE_LAYOUT)) not in ("", "BNSH"):
-        raise ValueError(f"options: got {layout!r} for {_VALUE_LAYOUT}, expected 'BNSH'")
-    return Session(given, plan, options)
+    with wire.opened(given) as content:
+        with _lock:
+            plan = plan_for(Origin(given, weights_folder(options)), content, threads)
+        has_cache = any(x.is_cached for x in plan.library.specs)
+        if has_cache and (layout := entry(options, _VALUE_LAYOUT)) not in ("", "BNSH"):
+            raise ValueError(f"options: got {layout!r} for {_VALUE_LAYOUT}, expected 'BNSH'")
+        return Session(given, content, plan, options)
 
 
 def _with_external_weights(plan: Plan, options: SessionOptions) -> tuple[bytes, SessionOptions]:

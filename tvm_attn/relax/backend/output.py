@@ -35,16 +35,21 @@ class Output(NamedTuple):
     targets: list[Target]  # The lowest comes first.
 
 
-def checked_output(output: str | os.PathLike[str], target: str) -> Output:
+def targets_named(target: str) -> list[Target]:
     names = ["host", "x86", *TIERS] if on_x86() else ["host", "generic"]
     if target not in names:
         raise ValueError(f"target: got {target!r}, expected one of {', '.join(names)}")
+    if target == "host":
+        return [current_target()]
+    return [*map(Target, TIERS if target == "x86" else [target])]
+
+
+def checked_output(output: str | os.PathLike[str], target: str) -> Output:
+    targets = targets_named(target)
     path = Path(output)
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"output: got {str(path)!r}, expected a file in a folder that exists")
-    if target == "host":
-        return Output(path, [current_target()])
-    return Output(path, [*map(Target, TIERS if target == "x86" else [target])])
+    return Output(path, targets)
 
 
 def write(model: Model, output: Output, keep_cache: bool) -> Report:
