@@ -1,6 +1,7 @@
 """What a deployment needs of `compile`: all obstacles, all tiers, and little memory."""
 
 import numpy as np
+import onnx
 import pytest
 
 import tvm_attn.onnx
@@ -70,3 +71,43 @@ def test_a_large_run_gives_its_memory_back(tmp_path):
         assert megabytes("VmHWM") > before + 150 and megabytes("VmRSS") < before + 70
     """
     run_python(code)
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_compiling_holds_the_weights_once(is_external, request, tmp_path):
+    if is_external and not request.config.getoption("full_grid"):
+        pytest.skip("only in the full grid")
+    for name, layers in (("small", 1), ("large", 40)):
+        g = Graph()
+        x = g.input("x", ["L", 1000])
+        for n in range(layers):
+            x = g.Gemm(x, np.full((1000, 1000), n, "float32"), transB=n % 2)
+        onnx.save(g.model(x), tmp_path / name, save_as_external_data=is_external)
+    code = f"""{MEMORY}
+    import os, tvm_attn.onnx
+    os.chdir({str(tmp_path)!r})
+    tvm_attn.onnx.compile("small", "small.so")
+    before = megabytes("VmHWM")
+    tvm_attn.onnx.compile("large", "large.so")
+    assert megabytes("VmHWM") - before < 1.2 * os.path.getsize("large.so") / 2**20
+    """
+    run_python(code)
+
+
+@pytest.mark.parametrize("kind", ["raw", "listed", "constant", "external"])
+def test_a_large_weight_however_it_is_stored(kind, tmp_path):
+    g, weights = Graph(), normal((70, 70))
+    listed = onnx.helper.make_tensor("w", onnx.TensorProto.FLOAT, weights.shape, weights.flat)
+    if kind == "listed":
+        g.weights.append(listed)
+    stored = {"listed": "w", "constant": g.Constant(value=listed)}.get(kind, weights)
+    model = g.model(g.Add(g.input("x", [1]), stored))
+    path = tmp_path / "model.onnx"
+    onnx.save(model, path, save_as_external_data=kind == "external", location="weights")
+    tvm_attn.onnx.compile(path, tmp_path / "model.so")
+    results = tvm_attn.onnx.load(tmp_path / "model.so").run(None, {"x": [1.0]})
+    assert_close(results, [weights + 1], 0)
+    if kind == "external":
+        (tmp_path / "weights").write_bytes(bytes(70 * 69 * 4))
+        with pytest.raises(ValueError, match="cannot read the weight"):
+            tvm_attn.onnx.compile(path, tmp_path / "model.so")

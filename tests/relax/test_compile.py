@@ -106,9 +106,17 @@ OPERATORS = {
     ),
     "take": (lambda x: op.take(x, relax.const(-2), 1), lambda x: x[:, -2]),
     "clipped take": (lambda x: op.take(x, places, 3, "clip"), lambda x: x[..., [2, 0, 0]]),
-    "scatter": (
-        lambda x: op.index_put(op.permute_dims(x), (places,), relax.const(7.0)),
-        lambda x: x.permute(3, 2, 1, 0).index_fill(0, torch.tensor(PLACES), 7),
+    "index_put": (
+        lambda x: op.index_put(
+            x, (places * relax.const(0, "int32"), places) * 2, op.ones([3], "float32")
+        ),
+        lambda x: x.index_put(
+            (torch.tensor(0 * PLACES), torch.tensor(PLACES)) * 2, torch.ones(3).double()
+        ),
+    ),
+    "scatter_elements": (
+        lambda x: op.scatter_elements(x, op.reshape(places, (1, 3, 1, 1)), op.exp(x), 3, "add"),
+        lambda x: x.scatter_add(3, torch.tensor(PLACES % 6).view(1, 3, 1, 1), x.exp()),
     ),
     "sort": (lambda x: op.sort(x, 2), lambda x: x.sort(2).values),
     "TVM's own code": (lambda x: op.atan(x), torch.atan),
@@ -196,3 +204,32 @@ def test_bytes_wrap_before_a_product_as_they_are_written(tmp_path):
     assert_close(
         compiled(module_of(body, ((L, 9), "int8")), tmp_path).run(None, {"x0": x}), exact, 0
     )
+
+
+@torch.no_grad()
+def test_an_exported_decoder(request, tmp_path):
+    """Its mask comes from a running sum of bools."""
+    if not request.config.getoption("full_grid"):
+        pytest.skip("only in the full grid")
+    widths = {"hidden_size": 2 * D, "intermediate_size": 80, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=99, num_hidden_layers=1, num_key_value_heads=1, use_cache=False, **widths
+    )
+    decoder, ids = transformers.LlamaModel(config).eval(), torch.randint(99, (2, 30))
+    sizes = ({1: Dim("tokens", max=99)},)
+    program = torch.export.export(decoder, (ids[:, :9].clone(),), dynamic_shapes=sizes)
+    model = compiled(tvm_attn.relax.from_exported_program(program), tmp_path)
+    assert (len(model.report.fused), model.report.left) == (1, [])
+    exact = decoder.double()(ids)[0].float().numpy()
+    assert_close(model.run(None, {"input_ids": ids.numpy()}), [exact])
+
+
+def test_other_functions_are_inlined(tmp_path):
+    builder = relax.BlockBuilder()
+    x, y = (relax.Var(name, relax.TensorType((3,), "float32")) for name in "xy")
+    with builder.function("negate", [y]):
+        negate = builder.emit_func_output(op.negative(y))
+    with builder.function("main", [x]):
+        builder.emit_func_output([relax.Tuple([x, builder.emit(negate(x))])])
+    x = normal((3,))
+    assert_close(compiled(builder.get(), tmp_path).run(None, {"x": x}), [x, -x], 0)

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import onnx
 
+from tvm_attn.onnx import mapped
 from tvm_attn.onnx.frontend import files
 from tvm_attn.onnx.frontend.thorough import ThoroughImporter
 from tvm_attn.relax.backend import output as back_end
@@ -24,7 +25,7 @@ def compile_model(
 ) -> Report:
     checked = back_end.checked_output(output, target)
     path = checked.path
-    source = files.read(model)
+    source = mapped.read(model)
     if path.exists() and any(x.exists() and path.samefile(x) for x in source.files()):
         raise ValueError(f"output: got {str(path)!r}, which is the model itself or its weights")
     if defaults := _defaults(source):

@@ -40,7 +40,9 @@ def compile(
         raise TypeError(f"module: got {type(module).__name__}, expected a tvm.IRModule")
     if "main" not in module or not isinstance(module["main"], relax.Function):
         raise ValueError("module: it has no Relax function named main")
-    module = relax.transform.InlinePrivateFunctions()(module)
+    if "external_mods" in (module.attrs or {}):
+        raise ValueError("module: it links other libraries; pass it as it was before FuseAttention")
+    module = _inlined(module)
     inputs = _inputs(module["main"])
     prepared = Preparation(module["main"])
     results = prepared.function.body.body.ty.fields
@@ -49,6 +51,16 @@ def compile(
     ]
     model = Model(module, prepared.function, inputs, outputs, prepared.labels)
     return back_end.write(model, checked, keep_cache)
+
+
+def _inlined(module: tvm.IRModule) -> tvm.IRModule:
+    """TVM inlines only the functions that have no symbol."""
+    module = module.clone()
+    for name, function in list(module.functions.items()):
+        if isinstance(function, relax.Function):
+            module[name] = function.without_attr("global_symbol")
+    module["main"] = module["main"].with_attr("global_symbol", "main")
+    return relax.transform.InlinePrivateFunctions()(module)
 
 
 def _inputs(main: Value) -> list[Port]:

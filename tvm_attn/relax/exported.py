@@ -29,7 +29,10 @@ def from_exported_program(program: ExportedProgram, **options: Any) -> tvm.IRMod
         table = torch.export.default_decompositions()
         table.pop(torch.ops.aten.scaled_dot_product_attention.default)
         program = program.run_decompositions(table)
-    converters = {"scaled_dot_product_attention.default": convert_sdpa}
+    converters = {
+        "scaled_dot_product_attention.default": convert_sdpa,
+        "cumsum.default": _convert_cumsum,
+    }
     converters |= options.pop("custom_convert_map", None) or {}
     return frontend.from_exported_program(
         program, run_ep_decomposition=False, custom_convert_map=converters, **options
@@ -72,3 +75,10 @@ def convert_sdpa(node: Node, importer: ExportedProgramImporter) -> Value:
     causal = "TopLeft" if given.get("is_causal") else None
     out = emit(relax.op.permute_dims(relax.op.nn.attention(*operands, bias, scale, causal), _SWAP))
     return out if rank == 4 else emit(reshape(out, (*lead, shapes[0][-2], shapes[2][-1])[-rank:]))
+
+
+def _convert_cumsum(node: Node, importer: ExportedProgramImporter) -> Value:
+    """PyTorch sums bools and narrow integers in int64, and TVM's converter keeps their dtype."""
+    x, axis = node.args
+    dtype = str(node.meta["val"].dtype).removeprefix("torch.")
+    return importer.block_builder.emit(relax.op.cumsum(importer.env[x], axis, dtype))

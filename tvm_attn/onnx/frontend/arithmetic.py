@@ -11,8 +11,7 @@ from tvm_attn.kernels.model.nodes import arithmetic_of
 from tvm_attn.onnx.frontend.builder import Builder
 from tvm_attn.onnx.frontend.files import dtype_named
 from tvm_attn.onnx.frontend.node import MICROSOFT, Node, axis_in, converts
-from tvm_attn.relax import sizes
-from tvm_attn.relax.graph import Value, constant, dtype_of, shape_of
+from tvm_attn.relax.graph import Value, dtype_of, shape_of
 
 _CHAINED = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
 
@@ -81,7 +80,7 @@ def _elu(node: Node, b: Builder) -> Value:
 
 @converts(MICROSOFT + "FastGelu")
 def _fast_gelu(node: Node, b: Builder) -> Value:
-    """TVM's rounds after each of its steps in 16 bits."""
+    """TVM's rounds its constants to the input's dtype."""
     x = b.apply("add", *node.tensors()) if node.has(1) else node.tensor(0)
     return b.emit(relax.op.nn.gelu_tanh(x))
 
@@ -95,7 +94,7 @@ def _swish(node: Node, b: Builder) -> Value:
 
 @converts("ReduceL2")
 def _reduce_l2(node: Node, b: Builder) -> Value:
-    """TVM's squares in the input's dtype, which overflows in 16 bits."""
+    """Over no axes, TVM's keeps the signs."""
     x = node.tensor(0)
     keeps = bool(node.attribute("keepdims", 1))
     rank = len(shape_of(x))
@@ -104,34 +103,6 @@ def _reduce_l2(node: Node, b: Builder) -> Value:
     wide = b.astype(x, "float64" if "int" in dtype_of(x) else arithmetic_of(dtype_of(x)))
     total = b.emit(relax.op.sum(b.apply("multiply", wide, wide), axes, keeps))
     return b.astype(b.apply("sqrt", total), dtype_of(x))
-
-
-@converts("QuantizeLinear", "DequantizeLinear")
-def _quantize(node: Node, b: Builder) -> Value:
-    """TVM's takes a scale of shape [1] for one along an axis."""
-    node.ignore("saturate")
-    node.choice("block_size", 0)
-    node.choice("precision", 0, 1)
-    x = node.tensor(0)
-    scale = node.tensor(1)
-    axis = node.attribute("axis", 1)
-    named = dtype_named(code) if (code := node.attribute("output_dtype", 0)) else None
-    is_forward = node.proto.op_type == "QuantizeLinear"
-    stored = (
-        dtype_of(node.tensor(2))
-        if node.has(2)
-        else (named or "uint8")
-        if is_forward
-        else dtype_of(x)
-    )
-    zero = node.tensor(2) if node.has(2) else constant(0, stored)
-    if sizes.equals(sizes.product(shape_of(scale)), 1):
-        scale = b.reshape(scale, ())
-        zero = b.reshape(zero, ())
-        axis = -1
-    if is_forward:
-        return b.emit(relax.op.quantize(b.astype(x, "float32"), scale, zero, axis, stored))
-    return b.emit(relax.op.dequantize(x, scale, zero, axis, named or dtype_of(scale)))
 
 
 @converts("DynamicQuantizeLinear")

@@ -1,4 +1,4 @@
-"""The operators that TVM's own converters import. The other files say why they do not use those."""
+"""The operators that TVM's own converters import."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ _AS_THEY_ARE = """
     Relu PRelu LeakyRelu Gelu Sigmoid HardSigmoid HardSwish Mish Softplus Softsign
     Softmax LogSoftmax GroupNormalization
     ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ArgMax ArgMin CumSum
-    GlobalAveragePool GlobalMaxPool Transpose Trilu MatMulInteger
+    GlobalAveragePool GlobalMaxPool Transpose Flatten Trilu
+    MatMulInteger QuantizeLinear DequantizeLinear
 """
 _BROADCASTING = """
     Add Sub Mul Div Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor Where

@@ -58,15 +58,9 @@ def _reshape(node: Node, b: Builder) -> Value:
     return b.reshape(node.tensor(0), dims)
 
 
-@converts("Flatten")
-def _flatten(node: Node, b: Builder) -> Value:
-    dims = shape(node.inputs[0])
-    axis = node.attribute("axis", 1)
-    return b.reshape(node.tensor(0), [sizes.product(dims[:axis]), sizes.product(dims[axis:])])
-
-
 @converts("Unsqueeze")
 def _unsqueeze(node: Node, b: Builder) -> Value:
+    """The recogniser sees through a reshape in more places than through TVM's `expand_dims`."""
     axes = node.constants(1, "axes") or []
     rank = len(shape(node.inputs[0])) + len(axes)
     return b.unsqueeze(node.tensor(0), *(axis_in(x, rank) for x in axes))

@@ -100,8 +100,9 @@ class Lowering:
 
     def stand_in(self, var: Value) -> None:
         """Gives a variable that has no code a value, so that later obstacles are found too."""
-        with suppress(ValueError):
-            self.values[var] = self.tensors.make("given", dtype_of(var), self.dims(var))
+        if isinstance(var.ty, relax.TensorType):
+            with suppress(ValueError):
+                self.values[var] = self.tensors.make("given", dtype_of(var), self.dims(var))
 
     def _match(self, declared: Sequence[sizes.Size], found: Sequence[Word]) -> None:
         for size, word in zip(declared, found, strict=True):
@@ -418,4 +419,7 @@ def _axes(attrs: Attrs, x: Tensor) -> list[int]:
 
 def _cumsum(builder: relax.BlockBuilder, call: Value) -> Value:
     attrs = call.attrs
-    return builder.call_te(topi.cumsum, call.args[0], attrs.axis, None, bool(attrs.exclusive))
+    dtype = arithmetic_of(dtype_of(call))
+    if dtype == "bool":
+        raise ValueError("its running sum is of the type bool, expected a number")
+    return builder.call_te(topi.cumsum, call.args[0], attrs.axis, dtype, bool(attrs.exclusive))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+import tvm
 from tvm import tirx
 
 from tvm_attn.relax.backend import grouping
@@ -188,7 +189,10 @@ class Program:
     def _call_packed(
         self, function: tirx.PrimFunc, args: list[Tensor | Word], results: list[Tensor]
     ) -> None:
-        code = self.kernels.legalized(function)
+        try:
+            code = self.kernels.legalized(function)
+        except tvm.error.InternalError as error:
+            raise ValueError(f"{self.plan.label}: TVM cannot build its code: {error}") from None
         words: list[Word] = [self._kernel(tuple(code.values()), lambda: code)]
         for x in (*args, *results):
             words += (
