@@ -14,6 +14,7 @@ from tvm_attn.ops.heads import apply_rotary, split_qkv
 from tvm_attn.ops.layer import (
     Projections,
     multi_head_attention,
+    multi_head_attention_backward,
     project_kv,
     projected_attention,
     projected_attention_backward,
@@ -53,6 +54,7 @@ __all__ = [
     "merge_states",
     "mods",
     "multi_head_attention",
+    "multi_head_attention_backward",
     "or_masks",
     "paged_attention",
     "project_kv",

@@ -223,12 +223,14 @@ _COPY_SLOTS = (
 )
 
 # A head has one or two `parts`, and each part rotates `pairs` pairs of elements. Part n reads the
-# cos and sin tables from the column `n * table_step` on.
+# cos and sin tables from the column `n * table_step` on. With `full_width`, they have a column for
+# each element and not for each pair. `table_strides` lead to a sequence's own cos and sin.
 _ROTARY = (
     *_TOKENS,
     *_tensors(x=3, out=3, x_scale=1, bias=1, active=1, cos=1, sin=1, positions=3),
     *_scalars("int64", "max_positions parts pairs table_step interleaved"),
     *_scalars("int64", "batch heads rotated_heads width"),
+    *_since(2, *_strides(table=2), *_scalars("int64", "full_width")),
 )
 
 _ACTIVATION = (

@@ -50,6 +50,49 @@ def test_rotary_layouts_packs_and_two_positions(dtype):
     assert_rounded(two[..., 16:], reference.rotary(x[..., 16:], cos, sin, both[:, 1:]), dtype)
 
 
+def turned(x, cos, sin, rope):
+    """Each element has its own column of the tables, which broadcast to x."""
+    x, half = x.astype(np.float64), x.shape[-1] // 2
+    partners = np.concatenate([-x[..., half:], x[..., :half]], -1)
+    if rope == "interleaved":
+        partners = np.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
+    return x * cos + partners * sin
+
+
+@pytest.mark.parametrize("rope", ["neox", "interleaved"])
+def test_tables_for_each_sequence_and_of_full_width(dtype, rope):
+    x, (cos, sin) = normal((2, 3, 7, 20), dtype), (guarded(t, "end") for t in normal((2, 2, 7, 20)))
+    exact = turned(x, cos[:, None], sin[:, None], rope)
+    out = tvm_attn.apply_rotary(x, cos, sin, rope=rope)
+    assert_rounded(out, exact, dtype)
+    for first in (0, slice(1)):
+        assert_same_bits(tvm_attn.apply_rotary(x, cos[first], sin[first], rope=rope)[0], out[0])
+    packed = x.swapaxes(1, 2).reshape(14, 3, 20)[:11]
+    q, _, _ = tvm_attn.split_qkv(packed, 1, cos=cos, sin=sin, rope=rope, cu_seqlens=offsets([7, 4]))
+    assert_same_bits(q[7:, 0], out[1, 0, :4])
+    narrow = tvm_attn.apply_rotary(x, cos[..., :6], sin[..., :6], rope=rope)
+    exact = reference.rotary(x[1], cos[1, :, :6], sin[1, :, :6], np.arange(7), rope)
+    assert_rounded(narrow[1], exact, dtype)
+    both = np.arange(7)[None, :, None].repeat(2, 2)
+    halves = [turned(*(t[..., n : n + 10] for t in (x, cos[0], sin[0])), rope) for n in (0, 10)]
+    two = tvm_attn.apply_rotary(x, cos[0], sin[0], rope=rope, positions=both)
+    assert_rounded(two, np.concatenate(halves, -1), dtype)
+    with pytest.raises(ValueError, match=r"cos: got shape \(2, 7, 20\).*each of 1 sequences"):
+        tvm_attn.apply_rotary(x[:1], cos, sin)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_rotation_in_place(dtype, step):
+    qkv, (cos, sin) = normal((2, 6, 9, 32 * step), dtype)[..., ::step], rotary_tables(9, 16)
+    expected = np.concatenate([tvm_attn.apply_rotary(qkv[:, :4], cos, sin), qkv[:, 4:]], 1)
+    tvm_attn.apply_rotary(qkv[:, :3], cos, sin, out=qkv[:, :3])
+    last = qkv[:, 3:4]
+    assert tvm_attn.apply_rotary(last, cos, sin, out=last) is last
+    assert_same_bits(qkv, expected)
+    with pytest.raises(ValueError, match="out: got a tensor that overlaps x"):
+        tvm_attn.apply_rotary(qkv[:, :3], cos, sin, out=qkv[:, 1:4])
+
+
 def test_split_qkv(dtype):
     qkv, bias, (cos, sin) = normal((2, 7, 10, 26), dtype), normal((10, 26)), rotary_tables(7, 13)
     exact = qkv.astype(np.float64) + bias

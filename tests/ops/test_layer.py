@@ -107,6 +107,24 @@ def test_flat_heads_are_not_copied(monkeypatch):
     assert lse.shape == (HEADS, 40)
 
 
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_the_backward_pass_of_merged_heads(batch):
+    shapes = (9, HEADS * D), (13, 2 * D), (13, 2 * D), (9, HEADS * D)
+    *inputs, dout = (normal((*batch, *shape), seed=n) for n, shape in enumerate(shapes))
+    valid = np.arange(13) % 4 > 0
+    tensors = [torch.tensor(x.astype(float), requires_grad=True) for x in inputs]
+    heads = (t.unflatten(-1, (-1, D)).transpose(-2, -3) for t in tensors)
+    mixed = F.scaled_dot_product_attention(*heads, torch.tensor(valid[None]), enable_gqa=True)
+    exact = torch.autograd.grad(mixed.transpose(-2, -3).flatten(-2), tensors, torch.tensor(dout))
+    out, lse = tvm_attn.multi_head_attention(*inputs, HEADS, mask=valid, return_lse=True)
+    for kept in ({}, {"out": out, "lse": lse}):
+        found = tvm_attn.multi_head_attention_backward(dout, *inputs, HEADS, mask=valid, **kept)
+        for one, expected in zip(found, exact, strict=True):
+            np.testing.assert_allclose(one, expected, atol=1e-5, strict=False)
+    with pytest.raises(ValueError, match="dout: got shape"):
+        tvm_attn.multi_head_attention_backward(dout[..., :D], *inputs, HEADS)
+
+
 def test_autograd():
     (x, dout), w = normal((2, 2, 30, WIDTH)), weights()
     tensors = [torch.tensor(t, requires_grad=True) for t in (x, *w)]

@@ -84,6 +84,20 @@ def test_each_half_of_the_head_at_its_own_position(dtype, columns):
     assert_attends(out, turned[:, :H, None], k, v, lengths + 1)
 
 
+@pytest.mark.parametrize("length", [16, np.array(16, np.int32)])
+def test_one_timestep_with_each_rows_angles_in_a_larger_cache(dtype, length):
+    qkv, k, v, _ = state(dtype)
+    before, rows = k.copy(), np.arange(2)
+    cos, sin = rotary_tables(2, 16)
+    full = {"cos": np.tile(cos, 2)[:, None], "sin": np.tile(sin, 2)[:, None]}
+    for _ in range(3):  # The third call could be a replay.
+        out = tvm_attn.decode_step(qkv[:2], k, v, length, **full)
+    q, new_k, _ = exact_heads(qkv[:2, :, None], np.zeros((8, 32)), (cos, sin), rows[:, None, None])
+    assert_rounded(k[:2, :, 16], new_k[:, :, 0], dtype)
+    assert {tuple(x) for x in np.argwhere(k != before)[:, [0, 2]]} == {(0, 16), (1, 16)}
+    assert_attends(out, q, k[:2], v[:2], np.full(2, 17))
+
+
 def test_keys_and_values_may_interleave_in_one_pool():
     qkv, *_ = state("float32")
     k, v = np.zeros((5000, 16, 2, HKV, 32), "f4").transpose(2, 0, 3, 1, 4)
@@ -168,6 +182,8 @@ BAD = [
     ),
     ({"beam_table": np.arange(B * 39).reshape(B, 39) // 25}, r"beam_table: got 3 at \[2, 0\]"),
     ({"mask": np.ones(39, bool)}, "lengths: got 39.*mask"),
+    ({"lengths": 40, "positions": np.zeros(B, int)}, "lengths: got 40 for sequence 0"),
+    ({"lengths": 2.0}, "lengths: got 2.0"),
     ({"sin": None}, "sin: got NoneType"),
     ({"cos": np.ones((40, 17)), "sin": np.ones((40, 17))}, "cos: got 17 columns"),
     ({"rope": "gptj"}, "rope: got 'gptj'"),

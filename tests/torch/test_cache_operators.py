@@ -28,6 +28,15 @@ def state(batch=2, capacity=24):
     return randn(batch, 8, 32), caches[0].clone(), caches[1].clone(), torch.arange(batch) + 9
 
 
+def test_one_timestep_for_all_rows():
+    step = compiled(tvm_attn.decode_step, dynamic=True)
+    (qkv, *caches, _), (_, *others, _) = state(), state()
+    for t in (9, 10):
+        with torch.compiler.set_stance("fail_on_recompile" if t > 9 else "default"):
+            out = step(qkv, *caches, t)
+        assert torch.equal(out, tvm_attn.decode_step(qkv, *others, torch.full((2,), t)))
+
+
 def serve(qkv, k_cache, v_cache, lengths, **scales):
     """Each function reads what the one before it wrote."""
     q, k, v = qkv.split((4, 2, 2), 1)

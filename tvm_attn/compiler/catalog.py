@@ -39,6 +39,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "merge_states": ("merge_states",),
     "attention_probabilities": ("probabilities", "attention"),
     "multi_head_attention": ("attention",),
+    "multi_head_attention_backward": ("attention_backward", "attention"),
     "projected_attention": _LAYER_OPS,
     "projected_attention_backward": ("attention_backward", *_LAYER_OPS),
     "project_kv": ("linear",),

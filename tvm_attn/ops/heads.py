@@ -8,6 +8,7 @@ from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
 from tvm_attn.ops.results import finish, hand_over, make_output
+from tvm_attn.runtime.tensors import View, describe
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 
@@ -46,7 +47,7 @@ def split_qkv(
         expected = f"H + 2 * kv_heads, where H is a multiple of kv_heads, {kv_heads}"
         raise ValueError(f"qkv: got {tokens.heads} heads, expected {expected}")
     projection = Projection(inputs, "qkv", fused.shape[-2:], qkv_scale, qkv_bias, "qkv_bias")
-    rotary = Rotary(inputs, cos, sin, rope, positions, tokens.shape, tokens.width)
+    rotary = Rotary(inputs, cos, sin, rope, positions, tokens.batch, tokens.shape, tokens.width)
     result_dtype = scalars.result_dtype(dtype, fused.dtype)
     source = dense_rows(fused)
 
@@ -83,18 +84,23 @@ def apply_rotary(
 
     Args:
         x: `[B,H,L,D]`, or `[T,H,D]` with `cu_seqlens`.
-        cos, sin: `[max_positions,R/2]`, which rotate a head's first R elements.
+        cos, sin: `[max_positions,R/2]`, which rotate a head's first R elements, or
+            `[max_positions,D]`, with a column for each element. With a first axis of B, each
+            sequence has its own.
         rope: "neox" pairs i with `i + R/2`, and "interleaved" 2i with `2i + 1`.
         positions: broadcasts to `[B,L]` or `[T]`; by default each sequence counts from 0. With one
             more axis, of size 2, each half of the head has its own position.
+        out: a tensor to write the result into, which may be `x` itself.
     """
     source = checks.tensor("x", x, FLOAT_DTYPES)
     scalars.choice("layout", layout, scalars.LAYOUTS)
     inputs = {"x": source}
     tokens = Tokens("x", source, layout, cu_seqlens)
     checks.tensor("cos", cos, FLOAT_DTYPES)  # The tables are not optional here.
-    rotary = Rotary(inputs, cos, sin, rope, positions, tokens.shape, tokens.width)
-    result, written = make_output(out, source, source.shape, source.dtype, inputs)
+    rotary = Rotary(inputs, cos, sin, rope, positions, tokens.batch, tokens.shape, tokens.width)
+    # The kernel loads a whole row before it stores it, so x itself may take the result.
+    target = source if out is not None and _is_same(describe("out", out), source) else out
+    result, written = make_output(target, source, source.shape, source.dtype, inputs)
     dense = dense_rows(source)
     heads = range(tokens.heads)
     operands = tokens.operand(dense), tokens.operand(written)
@@ -102,3 +108,11 @@ def apply_rotary(
         device_of(inputs), tokens, *operands, real_of(source.dtype), None, rotary, heads, len(heads)
     )
     return finish(out, result, written, source, inputs)
+
+
+def _is_same(out: View, x: View) -> bool:
+    """Whether `out` is x, or another untracked view of just its elements."""
+    if out.tensor is x.tensor:
+        return True
+    places = [(one.device, one.pointer, one.shape, one.strides, one.dtype) for one in (out, x)]
+    return places[0] == places[1] and out.is_writable() and not out.tracks_gradient()

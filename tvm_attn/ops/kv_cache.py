@@ -68,9 +68,9 @@ class KVCache:
         if page_table is not None:
             table = self.add("page_table", page_table, INDICES, "[B, max_pages]", None)
             self.capacity *= table.shape[1]
-        elif self.pages != batch and "slots" not in inputs:
+        elif self.pages < batch and "slots" not in inputs:
             raise ValueError(
-                f"k_cache: got a batch of {self.pages}, expected {batch}, or a page_table"
+                f"k_cache: got a batch of {self.pages}, expected at least {batch}, or a page_table"
             )
         self._scales = self._scale("k_scale", k_scale)
         if has_values:

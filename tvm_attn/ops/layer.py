@@ -42,6 +42,47 @@ def multi_head_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, **options:
     return out, (lse if len(q.shape) == 3 else lse[0])
 
 
+def multi_head_attention_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    *,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    dlse: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`(dq, dk, dv)` of `multi_head_attention`, in the shapes of q, k and v.
+
+    Unless it gets both that call's `out` and its `lse`, it computes them again. Which keys are
+    valid is a bool `mask`: a mask of 1.0 and 0.0 would be added to the scores.
+    """
+    operands = _in_heads(q, k, v, heads)
+    batch, tokens = operands[0].shape[:2]
+    width = operands[2].shape[3]
+    dtype = describe("q", q).dtype
+
+    def in_heads(name: str, x: Tensor) -> Tensor:
+        checks.tensor(name, x, (dtype,), "the output's", *q.shape[:-1], heads * width)
+        return x.reshape((batch, tokens, heads, width))
+
+    def with_batch(name: str, x: Tensor) -> Tensor:
+        checks.tensor(name, x, (real_of(dtype),), "the lse's", *q.shape[:-2], heads, tokens)
+        return x.reshape((batch, heads, tokens))
+
+    dout = in_heads("dout", dout)
+    dlse = None if dlse is None else with_batch("dlse", dlse)
+    if out is None or lse is None:
+        out, lse = attention(*operands, layout="blhd", return_lse=True, **options)
+    else:
+        out, lse = in_heads("out", out), with_batch("lse", lse)
+    tensors = dout, *operands, out, lse
+    dq, dk, dv = attention_backward(*tensors, layout="blhd", dlse=dlse, **options)
+    return dq.reshape(tuple(q.shape)), dk.reshape(tuple(k.shape)), dv.reshape(tuple(v.shape))
+
+
 @uncompiled
 def project_kv(context: Tensor, weights: Projections) -> tuple[Tensor, Tensor]:
     """Return K and V, so that `projected_attention` can attend to them many times."""

@@ -51,8 +51,8 @@ class Projection:
 class Rotary:
     """A checked rotary embedding, which has 0 `parts` if there are no tables.
 
-    `tokens` is the shape that has one position for each token. A decoding step passes its
-    `lengths`, which serve where `positions` is None.
+    `tokens` is the shape that has one position for each token, in `batch` sequences. A decoding
+    step passes its `lengths`, which serve where `positions` is None.
     """
 
     parts = 0
@@ -64,6 +64,7 @@ class Rotary:
         sin_table: Tensor | None,
         rope: str,
         positions: Tensor | None,
+        batch: int,
         tokens: Ints,
         width: int,
         lengths: View | None = None,
@@ -74,22 +75,28 @@ class Rotary:
                 raise ValueError("positions: got a tensor, expected None without cos and sin")
             self.arguments: Arguments = {}
             return
-        axes = "[max_positions, R/2]"
-        cos = inputs["cos"] = checks.tensor("cos", cos_table, FLOAT_DTYPES, axes, None, None)
-        sin = inputs["sin"] = checks.tensor("sin", sin_table, FLOAT_DTYPES, axes, *cos.shape)
+        cos = inputs["cos"] = checks.tensor("cos", cos_table, FLOAT_DTYPES)
+        if len(cos.shape) < 2 or cos.shape[:-2] not in ((), (1,), (batch,)):
+            expected = f"[max_positions, columns], or one such table for each of {batch} sequences"
+            raise ValueError(f"cos: got shape {cos.shape}, expected {expected}")
+        sin = inputs["sin"] = checks.tensor("sin", sin_table, FLOAT_DTYPES, "cos's", *cos.shape)
         self.tables = dense_rows(cos), dense_rows(sin)
-        self.max_positions = cos.shape[0]
+        self.max_positions, columns = cos.shape[-2:]
+        is_shared = cos.shape[:-2] in ((), (1,))
         self.name = "lengths"  # the argument that an error blames
-        self.positions = lengths
+        # A step's table of one row for each sequence holds the angles of that very step.
+        self.positions = None if cos.shape[1:-1] == (1,) else lengths
         self.parts = 1
         if positions is not None:
             self.name = "positions"
             self.positions = inputs["positions"] = checks.tensor("positions", positions, INDICES)
         strides = self._strides(tokens, is_batch=lengths is not None)
-        pairs, second_start = self._pairs(cos.shape[1], width)
+        pairs, second_start = self._pairs(columns, width)
         self.arguments = {
-            "cos": operand(self.tables[0], 1),
-            "sin": operand(self.tables[1], 1),
+            "cos": operand(self.tables[0], 1, self.tables[0].strides[-2:]),
+            "sin": operand(self.tables[1], 1, self.tables[1].strides[-2:]),
+            "table_strides": tuple(0 if is_shared else x.strides[0] for x in self.tables),
+            "full_width": columns == width,
             "positions": operand(self.positions, 3, strides),
             "max_positions": self.max_positions,
             "parts": self.parts,
@@ -130,9 +137,11 @@ class Rotary:
             return columns, 0
         if self.parts == 2 and 2 * columns == width and columns % 2 == 0:
             return columns // 2, columns // 2
-        expected = f"1 to {width // 2}, half the head size"
+        if columns == width and width % (2 * self.parts) == 0:
+            return width // (2 * self.parts), width // self.parts
+        expected = f"1 to {width // 2}, half the head size, or an even head size in full"
         if self.parts == 2:
-            expected = f"up to a quarter of the head size, {width}, or half, for two positions"
+            expected = f"up to a quarter of the head size, {width}, half or all, for two positions"
         raise ValueError(f"cos: got {columns} columns, expected {expected}")
 
 

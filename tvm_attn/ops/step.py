@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.append import append
@@ -13,10 +16,12 @@ from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.decoding import Decoding
 from tvm_attn.ops.dispatch import recorded
 from tvm_attn.ops.kv_cache import KVCache
-from tvm_attn.ops.memory import clear, dense_rows
+from tvm_attn.ops.memory import clear, dense_rows, placed
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
 from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.results import finish, make_output
+from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.runtime.tensors import View, describe
 from tvm_attn.spec import INDICES, SCALED_DTYPES
 
 
@@ -26,7 +31,7 @@ def decode_step(
     qkv: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    lengths: Tensor,
+    lengths: Tensor | int,
     *,
     qkv_bias: Tensor | None = None,
     cos: Tensor | None = None,
@@ -56,7 +61,9 @@ def decode_step(
     Args:
         qkv: `[B,H+2*Hkv,D]`, with `qkv_bias` as `[H+2*Hkv,D]`.
         lengths: `[B]` keys before the step, and so the slot to write. The caller advances them.
-        cos, sin: `[max_positions,R/2]`, which rotate a head's first R elements.
+            One integer serves all rows.
+        cos, sin: `[max_positions,R/2]`, which rotate a head's first R elements, or any other form
+            that `apply_rotary` takes. `[B,1,...]` holds the angles of this step.
         rope: "neox" pairs i with `i + R/2`, and "interleaved" 2i with `2i + 1`.
         positions: `[B]`, by default `lengths`; or `[B,2]`, one for each half of the head.
         active: `[B]` bool. A row with False writes nothing and gives zeros.
@@ -76,12 +83,12 @@ def decode_step(
         raise ValueError(f"qkv: got {all_heads} heads, expected {expected}")
     dtype = step_dtype(fused.dtype, cache.dtype)
     cache.require("qkv", dtype, (width, width))
-    counted = cache.add("lengths", lengths, INDICES)
+    counted = cache.add("lengths", _for_each_row(lengths, fused), INDICES)
     if active is not None:
         cache.add("active", active, ("bool",))
     cache.add_beams(beam_table, appended=1)
     projection = Projection(inputs, "qkv", fused.shape[1:], qkv_scale, qkv_bias, "qkv_bias")
-    rotary = Rotary(inputs, cos, sin, rope, positions, (batch,), width, counted)
+    rotary = Rotary(inputs, cos, sin, rope, positions, batch, (batch,), width, counted)
     call = Decoding(
         cache,
         (batch, heads, 1),
@@ -133,3 +140,12 @@ def step_dtype(qkv: str, cache: str) -> str:
     if qkv != "int32":
         return qkv
     return "float32" if cache in SCALED_DTYPES else cache
+
+
+def _for_each_row(lengths: Tensor | int, qkv: View) -> View:
+    """Repeats a single length, without a copy."""
+    if isinstance(lengths, numbers.Number):
+        length = scalars.integer("lengths", lengths, 0, UNBOUNDED)
+        lengths = placed(np.array(length, np.int64), qkv.device)
+    view = describe("lengths", lengths)
+    return view if view.shape else view.part(qkv.shape[:1], (0,))

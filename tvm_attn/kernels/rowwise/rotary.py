@@ -17,6 +17,8 @@ def rotary(args: Arguments, real: str, tiling: RowTiling) -> None:
     tokens = Tokens(args, status)
     out = Operand(args, "out", floats(real))
     tables = [Operand(args, name, FLOAT_DTYPES) for name in ("cos", "sin")]
+    by_sequence = args.table_stride0, args.table_stride1
+    columns = let("columns", args.pairs * (args.full_width + 1))
     positions = Operand(args, "positions", INDICES)
     active = Operand(args, "active", ["bool"])
 
@@ -35,32 +37,41 @@ def rotary(args: Arguments, real: str, tiling: RowTiling) -> None:
         token = tokens.locate(n)
         with ir.when(active.read_or(1, token.batch) != 0):
             with ir.loop("part", args.parts) as part:
-                for angles, table in zip((cos, sin), tables, strict=True):
+                for angles, table, stride in zip((cos, sin), tables, by_sequence, strict=True):
                     start = table.offset(position(token, part), part * args.table_step)
-                    load(angles, table, start, args.pairs, at=part * args.pairs)
+                    load(angles, table, start + token.batch * stride, columns, at=part * columns)
             with ir.loop("head", heads) as m:
                 h = first + m
                 place = token.batch, h, token.index
                 projection.load(row, projection.x.offset(*place), h, args.width)
                 with ir.when(h < args.rotated_heads), ir.loop("part", args.parts) as part:
-                    _rotate(args, part, row, cos, sin)
+                    _rotate(args, part, part * columns, row, cos, sin)
                 out.store_row(out.offset(*place), args.width, lambda d: row[d])
 
 
-def _rotate(args: Arguments, part: Expr, row: Buffer, cos: Buffer, sin: Buffer) -> None:
+def _rotate(
+    args: Arguments, part: Expr, first_angle: Expr, row: Buffer, cos: Buffer, sin: Buffer
+) -> None:
     start = let("start", part * ir.quotient(args.width, args.parts))
-    angle = let("angle", part * args.pairs)
+    first_angle = let("angle", first_angle)
 
-    def rotate_pairs(stride: int, gap: Expr) -> None:
-        """Pair i starts at column `i * stride`, and its second column lies `gap` further on."""
+    def rotate_pairs(stride: int, gap: Expr, angle_stride: int, angle_gap: Expr) -> None:
+        """Pair i starts at column `i * stride`, and its second column lies `gap` further on.
+
+        The same goes for their angles in the tables.
+        """
         with ir.row(args.pairs) as i:
             first, second = row[start + i * stride], row[start + i * stride + gap]
             x, y = let("x", first), let("y", second)
-            assign(first, x * cos[angle + i] - y * sin[angle + i])
-            assign(second, y * cos[angle + i] + x * sin[angle + i])
+            angle = first_angle + i * angle_stride
+            assign(first, x * cos[angle] - y * sin[angle])
+            assign(second, y * cos[angle + angle_gap] + x * sin[angle + angle_gap])
 
     is_interleaved = args.interleaved != 0
-    with ir.when(is_interleaved):
-        rotate_pairs(stride=2, gap=1)
+    with ir.when(tirx.all(is_interleaved, args.full_width.equal(0))):
+        rotate_pairs(stride=2, gap=1, angle_stride=1, angle_gap=0)
+    with ir.when(tirx.all(is_interleaved, args.full_width != 0)):
+        rotate_pairs(stride=2, gap=1, angle_stride=2, angle_gap=1)
     with ir.when(tirx.Not(is_interleaved)):
-        rotate_pairs(stride=1, gap=args.pairs)
+        angle_gap = let("angle_gap", args.pairs * args.full_width)
+        rotate_pairs(stride=1, gap=args.pairs, angle_stride=1, angle_gap=angle_gap)

@@ -47,8 +47,8 @@ static KVCache given_cache(const View *tokens, int64_t batch) {
     if ((double)page_size * cache.page_table.shape[1] > MOST_ELEMENTS)
       VALUE_ERROR("page_table: got room for more keys than any memory holds");
     cache.p.keys *= cache.page_table.shape[1];
-  } else if (pages != batch && !find_option("slots")) {
-    VALUE_ERROR("k_cache: got a batch of %ld, expected %ld, or a page_table", pages, batch);
+  } else if (pages < batch && !find_option("slots")) {
+    VALUE_ERROR("k_cache: got a batch of %ld, expected at least %ld, or a page_table", pages, batch);
   }
   cache.k_scale = cache_scales("k_scale", &cache.k);
   cache.v_scale = cache_scales("v_scale", &cache.v);

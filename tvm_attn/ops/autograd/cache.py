@@ -131,6 +131,8 @@ def _plain(name: str, value: Any, device: torch.device) -> Any:
         return scalars.partition_size(value)
     if kind == "float?":
         return common.number(name, value)
+    if name == "lengths" and type(value) in (int, torch.SymInt):
+        return torch.scalar_tensor(value, dtype=torch.int64, device=device)
     if name in _SCALES and isinstance(value, int | float):
         return torch.scalar_tensor(value, dtype=torch.float32, device=device)
     return common.as_tensor(name, value)
