@@ -21,6 +21,14 @@ def test_the_first_example_runs(page):
     assert names["out"].shape[:2] == (1, 8) and np.isfinite(np.asarray(names["out"])).all()
 
 
+def test_the_flex_drop_ins_example_runs(request):
+    if not request.config.getoption("full_grid"):
+        pytest.skip("it compiles kernels of its own")
+    names = {}
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/flex.md").read_text(), re.S)[1], names)
+    np.testing.assert_allclose(names["out"][:, :, 0], names["v"][:, :, 0], rtol=1e-6)
+
+
 def test_every_example_of_the_serving_guide_runs():
     """Each one continues those before it. A block with a bare `*` is a signature."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/decoding.md").read_text(), re.S)

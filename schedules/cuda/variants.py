@@ -135,7 +135,8 @@ def _split(spec: KernelSpec, decisions: SplitDecisions) -> list[Variant]:
 
     def splits(args: ir.Arguments) -> Expr:
         is_asked = spec.op == "flex_attention" and args.partition_size > 0
-        return tirx.any(_has_rows(MMA_ROWS, args), is_asked)
+        can_split = _has_rows(split_kv.MOST_SPLIT_ROWS, args)
+        return tirx.any(_has_rows(MMA_ROWS, args), tirx.all(is_asked, can_split))
 
     most = streamed(streaming.most_rows(spec))
     if not uses_tensor_cores(replace(spec, op="decode")):

@@ -90,6 +90,23 @@ def test_flex_with_a_learned_table(place, maker, kind):
     )
 
 
+def test_the_flex_drop_in_with_shared_keys_and_splits(place):
+    q, k, v = (x.detach() for x in leaves(place, (4, 2, 90, 32), *[(2, 2, 90, 32)] * 2))
+    ids = torch.arange(90, dtype=torch.int32, device=place) // 40
+    mask = tvm_attn.torch.create_block_mask(mods.documents(ids), 1, 1, 90, 90, place, 16)
+    scores = q.double() @ k.double().repeat_interleave(2, 0).mT * 32**-0.5
+    scores = scores.masked_fill(ids[:, None] != ids, -torch.inf)
+    exact = scores.softmax(-1) @ v.double().repeat_interleave(2, 0), scores.amax(-1)
+    request = tvm_attn.torch.AuxRequest(max_scores=True)
+    for options in (None, {"PARTITION_SIZE": 1}):
+        out, aux = tvm_attn.torch.flex_attention(
+            q, k, v, None, mask, kernel_options=options, return_aux=request
+        )
+        torch.testing.assert_close(
+            (out, aux.max_scores), exact, atol=2e-3, rtol=0, check_dtype=False
+        )
+
+
 def test_a_block_mask_follows_a_change_in_place(place):
     q, k, v = (x.detach() for x in leaves(place, *[(1, 2, 90, 32)] * 3))
     ids = torch.zeros(90, dtype=torch.int32, device=place)

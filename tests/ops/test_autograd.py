@@ -94,6 +94,7 @@ def test_flex_reaches_captured_tensors(L, set_threads):
 def test_flex_differentiates_the_other_functions():
     def score_mod(s, b, h, i, j):
         smooth = torch.nn.functional.gelu(s) + s.sin() * s.cos() + s.exp().log1p() - (-s).relu()
+        smooth += torch.nn.functional.softplus(s, 2) + s.expm1().erf() + (s / 9).tan() + s.fmod(0.9)
         return smooth + (s * s + 2).log2() + (s * s + 1) ** (s / 4) + s % 0.7 + s.floor()
 
     assert check(functools.partial(tvm_attn.flex_attention, score_mod=score_mod), operands())

@@ -8,7 +8,15 @@ from hypothesis import strategies as st
 from torch.nn.attention import flex_attention as pytorch
 
 import tvm_attn
-from tests.support import assert_right, assert_same_bits, guarded, normal, operands, paged
+from tests.support import (
+    assert_right,
+    assert_same_bits,
+    guarded,
+    normal,
+    operands,
+    paged,
+    run_python,
+)
 from tvm_attn import capture, create_block_mask, flex_attention, mods, reference
 from tvm_attn.ops import lookup
 
@@ -87,6 +95,35 @@ def test_a_shared_mask_whose_mod_tells_sequences_apart():
     table = tables(2, 4, 150)[0]
     out = flex_attention(*inputs, score_mod=biased(table, capture), block_mask=mask)
     assert_same_bits(out, check(*inputs, table, ids, 9))
+
+
+@pytest.mark.parametrize("L", [1, 150])
+def test_neighbouring_sequences_share_keys(L):
+    (q, k, v), (table, _) = operands(B=6, L=L), tables(6, 4, 150)
+    ids = np.arange(150) // np.arange(20, 80, 10)[:, None]
+    shared = run(q, k[:2], v[:2], table, ids, 40, block_size=16)
+    repeated = run(q, k[:2].repeat(3, 0), v[:2].repeat(3, 0), table, ids, 40, block_size=16)
+    for found, expected in zip(shared, repeated, strict=True):
+        assert_same_bits(found, expected)
+    with pytest.raises(ValueError, match="k: got a batch of 4, expected a divisor of q's 6"):
+        flex_attention(q, k[:4], v[:4])
+    with pytest.raises(ValueError, match="v: got a batch of 3, expected k's 2"):
+        flex_attention(q, k[:2], v[:3])
+
+
+def test_small_partitions_need_little_memory():
+    code = """
+        import resource
+        import numpy as np
+        from tests.ops.test_flex import run, tables
+        q, k = np.ones((1, 1, 16, 32), "f4"), np.ones((1, 1, 2**17, 32), "f4")
+        inputs = q, k, k, *tables(1, 1, 2**17), 50
+        run(*inputs)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        run(*inputs, partition_size=1)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    """
+    assert int(run_python(code)[0]) < 8 * 1024
 
 
 def test_hidden_nan_keys_and_shared_keys():

@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -50,6 +51,10 @@ def assert_as_numpy(functions, dtype="float64", tolerance=1e-9, queries=QUERIES)
 
 def lookup(index):
     return (TABLE if isinstance(index, np.ndarray) else capture(TABLE))[index % 22 - 11]
+
+
+def erf(x):
+    return np.vectorize(math.erf)(x) if isinstance(x, np.ndarray) else x.erf()
 
 
 SHARED = operator.add, operator.sub, operator.mul, np.minimum, np.maximum
@@ -109,6 +114,10 @@ def test_float_functions(dtype):
         lambda s, i, j: np.exp2(s),
         lambda s, i, j: np.log(s * 1e-40) + np.log(abs(s) + 1),
         lambda s, i, j: np.tanh(s) + np.sqrt(s),
+        lambda s, i, j: np.expm1(s * 1e-9) * 1e9 + np.expm1(s * 3) + np.isinf(1 / s),
+        lambda s, i, j: np.log1p(s * 1e-9) * 1e9 + np.log1p(s) + np.isfinite(1 / s),
+        lambda s, i, j: np.fmod(i - j, 4) + np.fmod(j - i, -3) * 9,
+        lambda s, i, j: erf(s / 4) + erf(s * 1e-9) * 1e8,
         lambda s, i, j: np.floor(s) + np.ceil(s) * 3 + np.rint(s) * 9 + s.astype(int),
         lambda s, i, j: (s * 1.0009765625).astype(np.float16),
         lambda s, i, j: (i - j) // -3 + (j - i) % 4 * 9 + (i << j) + (-i >> 1) + i**2,
@@ -141,7 +150,7 @@ def test_either_librarys_dtypes():
 
 def test_functions_from_the_c_library():
     functions = [
-        lambda s, i, j: s // -0.75 + s % 0.75,
+        lambda s, i, j: s // -0.75 + s % 0.75 + np.fmod(s, -0.75) * 3 + np.tan(s),
         lambda s, i, j: np.sin(s) + np.cos(j) + abs(s) ** 0.3 + np.log1p(i) + 2**j,
     ]
     assert_as_numpy(functions)
@@ -153,6 +162,10 @@ def test_torchs_spellings():
         lambda s, i, j: (
             torch.sigmoid(s) + torch.nn.functional.gelu(s) + s.relu().rsqrt().clamp_max(2)
         ),
+        lambda s, i, j: (
+            F.softplus(s * 2) + F.softplus(s, beta=2, threshold=5) + F.logsigmoid(s * 50)
+        ),
+        lambda s, i, j: torch.special.erf(s) + torch.expm1(-s.abs()) + torch.isinf(i) + s.fmod(2),
         lambda s, i, j: torch.div(i - j, 3, rounding_mode="trunc") + (i > j).long() - s.sign(),
         lambda s, i, j: weights[i % 2, -1] * torch.tensor(2) + (torch.tensor(9) - j) // 2,
         lambda s, i, j: s.masked_fill(torch.logical_not(i % 2), 1.5).where(j != 3, j.new_ones(())),
@@ -194,6 +207,17 @@ def test_a_division_by_zero_counts_only_where_it_is_used():
 def test_what_cannot_be_traced_is_named(mod, message):
     with pytest.raises(TypeError, match=f"score_mod: .*{message}"):
         flex_attention(*operands(), score_mod=mod)
+
+
+def test_a_mod_past_the_limits_is_refused():
+    def traced(term, count):
+        return trace("score_mod", lambda s, *_: sum(term(s) for _ in range(count)), "float32", True)
+
+    assert sum(x.op == "add" for x in traced(lambda s: s, 512).program) == 512
+    with pytest.raises(ValueError, match=r"score_mod: got 513 operations.*at most 512"):
+        traced(lambda s: s, 513)
+    with pytest.raises(ValueError, match="of which 65 index a tensor"):
+        traced(lambda s: capture(TABLE)[0], 65)
 
 
 def test_numbers_are_no_part_of_a_program():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tvm_attn.ops import checks, scalars
+from tvm_attn.ops import scalars
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.dispatch import uncompiled
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
@@ -18,9 +18,10 @@ from tvm_attn.ops.mods import Captures
 from tvm_attn.parameters import HIDES, MOST_POSITIONS, SERIAL_WORK, SHOWS
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device
-from tvm_attn.runtime.tensors import Ints, NumpyView, View, describe
+from tvm_attn.runtime.tensors import Ints, NumpyView, View
 from tvm_attn.spec import NO_DIMS, Program
 from tvm_attn.tracing.trace import Mod, fault, trace
+from tvm_attn.tracing.values import is_compiled
 
 _PICTURE = {SHOWS: "██", SHOWS | HIDES: "░░", HIDES: "  "}
 _MOST_PICTURE_CELLS = 32  # along each side
@@ -42,7 +43,7 @@ class BlockMask:
     `shape` is (B, H, L, S), with 1 for a batch or heads that share the mask.
     """
 
-    def __init__(self, mask_mod: Callable[..., Any], shape: Ints, block_size: Ints) -> None:
+    def __init__(self, mask_mod: Callable[..., Any] | None, shape: Ints, block_size: Ints) -> None:
         self.mask_mod = mask_mod
         self.shape = shape
         self.block_size = block_size
@@ -82,11 +83,10 @@ class BlockMask:
     def states_for(self, mod: Mod, real: str, rows: Ints, device: Device | None) -> View:
         """Returns the blocks' states for a call whose `rows` start with B and H.
 
-        They are sorted again if the mod or anything that it captures has changed, or if the mod
-        tells apart the sequences or heads that were to share the mask.
+        Sequences and heads share them unless the mod tells them apart. They are sorted again if
+        the mod or anything that it captures has changed.
         """
-        used = {x.op for x in mod.program}
-        shape = (*(rows[n] if "bh"[n] in used else self.shape[n] for n in (0, 1)), *self.shape[2:])
+        shape = (*(rows[n] if mod.uses("bh"[n]) else 1 for n in (0, 1)), *self.shape[2:])
         if not any(x.kind == "float" for x in mod.program):
             real = "float32"
         key = mod.program, real, shape
@@ -114,15 +114,19 @@ class BlockMask:
         assert states
         return states if is_capturing else known.states.setdefault(device, states)
 
-    def _sort_now(self) -> View:
-        mod = trace("mask_mod", self.mask_mod, "float32", "torch" in sys.modules)
+    def own_states(self, mod: Mod) -> View:
+        """Returns the states for the mask's own shape, on the device of the mod's tensors."""
         return self.states_for(mod, "float32", self.shape, _home_of(mod))
 
+    @uncompiled
+    def _sort_now(self) -> View:
+        return self.own_states(trace("mask_mod", self.mask_mod, "float32", "torch" in sys.modules))
+
     def _states(self) -> np.ndarray:
-        return self._sort_now().numpy()
+        return np.broadcast_to(self._sort_now().numpy(), blocks_shape(self.shape, self.block_size))
 
     def _sort(self, mod: Mod, real: str, shape: Ints, device: Device | None) -> View:
-        size = _blocks_shape(shape, self.block_size)
+        size = blocks_shape(shape, self.block_size)
         states = clear(
             device.empty(size, "uint8") if device else NumpyView(np.empty(size, np.uint8))
         )
@@ -162,15 +166,17 @@ def _snapshot(table: View) -> object:
     return (table.version() or object()) if table.device else table.distinct_bits()
 
 
-def _blocks_shape(shape: Ints, block_size: Ints) -> Ints:
-    return (*shape[:2], *(-(-n // size) for n, size in zip(shape[2:], block_size, strict=True)))
+def blocks_shape(shape: Ints, block_size: Ints) -> Ints:
+    return (
+        *shape[:2],
+        *((n + size - 1) // size for n, size in zip(shape[2:], block_size, strict=True)),
+    )
 
 
 def _is_same(old: Any, new: object) -> bool:
     return bool(np.array_equal(old, new) if isinstance(new, np.ndarray) else old == new)
 
 
-@uncompiled
 def create_block_mask(
     mask_mod: Callable[..., Any],
     B: int | None,
@@ -184,67 +190,20 @@ def create_block_mask(
 
     A `B` or `H` of None shares one mask among all. `block_size` may be a pair (queries, keys).
     """
-    sizes = {"B": 1 if B is None else B, "H": 1 if H is None else H, "L": L, "S": S}
-    shape = tuple(scalars.integer(x, size, 0, MOST_POSITIONS) for x, size in sizes.items())
-    is_pair = isinstance(block_size, tuple | list) and len(block_size) == 2
-    sides: Any = block_size if is_pair else (block_size,) * 2
-    sides = tuple(scalars.integer("block_size", side, 1, MOST_POSITIONS) for side in sides)
-    mask = BlockMask(mask_mod, shape, sides)
-    mask._sort_now()
+    mask = BlockMask(mask_mod, *checked_sizes({"B": B, "H": H, "L": L, "S": S}, block_size))
+    if not is_compiled():  # In a graph, `flex_attention` sorts the blocks.
+        mask._sort_now()
     return mask
 
 
-def open_block_mask(
-    mask: Any, scores: Ints, real: str, is_torch: bool, device: Device | None
-) -> tuple[Mod, View, Ints]:
-    """Returns the traced mod, the blocks' states and their size, for our mask or PyTorch's."""
-    if isinstance(mask, BlockMask):
-        shape = mask.shape
-        size = mask.block_size
-    elif all(hasattr(mask, name) for name in ("kv_indices", "BLOCK_SIZE", "seq_lengths")):
-        shape = (1, 1, *mask.shape)[-max(len(mask.shape), 4) :]
-        size = tuple(mask.BLOCK_SIZE)
-    else:
-        expected = "a BlockMask, from create_block_mask here or in PyTorch"
-        raise TypeError(f"block_mask: got {type(mask).__name__}, expected {expected}")
-    if shape[2:] != scores[2:] or any(shape[n] not in (1, scores[n]) for n in (0, 1)):
-        expected = f"[B or 1, H or 1, L, S] = {scores}"
-        raise ValueError(f"block_mask: got one built for {shape}, expected {expected}")
-    mod = trace("mask_mod", mask.mask_mod, real, is_torch)
-    for name, view in mod.inputs().items():
-        if view.device:
-            require_device(name, view, "q", device)
-    if isinstance(mask, BlockMask):
-        return mod, mask.states_for(mod, real, scores, device), size
-    states = _from_torch(mask, _blocks_shape(shape, size))
-    require_device("block_mask", states, "q", device)
-    return mod, states, size
-
-
-def _from_torch(mask: Any, shape: Ints) -> View:
-    """Turns PyTorch's lists of each row's partial and full blocks into states.
-
-    The unused entries of those lists are scattered to a spare last column.
-    """
-    torch: Any = sys.modules["torch"]
-    states = mask.kv_indices.new_full((*shape[:3], shape[3] + 1), HIDES, dtype=torch.uint8)
-    for prefix, state in (("", SHOWS | HIDES), ("full_", SHOWS)):
-        counts, indices = (getattr(mask, f"{prefix}kv_{x}") for x in ("num_blocks", "indices"))
-        if indices is None:
-            continue
-        if math.prod(indices.shape[:-1]) != math.prod(shape[:3]):
-            expected = f"a row for each of {shape[:3]} query blocks"
-            raise ValueError(
-                f"block_mask: got indices of shape {tuple(indices.shape)}, expected {expected}"
-            )
-        is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-        is_inside = (indices >= 0) & (indices < shape[3])
-        if checks.can_read(describe("block_mask", indices)):
-            outside = indices[is_listed & ~is_inside]
-            if len(outside):
-                raise ValueError(
-                    f"block_mask: got key block {int(outside[0])}, expected 0 to {shape[3] - 1}"
-                )
-        blocks = torch.where(is_listed & is_inside, indices, shape[3]).long()
-        states.scatter_(3, blocks.reshape(*shape[:3], indices.shape[-1]), state)
-    return describe("block_mask", states)
+def checked_sizes(
+    sizes: dict[str, int | None], block_size: object, block_name: str = "block_size"
+) -> tuple[Ints, Ints]:
+    """Returns a mask's shape, from its four sizes by name, and the two sides of its blocks."""
+    shape = tuple(
+        1 if size is None and n < 2 else scalars.integer(name, size, 0, MOST_POSITIONS)
+        for n, (name, size) in enumerate(sizes.items())
+    )
+    is_pair = isinstance(block_size, tuple | list) and len(block_size) == 2
+    sides: Any = block_size if is_pair else (block_size,) * 2
+    return shape, tuple(scalars.integer(block_name, side, 1, MOST_POSITIONS) for side in sides)

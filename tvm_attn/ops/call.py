@@ -79,6 +79,11 @@ class Call:
         if dropout_p := scalars.dropout(options.dropout_p, options.seed):
             self._set_dropout(dropout_p, options.seed)
 
+    @staticmethod
+    def check_batches(batch: int, key: View, value: View) -> None:
+        checks.batch("k", key, batch)
+        checks.batch("v", value, batch)
+
     @property
     def lse_shape(self) -> Ints:
         batch, heads, _, queries, _ = self.sizes
@@ -203,6 +208,7 @@ def strided_call(
     mask: Tensor | None = None,
     sinks: Tensor | None = None,
     dtypes: Sequence[str] = FLOAT_DTYPES,
+    kind: type[Call] = Call,
 ) -> Call:
     """Checks a call whose tensors have a batch axis."""
     layout = options.layout
@@ -213,12 +219,11 @@ def strided_call(
     heads, kv_heads = query.shape[head_axis], key.shape[head_axis]
     queries, keys = query.shape[token_axis], key.shape[token_axis]
     checks.head_groups(heads, kv_heads, value.shape[head_axis], keys, value.shape[token_axis])
-    checks.batch("k", key, batch)
-    checks.batch("v", value, batch)
+    kind.check_batches(batch, key, value)
     unequal = None if queries == keys else f"there are {queries} queries and {keys} keys"
     inputs = {"q": query, "k": key, "v": value}
     sizes = Sizes(batch, heads, kv_heads, queries, keys)
-    return Call(inputs, head_axis, token_axis, sizes, options, unequal, mask, sinks)
+    return kind(inputs, head_axis, token_axis, sizes, options, unequal, mask, sinks)
 
 
 def packed_call(

@@ -6,16 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from tvm_attn.ops import scalars
-from tvm_attn.ops.block_mask import open_block_mask
-from tvm_attn.ops.call import strided_call
 from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.dispatch import autograd_for, uncompiled
+from tvm_attn.ops.flex_call import flex_call
 from tvm_attn.ops.forward import run_for_caller
-from tvm_attn.ops.mods import Mods
 from tvm_attn.ops.options import Options
+from tvm_attn.tracing.values import is_compiled
 
 
-@uncompiled
 def flex_attention(
     q: Tensor,
     k: Tensor,
@@ -32,26 +30,75 @@ def flex_attention(
     """`attention`, with functions of your own compiled into the kernel.
 
     Args:
+        k, v: their batch may be any divisor of q's. Neighbouring sequences then share them.
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)` gives a pair's logit.
         block_mask: from `create_block_mask`, here or in PyTorch.
-        partition_size: the keys in each split of split-KV, which few queries use by default.
+        partition_size: the fewest keys in a split of split-KV, which few queries use by default.
         enable_gqa: for callers of PyTorch's function. Grouped heads always work.
         out: a tensor to write the result into.
     """
+    scalars.flag("enable_gqa", enable_gqa)
+    return_lse = scalars.flag("return_lse", return_lse)
+    split = scalars.partition_size(partition_size)
+    options = Options(scale=scale)
     if autograd := autograd_for(q):
         q, k, v = autograd.in_one_dtype(q, k, v)
-    call = strided_call(q, k, v, Options(scale=scale))
-    scalars.flag("enable_gqa", enable_gqa)
-    batch, heads, _, queries, keys = call.sizes
-    scores = (batch, heads, queries, keys)
-    call.mods = mods = Mods(call.inputs, call.real, scores, score_mod)
-    if block_mask is not None:
-        mods.set_mask(
-            *open_block_mask(block_mask, scores, call.real, mods.is_torch, call.query.device)
-        )
-    partition_size = scalars.partition_size(partition_size)
+        if out is None and is_compiled():
+            results = flex_in_parts(q, k, v, options, score_mod, block_mask, split)
+            return autograd.joined(results, return_lse)
+    return _for_caller(q, k, v, options, score_mod, block_mask, split, return_lse, out)
+
+
+@uncompiled
+def _for_caller(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    score_mod: Callable[..., Any] | None,
+    block_mask: Any,
+    split: int,
+    return_lse: bool,
+    out: Tensor | None,
+) -> Any:
+    call = flex_call(q, k, v, options, score_mod, block_mask)
     if out is None and (autograd := autograd_for(*(view.tensor for view in call.inputs.values()))):
-        return autograd.flex_attention(call, partition_size, scalars.flag("return_lse", return_lse))
-    return run_for_caller(
-        call, "flex_attention", return_lse, out, {"partition_size": partition_size}
-    )
+        return autograd.joined(autograd.flex_attention(call, split), return_lse)
+    return run_for_caller(call, "flex_attention", return_lse, out, {"partition_size": split})
+
+
+def flex_in_parts(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    score_mod: Callable[..., Any] | None,
+    block_mask: Any,
+    split: int,
+) -> Any:
+    """Returns the output, the log of each row's sum and each row's maximum, for torch tensors."""
+
+    def eagerly() -> Any:
+        return _in_parts(q, k, v, options, score_mod, block_mask, split)
+
+    if not is_compiled():
+        return eagerly()
+    from tvm_attn.ops.autograd import flex_compiled
+
+    return flex_compiled.attend(q, k, v, options, score_mod, block_mask, split, eagerly)
+
+
+@uncompiled
+def _in_parts(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    score_mod: Callable[..., Any] | None,
+    block_mask: Any,
+    split: int,
+) -> Any:
+    call = flex_call(q, k, v, options, score_mod, block_mask)
+    if autograd := autograd_for(*(view.tensor for view in call.inputs.values())):
+        return autograd.flex_attention(call, split)
+    return tuple(x.tensor for x in call.run_in_parts("flex_attention", {"partition_size": split}))

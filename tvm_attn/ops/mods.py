@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,12 @@ def _beside(table: View, device: Device | None) -> View:
     if 0 in table.shape:  # A load reads the first element even when its index is refused.
         return placed(np.zeros(1), device)
     return table if table.device or not device else placed(table.numpy(), device)
+
+
+def take(view: View, sequences: range) -> View:
+    """Returns these entries of a tensor's first axis."""
+    shape = len(sequences), *view.shape[1:]
+    return view.part(shape, view.strides, sequences.start * view.strides[0])
 
 
 class Mods:
@@ -68,6 +75,16 @@ class Mods:
         self.blocks = blocks
         self.block_size = block_size
         self.inputs.update(mod.inputs())
+
+    def of_sequences(self, sequences: range) -> Mods:
+        """Returns the mods for a call that has only these of the sequences."""
+        part = copy.copy(self)
+        part.score, part.mask = (
+            mod and mod.reindexed("b", "add", sequences.start) for mod in (self.score, self.mask)
+        )
+        if self.blocks and self.blocks.shape[0] > 1:
+            part.blocks = take(self.blocks, sequences)
+        return part
 
     def programs(self) -> dict[str, Program]:
         """Returns the traced programs, as fields of a spec."""

@@ -9,7 +9,7 @@ from tvm_attn.ops.dispatch import autograd_for
 from tvm_attn.torch.conventions import attend
 
 _HEADS_FIRST = [0, 1, 2]
-_TOKENS_FIRST = [0, 2, 1]
+TOKENS_FIRST = [0, 2, 1]
 
 
 def attend_in_order(
@@ -27,12 +27,16 @@ def attend_in_order(
     if not autograd_for(q, k, v, mask) and q.shape[3] == v.shape[3]:
         return attend(q, k, v, mask, causal, scale, dropout_p=dropout_p, out=torch.empty_like(q))
     # The operator writes the two usual orders, and any other takes a copy.
-    order = _order_of(q)
-    if order == _TOKENS_FIRST:
+    order = order_of(q)
+    if order == TOKENS_FIRST:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         out = attend(q, k, v, mask, causal, scale, layout="blhd", dropout_p=dropout_p)
         return out.transpose(1, 2)
-    out = attend(q, k, v, mask, causal, scale, dropout_p=dropout_p)
+    return in_order(attend(q, k, v, mask, causal, scale, dropout_p=dropout_p), order)
+
+
+def in_order(out: Tensor, order: list[int]) -> Tensor:
+    """Returns a contiguous tensor's values with its first three axes in this order in memory."""
     if order == _HEADS_FIRST:
         return out
     inverse = [order.index(axis) for axis in _HEADS_FIRST]
@@ -50,7 +54,7 @@ def _keeps_order(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p
     return dropout_p == 0 and q.shape[3] == v.shape[3]
 
 
-def _order_of(q: Tensor) -> list[int]:
+def order_of(q: Tensor) -> list[int]:
     """Returns q's first three axes, outermost first. A broadcast axis or one of size 1 stays.
 
     It sorts by hand, because `sorted` would break a compiled graph that has symbolic strides.

@@ -18,6 +18,7 @@ from tvm_attn.tracing.graph import (
     node,
     operation,
     power,
+    promoted,
     where,
 )
 
@@ -28,9 +29,10 @@ minimum, maximum = operation("min", 2, "bool", "and"), operation("max", 2, "bool
 sub, floor_divide, remainder = (operation(op, 2, "int") for op in ("sub", "floordiv", "mod"))
 negative, absolute = (operation(op, 1, "int") for op in ("neg", "abs"))
 true_divide, less, greater = operation("div", 2, "float"), comparison("lt"), comparison("lt", True)
-exp, log, sqrt, tanh, sigmoid, cdf = (
-    operation(op, 1, "float") for op in ("exp", "log", "sqrt", "tanh", "sigmoid", "cdf")
+exp, log, log1p, sqrt, tanh, sigmoid, cdf = (
+    operation(op, 1, "float") for op in ("exp", "log", "log1p", "sqrt", "tanh", "sigmoid", "cdf")
 )
+equal, unequal = comparison("eq"), comparison("ne")
 
 
 def _logical(op: str, count: int) -> Function:
@@ -63,6 +65,26 @@ def _gelu(x: Any, approximate: str = "none") -> Node:
     if approximate == "none":
         return mul(x, cdf(x))
     return mul(x, sigmoid(mul(add(x, mul(power(x, 3), 0.044715)), math.sqrt(8 / math.pi))))
+
+
+def _log_sigmoid(x: Any) -> Node:
+    x = node(x)
+    return sub(minimum(x, 0), log1p(exp(negative(absolute(x)))))
+
+
+def _softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Node:
+    scaled = mul(x, beta)
+    smooth = true_divide(negative(_log_sigmoid(negative(scaled))), beta)
+    return where(greater(scaled, threshold), x, smooth)
+
+
+def _fmod(a: Any, b: Any) -> Node:
+    """This remainder has the sign of `a`, as in C."""
+    a, b = promoted((a, b), "int")
+    if a.kind != "int":
+        return Node("fmod", a.kind, a, b)
+    rest = remainder(a, b)
+    return where(mul(unequal(rest, 0), unequal(less(a, 0), less(b, 0))), sub(rest, b), rest)
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -101,6 +123,7 @@ _BY_NAMES: dict[str, Function] = {
     "div divide truediv true_divide": _divide,
     "floordiv floor_divide": floor_divide,
     "mod remainder": remainder,
+    "fmod": _fmod,
     "pow power": power,
     "square": lambda x: power(x, 2),
     "reciprocal": lambda x: true_divide(1, x),
@@ -117,9 +140,13 @@ _BY_NAMES: dict[str, Function] = {
     "gt greater": greater,
     "le less_equal": comparison("le"),
     "ge greater_equal": comparison("le", swaps=True),
-    "eq equal": comparison("eq"),
-    "ne not_equal": comparison("ne"),
-    "isnan": lambda x: comparison("ne")(x, x),
+    "eq equal": equal,
+    "ne not_equal": unequal,
+    "isnan": lambda x: unequal(x, x),
+    "isinf": lambda x: equal(absolute(x), math.inf),
+    "isposinf": lambda x: equal(x, math.inf),
+    "isneginf": lambda x: equal(x, -math.inf),
+    "isfinite": lambda x: less(absolute(x), math.inf),
     **{f"{op} bitwise_{op}": operation(op, 2, "bool") for op in ("and", "or", "xor")},
     **{f"logical_{op}": _logical(op, 2) for op in ("and", "or", "xor")},
     "invert bitwise_not": operation("not", 1, "bool"),
@@ -130,14 +157,18 @@ _BY_NAMES: dict[str, Function] = {
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "exp": exp,
     "log": log,
+    "log1p": log1p,
     "sqrt": sqrt,
     "rsqrt": lambda x: true_divide(1, sqrt(x)),
     "tanh": tanh,
     "sigmoid expit": sigmoid,
-    **{op: operation(op, 1, "float") for op in ("exp2", "log2", "log1p", "sin", "cos")},
+    **{op: operation(op, 1, "float") for op in ("exp2", "expm1", "log2", "sin", "cos", "tan")},
+    "erf": operation("erf", 1, "float"),
     "relu": lambda x, inplace=False: where(comparison("le")(x, 0), 0, x),
     "silu": lambda x, inplace=False: mul(x, sigmoid(x)),
     "gelu": _gelu,
+    "softplus": _softplus,
+    "logsigmoid log_sigmoid log_expit": _log_sigmoid,
     **{op: _rounding(op) for op in ("floor", "ceil", "trunc")},
     "round rint": _rounding("round"),
     "to astype type type_as": _to,

@@ -17,6 +17,9 @@ from tvm_attn.tracing.graph import Node, TraceError
 _POSITIONS = [values.Traced(Node(name, "int")) for name in "bhij"]
 _SCORE = values.Traced(Node("score", "float"))
 CAPTURED = "'s tensor "  # in the name of a mod's input
+# The time to compile a mod grows faster than its size, and fastest with its reads of tensors.
+MOST_OPERATIONS = 512
+MOST_READS = 64
 
 
 class ModIndexError(ValueError, IndexError):
@@ -49,6 +52,21 @@ class Mod:
 
     def inputs(self) -> dict[str, View]:
         return {f"{self.name}{CAPTURED}{n + 1}": x for n, x in enumerate(self.tables)}
+
+    def uses(self, index: str) -> bool:
+        return any(x.op == index for x in self.program)
+
+    def reindexed(self, index: str, op: str, number: int) -> Mod:
+        """Returns this mod with `op(index, number)` as that index. Tables keep their order."""
+        if not self.uses(index):
+            return self
+        captures = iter(self.captures)
+        nodes: list[Node] = []
+        for x in self.program:
+            detail = next(captures) if x.op in ("number", "load") else x.dtype
+            node = Node(x.op, x.kind, *(nodes[n] for n in x.operands), detail=detail)
+            nodes.append(Node(op, "int", node, graph.node(number)) if x.op == index else node)
+        return Mod(self.name, *_in_order(nodes[-1]))
 
     def possible_faults(self) -> list[str]:
         shapes = ", ".join(dict.fromkeys(str(table.shape) for table in self.tables if table.shape))
@@ -84,7 +102,20 @@ def _trace(name: str, function: Any, real: str, is_torch: bool) -> Mod:
         raise TypeError(f"{name}: {error}").with_traceback(error.__traceback__) from None
     finally:
         values.dialect.reset(token)
-    return Mod(name, *_in_order(result))
+    mod = Mod(name, *_in_order(result))
+    _require_small(mod)
+    return mod
+
+
+def _require_small(mod: Mod) -> None:
+    operations = sum(bool(x.operands) for x in mod.program)
+    reads = sum(x.op == "load" and bool(x.operands) for x in mod.program)
+    if operations > MOST_OPERATIONS or reads > MOST_READS:
+        raise ValueError(
+            f"{mod.name}: got {operations} operations, of which {reads} index a tensor; expected "
+            f"at most {MOST_OPERATIONS} and {MOST_READS}, since more would compile for minutes. "
+            "Compute a table beforehand, and index it once"
+        )
 
 
 def _in_order(result: Node) -> tuple[Program, list[Any]]:

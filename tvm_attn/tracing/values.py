@@ -48,37 +48,32 @@ class Traced:
         return self._node.kind
 
     def where(self, condition: Any, other: Any) -> Traced:
-        return _call("where", condition, self, other)
+        return call("where", condition, self, other)
 
     def __getattr__(self, name: str) -> Callable[..., Traced]:
         if name not in functions.FUNCTIONS:
             raise functions.unknown(f".{name}")
-        return functools.partial(_call, name, self)
+        return functools.partial(call, name, self)
 
     def __getitem__(self, indices: Any) -> Traced:
         raise TraceError("got more indices than a tensor has axes, expected one for each axis")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *values: Any, **options: Any) -> Traced:
         suffix = "" if method == "__call__" else f".{method}"
-        return _call(ufunc.__name__ + suffix, *values, **options)
+        return call(ufunc.__name__ + suffix, *values, **options)
 
     def __array_function__(self, function: Any, types: Any, values: Any, options: Any) -> Traced:
-        return _call(function.__name__, *values, **options)
+        return call(function.__name__, *values, **options)
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, values: Any = (), options: Any = None
     ) -> Traced:
-        name, first = function.__name__.removeprefix("special_"), values[:1]
+        name = function.__name__.removeprefix("special_")
         if name == "__getitem__":
             return capture(values[0])[values[1]]
-        if name == "where" and "Tensor" in getattr(function, "__qualname__", ""):
-            return _call(name, values[1], *first, *values[2:], **options or {})
-        if name.startswith("__"):
-            name = name.strip("_")
-            if name.startswith("r") and name not in functions.FUNCTIONS:
-                name, values = name[1:], values[::-1]
-        return _call(name, *values, **options or {})
+        is_method = name != "where" or "Tensor" in getattr(function, "__qualname__", "")
+        return (method if is_method else call)(name, *values, **options or {})
 
     def __bool__(self) -> NoReturn:
         raise TraceError(
@@ -102,18 +97,30 @@ class Traced:
     __hash__ = __index__  # a set or a dict would never find it
 
 
-def _call(name: str, *values: Any, **options: Any) -> Traced:
+def call(name: str, *values: Any, **options: Any) -> Traced:
     return Traced(functions.call(name, *values, **options))
 
 
+def method(name: str, *values: Any, **options: Any) -> Traced:
+    """Calls a tensor's method by name. One that would work in place returns a new value."""
+    if name == "where":
+        return call(name, values[1], values[0], *values[2:], **options)
+    is_operator = name.startswith("__")
+    name = name.strip("_")
+    if is_operator and name not in functions.FUNCTIONS and name[0] in "ri":
+        values = values[::-1] if name[0] == "r" else values
+        name = name[1:]
+    return call(name, *values, **options)
+
+
 def _define_operators() -> None:
-    def method(name: str, step: int) -> Callable[..., Traced]:
-        return lambda *values: _call(name, *values[::step])
+    def in_order(name: str, step: int) -> Callable[..., Traced]:
+        return lambda *values: call(name, *values[::step])
 
     for name in f"{_UNARY} {_BINARY} {_COMPARISONS}".split():
-        setattr(Traced, f"__{name}__", method(name, 1))
+        setattr(Traced, f"__{name}__", in_order(name, 1))
     for name in _BINARY.split():
-        setattr(Traced, f"__r{name}__", method(name, -1))
+        setattr(Traced, f"__r{name}__", in_order(name, -1))
     setattr(Traced, "__divmod__", lambda a, b: (a // b, a % b))  # noqa: B010
 
 
@@ -155,10 +162,25 @@ class Table(Traced):
 
     def __getitem__(self, indices: Any) -> Traced:
         indices = indices if isinstance(indices, tuple) else (indices,)
+        if is_compiled():
+            return _recorded_element(self._tensor, indices)
         if len(indices) > self.ndim:
             return super().__getitem__(indices)
         table = Table(self._tensor, (*self._indices, *map(_index, indices)))
         return table if table.shape else Traced(table.as_node())
+
+
+def is_compiled() -> bool:
+    """Whether `torch.compile` is recording the caller, and so gives a mod tensors of its own."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def _recorded_element(array: Any, indices: tuple[Any, ...]) -> Any:
+    """Indexes a captured array in a form that the compiler records, and keeps its library."""
+    as_tensor = sys.modules["torch"].as_tensor
+    indices = tuple(as_tensor(x) if isinstance(x, np.ndarray) else x for x in indices)
+    element = as_tensor(array)[indices]
+    return element.numpy() if isinstance(array, np.ndarray) else element
 
 
 def _view(tensor: Any) -> View:
@@ -178,5 +200,6 @@ def capture(array: Any) -> Table:
     if isinstance(array, Table):
         return array
     array = np.asarray(array) if isinstance(array, list | tuple) else array
-    graph.kind_of(describe("array", array).dtype)
+    if not is_compiled():
+        graph.kind_of(describe("array", array).dtype)
     return Table(array)

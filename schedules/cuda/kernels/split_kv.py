@@ -42,6 +42,7 @@ from tvm_attn.spec import ITEM_BYTES, KernelSpec
 _LOADS_IN_FLIGHT = 16
 _MOST_SPLITS = 64
 _MOST_RESULTS = 2048
+MOST_SPLIT_ROWS = _MOST_RESULTS // 2  # More rows for a KV head leave room for one split only.
 
 
 class Loop(NamedTuple):
@@ -125,6 +126,8 @@ class Results:
         fewest_rows = context.group if context.spec.is_packed else args.queries * context.group
         own = tirx.min(ir.ceil_div(keys, rule.keys), rule.limit(fewest_rows))
         most = tirx.Select(asked > 0, ir.ceil_div(keys, tirx.max(asked, ir.index(1))), own)
+        if not context.spec.is_cached:
+            most = tirx.min(most, rule.limit(fewest_rows))
         self.most = let("most", tirx.max(most, ir.index(1)))
         rows = context.queries.total * context.group
         by_row, by_sequence = rows * self.most, rows + args.batch * rule.most_results

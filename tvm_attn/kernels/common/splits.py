@@ -54,10 +54,11 @@ class Splits:
         self._start = let("start", band.start(0))
         self.keys = let("keys", tirx.max(band.stop(sequence.queries - 1) - self._start, 0))
         fewest = let("fewest", (sequence.rows - _FREE_ROWS) * rule.keys_per_row)
-        own = tirx.max(ir.ceil_div(self.keys, rule.limit(sequence.rows)), ir.index(rule.keys))
+        share = let("share", ir.ceil_div(self.keys, rule.limit(sequence.rows)))
+        own = tirx.max(share, ir.index(rule.keys))
         own = ir.ceil_div(evened(self.keys, tirx.max(own, fewest)), key_tile) * key_tile
         # A cache's caller gets just what it asks for, since a shared prefix's rows are a batch.
-        given = asked if context.spec.is_cached else tirx.max(asked, fewest)
+        given = asked if context.spec.is_cached else tirx.max(asked, tirx.max(share, fewest))
         self.size = ir.opaque("split_size", tirx.Select(asked > 0, given, own))
         self.count = ir.opaque("splits", ir.ceil_div(self.keys, self.size))
 

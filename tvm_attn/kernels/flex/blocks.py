@@ -8,15 +8,10 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvm_attn.kernels.flex.mods import Mod
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Arguments, Expr, assign, let, like
-from tvm_attn.kernels.tir.operands import Operand, Status
-from tvm_attn.parameters import FAULTED, HIDES, SHOWS
-from tvm_attn.spec import KernelSpec
-
-_FAULTS = 4  # This bit, beside SHOWS and HIDES, says that the mod has no value for some pair.
-_SORTED_ROWS = 32  # So many rows of a block are looked at together.
+from tvm_attn.kernels.tir.operands import Operand
+from tvm_attn.parameters import HIDES, SHOWS
 
 
 class Survey(NamedTuple):
@@ -73,53 +68,3 @@ class Blocks:
                 assign(high, tirx.min((first + n + 1) * self.size, stop))
                 assign(hides, hides | has_gap | (state & HIDES))
         return Survey(let("low", low), let("high", high), let("hides", hides != 0))
-
-
-def sort_blocks(spec: KernelSpec) -> tirx.PrimFunc:
-    """Returns the kernel that makes a block mask, by evaluating the mask mod in each block."""
-
-    def body(args: Arguments) -> None:
-        blocks = Blocks(args)
-        status = Status(args)
-        mod = Mod(spec.mask_mod, args.mask_captures, spec.real)
-        query_blocks = let("query_blocks", ir.ceil_div(args.queries, args.query_block))
-        with ir.tasks(args.batch * args.heads * query_blocks) as task:
-            head = let("head", ir.quotient(task, query_blocks))
-            first = let("first_query", (task - head * query_blocks) * args.query_block)
-            b, h = let("b", ir.quotient(head, args.heads)), let("h", ir.remainder(head, args.heads))
-            last = let("last", tirx.min(first + args.query_block, args.queries) - 1)
-            with ir.loop("rows", ir.quotient(last - first, _SORTED_ROWS) + 1) as r:
-                with ir.stage("rows"):
-                    _sort_rows(blocks, mod, status, b, h, first + r * _SORTED_ROWS, last)
-
-    return ir.kernel(spec.op, body)
-
-
-def _sort_rows(
-    blocks: Blocks, mod: Mod, status: Status, b: Expr, h: Expr, first: Expr, last: Expr
-) -> None:
-    """Add what some rows see to their blocks' states, which start at 0."""
-    args = blocks.args
-    known = mod.given(b=b, h=h)
-    of_row = known.for_rows(_SORTED_ROWS, lambda i: {"i": tirx.min(first + i, last)})
-    row = let("row", blocks.row(b, h, first))
-    found = ir.allocate("found", (_SORTED_ROWS,), "int32")
-    state = ir.variable("state", "int32")
-    with ir.loop("block", ir.ceil_div(args.keys, blocks.size)) as block:
-        assign(state, blocks.state(row, block))
-        with ir.when(tirx.any(state != SHOWS | HIDES, mod.can_fault)):
-            with ir.row(_SORTED_ROWS) as i:
-                assign(found[i], 0)
-            start = let("start", block * blocks.size)
-            with ir.loop("key", tirx.min(args.keys - start, blocks.size)) as j:
-                of_key = known.given(j=start + j)
-                with mod.lanes(_SORTED_ROWS) as i:
-                    result = of_key.given(of_row(i)).result
-                    flag = tirx.Select(result.expr, like(state, SHOWS), like(state, HIDES))
-                    if result.fault is not None:
-                        flag = tirx.Select(result.fault, like(state, _FAULTS), flag)
-                    assign(found[i], found[i] | flag)
-            with ir.loop("row", _SORTED_ROWS) as i:
-                assign(state, state | found[i])
-            status.refuse(state >= _FAULTS, FAULTED)
-            assign(blocks.states.data[row + block], state.astype("uint8"))

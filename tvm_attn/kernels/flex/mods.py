@@ -79,7 +79,7 @@ class Mod:
         self._is_scalar = any(
             x.op in operations.FROM_LIBM
             or (x.kind in FLOAT_KINDS and x.op in ("floordiv", "mod"))
-            or (x.op, self.float_of.get(x.kind)) == ("cdf", "float64")
+            or (x.op in ("cdf", "erf") and self.float_of[x.kind] == "float64")
             for x in program
         )
 

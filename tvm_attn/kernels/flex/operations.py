@@ -93,7 +93,7 @@ def rounded_to(dtype: str, x: Expr) -> Expr:
 
 _add, _sub, _mul = map(_wrapping, (operator.add, operator.sub, operator.mul))
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": tirx.EQ, "ne": tirx.NE}
-FROM_LIBM = ("pow", "log1p", "sin", "cos")
+FROM_LIBM = ("pow", "fmod", "sin", "cos", "tan")
 ON_BOOLS = {"and": tirx.And, "or": tirx.Or, "xor": _differ, "not": tirx.Not}
 ON_INTEGERS = {
     **_COMPARISONS,
@@ -128,12 +128,15 @@ ON_FLOATS = {
     "mod": _float_remainder,
     "exp": functions.exp,
     "exp2": functools.partial(functions.exp, base=2),
+    "expm1": functions.expm1,
     "log": functions.log,
+    "log1p": functions.log1p,
     "log2": functools.partial(functions.log, base=2),
     "sqrt": tirx.sqrt,
     "tanh": functions.tanh,
     "sigmoid": functions.sigmoid,
     "cdf": functions.normal_cdf,
+    "erf": functions.erf,
     "floor": tirx.floor,
     # TVM vectorises no other rounding.
     "ceil": _ceil,

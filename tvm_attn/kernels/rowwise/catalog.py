@@ -5,7 +5,7 @@ from __future__ import annotations
 from tvm import tirx
 
 from tvm_attn.kernels.common.merge import merge_states
-from tvm_attn.kernels.flex.blocks import sort_blocks
+from tvm_attn.kernels.flex.sorting import sort_blocks
 from tvm_attn.kernels.rowwise.activation import activation
 from tvm_attn.kernels.rowwise.convert import convert
 from tvm_attn.kernels.rowwise.copy_slots import copy_slots

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvm_attn.kernels.tir.ir import Expr, dtype_of, let, like
+from tvm_attn.kernels.tir.ir import Expr, dtype_of, let, like, opaque
 
 
 class _Format(NamedTuple):
@@ -44,6 +44,11 @@ _TAIL_SERIES = (
     0.262012088,
     -0.147000841,
     0.0244808597,
+)
+# This is the Taylor series of erf(x) / x in x^2, which suits float32 up to _ERF_NEAR.
+_ERF_NEAR = 0.75
+_ERF_SERIES = tuple(
+    2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(8)
 )
 
 
@@ -106,6 +111,22 @@ def log(x: Expr, base: float = math.e) -> Expr:
     return tirx.Select(tirx.all(x > zero, x < like(x, math.inf)), value, special)
 
 
+def log1p(x: Expr) -> Expr:
+    """The quotient makes up for what 1 + x has rounded away."""
+    one = like(x, 1)
+    total = opaque("total", x + one)
+    kept = let("kept", total - one)
+    is_own_value = tirx.any(kept.equal(like(x, 0)), x.equal(like(x, math.inf)))
+    return tirx.Select(is_own_value, x, log(total) * (x / kept))
+
+
+def expm1(x: Expr) -> Expr:
+    power, r, series = _split_exp(let("negative", like(x, 0) - tirx.abs(x)))
+    rest = let("rest", power * (r * series))
+    below = let("below", rest + opaque("whole", power - like(x, 1)))
+    return tirx.Select(x > like(x, 0), (like(x, 0) - below) / (rest + power), below)
+
+
 def tanh(x: Expr) -> Expr:
     """This goes through e^y - 1, to keep the relative error small near 0.
 
@@ -129,3 +150,11 @@ def normal_cdf(x: Expr) -> Expr:
     density = exp_nonpositive(let("exponent", x * x * like(x, -0.5)))
     tail = let("tail", t * _polynomial(_TAIL_SERIES, t) * density)
     return tirx.Select(x < like(x, 0), tail, like(x, 1) - tail)
+
+
+def erf(x: Expr) -> Expr:
+    if dtype_of(x) == "float64":
+        return tirx.erf(x)
+    near = x * _polynomial(_ERF_SERIES, let("square", x * x))
+    far = normal_cdf(let("scaled", x * like(x, math.sqrt(2)))) * like(x, 2) - like(x, 1)
+    return tirx.Select(tirx.abs(x) < like(x, _ERF_NEAR), near, far)

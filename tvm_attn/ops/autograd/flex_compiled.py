@@ -1,0 +1,73 @@
+"""What `torch.compile` records of flex attention. Importing this imports Dynamo."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tvm_attn.ops.autograd import block_lists, common, flex
+from tvm_attn.ops.autograd.common import Results
+from tvm_attn.ops.autograd.mod_graphs import Recorded, with_mods
+from tvm_attn.ops.mask_layout import MaskLayout, layout_of
+from tvm_attn.ops.options import Options
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    score_mod: Callable[..., Any] | None,
+    block_mask: Any,
+    partition_size: int,
+    eagerly: Callable[[], Results],
+) -> Results:
+    common.refuse_forward_mode()
+    mask = MaskLayout((), (), [], False) if block_mask is None else layout_of(block_mask)
+    mask_mod = None if block_mask is None else block_mask.mask_mod
+    of_mask = list(mask.lists), list(mask.shape), list(mask.block_size), mask.has_own_indices
+    settings = common.number("scale", options.scale), options.layout, partition_size
+    score = q.new_zeros((1, 1, 1, 1), dtype=common.real_of(q.dtype))
+    return with_mods(
+        score_mod, mask_mod, score, lambda mods: _flex(q, k, v, mods, of_mask, settings), eagerly
+    )
+
+
+def list_blocks(
+    mask_mod: Callable[..., Any],
+    settings: block_lists.Settings,
+    eagerly: Callable[[], list[Tensor]],
+) -> list[Tensor]:
+    shape, block_size, separates_full, device = settings
+    plain = list(shape), list(block_size), separates_full, device
+    score = torch.zeros((1, 1, 1, 1), dtype=torch.float32, device=device)
+    return with_mods(None, mask_mod, score, lambda mods: _lists(mods, plain), eagerly)
+
+
+@torch.compiler.allow_in_graph
+def _flex(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mods: Recorded,
+    mask: tuple[object, ...],
+    settings: tuple[object, ...],
+) -> Results:
+    tables, text = _packed(mods)
+    results: Results = flex.flex(q, k, v, tables, *mask, text, *settings)
+    return results
+
+
+@torch.compiler.allow_in_graph
+def _lists(mods: Recorded, settings: tuple[object, ...]) -> list[Tensor]:
+    tables, text = _packed(mods)
+    lists: list[Tensor] = block_lists.recorded([x.detach() for x in tables], text, *settings)
+    return lists
+
+
+def _packed(mods: Recorded) -> tuple[list[Tensor], str]:
+    """While Dynamo records, the stand-in tells it whether the results need a gradient."""
+    return ([mods], "[]") if isinstance(mods, Tensor) else flex.packed(mods)
