@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import attention as registry
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map_only
 
 from tests.torch.support import inputs, randn
@@ -230,8 +231,6 @@ def test_jagged_tensors_and_subclasses_go_on_working():
         return sdpa(x, x, x).values()
 
     switched(run, randn(9, 4, 32))
-    from torch.testing._internal.two_tensor import TwoTensor
-
     assert switched(lambda *x: sdpa(*(TwoTensor(one, 2 * one) for one in x)).b, *inputs()).calls
 
 

@@ -7,6 +7,7 @@ from torch.autograd.functional import jacobian
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.torch.support import inputs, randn
+from tvm_attn.torch import qscaled_dot_product
 from tvm_attn.torch import scaled_dot_product_attention as sdpa
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -100,3 +101,5 @@ def test_other_nested_tensors_go_to_pytorch_and_bad_ones_are_refused():
     one, other = (jagged(randn(8, 4, 32), torch.tensor([0, n, 8])) for n in (3, 5))
     with pytest.raises(ValueError, match="value: got sequences of other lengths"):
         sdpa(one, one, other)
+    with pytest.raises(TypeError, match="query: got a nested tensor"):
+        qscaled_dot_product(one, one, one)

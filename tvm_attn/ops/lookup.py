@@ -134,6 +134,8 @@ def _compiled(spec: KernelSpec, tier: str) -> Run:
             return DeviceKernel(path, spec.op)
     except cache.NoCompiler as error:
         raise MissingKernel(f"{error}. So far {_missing(spec, tier)}") from None
+    except RuntimeError as error:
+        raise MissingKernel(*error.args) from error
 
 
 def _missing(spec: KernelSpec, tier: str) -> str:

@@ -33,6 +33,9 @@ def qscaled_dot_product(
 ) -> Tensor:
     """A drop-in for `torchao.ops.qscaled_dot_product`. `a` stands for the probabilities."""
     require_tensors(query, key, value)
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if tensor.is_nested:
+            raise TypeError(f"{name}: got a nested tensor, expected a dense one")
     if dropout_p != 0:
         raise ValueError(f"dropout_p: got {dropout_p!r}, expected 0: int8 is for inference")
     if attn_mask is not None:
