@@ -113,6 +113,22 @@ def test_an_int8_cache_and_its_scales(scale):
     assert_same_effect(compiled(step), step, quantized)
 
 
+def test_mods_see_tensors_that_the_graph_computes():
+    def step(qkv, k_cache, v_cache, lengths):
+        slopes = qkv[0, :4, 0].abs()
+        mods = {
+            "score_mod": lambda score, b, h, i, j: score + slopes[h] * (j - i),
+            "mask_mod": lambda b, h, i, j: j != lengths[b] - 2,
+        }
+        stepped = tvm_attn.decode_step(qkv, k_cache, v_cache, lengths, **mods)
+        q = qkv[:, :4, None]
+        return stepped, *tvm_attn.decode(q, k_cache, v_cache, lengths + 1, return_lse=True, **mods)
+
+    function = compiled(step)
+    for sizes in ((2, 24), (3, 40)):
+        assert_same_effect(function, step, lambda sizes=sizes: state(*sizes))
+
+
 def test_out_is_written():
     def step(qkv, k_cache, v_cache, lengths, out):
         assert tvm_attn.decode_step(qkv, k_cache, v_cache, lengths, out=out) is out

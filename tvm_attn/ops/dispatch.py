@@ -42,7 +42,13 @@ def recorded(function: Callable[P, R]) -> Callable[P, R]:
 
         operator = cache.OPERATORS[name]
         given = operator.bind(arguments, options)
-        return operator.record(given) if given else between_graphs(*arguments, **options)
+        if given.get("score_mod") is None and given.get("mask_mod") is None:
+            return operator.record(given)
+        if not torch.compiler.is_dynamo_compiling():
+            return between_graphs(*arguments, **options)
+        from tvm_attn.ops.autograd import flex_compiled
+
+        return flex_compiled.on_cache(name, given, lambda: between_graphs(*arguments, **options))
 
     return call
 

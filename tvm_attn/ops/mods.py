@@ -62,9 +62,13 @@ class Mods:
         self.blocks: View | None = None
         self.block_size: Ints = (0, 0)
         if score_mod is not None:
-            self.set_score(trace("score_mod", score_mod, real, self.is_torch))
+            self.set_score(self._traced("score_mod", score_mod, real))
         if mask_mod is not None:
-            self.set_mask(trace("mask_mod", mask_mod, real, self.is_torch))
+            self.set_mask(self._traced("mask_mod", mask_mod, real))
+
+    def _traced(self, name: str, mod: Callable[..., Any] | Mod, real: str) -> Mod:
+        """A compiled graph has traced its mods already."""
+        return mod if isinstance(mod, Mod) else trace(name, mod, real, self.is_torch)
 
     def set_score(self, mod: Mod) -> None:
         self.score = mod

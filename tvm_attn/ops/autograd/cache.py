@@ -1,13 +1,13 @@
 """The functions on a KV cache as operators of the same names, which declare what they write.
 
-An operator has its function's parameters, less `out` and the mods. It returns the output and, if
-that is wanted, the lse.
+An operator has its function's parameters, less `out`. The mods come last, packed as for
+`tvm_attn::flex`. It returns the output and, if that is wanted, the lse.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tvm_attn.ops import scalars
 from tvm_attn.ops.append import REACH_THE_CACHE, write_cache
-from tvm_attn.ops.autograd import common
+from tvm_attn.ops.autograd import common, flex
 from tvm_attn.ops.autograd.common import Context
 from tvm_attn.ops.checks import NEEDS_GRADIENT
 from tvm_attn.ops.copy_slots import copy_slots
@@ -59,6 +59,7 @@ class Operator:
         self._writes = writes
         name = f"tvm_attn::{function.__name__}"
         parameters = ", ".join(f"{self._type_of(x)} {x}" for x in self._names)
+        parameters += ", Tensor[] tables, str mods" if fake else ""
         results = "(Tensor, Tensor)" if fake else "()"
         # `custom_op` would wrap each call in more Python than the function itself runs.
         torch.library.define(name, f"({parameters}) -> {results}", tags=torch.Tag.pt2_compliant_tag)
@@ -66,14 +67,13 @@ class Operator:
         torch.library.register_fake(name, self._run_on_fakes)
         self._operator = getattr(torch.ops.tvm_attn, function.__name__).default
 
-    def bind(self, arguments: tuple[object, ...], options: Given) -> Given | None:
-        """Returns all of a call's arguments, or None if the operator cannot take them."""
+    def bind(self, arguments: tuple[object, ...], options: Given) -> Given:
+        """Returns all of a call's arguments."""
         bound = self._signature.bind(*arguments, **options)
         bound.apply_defaults()
-        given = dict(bound.arguments)
-        return None if any(given.get(name) is not None for name in _MODS) else given
+        return dict(bound.arguments)
 
-    def record(self, given: Given) -> Any:
+    def record(self, given: Given, tables: Sequence[Tensor] = (), mods: str = "") -> Any:
         """Calls the operator, and returns what the function would."""
         common.refuse_forward_mode()
         device = common.as_tensor("k_cache", given["k_cache"]).device
@@ -85,10 +85,10 @@ class Operator:
             values[name] = tensor.detach()
         if self._writes:
             values |= {name: _writable(name, values[name]) for name in _SCALES}
-        results = self._operator(*values.values())
         if not self._fake:
-            return None
-        out, lse = results
+            return self._operator(*values.values())
+        tracked |= {f"table {n}": x for n, x in enumerate(tables) if _needs_gradient(x)}
+        out, lse = self._operator(*values.values(), [x.detach() for x in tables], mods)
         if given["out"] is not None:
             out = _write_out(given["out"], out, bool(tracked))
         if tracked:
@@ -102,7 +102,9 @@ class Operator:
 
     def _run(self, *values: Any) -> tuple[Tensor, Tensor] | None:
         common.refuse_forward_mode()
-        given = dict(zip(self._names, values, strict=True))
+        given = dict(zip(self._names, values, strict=False))
+        if self._fake and values[-1]:
+            given |= {mod.name: mod for mod in flex.unpacked(*values[-2:])}
         if window := given.get("window"):
             given["window"] = tuple(None if side == UNBOUNDED else side for side in window)
         result = self._function(**given)
@@ -111,7 +113,7 @@ class Operator:
     def _run_on_fakes(self, *values: Any) -> tuple[Tensor, Tensor] | None:
         if not self._fake:
             return None
-        given = dict(zip(self._names, values, strict=True))
+        given = dict(zip(self._names, values, strict=False))
         out, rows = self._fake(given)
         if not given["return_lse"]:
             return out, out.new_empty(0)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tvm_attn.ops.autograd import block_lists, common, flex
+from tvm_attn.ops.autograd import block_lists, cache, common, flex
 from tvm_attn.ops.autograd.common import Results
-from tvm_attn.ops.autograd.mod_graphs import Recorded, with_mods
+from tvm_attn.ops.autograd.mod_graphs import R, Recorded, with_mods
 from tvm_attn.ops.mask_layout import MaskLayout, layout_of
 from tvm_attn.ops.options import Options
 
@@ -45,6 +45,19 @@ def list_blocks(
     plain = list(shape), list(block_size), separates_full, device
     score = torch.zeros((1, 1, 1, 1), dtype=torch.float32, device=device)
     return with_mods(None, mask_mod, score, lambda mods: _lists(mods, plain), eagerly)
+
+
+def on_cache(name: str, given: cache.Given, eagerly: Callable[[], R]) -> R:
+    """Records a call that has mods, of the function on a cache that has this name."""
+    score_mod, mask_mod = given.pop("score_mod"), given.pop("mask_mod")
+    k_cache = common.as_tensor("k_cache", given["k_cache"])
+    score = k_cache.new_zeros((1, 1, 1, 1), dtype=common.real_of(k_cache.dtype))
+    return with_mods(score_mod, mask_mod, score, lambda mods: _on_cache(name, given, mods), eagerly)
+
+
+@torch.compiler.allow_in_graph
+def _on_cache(name: str, given: cache.Given, mods: Recorded) -> Any:
+    return cache.OPERATORS[name].record(given, *_packed(mods))
 
 
 @torch.compiler.allow_in_graph
