@@ -71,7 +71,7 @@ def _cells(config, module, dtypes, is_integer):
     general = [tier for tier in TIERS if not TIERS[tier].byte_dot]
     cells = [(tier, "bfloat16") for tier in TIERS if TIERS[tier].bf16_dot and "bfloat16" in dtypes]
     if is_integer:
-        general, cells = [*general, "avx512_vnni", "amx"], []
+        general, cells = [*general, "avx2_vnni", "avx512_vnni", "amx"], []
     if config.getoption("full_grid"):
         return cells + [(tier, dtype) for tier in general for dtype in dtypes]
     draw = _draw(config, module)

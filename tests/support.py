@@ -54,7 +54,8 @@ def assert_right(out, lse, definition, *inputs, **options):
         _, exact_lse = definition(*inputs, **options)
         tolerance = 1e-12 if dtype == np.float64 else 1e-5
         assert lse.dtype == (np.float64 if dtype == np.float64 else np.float32)
-        np.testing.assert_allclose(lse, exact_lse, rtol=tolerance, atol=tolerance, strict=False)
+        allowed = tolerance + reference.integer_allowances(definition, *inputs, **options)[1]
+        np.testing.assert_allclose(lse, exact_lse, rtol=tolerance, atol=allowed, strict=False)
 
 
 def assert_same_bits(first, second):

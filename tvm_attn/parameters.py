@@ -42,12 +42,8 @@ SERIAL_WORK = 2**18  # So many multiply-adds take less time than waking another 
 FEWEST_ROWS = 16  # in the tiled walk
 FEWEST_DECODE_ROWS = 4  # in the few-row loop
 FFI_TYPES = {"int64": 1, "float64": 3, "pointer": 4}  # tvm-ffi's code for each kind of parameter
-TYPE_CODES = {
-    dtype: code
-    for code, dtype in enumerate(
-        ("float32", "bfloat16", "float16", "float64", "int8", "int32", "int64", "bool", "uint8")
-    )
-}
+_TYPES = ("float32", "bfloat16", "float16", "float64", "int8", "int32", "int64", "bool", "uint8")
+TYPE_CODES = {dtype: code for code, dtype in enumerate((*_TYPES, "float8_e4m3fn"))}
 # Backward tasks that add to the same gradient go in a fixed order. This says when a task waits for
 # the one before it: before it adds its sums, before each tile, or before it starts.
 TAKES_TURNS = {"sums": 0, "tile": 1, "task": 2}
@@ -57,6 +53,8 @@ _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bo
 
 def dlpack_type(dtype: str) -> tuple[int, int]:
     """Returns DLPack's code for the dtype's kind, and its bits."""
+    if dtype == "float8_e4m3fn":
+        return 10, 8
     kind = dtype.rstrip("0123456789")
     return _DLPACK_CODES[kind], int(dtype.removeprefix(kind) or 8)
 
@@ -204,7 +202,8 @@ _TOKENS = (*_tensors(offsets=1), *_scalars("int64", "tokens length"))
 
 # `slots` gives each token's place, in place of the tables. A computed scale may be shared by all
 # heads. A sequence's last `in_use` tokens must not be overwritten by another sequence, nor, with
-# `attends`, by itself.
+# `attends`, by itself. A cache of uint8 holds 4 bits, and its scales have a dense fourth axis.
+# `has_small_format` is set with that or float8, which keeps the call away from an older kernel.
 _WRITE_CACHE = (
     *CACHE_ARGUMENTS,
     *_TOKENS,
@@ -212,6 +211,7 @@ _WRITE_CACHE = (
     *_scalars("int64", "k_width v_width computes_k_scale computes_v_scale"),
     *_since(2, *_tensors(slots=1), *_scalars("int64", "shares_k_scale shares_v_scale keys_only")),
     *_since(2, *_scalars("int64", "in_use attends"), is_check=True),
+    *_since(2, *_scalars("int64", "has_small_format")),
 )
 
 # Here strides and widths count bytes. A tensor that is absent has a width of 0.

@@ -11,6 +11,7 @@ import numpy as np
 
 _RELATIVE_ERROR = {"float32": 1e-5, "float64": 1e-12}
 _TIE = 1e-5  # In float32, a probability this close to a tie may round either way.
+_BLURS = 3  # One draw of the rounding errors may be far below their usual size in a short sequence.
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 
 
@@ -150,6 +151,49 @@ def varlen_attention(
     return out, lse
 
 
+def rotation(width: int) -> np.ndarray:
+    """Returns the orthogonal matrix R of a 4-bit cache, which stores `row @ R`."""
+    size = width & -width
+    hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (size.bit_length() - 1))
+    # Coefficient c of each block of `size` columns comes before coefficient c + 1 of any.
+    blocks = np.einsum("ab,ic->aicb", np.eye(width // size), hadamard).reshape(width, width)
+    signs = [(-1) ** (column & column >> 1).bit_count() for column in range(width)]
+    return np.array(signs)[:, None] * blocks / np.sqrt(size)
+
+
+def cached_values(
+    cache: np.ndarray, scale: np.ndarray | float | None = None, blur: int = 0
+) -> np.ndarray:
+    """Returns the keys or the values that a cache stands for.
+
+    With a seed as `blur`, integers move by up to half a step, as rounding has moved them.
+    """
+    scale = np.asarray(1 if scale is None else scale, np.float64)
+    with np.errstate(all="ignore"):
+        levels = cache.astype(np.float64)
+        if cache.dtype == np.uint8:
+            nibbles = np.stack([cache & 15, cache >> 4], -1)
+            levels = nibbles.reshape(*cache.shape[:-1], _head_size(cache)) - 7.5
+        if blur and cache.dtype.kind in "iu":
+            levels += np.random.default_rng([blur, *levels.shape]).uniform(-0.5, 0.5, levels.shape)
+        if cache.dtype != np.uint8:
+            return levels * scale[..., None]
+        width = levels.shape[-1]
+        return levels * scale[..., np.arange(width) // 8 % 4] @ rotation(width).T
+
+
+def _head_size(cache: np.ndarray) -> int:
+    return cache.shape[-1] * (2 if cache.dtype == np.uint8 else 1)
+
+
+def _gathered(
+    cache: np.ndarray, scale: np.ndarray | float | None, page: np.ndarray, slot: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    scales = np.asarray(1 if scale is None else scale)
+    scales = np.broadcast_to(scales, cache.shape[:3] + scales.shape[3:])
+    return cache[page, :, slot], scales[page, :, slot]
+
+
 def decode(
     q: np.ndarray,
     k_cache: np.ndarray,
@@ -158,12 +202,13 @@ def decode(
     *,
     page_table: np.ndarray | None = None,
     mask: np.ndarray | None = None,
-    k_scale: np.ndarray | float = 1,
-    v_scale: np.ndarray | float = 1,
+    k_scale: np.ndarray | float | None = None,
+    v_scale: np.ndarray | float | None = None,
     causal: bool = True,
+    blur: int = 0,
     **options: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
-    out, lse = np.zeros((*q.shape[:3], v_cache.shape[3])), np.zeros(q.shape[:3])
+    out, lse = np.zeros((*q.shape[:3], _head_size(v_cache))), np.zeros(q.shape[:3])
     mods = {name: options[name] for name in ("score_mod", "mask_mod") if options.get(name)}
     for b, length in enumerate(lengths):
         page = np.full(length, b)
@@ -171,11 +216,8 @@ def decode(
         if page_table is not None:
             entry, slot = np.divmod(slot, k_cache.shape[2])
             page = page_table[b, entry]
-        k, v = (
-            cache[page, :, slot].astype(np.float64)
-            * np.broadcast_to(np.asarray(scale, np.float64), cache.shape[:3])[page, :, slot, None]
-            for cache, scale in ((k_cache, k_scale), (v_cache, v_scale))
-        )
+        k = cached_values(*_gathered(k_cache, k_scale, page, slot), blur)
+        v = cached_values(*_gathered(v_cache, v_scale, page, slot), blur)
         if mask is not None:
             options["mask"] = np.broadcast_to(mask, (*q.shape[:3], mask.shape[-1]))[b, ..., :length]
         for name, mod in mods.items():
@@ -200,7 +242,7 @@ def paged_attention(
     tree_mask: np.ndarray | None = None,
     **options: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
-    out, lse = np.zeros((*q.shape[:2], v_cache.shape[3])), np.zeros(q.shape[1::-1])
+    out, lse = np.zeros((*q.shape[:2], _head_size(v_cache))), np.zeros(q.shape[1::-1])
     for b, (start, stop) in enumerate(pairwise(cu_seqlens_q)):
         own: dict[str, Any] = options | {"page_table": page_table[b : b + 1]}
         for name in ("score_mod", "mask_mod"):
@@ -290,7 +332,23 @@ def result_and_limit(
     In 16 bits that is twice the error of eager attention with its scores and probabilities rounded
     to the dtype, plus one rounding of the output. Otherwise it is a share of the largest output.
     """
-    return results_and_limits(lambda *x, **y: definition(*x, **y)[:1], *operands, **options)[0]
+    exact, limit = results_and_limits(
+        lambda *x, **y: definition(*x, **y)[:1], *operands, **options
+    )[0]
+    return exact, limit + integer_allowances(definition, *operands, **options)[0]
+
+
+def integer_allowances(
+    definition: Callable[..., Any], *operands: np.ndarray, **options: Any
+) -> list[float]:
+    """Returns what integer products may add to the errors of the output and of the lse.
+
+    That is a tenth of what the rounding of an integer cache costs, and otherwise 0.
+    """
+    if not any(cache.dtype.kind in "iu" for cache in operands[1:3]):
+        return [0, 0]
+    exact, *draws = (definition(*operands, **options, blur=seed) for seed in range(_BLURS + 1))
+    return [max(distance(exact[n], blurred[n]) for blurred in draws) / 10 for n in range(2)]
 
 
 def results_and_limits(

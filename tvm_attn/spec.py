@@ -11,11 +11,18 @@ from typing import Any, NamedTuple
 from tvm_attn.tiers import TIERS, tier_for
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
-SCALED_DTYPES = ("int8",)  # A cache of such a dtype has scales.
+FLOAT8 = "float8_e4m3fn"
+INT4 = "int4"  # Such a cache is an array of uint8, with two columns in each.
+INT4_GROUPS = 4  # A 4-bit row has so many scales,
+INT4_MULTIPLE = 32  # and its width is a multiple of this.
+INTEGER_CACHES = ("int8", INT4)
+SCALED_DTYPES = (*INTEGER_CACHES, FLOAT8)  # A cache of such a dtype has scales.
+CACHE_DTYPES = (*FLOAT_DTYPES, *SCALED_DTYPES)
 INDICES = ("int32", "int64")
 # In a mod, "float" is the dtype of the kernel's sums, and "double" is float64.
 FLOAT_KINDS = ("float", "double")
 ITEM_BYTES = {"int8": 1, "uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+ITEM_BYTES[FLOAT8] = 1
 MAX_HEAD_DIM = 1024
 NO_DIMS = (0, 0)  # the head sizes in a row kernel's spec
 LINEAR_DIMS = (64, 64)  # Projections take the register tile that suits this head size.
@@ -52,6 +59,11 @@ def on_x86() -> bool:
 def real_of(dtype: str) -> str:
     """Returns the dtype in which a kernel on tensors of this dtype keeps its sums."""
     return "float64" if dtype == "float64" else "float32"
+
+
+def cached_bytes(dtype: str, width: int) -> int:
+    """Returns the bytes of a cache's row, without its scales."""
+    return width // 2 if dtype == INT4 else width * ITEM_BYTES[dtype]
 
 
 def code_tier(tier: str, family: str, dtype: str) -> str:
@@ -103,6 +115,15 @@ class KernelSpec:
     mask_mod: Program = ()
     # This is set if q has another dtype than its 16-bit cache, and must not be rounded to it.
     mixed: bool = False
+    value_dtype: str | None = None  # This is set if V's cache has another dtype than K's.
+
+    @property
+    def v_dtype(self) -> str:
+        return self.value_dtype or self.dtype
+
+    @property
+    def has_integer_cache(self) -> bool:
+        return self.is_cached and self.dtype in INTEGER_CACHES and self.v_dtype in INTEGER_CACHES
 
     @property
     def family(self) -> str:
@@ -136,6 +157,7 @@ class KernelSpec:
         """A name that no other spec has. Stored files carry it."""
         mods = zlib.crc32(repr((self.score_mod, self.mask_mod)).encode())
         applies = {
+            f"v_{self.value_dtype}": self.value_dtype,
             f"d{self.head_dim}": self.head_dim,
             f"dv{self.value_dim}": self.value_dim != self.head_dim,
             f"{self.mask}_mask": self.mask,
@@ -165,15 +187,27 @@ class KernelSpec:
         sizes = range(1) if spec.family == "rows" else range(1, MAX_HEAD_DIM + 1)
         if not (
             str(spec.op).isidentifier()
-            and spec.dtype in (*FLOAT_DTYPES, *SCALED_DTYPES, "uint8")
+            and spec.dtype in (*CACHE_DTYPES, "uint8")
             and spec.mask in (None, "bool", *FLOAT_DTYPES)
             and spec.target in TARGETS
             and all(type(size) is int and size in sizes for size in (spec.head_dim, spec.value_dim))
             and type(spec.softcap) is type(spec.dropout) is type(spec.mixed) is bool
             and not spec.modelled
+            and spec.has_possible_cache()
         ):
             raise TypeError(f"no kernel has the spec {values}")
         return spec
+
+    def has_possible_cache(self) -> bool:
+        if not self.is_cached:
+            return self.value_dtype is None and self.dtype not in (INT4, FLOAT8)
+        sides = (self.dtype, self.head_dim), (self.v_dtype, self.value_dim)
+        return (
+            self.v_dtype in CACHE_DTYPES
+            and self.value_dtype != self.dtype
+            and real_of(self.v_dtype) == self.real
+            and not any(dtype == INT4 and width % INT4_MULTIPLE for dtype, width in sides)
+        )
 
     def plain(self) -> KernelSpec:
         """Returns the kernel without options that is tuned on behalf of this one."""
@@ -184,8 +218,15 @@ class KernelSpec:
 
     def on_lowest_tier(self) -> KernelSpec:
         """Returns the same kernel on the lowest tier that gives it the same code."""
+        if (
+            self.is_cached
+            and self.target in TIERS
+            and {self.dtype, self.v_dtype} & {*INTEGER_CACHES}
+        ):
+            return replace(self, target=tier_for("int16", self.target))
         # Decoding takes the forward kernel's products for many rows, unless they would round q.
-        family = "forward" if self.is_cached and not self.mixed else self.family
+        is_uniform = not (self.mixed or self.value_dtype)
+        family = "forward" if self.is_cached and is_uniform else self.family
         tier = code_tier(self.target, family, self.dtype)
         if tier == "amx" and self.op in ("linear", "probabilities"):  # which multiply in float32
             tier = "avx512_bf16"

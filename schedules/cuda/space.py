@@ -28,7 +28,7 @@ def uses_tensor_cores(spec: KernelSpec) -> bool:
         spec.dtype in ("float16", "bfloat16")
         and spec.family in ("forward", "backward", "decode")
         and spec.op != "probabilities"
-        and not spec.mixed
+        and not (spec.mixed or spec.value_dtype)
         and all(size % 8 == 0 and size <= _MOST_TENSOR_COLUMNS for size in sizes)
     )
 

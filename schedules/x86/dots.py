@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import s_tir, tirx
@@ -15,10 +15,12 @@ from tvm_attn.kernels.tir.dtypes import ELEMENTS
 from tvm_attn.kernels.tir.ir import Buffer, Expr
 from tvm_attn.schedules.x86 import amx
 from tvm_attn.schedules.x86.microkernels import ramp
+from tvm_attn.schedules.x86.vectors import as_vector, constant, pinned
 from tvm_attn.spec import INTEGER_FAMILIES, KernelSpec, on_x86
 from tvm_attn.tiers import TIERS
 
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,10 @@ class Dot:
         entries = own[ir.index(0), ramp(0, self.lanes * self.depth)]
         words = tirx.reinterpret(f"int32x{self.lanes}", entries), tirx.Broadcast(word, self.lanes)
         old = sums[ramp(0, self.lanes)]
-        ir.assign(old, self._add(old, *words))
+        ir.assign(old, self.add(old, *words))
 
-    def _add(self, old: Expr, own: Expr, shared: Expr) -> Expr:
+    def add(self, old: Expr, own: Expr, shared: Expr) -> Expr:
+        """Both factors come as vectors of int32."""
         result = f"{self.sums}x{self.lanes}"
         if self.sums == "float32":  # The wrapper, or a model of it, comes from an `.ll` file.
             return tirx.call_pure_extern(result, "tvm_attn_bf16_dot", old, shared, own)
@@ -60,9 +63,9 @@ class Dot:
         entries = f"{self.shared}x{self.lanes * self.depth}"
         own, shared = tirx.reinterpret(entries, own), tirx.reinterpret(entries, shared)
         if self.depth == 4:  # `vpdpbusd` takes the unsigned bytes first, and does not saturate.
-            name = "llvm.x86.avx512.vpdpbusd.512"
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
             return tirx.call_llvm_pure_intrin(result, name, old, own, shared)
-        name = f"llvm.x86.{_PMADDWD[self.lanes]}"
+        name = f"llvm.x86.{_PMADDWD[self.lanes]}"  # With VNNI, LLVM fuses it with the sum.
         return old + tirx.call_llvm_pure_intrin(result, name, own, shared)
 
     def _entries(self, words: Expr, dtype: str) -> list[Expr]:
@@ -83,9 +86,39 @@ def dot_for(spec: KernelSpec) -> Dot | None:
         if tier.byte_dot:
             return dot(own="uint8", shared="int8", depth=4)
         return dot(own="int16", shared="int16", depth=2)
+    if spec.has_integer_cache:
+        return dot(own="int16", shared="int16", depth=2)
     if tier.bf16_dot and spec.dtype == "bfloat16":
         return dot(own="uint16", shared="uint16", depth=2)
     return None
+
+
+def add_words(spec: KernelSpec, sums: Expr, a: Expr, b: Expr) -> Expr:
+    """Returns the sums plus, in each lane, the products of the two int16 of a and of b there."""
+    dot = Dot("int16", "int16", 2, sums.ty.dtype.lanes, spec.modelled or not on_x86())
+    return pinned(dot.add(sums, as_vector("int32", a), as_vector("int32", b)))
+
+
+def add_small_bytes(spec: KernelSpec, sums: Expr, terms: Sequence[tuple[Expr, Expr]]) -> Expr:
+    """Returns the sums plus each lane's products of uint8 and int8, for up to 8 pairs of vectors.
+
+    The unsigned bytes have to be below 16, so that no 16-bit sum saturates.
+    """
+    lanes = sums.ty.dtype.lanes
+    is_modelled = spec.modelled or spec.target == "generic"
+    if is_modelled or TIERS[spec.target].byte_dot:
+        dot = Dot("uint8", "int8", 4, lanes, is_modelled)
+        for pair in terms:
+            sums = dot.add(sums, *(as_vector("int32", x) for x in pair))
+        return sums
+    name = f"llvm.x86.{_PMADDUBSW[lanes]}"
+    first, *others = (
+        tirx.call_llvm_pure_intrin(
+            f"int16x{2 * lanes}", name, *(as_vector("int8", x) for x in pair)
+        )
+        for pair in terms
+    )
+    return add_words(spec, sums, sum(others, first), constant(1, "int16", 2 * lanes))
 
 
 @functools.cache

@@ -1,14 +1,13 @@
 """The products of the few-row loop on the CPU.
 
-Few rows cannot fill a vector, so the head lies along it. K and V are widened in registers, straight
-from memory, and each q.k ends in a horizontal sum. Each height of a strip has register tiles of its
+Few rows cannot fill a vector, so the head lies along it. K and V go straight from memory into
+registers, and each q.k ends in a horizontal sum. Each height of a strip has register tiles of its
 own, which sum a pair's terms in the same order. Meanwhile the next tile's keys and values are
 prefetched side by side, since the hardware follows two streams faster than one.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,21 +16,24 @@ from tvm import tirx
 
 from tvm_attn.kernels.common import softmax
 from tvm_attn.kernels.common.context import Context
+from tvm_attn.kernels.common.kv import KVTensor
 from tvm_attn.kernels.decode.operands import HeadTile, Stream
 from tvm_attn.kernels.decode.plan import FewRowTiling
 from tvm_attn.kernels.decode.step import Combine, FewRowStep
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
-from tvm_attn.schedules.x86.columns import Columns
+from tvm_attn.schedules.x86 import integer_columns
+from tvm_attn.schedules.x86.columns import Keys, Values
 from tvm_attn.schedules.x86.prefetch import prefetcher
 from tvm_attn.schedules.x86.primitives import largest_divisor, vector_lanes
+from tvm_attn.schedules.x86.real_columns import RealKeys, RealValues
 from tvm_attn.schedules.x86.space import DecodeDecisions
 from tvm_attn.schedules.x86.vectors import (
     RegisterTile,
+    fold,
     fold_into,
     keep_order,
-    lanes_from,
     splat,
     unrolled,
 )
@@ -42,15 +44,36 @@ _MOST_KEYS = 8  # A register tile has at most so many keys, since each takes an 
 
 
 class _Pass(NamedTuple):
-    """p.v makes `passes` over a tile's keys, each of which takes some `loads` of every row."""
+    """p.v makes `passes` over a tile's keys. Each takes some `vectors` of some `loads`."""
 
     number: Expr
     passes: int
     first_load: Expr
     loads: int
+    vectors: range
 
 
-class FloatProducts:
+def _takes_words(tensor: KVTensor) -> bool:
+    return tensor.element.is_integer and tensor.width >= integer_columns.FEWEST_COLUMNS
+
+
+def _keys(context: Context, lanes: int, rows: tuple[int, int]) -> Keys:
+    if context.k.is_four_bits:
+        return integer_columns.NibbleKeys(context.spec, context.k, lanes, rows)
+    if _takes_words(context.k):
+        return integer_columns.ByteKeys(context.spec, context.k, lanes, rows)
+    return RealKeys(context.k, lanes, rows)
+
+
+def _values(context: Context, lanes: int) -> Values:
+    if context.v.is_four_bits:
+        return integer_columns.NibbleValues(context.spec, context.v, lanes)
+    if _takes_words(context.v):
+        return integer_columns.ByteValues(context.spec, context.v, lanes)
+    return RealValues(context.v, lanes)
+
+
+class VectorProducts:
     spare_keys = _MOST_KEYS
 
     def __init__(self, context: Context, tiling: FewRowTiling, decisions: DecodeDecisions) -> None:
@@ -58,60 +81,51 @@ class FloatProducts:
         self.tiling = tiling
         self.decisions = decisions
         self.lanes = vector_lanes(context.spec)
-        self.head = Columns(context.k, self.lanes)
-        self.value = Columns(context.v, self.lanes)
-        self.value_places = self.value.places
+        self.keys = _keys(context, self.lanes, (tiling.strips, tiling.strip))
+        self.values = _values(context, self.lanes)
+        self.value_places = self.values.columns.places
         self.prefetcher = prefetcher(decisions.prefetch)
-        self.q = ir.allocate(
-            "q_rows", (tiling.strips, tiling.strip, self.head.places), context.real
-        )
 
     def place_of(self, column: Expr) -> Expr:
-        return self.value.place_of(column)
+        return self.values.columns.place_of(column)
+
+    def in_order(self, weighted: Buffer, s: Expr, i: Expr) -> Buffer:
+        return self.values.columns.gather(weighted, s, i)
 
     def load_query(self, s: Expr, i: Expr, start: Expr) -> None:
-        head = self.head
-        q = self.context.q
-        row = ir.allocate("q_row", (q.width,), self.context.real)
-        q.each_in_row(start, q.width, lambda d, value: assign(row[d], value))
-        with ir.row(head.places) as n:
-            assign(self.q[s, i, n], 0)
-        with ir.loop("column", q.width) as d:
-            assign(self.q[s, i, head.place_of(d)], row[d])
+        self.keys.take_query(s, i, self.context.query_row(start))
+
+    def prefetch(self, element: Expr) -> None:
+        if self.prefetcher:
+            self.prefetcher.element(element)
 
     def prefetch_row(self, tensor: Operand, start: Expr) -> None:
         if self.prefetcher:
             self.prefetcher.row(tensor, start)
 
     def across_lanes(self, rows: Buffer, result: Buffer, combine: Combine) -> None:
-        vectors = [rows[i, lanes_from(0, self.lanes)] for i in range(self.tiling.strip)]
+        vectors = [rows[i, ir.span(0, self.lanes)] for i in range(self.tiling.strip)]
         fold_into(result, [0], vectors, combine)
 
     def multiply_keys(self, step: FewRowStep) -> None:
-        lanes = self.head.lanes
+        lanes = self.keys.columns.lanes
         room = self.tiling.key_tile + self.spare_keys
-        by_lane = ir.allocate("qk", (self.tiling.strip, room * lanes), self.context.real)
+        by_lane = ir.allocate("qk", (self.tiling.strip, room * lanes), self.keys.lane_dtype)
         for height in self._heights(step):
             self._qk(step, height, by_lane)
         with ir.loop("row", step.height) as i, ir.loop("vector", step.vectors) as n:
             keys = [n * self.lanes + lane for lane in range(self.lanes)]
-            vectors = [by_lane[i, lanes_from(j * lanes, lanes)] for j in keys]
-            fold_into(step.logits, [i, keys[0]], vectors, tirx.Add)
+            vectors = [by_lane[i, ir.span(j * lanes, lanes)] for j in keys]
+            for m, totals in enumerate(fold(vectors, tirx.Add)):
+                place = ir.span(keys[m * lanes], lanes)
+                assign(step.logits[i, place], self.keys.real(step.s, i, totals))
 
     def multiply_values(self, step: FewRowStep, values: Stream, factor: Buffer) -> None:
+        self.values.prepare(step)
         keep_order()
         for height in self._heights(step):
-            most = self._fitting(self.decisions.pv_sums, height, self.value) // self.value.vectors
-            passes = -(-self.value.loads // max(most, 1))
-            # The passes are nearly equal: the first ones take one load more than the others.
-            fewest, wider = divmod(self.value.loads, passes)
-            if wider:
-                with ir.loop("pass", wider) as n, ir.stage("pass"):
-                    own = _Pass(n, passes, first_load=n * (fewest + 1), loads=fewest + 1)
-                    self._pv(step, values, factor, height, own)
-            with ir.loop("pass", passes - wider) as n, ir.stage("pass"):
-                first_load = wider * (fewest + 1) + n * fewest
-                self._pv(step, values, factor, height, _Pass(wider + n, passes, first_load, fewest))
+            for own in self._passes(height):
+                self._pv(step, values, factor, height, own)
         keep_order()
 
     def _heights(self, step: FewRowStep) -> Iterator[int]:
@@ -120,85 +134,106 @@ class FloatProducts:
             with ir.when(step.height.equal(height)), ir.stage("product"):
                 yield height
 
-    def _fitting(self, sums: int, height: int, columns: Columns) -> int:
+    def _fitting(self, sums: int, height: int, spare: int) -> int:
         """Returns how many columns fit a register tile of at most `sums`, beside its operands."""
         registers = TIERS[self.context.spec.target].vector_registers
         count = min(sums // height, _MOST_KEYS)
-        while count * height + min(count, height) + columns.vectors > registers:
+        while count * height + min(count, height) + spare > registers:
             count -= 1
         return count
+
+    def _passes(self, height: int) -> Iterator[_Pass]:
+        """Yields the passes of p.v. What the loop's body emits runs once for each of them."""
+        loads = self.values.columns.loads
+        vectors = self.values.vectors
+        spare = min(vectors, 2) * self.values.terms
+        fitting = self._fitting(self.decisions.pv_sums, height, spare)
+        if fitting < vectors:
+            part = largest_divisor(vectors, fitting)
+            parts = vectors // part
+            with ir.loop("load", loads) as n:
+                for m in range(parts):
+                    with ir.stage("pass"):
+                        own = range(m * part, (m + 1) * part)
+                        yield _Pass(n * parts + m, loads * parts, n, 1, own)
+            return
+        passes = -(-loads // (fitting // vectors))
+        # The passes are nearly equal: the first ones take one load more than the others.
+        fewest, wider = divmod(loads, passes)
+        if wider:
+            with ir.loop("pass", wider) as n, ir.stage("pass"):
+                yield _Pass(n, passes, n * (fewest + 1), fewest + 1, range(vectors))
+        with ir.loop("pass", passes - wider) as n, ir.stage("pass"):
+            first_load = wider * (fewest + 1) + n * fewest
+            yield _Pass(wider + n, passes, first_load, fewest, range(vectors))
 
     def _prefetch(self, tile: HeadTile, first: int, passes: int, visit: Expr, keys: int) -> None:
         """A product fetches half of the next tile, from key `first` on. It makes `passes` over its
         own tile, with so many `keys` in each visit."""
         if self.prefetcher:
-            for stream, columns in (tile.next_k, self.head), (tile.next_v, self.value):
-                self.prefetcher.sweep(stream.skip(first), columns.width, 2 * passes, visit, keys)
+            for stream, tensor in (tile.next_k, self.context.k), (tile.next_v, self.context.v):
+                width = tensor.stored_width
+                self.prefetcher.sweep(stream.skip(first), width, 2 * passes, visit, keys)
 
-    def _least_unroll(self, columns: Columns, loads: int) -> int:
-        """Returns how often a loop must repeat so many loads to prefetch whole cache lines."""
-        visits = math.ceil(2 * _LINE_BYTES / (loads * columns.load_bytes))
+    def _least_unroll(self, read_bytes: int) -> int:
+        """Returns how often a loop must repeat such a read to prefetch whole cache lines."""
+        visits = math.ceil(2 * _LINE_BYTES / read_bytes)
         return 1 << (visits - 1).bit_length() if self.prefetcher else 1
 
     def _qk(self, step: FewRowStep, height: int, by_lane: Buffer) -> None:
-        head = self.head
+        head = self.keys.columns
         tile = step.tile
         k = step.tile.k
-        keys = self._fitting(self.decisions.qk_sums, height, head)
+        most = self.decisions.qk_sums // self.keys.sum_registers
+        keys = self._fitting(most, height, self.keys.vectors)
         whole = head.width // head.size
-        loads = max(self.decisions.qk_unroll // head.vectors, self._least_unroll(head, keys))
-        unroll = largest_divisor(whole, loads)
+        asked = self.decisions.qk_unroll * head.lanes * self.keys.sum_registers // head.size
+        unroll = largest_divisor(whole, max(asked, self._least_unroll(keys * head.load_bytes)))
         passes = whole // unroll
         with (
             ir.loop("key_group", ir.ceil_div(step.vectors * self.lanes, keys)) as g,
             ir.stage("qk"),
         ):
             keep_order()
-            starts = [let("start", k.start(g * keys + j)) for j in range(keys)]
-            sums = RegisterTile(height, keys, head.lanes, self.context.real)
-
-            def add(n: Expr, is_moved_back: bool = False) -> None:
-                loaded = [head.load(k.data, start, n) for start in starts]
-                for m in range(head.vectors):
-                    place = lanes_from((n * head.vectors + m) * head.lanes, head.lanes)
-                    for i in range(height):
-                        q = let("q", self.q[step.s, i, place])
-                        for j, vectors in enumerate(loaded):
-                            key = head.only_fresh(vectors[m]) if is_moved_back else vectors[m]
-                            assign(sums[i, j], sums[i, j] + key * q)
-
+            own = k.skip(g * keys)
+            sums = RegisterTile(height, keys, head.lanes, self.keys.sum_dtype)
             with ir.loop("pass", passes) as n:
                 self._prefetch(tile, 0, passes, g * passes + n, keys)
-                with unrolled(unroll) as m:
-                    add(n * unroll + m)
+                self.keys.add(step.s, own, [n * unroll + m for m in range(unroll)], sums)
             if head.loads > whole:
-                add(whole, is_moved_back=True)
-            with unrolled(height) as i, unrolled(keys) as j:
-                assign(by_lane[i, lanes_from((g * keys + j) * head.lanes, head.lanes)], sums[i, j])
+                self.keys.add(step.s, own, [whole], sums)
+            with unrolled(height) as i, unrolled(keys) as n:
+                j = g * keys + n
+                place = ir.span(j * head.lanes, head.lanes)
+                assign(by_lane[i, place], self.keys.by_lane(step, i, j, sums[i, n]))
 
     def _pv(
-        self, step: FewRowStep, values: Stream, factor: Buffer, height: int, own: _Pass
+        self, step: FewRowStep, stream: Stream, factor: Buffer, height: int, own: _Pass
     ) -> None:
         """Make one pass over the keys, and add its sums to the strip's weighted values."""
-        columns = self.value
-        lanes = self.value.lanes
-        number, passes, first, count = own
-        unroll = min(max(self.decisions.pv_unroll, self._least_unroll(columns, count)), self.lanes)
-        sums = RegisterTile(height, count * columns.vectors, lanes, self.context.real)
-        groups = let("groups", ir.ceil_div(step.tile.count, unroll))
+        values = self.values
+        lanes = values.columns.lanes
+        taken = [(own.first_load + n, m) for n in range(own.loads) for m in own.vectors]
+        least = self._least_unroll(len(taken) * values.columns.load_bytes // values.vectors or 1)
+        keys = min(max(self.decisions.pv_unroll, least, values.keys), self.lanes)
+        sums = RegisterTile(height, len(taken), lanes, values.sum_dtype)
+        groups = let("groups", ir.ceil_div(step.tile.count, keys))
         with ir.loop("keys", groups) as g:
-            self._prefetch(
-                step.tile, self.tiling.key_tile // 2, passes, number * groups + g, unroll
-            )
-            with unrolled(unroll) as m:
-                j = g * unroll + m
-                start = let("start", values.start(j))
-                loaded = [columns.load(values.data, start, first + n) for n in range(count)]
-                for i in range(height):
-                    weight = let("weight", splat(step.weights[i, j], lanes))
-                    for n, value in enumerate(itertools.chain(*loaded)):
-                        assign(sums[i, n], sums[i, n] + value * weight)
-        with unrolled(height) as i, unrolled(sums.columns) as n:
-            place = lanes_from((first * columns.vectors + n) * lanes, lanes)
-            weighted = step.accumulator.weighted[step.s, i, place]
-            assign(weighted, softmax.merge(weighted, splat(factor[i], lanes), sums[i, n]))
+            half = self.tiling.key_tile // 2
+            self._prefetch(step.tile, half, own.passes, own.number * groups + g, keys)
+            with unrolled(keys // values.keys) as m:
+                first = g * keys + m * values.keys
+                for product in range(values.keys // values.terms):
+                    loads = (own.first_load + n for n in range(own.loads))
+                    loaded = [values.load(stream, first, product, n) for n in loads]
+                    vectors = [x[n] for x in loaded for n in own.vectors]
+                    for i in range(height):
+                        weight = let("weight", values.weight(step, i, first, product))
+                        for n, value in enumerate(vectors):
+                            assign(sums[i, n], values.added(sums[i, n], value, weight))
+        for i in range(height):
+            for n, (load, vector) in enumerate(taken):
+                place = ir.span((load * values.vectors + vector) * lanes, lanes)
+                weighted = step.accumulator.weighted[step.s, i, place]
+                new = values.real(i, vector, sums[i, n])
+                assign(weighted, softmax.merge(weighted, splat(factor[i], lanes), new))

@@ -64,7 +64,7 @@ def schedule_tiled(
     spread_tasks_and_rows(sch, lanes)
     schedule_logits(sch, spec, decisions, dot)
 
-    is_integer = spec.family in INTEGER_FAMILIES
+    is_integer = spec.family in INTEGER_FAMILIES or spec.has_integer_cache
     if not is_integer:
         vectorize(sch, loops(sch, "load_k")[-1], lanes)
     if dot:

@@ -31,7 +31,7 @@ class Prefetcher:
     def row(self, operand: Operand, offset: Expr) -> None:
         start = let("start", offset)
         for _, data in operand.cases():
-            self._span(data, start, operand.width)
+            self._span(data, start, operand.stored_width)
 
     def sweep(self, stream: Stream, width: int, parts: int, visit: Expr, count: int) -> None:
         """Fetch the next `count` parts of a tile whose rows are each cut into `parts`.

@@ -14,7 +14,7 @@ from tvm_attn.kernels.rowwise.rows import RowTiling
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.x86.backward import schedule_backward
 from tvm_attn.schedules.x86.dots import dot_for
-from tvm_attn.schedules.x86.few_rows import FloatProducts
+from tvm_attn.schedules.x86.few_rows import VectorProducts
 from tvm_attn.schedules.x86.forward import schedule_integer, schedule_tiled, tiling_for
 from tvm_attn.schedules.x86.primitives import spread_tasks_and_rows, vector_lanes
 from tvm_attn.schedules.x86.space import (
@@ -69,7 +69,7 @@ def _attention(
     found = [_plain(phases.plan(), lanes)]
     found.append(Routine(schedule_tiled(phases.tiled_tasks(), spec, tiled), shrinks_sums=True))
     if decoding and few_rows:
-        function = phases.few_row_tasks(lambda x: FloatProducts(x, few_rows, decoding))
+        function = phases.few_row_tasks(lambda x: VectorProducts(x, few_rows, decoding))
         found.append(_plain(function, lanes)._replace(joins=True))
     return [*found, _plain(phases.merge(), lanes)]
 
@@ -79,7 +79,7 @@ def _few_row_tiling(spec: KernelSpec, decisions: DecodeDecisions, tiled_strip: i
     sooner where the tiled walk has a dot instruction."""
     dot = dot_for(spec)
     most_rows = tiled_strip * 3 // 4
-    if dot:
+    if dot and not spec.has_integer_cache:  # Both loops have that cache's instructions.
         most_rows = tiled_strip // 2 if dot.depths == 1 else FEW_ROW_STRIP
     return FewRowTiling(
         strip=FEW_ROW_STRIP,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from tvm_attn.schedules.decisions import Candidates, Decisions
-from tvm_attn.spec import ITEM_BYTES, KernelSpec
+from tvm_attn.spec import FLOAT8, KernelSpec, cached_bytes
 from tvm_attn.tiers import TIERS
 
 FEW_ROW_STRIP = 4  # So many rows for a KV head always take the few-row loop,
@@ -80,7 +80,7 @@ class ForwardDecisions(Decisions):
                 prefetch=1,
             )
         # Without a fused multiply-add, `generic` needs registers for the products too.
-        rows = {"generic": 4, "avx2": 6}.get(spec.target, 8)
+        rows = 8 if _is_wide(spec.target) else 4 if spec.target == "generic" else 6
         return cls(
             query_tile=query_tile,
             key_tile=96 if spec.head_dim <= 256 else 48,
@@ -192,7 +192,9 @@ class DecodeDecisions(Decisions):
 
     @classmethod
     def default(cls, spec: KernelSpec) -> Self:
-        row_bytes = spec.value_dim * ITEM_BYTES[spec.dtype]
+        row_bytes = cached_bytes(
+            "float16" if spec.v_dtype == FLOAT8 else spec.v_dtype, spec.value_dim
+        )
         sums = 16 if _is_wide(spec.target) else 8
         return cls(
             partition=512,

@@ -5,16 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tvm import tirx
+from tvm import DataType, tirx
 from tvm.tirx.script import builder as T
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, let
-
-
-def lanes_from(start: Expr, lanes: int) -> Expr:
-    """Returns an index for so many consecutive elements."""
-    return tirx.Ramp(ir.index(start), ir.index(1), lanes) if lanes > 1 else ir.index(start)
 
 
 def vector_of(dtype: str, lanes: int) -> str:
@@ -27,6 +22,17 @@ def splat(value: Expr, lanes: int) -> Expr:
 
 def constant(value: float, dtype: str, lanes: int) -> Expr:
     return splat(tirx.const(value, dtype), lanes)
+
+
+def as_vector(dtype: str, vector: Expr) -> Expr:
+    """Returns the same bits as a vector of this dtype."""
+    bits = vector.ty.dtype.bits * vector.ty.dtype.lanes
+    return tirx.reinterpret(vector_of(dtype, bits // DataType(dtype).bits), vector)
+
+
+def shuffled(vectors: Sequence[Expr], order: Sequence[int]) -> Expr:
+    """Returns these lanes of the vectors, taken in a row."""
+    return let("shuffled", tirx.Shuffle([let("vector", x) for x in vectors], list(order)))
 
 
 @contextmanager
@@ -50,11 +56,11 @@ class RegisterTile:
         self.lanes = lanes
         self._sums = ir.allocate("sums", (rows * columns * lanes,), dtype, "local")
         with unrolled(rows * columns) as n:
-            ir.assign(self._sums[lanes_from(n * lanes, lanes)], constant(0, dtype, lanes))
+            ir.assign(self._sums[ir.span(n * lanes, lanes)], constant(0, dtype, lanes))
 
     def __getitem__(self, place: tuple[Expr, Expr]) -> Expr:
         row, column = place
-        return self._sums[lanes_from((row * self.columns + column) * self.lanes, self.lanes)]
+        return self._sums[ir.span((row * self.columns + column) * self.lanes, self.lanes)]
 
 
 def fold(vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> list[Expr]:
@@ -80,18 +86,22 @@ def fold(vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> list
         return let("halved", combine(tirx.Shuffle([a, b], lower), tirx.Shuffle([a, b], upper)))
 
     used = min(len(vectors), lanes)
-    vectors = [_whole(x) for x in vectors]
+    vectors = [pinned(x) for x in vectors]
     for unit in (2**n for n in range(lanes.bit_length() - 1)):
         pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
         vectors = [halved(a, b, unit, block if unit < block else lanes) for a, b in pairs]
     return [x if used == lanes else tirx.Shuffle([x], [*range(used)]) for x in vectors]
 
 
-def _whole(vector: Expr) -> Expr:
-    """TVM shuffles lane by lane, and LLVM would then load each lane alone."""
-    return let(
-        "whole", tirx.call_llvm_pure_intrin(vector.ty.dtype, "llvm.arithmetic.fence", vector)
-    )
+def pinned(vector: Expr) -> Expr:
+    """LLVM has to hold this vector as it stands.
+
+    Otherwise it loads the lanes of a shuffle one by one, and regroups a chain of integer sums into
+    more terms than there are registers.
+    """
+    real = as_vector(f"float{max(vector.ty.dtype.bits, 32)}", vector)
+    fenced = tirx.call_llvm_pure_intrin(real.ty.dtype, "llvm.arithmetic.fence", real)
+    return let("pinned", tirx.reinterpret(vector.ty.dtype, fenced))
 
 
 def fold_into(
@@ -104,4 +114,4 @@ def fold_into(
     *outer, first = start
     for n, vector in enumerate(fold(vectors, combine)):
         lanes = vector.ty.dtype.lanes
-        ir.assign(target[*outer, lanes_from(first + n * lanes, lanes)], vector)
+        ir.assign(target[*outer, ir.span(first + n * lanes, lanes)], vector)

@@ -23,6 +23,7 @@ KERNELS = [
     {"op": "paged_attention"},
     {"op": "paged_attention", "mask": "bool"},
     {"op": "write_cache", "head_dim": 0, "value_dim": 0},
+    {"op": "decode", "dtype": "float8_e4m3fn", "value_dtype": "int4"},
 ]
 
 

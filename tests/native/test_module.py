@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import torch
 import tvm_ffi
 from hypothesis import given
 from hypothesis import strategies as st
@@ -215,6 +216,26 @@ def test_an_int8_cache_is_written_and_read(anywhere, scales):
     assert_same_bits(caches, expected)
     assert_same_bits(np.array([*own.values()]), np.array([*their.values()]))
     compare(anywhere, "decode", (normal((2, 4, 1, D)), *caches, options["counts"]), own)
+
+
+def test_float8_keys_and_4_bit_values_are_written_and_read(kernels):
+    module = Module(kernels)
+    new = torch.from_numpy(normal((2, 2, 2, 5, D)))
+    q, lengths = torch.from_numpy(normal((2, 4, 1, D))), torch.tensor([5, 2])
+    results = []
+    for call in module, lambda name, *x, **y: getattr(tvm_attn, name)(*x, **y):
+        k = torch.zeros(2, 2, 8, D, dtype=torch.float8_e4m3fn)
+        v = torch.zeros(2, 2, 8, D // 2, dtype=torch.uint8)
+        v_scale, out = torch.zeros(2, 2, 8, 4), torch.empty_like(q)
+        call("write_cache", *new, k, v, v_scale=v_scale)
+        with pytest.raises(ValueError, match="v_scale: got shape"):
+            call("write_cache", *new, k, v, v_scale=v_scale[..., 0])
+        if call is module:
+            call("decode", q, k, v, lengths, out, v_scale=v_scale)
+        else:
+            call("decode", q, k, v, lengths, out=out, v_scale=v_scale)
+        results.append([k.view(torch.uint8), v, v_scale, out])
+    assert all(map(torch.equal, *results)) and out.any()
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_all_tiers_threads_and_batches_agree(set_threads):
     """With all logits equal no exponential is rounded, so only the integer sums are compared."""
     (q, k, v), pairs = problem(9)
     expected = check((q, k, v), pairs, scale=0.0)
-    for tier in ("generic", "avx2", "avx512", "avx512_vnni", "amx"):
+    for tier in ("generic", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "amx"):
         with using_tier(tier):
             assert_same_bits(tvm_attn.quantized_attention(q, k, v, **pairs, scale=0.0), expected)
     expected = check((q, k, v), pairs)

@@ -196,7 +196,6 @@ BAD = [
     ({"out": np.ones((B, H, 31), "f4")}, "out: got shape"),
     ({"v_cache": np.broadcast_to(np.float32(1), (B, HKV, 40, 32))}, "v_cache: got a read-only"),
     ({**INT8, "v_cache": INT8["k_cache"]}, "k_cache: got a tensor that overlaps v_cache"),
-    ({**INT8, "k_scale": np.zeros((B, HKV, 40))}, r"k_scale: got 0.0 at \[0, 0, 0\]"),
     ({**INT8, "v_scale": 39.0 - np.arange(40)}, r"v_scale: got 0.0 at \[0, 0, 39\]"),
     (
         {**INT8, "qkv_bias": np.full((8, 32), np.inf)},

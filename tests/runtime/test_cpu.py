@@ -19,6 +19,7 @@ CALL = "from tests.support import *; check(*operands())"
         (HASWELL, "avx2"),
         (HASWELL | {"avx512f", "avx512cd"}, "avx2"),
         (HASWELL | {"avx512_bf16"}, "avx2"),
+        (HASWELL | {"avx_vnni"}, "avx2_vnni"),
         (SKYLAKE, "avx512"),
         (SKYLAKE | {"avx512_vnni"}, "avx512_vnni"),
         (SKYLAKE | {"avx512_vnni", "avx512_bf16", "amx_bf16"}, "avx512_bf16"),
@@ -27,6 +28,11 @@ CALL = "from tests.support import *; check(*operands())"
 )
 def test_the_tier_follows_the_flags(flags, best):
     assert cpu.tiers_for(flags)[-1] == best
+
+
+def test_avx512_does_not_imply_avx_vnni():
+    assert "avx2_vnni" not in cpu.tiers_for(SKYLAKE | {"avx512_vnni"})
+    assert "avx2_vnni" in cpu.tiers_for(SKYLAKE | {"avx512_vnni", "avx_vnni"})
 
 
 def test_a_lower_tier_can_be_forced(tmp_path):

@@ -20,7 +20,7 @@ def product_loops(assembly, instruction, share=0.45):
     loops = []
     for label, body in re.findall(r"^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", assembly, re.S | re.M):
         loop, jump, _ = body.partition(f"\t{label}\n")
-        lines = [line.strip() for line in loop.splitlines() if re.match(r"\t\w", line)]
+        lines = [line.strip() for line in loop.splitlines() if re.match(r"\t[\w{]", line)]
         count = sum(bool(re.match(instruction, line)) for line in lines)
         if jump and count >= 8 and count > share * len(lines):
             loops.append(lines)
@@ -56,7 +56,6 @@ def test_both_products_run_in_registers(tier, name, instruction, size):
         ("float32", "vmovups"),
         ("bfloat16", "vpslld"),
         ("float16", "vcvtph2ps"),
-        ("int8", "vpmovsxbd"),
     ],
 )
 def test_decoding_widens_and_sums_in_registers(tier, register, name, widening):
@@ -68,10 +67,26 @@ def test_decoding_widens_and_sums_in_registers(tier, register, name, widening):
 
 
 @pytest.mark.parametrize(
+    ("tier", "name", "instruction"),
+    [
+        ("avx2", "int8", r"vpmaddwd.*%ymm"),
+        ("avx2_vnni", "int4", r"\{vex\}\s+vpdp(wssd|busd).*%ymm"),
+        ("avx512_vnni", "int8", r"vpdpwssd.*%zmm"),
+    ],
+)
+def test_an_integer_cache_takes_integer_products_in_both_loops(tier, name, instruction):
+    spec = KernelSpec("decode", name, 128, 128, tier)
+    assembly = build.build_module(spec, SPACES["decode"].default(spec)).inspect_source("asm")
+    # The tiled walk has two products, and the few-row loop two for each height.
+    assert len(product_loops(assembly, instruction, share=0.15)) >= 2 + 2 * 3
+
+
+@pytest.mark.parametrize(
     ("tier", "instruction"),
     [
         ("avx2", r"vpmaddwd.*%ymm"),
         ("avx512", r"vpmaddwd.*%zmm"),
+        ("avx2_vnni", r"\{vex\}\s+vpdpbusd.*%ymm"),
         ("avx512_vnni", r"vpdpbusd.*%zmm"),
     ],
 )

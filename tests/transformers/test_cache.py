@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from tests.transformers.support import SMALL, assert_same_generation, padded_tokens, untrained
 from tvm_attn.transformers import InPlaceCache
-from tvm_attn.transformers.cache import NarrowStates
+from tvm_attn.transformers.formats import NarrowStates
 
 pytestmark = pytest.mark.xdist_group("transformers")
 ACTIONS = ["append"] * 3 + ["crop"] * 2 + ["fork", "keep", "reorder", "reset", "widen", "infer"]
@@ -150,6 +150,28 @@ def test_a_narrow_cache_is_read_in_place(narrow, monkeypatch):
         assert cache.layers[0].keys.dtype == cache.layers[0].values.dtype == narrow
 
 
+@pytest.mark.parametrize(
+    ("keys", "values", "error"), [(torch.float8_e4m3fn, torch.int8, 0.05), ("int4", None, 0.15)]
+)
+def test_a_quantized_cache_is_read_in_place_and_by_any_attention(keys, values, error, monkeypatch):
+    states = torch.randn(2, 2, 5, 32, generator=torch.Generator().manual_seed(0))
+    for kept in InPlaceCache(dtype=keys, value_dtype=values).update(states, states, 0):
+        assert 0 < (kept - states).norm() < error * states.norm()
+    settings = SMALL | {"num_hidden_layers": 1, "head_dim": 32}
+    ours, eager = untrained(AutoModelForCausalLM, "llama", **settings)
+    caches = [InPlaceCache(dtype=keys, value_dtype=values) for _ in range(2)]
+    tokens = padded_tokens()["input_ids"]
+    for piece in tokens[:, :12], tokens[:, 12:13]:
+        with monkeypatch.context() as patch:
+            patch.setattr(NarrowStates, "compute", None)
+            logits = ours(piece, cache=caches[0]).logits
+        expected = eager(piece, cache=caches[1]).logits
+        assert (logits - expected).norm() < error / 10 * expected.norm()
+        for cache in caches:
+            cache.crop(-2)
+            cache.reorder_cache(torch.tensor([2, 0, 0]))
+
+
 @pytest.mark.parametrize("learning", ["proj", "q_proj"])
 def test_a_narrow_cache_under_any_attention_and_with_gradients(learning):
     tokens, gradients = padded_tokens()["input_ids"][:1], []
@@ -165,7 +187,7 @@ def test_a_narrow_cache_under_any_attention_and_with_gradients(learning):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("wrong", [torch.int8, "float16"])
+@pytest.mark.parametrize("wrong", [torch.uint8, "float16"])
 def test_a_cache_of_another_dtype_is_refused(wrong):
     with pytest.raises(TypeError, match="dtype: got"):
         InPlaceCache(dtype=wrong)

@@ -165,6 +165,21 @@ def test_a_model_in_bfloat16():
     np.testing.assert_allclose(step.run(make(backend.Attention)), step.exact(), atol=2e-2)
 
 
+def test_a_float8_cache_takes_the_layers_scales(monkeypatch):
+    step = mixed()
+    for name, scale in ("k", 0.5), ("v", 0.25):
+        monkeypatch.setattr(LAYER, f"_{name}_scale_float", scale)
+    attention = make(backend.Attention, kv_cache_dtype="fp8")
+    attention.process_weights_after_loading(step.q.dtype)
+    cache = step.new_cache(torch.uint8)
+    out = step.run(attention, cache)
+    step.k = (step.k / 0.5).to(torch.float8_e4m3fn).float() * 0.5
+    step.v = (step.v / 0.25).to(torch.float8_e4m3fn).float() * 0.25
+    np.testing.assert_allclose(out, step.exact(), atol=2e-5)
+    stored = cache.view(torch.float8_e4m3fn).float().view(-1, KV_HEADS, 2 * PAGE, WIDTH)
+    assert torch.equal(stored[step.table[0, 0], :, 0] * 0.5, step.k[0])
+
+
 def test_pages_may_lie_apart_and_the_cache_may_be_replaced():
     step, attention = mixed(), make(backend.Attention)
     expected = step.run(attention)

@@ -187,14 +187,15 @@ def test_speculative_decoding(tmp_path, method):
     assert any(Counter(call["counts"])[4] > 1 for call in calls)
 
 
-def test_a_float16_cache_under_a_float32_model(tmp_path):
+@pytest.mark.parametrize(("narrow", "error"), [("float16", 1e-2), ("fp8", 0.3)])
+def test_a_narrow_cache_under_a_float32_model(tmp_path, narrow, error):
     model = random_model(tmp_path, "llama", **GROUPED)
     results = []
-    for dtype in ("auto", "float16"):
+    for dtype in ("auto", narrow):
         with engine(model, True, kv_cache_dtype=dtype) as (llm, _):
             outputs = greedy(llm, prompts(5, 150, 33, 90), 1)
             results.append([x.outputs[0].cumulative_logprob for x in outputs])
-    assert results[0] != results[1] and results[0] == pytest.approx(results[1], abs=1e-2)
+    assert results[0] != results[1] and results[0] == pytest.approx(results[1], abs=error)
 
 
 @pytest.mark.parametrize(

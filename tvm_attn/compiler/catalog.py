@@ -75,9 +75,9 @@ def plain_spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec | None:
     elif spec.family == "quantized":
         spec = replace(spec, dtype="uint8")
     elif dtype in (*SCALED_DTYPES, "uint8"):
-        if spec.family == "dynamic":
+        if spec.family == "dynamic" and "int8" in dtype:
             spec = replace(spec, dtype="float32")
-        elif not spec.is_cached or dtype not in SCALED_DTYPES:
+        elif not (spec.is_cached and spec.has_possible_cache()):
             return None
     elif op == "linear":
         spec = KernelSpec(op, real_of(dtype), *LINEAR_DIMS, tier)

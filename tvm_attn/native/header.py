@@ -21,8 +21,8 @@ from tvm_attn.parameters import (
 )
 from tvm_attn.runtime.cpu import TILE_REQUEST
 from tvm_attn.runtime.model import container
-from tvm_attn.spec import MAX_HEAD_DIM, TARGETS, KernelSpec
-from tvm_attn.tiers import TIERS
+from tvm_attn.spec import INT4, INT4_GROUPS, INT4_MULTIPLE, MAX_HEAD_DIM, TARGETS, KernelSpec
+from tvm_attn.tiers import TIERS, needed_flags
 
 # The entry fills these structs. One that begins with another's arguments has that as a member.
 _STRUCTS = {
@@ -48,6 +48,8 @@ def entry() -> str:
         "SCRATCH_SYMBOL": json.dumps(parameters.SCRATCH_SYMBOL),
         "UNBOUNDED": f"INT64_C({parameters.UNBOUNDED})",
         "MAX_HEAD_DIM": MAX_HEAD_DIM,
+        "INT4_GROUPS": INT4_GROUPS,
+        "INT4_MULTIPLE": INT4_MULTIPLE,
         **{name: getattr(parameters, name) for name in _SHARED_NUMBERS},
     }
     dtypes = (_braces([*dlpack_type(dtype), 1]) for dtype in TYPE_CODES)
@@ -78,7 +80,7 @@ def targets() -> str:
         "MODEL_MAGIC": json.dumps(container.MAGIC.rstrip(b"\0").decode()),
         "INDEX_MAGIC": json.dumps(container.INDEX_MAGIC.decode()),
     }
-    flags = (json.dumps(tier.cpu_flags) for tier in TIERS.values())
+    flags = (json.dumps(" ".join(needed_flags(tier))) for tier in TIERS)
     return (
         defines(constants)
         + _enum("TARGET", TARGETS)
@@ -94,11 +96,16 @@ def kernel_table(kernels: Iterable[tuple[KernelSpec, str, bytes]]) -> str:
         if spec.score_mod or spec.mask_mod:  # Only Python can trace a mod.
             continue
         mask = TYPE_CODES[spec.mask] if spec.mask else "ABSENT"
-        fields = [f"OP_{spec.op.upper()}", TYPE_CODES[spec.dtype], spec.head_dim, spec.value_dim]
+        fields = [f"OP_{spec.op.upper()}", _code_of(spec.dtype), spec.head_dim, spec.value_dim]
         fields += [mask, int(spec.softcap), int(spec.dropout), int(spec.mixed)]
+        fields.append(_code_of(spec.value_dtype) + 1 if spec.value_dtype else 0)
         target = TARGETS.index(spec.target)
         rows.append([_braces(fields), target, json.dumps(file), len(code), zlib.adler32(code)])
     return f"static const Listed LISTED[] = {_braces([*map(_braces, rows), '{{0}}'])};\n"
+
+
+def _code_of(dtype: str) -> int:
+    return TYPE_CODES["uint8" if dtype == INT4 else dtype]
 
 
 def cuda_driver() -> str:

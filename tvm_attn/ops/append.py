@@ -12,7 +12,7 @@ from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.results import write_back
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View
-from tvm_attn.spec import FLOAT_DTYPES, INDICES, SCALED_DTYPES, real_of
+from tvm_attn.spec import FLOAT8, FLOAT_DTYPES, INDICES, INT4, real_of
 
 # The values of these inputs end up in the cache, through which no gradient passes.
 REACH_THE_CACHE = (
@@ -46,7 +46,7 @@ def write_cache(
             cache, `v` and `v_cache` are None.
         starts: `[B]` keys that each sequence already holds; by default 0.
         counts: `[B]`; only so many of each sequence's first tokens are written.
-        k_scale, v_scale: of an int8 cache. With an entry for each slot, they are computed.
+        k_scale, v_scale: of a quantized cache. With an entry for each slot, they are computed.
         slots: `[T]`; each token's `page * page_size + offset`, or -1 to leave it out.
         window: the one that the sequences attend with. Other sequences may write over the tokens
             behind it.
@@ -101,7 +101,7 @@ def append(
             checks.no_gradient(name, inputs[name])
     scales = (name for name in ("k_scale", "v_scale") if name in inputs)
     computed: list[str] = [name for name in scales if has_slot_scales(inputs[name], cache.slots)]
-    written = {name: inputs[name] for name in computed} | {"k_cache": cache.k}
+    written = {name: cache.dense_scales[name] for name in computed} | {"k_cache": cache.k}
     if cache.v:
         written["v_cache"] = cache.v
     for name in written:
@@ -117,6 +117,7 @@ def append(
         "v_width": cache.dims[1],
         "in_use": in_use,
         "attends": "lengths" in inputs,
+        "has_small_format": bool({cache.dtype, cache.v_dtype} & {FLOAT8, INT4}),
     }
     if v:
         arguments["new_v"] = tokens.operand(v)
@@ -126,9 +127,7 @@ def append(
         *_, by_head, _ = arguments[name]
         arguments[f"computes_{name}"] = True
         arguments[f"shares_{name}"] = cache.kv_heads > 1 and not by_head
-    rows = tokens.count * cache.kv_heads
-    checked = cache.capacity * cache.batch * cache.kv_heads if cache.dtype in SCALED_DTYPES else 0
-    elements = rows * sum(cache.dims) + checked
+    elements = tokens.count * cache.kv_heads * sum(cache.dims)
     if not run_rows("write_cache", real_of(k.dtype), device, elements, arguments):
         new = {"k": k, "v": v} if v else {"k": k}
         refusals.explain_append(cache, tokens, new, computed, in_use)

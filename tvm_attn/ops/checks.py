@@ -11,7 +11,7 @@ from tvm_attn.ops.memory import copied, device_of, require_device
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.tensors import Ints, View, describe, overlap, overlaps_itself
 from tvm_attn.runtime.tensors import Tensor as Tensor
-from tvm_attn.spec import FLOAT_DTYPES, INDICES, MAX_HEAD_DIM, SCALED_DTYPES
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, INTEGER_CACHES, MAX_HEAD_DIM, SCALED_DTYPES
 
 Window = tuple[int | None, int | None]
 
@@ -81,12 +81,12 @@ def is_scale(values: np.ndarray) -> np.ndarray:
 
 
 def has_scales(name: str, scale: object, dtype: str) -> bool:
-    """Whether a cache of this dtype has scales. Raises unless they are given exactly then."""
+    """Whether a cache comes with scales. Integers need them, and float8 may do without."""
     if dtype not in SCALED_DTYPES and scale is not None:
         raise ValueError(f"{name}: got a scale, expected None with a {dtype} cache")
-    if dtype in SCALED_DTYPES and scale is None:
+    if dtype in INTEGER_CACHES and scale is None:
         raise ValueError(f"{name}: got None, expected a scale with an {dtype} cache")
-    return dtype in SCALED_DTYPES
+    return scale is not None
 
 
 def no_gradient(name: str, view: View) -> None:

@@ -6,13 +6,20 @@ from tvm_attn.ops import checks, refusals
 from tvm_attn.ops.arguments import operand, run_rows
 from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.dispatch import recorded
-from tvm_attn.ops.kv_cache import CACHE_AXES, CACHE_DTYPES, SCALE_AXES, has_slot_scales
+from tvm_attn.ops.kv_cache import (
+    ARRAY_DTYPES,
+    CACHE_AXES,
+    SCALE_AXES,
+    format_of,
+    group_scales,
+    has_slot_scales,
+)
 from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.results import write_back
 from tvm_attn.parameters import TYPE_CODES
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import Ints, View, describe, numpy_dtype
-from tvm_attn.spec import FLOAT_DTYPES, INDICES
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, INT4
 
 
 @recorded
@@ -33,11 +40,11 @@ def copy_slots(
             any target is written. A target of -1 skips its pair.
         k_scale, v_scale: of a quantized cache. Those with an entry for each slot are copied too.
     """
-    k = checks.tensor("k_cache", k_cache, CACHE_DTYPES, CACHE_AXES, None, None, None, None)
+    k = checks.tensor("k_cache", k_cache, ARRAY_DTYPES, CACHE_AXES, None, None, None, None)
     slots = pages, kv_heads, page_size = k.shape[:3]
     caches = {"k": k}
     if v_cache is not None:
-        v = checks.tensor("v_cache", v_cache, CACHE_DTYPES, CACHE_AXES, *slots, None)
+        v = checks.tensor("v_cache", v_cache, ARRAY_DTYPES, CACHE_AXES, *slots, None)
         if (v.pointer, v.dtype, v.strides) != (k.pointer, k.dtype, k.strides) or v.shape > k.shape:
             caches["v"] = v  # Otherwise it is a slice of K's, and moves with that.
     inputs = {f"{name}_cache": view for name, view in caches.items()}
@@ -52,7 +59,10 @@ def copy_slots(
         checks.no_gradient(name, inputs[name])
 
     (pairs,) = inputs["source"].shape
-    rows = {name: dense_rows(x) for name, x in caches.items()}
+    moved = {
+        name: dense_rows(inputs[name]) if len(inputs[name].shape) == 4 else inputs[name]
+        for name in written
+    }
     arguments: Arguments = {
         "pairs": pairs,
         "pages": pages,
@@ -61,25 +71,31 @@ def copy_slots(
         "source": operand(inputs["source"], 1),
         "target": operand(inputs["target"], 1),
     }
-    for name, view in rows.items():
-        arguments |= _as_bytes(name, view, view.strides[:3], view.shape[3])
-        if scales := inputs.get(f"{name}_scale"):
-            strides = checks.broadcast(
-                f"{name}_scale", scales.shape, scales.strides, slots, SCALE_AXES
+    for name, view in moved.items():
+        if len(view.shape) == 4:
+            arguments |= _as_bytes(
+                name.removesuffix("_cache"), view, view.strides[:3], view.shape[3]
             )
-            arguments |= _as_bytes(f"{name}_scale", scales, strides, 1)
+        else:
+            strides = checks.broadcast(name, view.shape, view.strides, slots, SCALE_AXES)
+            arguments |= _as_bytes(name, view, strides, 1)
     if not run_rows(
         "copy_slots", "float32", device_of(inputs), pairs * kv_heads * k.shape[3], arguments
     ):
         refusals.explain_copy(inputs["source"], inputs["target"], pages * page_size)
-    for name in written:
-        write_back(inputs[name], rows.get(name.removesuffix("_cache"), inputs[name]))
+    for name, view in moved.items():
+        write_back(inputs[name], view)
 
 
 def _moving_scales(name: str, scale: Tensor | float | None, cache: View) -> View | None:
     """Returns the scales that move with a token, or None if all slots have the same ones."""
     label = f"{name}_scale"
-    if not checks.has_scales(label, scale, cache.dtype) or isinstance(scale, int | float):
+    dtype = format_of(cache.dtype)
+    if not checks.has_scales(label, scale, dtype):
+        return None
+    if dtype == INT4:
+        return group_scales(label, scale, cache.shape[:3])
+    if isinstance(scale, int | float):
         return None
     view = checks.tensor(label, describe(label, scale), FLOAT_DTYPES)
     by_page, _, by_slot = checks.broadcast(

@@ -54,7 +54,8 @@ def decode(
         lengths: `[B]` cached keys, the last L included. 0 marks an idle row.
         page_table: `[B,max_pages]`.
         mask: broadcasts to `[B,H,L,S]`, where S is at least every length.
-        k_scale, v_scale: of an int8 cache; they broadcast to its first three axes.
+        k_scale, v_scale: of a quantized cache. They broadcast to its first three axes, but a 4-bit
+            cache has four for each slot.
         partition_size: the keys in each split of split-KV; by default the kernel chooses.
         beam_table: `[B,tokens]`; the sequence whose cache holds each token.
         score_mod, mask_mod: as for `flex_attention`. Their indices are positions in the sequence.

@@ -86,7 +86,9 @@ class Decoding:
         if score_mod is not None or mask_mod is not None:
             self.mods = Mods(cache.inputs, self.real, (*rows, cache.capacity), score_mod, mask_mod)
             fields |= self.mods.programs()
-        if dtype != cache.dtype and cache.dtype in ("bfloat16", "float16"):
+        if cache.v_dtype != cache.dtype:
+            fields["value_dtype"] = cache.v_dtype
+        elif dtype != cache.dtype and cache.dtype in ("bfloat16", "float16"):
             fields["mixed"] = True
         # The kernel is found now, so a decoding step that cannot compile it writes nothing.
         self.device = device_of(cache.inputs)

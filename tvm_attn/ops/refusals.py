@@ -14,11 +14,12 @@ from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import View
+from tvm_attn.spec import FLOAT8, INT4
 
 _Places = tuple[np.ndarray | int, ...]  # an index for each axis of a table
 _CAPACITY = "the cache's capacity"
 _CHANGED = "got values that changed during the call, expected fixed ones"
-_FLOAT16_REACH = 127 * float(np.finfo(np.float16).max)  # of int8 levels under a float16 scale
+_HIGHEST_LEVELS = {"int8": 127, FLOAT8: 448, INT4: 8}
 
 
 def explain_read(cache: KVCache, arguments: Arguments) -> NoReturn:
@@ -70,27 +71,37 @@ def explain_append(
     else:
         written = _explain_sequences(cache, tokens, computed, in_use)
     for side, view in new.items():
-        magnitudes = np.abs(view.numpy().astype(np.float32))
-        largest = magnitudes.max((tokens.layout.index("h"), -1), initial=0).ravel()
+        dtype = cache.dtype if side == "k" else cache.v_dtype
+        is_computed = f"{side}_scale" in computed
+        if not (is_computed or dtype == "int8"):
+            continue
+        # A rotation may gather a row's whole length in one column.
+        sizes = np.linalg.norm(view.numpy().astype(np.float64), 2 if dtype == INT4 else np.inf, -1)
+        largest = sizes.max(tokens.layout.index("h"), initial=0).ravel()
+        scale_dtype = cache.inputs[f"{side}_scale"].dtype if is_computed else ""
+        name = "qkv" if "qkv" in cache.inputs else side
         for n, token in written.items():
-            _explain_magnitude(cache, side, float(largest[n]), token, computed)
+            _explain_magnitude(name, side, dtype, scale_dtype, float(largest[n]), token)
     raise ValueError(f"k, v: {_CHANGED}")
 
 
 def _explain_magnitude(
-    cache: KVCache, side: str, largest: float, token: str, computed: list[str]
+    name: str, side: str, dtype: str, scale_dtype: str, largest: float, token: str
 ) -> None:
-    name = "qkv" if "qkv" in cache.inputs else side
-    scale = f"{side}_scale"
     if not math.isfinite(largest):
+        cache = "computed scales" if dtype == FLOAT8 else f"an {dtype} cache"
         raise ValueError(
-            f"{name}: got NaN or infinity in {token}, expected finite values for an int8 cache"
+            f"{name}: got NaN or infinity in {token}, expected finite values for {cache}"
         )
-    if scale in computed and cache.inputs[scale].dtype == "float16" and largest > _FLOAT16_REACH:
+    size = f"a vector of length {largest:g}" if dtype == INT4 else f"{largest:g}"
+    reach = _HIGHEST_LEVELS[dtype] * float(np.finfo(np.float16).max)
+    if scale_dtype == "float16" and largest > reach:
         raise ValueError(
-            f"{name}: got {largest:g} in {token}, expected at most {_FLOAT16_REACH:g}, "
-            f"since {scale} is float16"
+            f"{name}: got {size} in {token}, expected at most {reach:g}, "
+            f"since {side}_scale is float16"
         )
+    if largest > float(np.finfo(np.float32).max):
+        raise ValueError(f"{name}: got {size} in {token}, expected one that float32 can hold")
 
 
 def explain_copy(source: View, target: View, capacity: int) -> NoReturn:
@@ -226,8 +237,16 @@ def _explain_scales(
     for name in ("k_scale", "v_scale"):
         if name in cache.inputs:
             used = is_old if name in computed else slice(None)
-            places = page[used, None], np.arange(cache.kv_heads), slot[used, None]
-            scales = np.broadcast_to(cache.inputs[name].numpy(), cache.slots)
+            places: tuple[np.ndarray, ...] = (
+                page[used, None],
+                np.arange(cache.kv_heads),
+                slot[used, None],
+            )
+            scales = cache.inputs[name].numpy()
+            if scales.ndim == 4:
+                places = (*(x[..., None] for x in places), np.arange(scales.shape[3]))
+            else:
+                scales = np.broadcast_to(scales, cache.slots)
             _checked(name, scales, places, checks.is_scale, f"a finite scale above 0{whose}")
 
 

@@ -15,7 +15,7 @@ from tvm_attn.ops.arguments import Tokens, operand
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.decoding import Decoding
 from tvm_attn.ops.dispatch import recorded
-from tvm_attn.ops.kv_cache import KVCache
+from tvm_attn.ops.kv_cache import KVCache, format_of
 from tvm_attn.ops.memory import clear, dense_rows, placed
 from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
 from tvm_attn.ops.replay import replayed
@@ -139,7 +139,7 @@ def step_dtype(qkv: str, cache: str) -> str:
     """Returns the dtype whose accuracy a step has, which is its result's without `out_scale`."""
     if qkv != "int32":
         return qkv
-    return "float32" if cache in SCALED_DTYPES else cache
+    return "float32" if format_of(cache) in SCALED_DTYPES else cache
 
 
 def _for_each_row(lengths: Tensor | int, qkv: View) -> View:

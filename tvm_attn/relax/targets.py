@@ -60,5 +60,6 @@ def _features(name: str) -> list[str]:
     """Returns the features of a tier, as C compilers and LLVM name them."""
     tier = TIERS[name]
     needs = {"avx2": tier.vector_bytes >= 32, "avx512bw": tier.vector_bytes >= 64}
-    needs |= {"avx512vnni": tier.byte_dot, "avx512bf16": tier.bf16_dot, "amx-tile": tier.tiles}
+    vnni = "avx512vnni" if tier.vector_bytes >= 64 else "avxvnni"
+    needs |= {vnni: tier.byte_dot, "avx512bf16": tier.bf16_dot, "amx-tile": tier.tiles}
     return [feature for feature, is_needed in needs.items() if is_needed]

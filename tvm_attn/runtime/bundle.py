@@ -12,10 +12,11 @@ from typing import Any
 
 from tvm_attn import parameters
 from tvm_attn.parameters import ARGUMENTS, FIXES, REVISION, parameters_of
+from tvm_attn.runtime import cpu
 from tvm_attn.runtime.device import DeviceKernel
 from tvm_attn.runtime.library import Kernel, Launcher
 from tvm_attn.spec import CUDA_TARGETS, TARGETS, KernelSpec
-from tvm_attn.tiers import TIERS
+from tvm_attn.tiers import TIERS, with_fallbacks
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -166,5 +167,10 @@ class Bundle:
 
 
 def _up_to(best: str) -> list[str]:
+    """Returns the targets up to `best` that run here, lowest first."""
     targets = list(TIERS if best in TIERS else CUDA_TARGETS)
-    return targets[: targets.index(best) + 1]
+    lower = targets[: targets.index(best) + 1]
+    if best in CUDA_TARGETS:
+        return lower
+    implied = {tier.name for tier in with_fallbacks(best)}
+    return [tier for tier in lower if tier in implied or cpu.runs(tier)]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tvm_attn.tiers import TIERS
+from tvm_attn.tiers import TIERS, needed_flags
 
 # The system call that asks Linux for AMX: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
 _ARCH_PRCTL = 158
@@ -54,12 +54,7 @@ def cpu_name(info: dict[str, str] | None = None) -> str:
 
 def tiers_for(flags: Set[str]) -> list[str]:
     """Returns the tiers that a CPU with these flags runs, lowest first."""
-    tiers = []
-    for tier in TIERS:
-        if not flags >= set(TIERS[tier].cpu_flags.split()):
-            break
-        tiers.append(tier)
-    return tiers
+    return [tier for tier in TIERS if flags >= set(needed_flags(tier))]
 
 
 def supported_tiers() -> list[str]:

@@ -32,7 +32,7 @@ _CAUSES = {
     "paged_attention": "an offset, length, page or scale outside its range, or a bad tree_mask",
     "write_cache": (
         "a length, offset, page, beam, slot or scale outside its range, a slot that is in use, "
-        "or NaN for int8"
+        "or NaN for a quantized cache"
     ),
     "copy_slots": "a slot outside the cache, or a target that occurs twice",
     "padding": "offsets that do not rise from 0 to the token count, or too short a length",

@@ -1,14 +1,17 @@
-"""Converts DLPack tensors to and from NumPy, which takes bfloat16 only as uint16."""
+"""Converts DLPack tensors to and from NumPy, which takes bfloat16 and float8 only as their bits."""
 
 from __future__ import annotations
 
 import ctypes
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from tvm_attn.parameters import dlpack_type
+from tvm_attn.runtime.strides import BEYOND_NUMPY, numpy_dtype
 
 # A NumPy array, a torch tensor or any DLPack tensor. Results are of the kind that the caller gave,
 # and no narrower type would let the caller use them as such.
@@ -18,7 +21,7 @@ Tensor: TypeAlias = Any
 _CPU = 1
 CUDA = 2
 _UINT = 1
-_BFLOAT = 4
+_AS_BITS = {dlpack_type(name)[0]: name for name in BEYOND_NUMPY}
 # Where fields lie in a DLTensor, and in the capsules that hold one.
 _DEVICE_OFFSET = 8
 _DTYPE_CODE_OFFSET = 20
@@ -36,12 +39,12 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class _Relabelled:
-    """Exports `tensor` as being on `device`, with the dtype code `old` replaced by `new`."""
+    """Exports `tensor` as being on `device`, with any dtype code among `old` replaced by `new`."""
 
     def __init__(
         self,
         tensor: Tensor,
-        old: int,
+        old: Container[int],
         new: int,
         device: tuple[int, int] = (_CPU, 0),
         stream: int | None = None,
@@ -51,7 +54,7 @@ class _Relabelled:
         self.new = new
         self.device = device
         self.stream = stream
-        self.changed = False
+        self.replaced: int | None = None
         self.is_copy = False  # This is set if the producer says that it has exported a copy.
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -69,8 +72,9 @@ class _Relabelled:
         tensor = _capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name]
         (ctypes.c_int32 * 2).from_address(tensor + _DEVICE_OFFSET)[:] = [*self.device]
         code = ctypes.c_uint8.from_address(tensor + _DTYPE_CODE_OFFSET)
-        if code.value == self.old:
-            code.value, self.changed = self.new, True
+        if code.value in self.old:
+            self.replaced = code.value
+            code.value = self.new
         return capsule
 
     def _export(self, options: dict[str, object]) -> object:
@@ -96,16 +100,12 @@ def to_numpy(name: str, tensor: Tensor) -> np.ndarray:
 
 def addresses_of(name: str, tensor: Tensor, stream: int | None = None) -> np.ndarray:
     """Returns an array at the tensor's addresses, even on a GPU, where `stream` waits for it."""
-    source = _Relabelled(tensor, _BFLOAT, _UINT, stream=stream)
+    source = _Relabelled(tensor, _AS_BITS, _UINT, stream=stream)
     try:
         array = np.from_dlpack(source)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{name}: expected a tensor that DLPack can export, but: {error}") from None
-    if source.changed:
-        import ml_dtypes
-
-        return array.view(ml_dtypes.bfloat16)
-    return array
+    return array if source.replaced is None else array.view(numpy_dtype(_AS_BITS[source.replaced]))
 
 
 def exports_a_copy(tensor: Tensor, held: np.ndarray, stream: int | None = None) -> bool:
@@ -114,7 +114,7 @@ def exports_a_copy(tensor: Tensor, held: np.ndarray, stream: int | None = None) 
     A producer that copies without saying so is found out, because a second export then has another
     address.
     """
-    source = _Relabelled(tensor, _BFLOAT, _UINT, stream=stream)
+    source = _Relabelled(tensor, _AS_BITS, _UINT, stream=stream)
     again = np.from_dlpack(source)
     return held.size > 0 and (source.is_copy or again.ctypes.data != held.ctypes.data)
 
@@ -141,10 +141,11 @@ def export_like(model: Tensor, array: np.ndarray, device: tuple[int, int] = (_CP
     tensor.
     """
     exported: np.ndarray | _Relabelled = array
-    if array.dtype.name == "bfloat16":
-        exported = _Relabelled(array.view(np.uint16), _UINT, _BFLOAT, device)
+    if array.dtype.name in BEYOND_NUMPY:
+        code, _ = dlpack_type(array.dtype.name)
+        exported = _Relabelled(array.view(f"u{array.itemsize}"), [_UINT], code, device)
     elif device[0] != _CPU:
-        exported = _Relabelled(array, _UINT, _UINT, device)
+        exported = _Relabelled(array, [], _UINT, device)
     for library in libraries_of(model):
         if hasattr(library, "from_dlpack"):
             return library.from_dlpack(exported)

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 Ints = tuple[int, ...]
+BEYOND_NUMPY = ("bfloat16", "float8_e4m3fn")
 
 
 @functools.lru_cache
@@ -64,12 +65,12 @@ def reach(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> tuple
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype:
-    if name == "bfloat16":
+    if name in BEYOND_NUMPY:
         try:
             import ml_dtypes
         except ImportError:
-            raise TypeError("this call on bfloat16 tensors needs the package ml_dtypes") from None
-        return np.dtype(ml_dtypes.bfloat16)
+            raise TypeError(f"this call on {name} tensors needs the package ml_dtypes") from None
+        return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
 
 

@@ -13,13 +13,13 @@ from tvm_attn.ops import decode, forward
 from tvm_attn.ops.probabilities import attention_probabilities
 from tvm_attn.torch import autocast
 from tvm_attn.transformers import block_sparse, keywords
-from tvm_attn.transformers.cache import NarrowStates
+from tvm_attn.transformers.formats import NarrowStates
 from tvm_attn.transformers.lazy import unwritten, written
 from tvm_attn.transformers.lazy_mask import LazyMask, MaskContents
 from tvm_attn.transformers.mixed_batch import MixedBatch
 from tvm_attn.transformers.visibility import Visibility
 
-# With more queries, widening a narrow cache once costs little beside the attention itself.
+# With more queries, widening a 16-bit cache once costs little beside the attention itself.
 _MOST_DECODED_QUERIES = 64
 
 
@@ -69,15 +69,16 @@ def attention_forward(
     if seen.offsets is not None and (bias is not None or quantize or row_sinks is not None):
         seen = seen.as_pairs()  # `varlen_attention` takes none of these
 
-    keys, values = unwritten(key), unwritten(value)
+    narrow = [x for x in map(unwritten, (key, value)) if isinstance(x, NarrowStates)]
+    has_scales = any(x.scales is not None for x in narrow)
     if (
-        isinstance(keys, NarrowStates)
-        and isinstance(values, NarrowStates)
+        narrow
+        and (has_scales or seen.queries <= _MOST_DECODED_QUERIES)
         and is_plain
         and empty_rows is None
-        and _suits_decode(query, seen, bias, head_sinks)
+        and _suits_decode(query, seen, key, value, bias, head_sinks)
     ):
-        return _decode(query, keys.stored, values.stored, seen, bias, **scores), None
+        return _decode(query, key, value, seen, bias, **scores), None
 
     # As [B,L,H,D] views, the result comes out in the layout that the model wants next.
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
@@ -159,7 +160,7 @@ def _suits_decode(query: Tensor, seen: Visibility, *others: Tensor | None) -> bo
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, *others)):
         return False
     is_last = not seen.has_band or seen.shift + seen.queries == seen.keys
-    return is_last and seen.offsets is None and seen.queries <= _MOST_DECODED_QUERIES
+    return is_last and seen.offsets is None
 
 
 def _decode(
@@ -168,8 +169,19 @@ def _decode(
     """`decode` widens each key as it reads it, so a narrow cache is never copied."""
     lengths = torch.full((seen.batch,), seen.keys, device=query.device)
     options |= {"mask": _join(seen.shown, bias), **_band(seen)}
-    out: Tensor = decode.decode(query, key, value, lengths, **options)
+    (key, k_scale), (value, v_scale) = _as_stored(key), _as_stored(value)
+    out: Tensor = decode.decode(
+        query, key, value, lengths, k_scale=k_scale, v_scale=v_scale, **options
+    )
     return out.transpose(1, 2).contiguous()
+
+
+def _as_stored(states: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Returns keys or values as a cache, and its scales."""
+    contents = unwritten(states)
+    if isinstance(contents, NarrowStates):
+        return contents.stored, contents.scales
+    return written(states), None
 
 
 def _band(seen: Visibility) -> dict[str, Any]:

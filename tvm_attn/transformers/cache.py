@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from tvm_attn.transformers.lazy import Contents, LazyTensor
+from tvm_attn.transformers.formats import Format, check_format, narrowed, widened
 
 _SPARE_TOKENS = 256
 # A room's memory is shared by `slots`, `writable`, the layer's view and the storage object.
@@ -22,19 +22,22 @@ _appending = threading.Lock()
 class InPlaceCache(DynamicCache):
     """A `DynamicCache` that keeps spare room, so that a new token does not copy all the others.
 
-    With the model's `config`, sliding-window layers stay short. With a `dtype` of float16 or
-    bfloat16, keys and values are stored in that, whatever the model computes in.
+    With the model's `config`, sliding-window layers stay short. With a `dtype`, keys and values are
+    stored in that, whatever the model computes in: a float dtype, `torch.float8_e4m3fn`,
+    `torch.int8` or "int4". `value_dtype` gives the values another one.
     """
 
     def __init__(
-        self, config: PreTrainedConfig | None = None, *, dtype: torch.dtype | None = None
+        self,
+        config: PreTrainedConfig | None = None,
+        *,
+        dtype: Format | None = None,
+        value_dtype: Format | None = None,
     ) -> None:
-        if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
-            raise TypeError(
-                f"dtype: got {dtype!r}, expected torch.float32, torch.float16 or torch.bfloat16"
-            )
+        check_format("dtype", dtype)
+        check_format("value_dtype", value_dtype)
         super().__init__(config=config)
-        self.stored_dtype = dtype
+        self.formats = dtype, value_dtype or dtype
         self.layers: list[Any] = [
             _InPlaceLayer() if type(layer) is DynamicLayer else layer for layer in self.layers
         ]
@@ -44,33 +47,14 @@ class InPlaceCache(DynamicCache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **options: Any
     ) -> Any:
-        dtype = self.stored_dtype
         # Layers of other kinds keep more than keys and values, and compute with what they keep.
         kind = type(self.layers[layer_idx]) if layer_idx < len(self.layers) else _InPlaceLayer
-        if dtype is None or kind not in (_InPlaceLayer, DynamicSlidingWindowLayer):
+        if kind not in (_InPlaceLayer, DynamicSlidingWindowLayer):
             return super().update(key_states, value_states, layer_idx, *args, **options)
-        keys, values = super().update(
-            key_states.to(dtype), value_states.to(dtype), layer_idx, *args, **options
-        )
-        return _widened(keys, key_states.dtype), _widened(values, value_states.dtype)
-
-
-class NarrowStates(Contents):
-    """Keys or values that are stored in another dtype than the model's."""
-
-    def __init__(self, stored: Tensor, dtype: torch.dtype) -> None:
-        self.stored = stored
-        self.dtype = dtype
-
-    def compute(self) -> Tensor:
-        return self.stored.to(self.dtype)
-
-
-def _widened(stored: Tensor, dtype: torch.dtype) -> Tensor:
-    is_watched = stored.requires_grad or torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if is_watched or dtype in (stored.dtype, torch.float64):
-        return stored.to(dtype)
-    return LazyTensor.of(NarrowStates(stored, dtype), stored.shape, dtype, stored.device)
+        of_keys, of_values = self.formats
+        new = narrowed(key_states, of_keys), narrowed(value_states, of_values)
+        keys, values = super().update(*new, layer_idx, *args, **options)
+        return widened(keys, of_keys, key_states), widened(values, of_values, value_states)
 
 
 class _Room:

@@ -11,9 +11,10 @@ from tvm_attn import reference
 from tvm_attn.parameters import PARAMETERS, TYPE_CODES, UNBOUNDED
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.runtime.tensors import numpy_dtype
-from tvm_attn.spec import KernelSpec
+from tvm_attn.spec import INT4, INT4_GROUPS, SCALED_DTYPES, KernelSpec, cached_bytes
 
 _INT8_SCALE = 1 / 32
+_INT4_SCALE = 1 / 4
 _MOST_EXACT_PAIRS = 2**21
 _MOST_ELEMENTS = 2**27
 # Each timed decoding problem reads this much, so that together they outgrow a CPU's caches.
@@ -56,7 +57,7 @@ def problems(spec: KernelSpec, threads: int, shapes: Sequence[Shape]) -> list[Pr
             _rotary(spec, L=200, D=128),
         ]
     if spec.family == "decode":
-        row_bytes = (spec.head_dim + spec.value_dim) * numpy_dtype(spec.dtype).itemsize
+        row_bytes = cached_bytes(spec.dtype, spec.head_dim + spec.value_dim)
         keys = _UNCACHED_BYTES // row_bytes // 8
         checked = Shape(batch=2, heads=6, kv_heads=2, queries=3, keys=1531, causal=True)
         usual = [
@@ -97,7 +98,10 @@ def _bounded(shape: Shape, spec: KernelSpec) -> Shape:
 
 
 def _normal(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    values = np.random.default_rng(shape).standard_normal(shape, "float32")
+    generator = np.random.default_rng(shape)
+    if dtype == INT4:
+        return generator.integers(256, size=(*shape[:-1], shape[-1] // 2), dtype=np.uint8)
+    values = generator.standard_normal(shape, "float32")
     if dtype == "int8":
         values = (values / _INT8_SCALE).round().clip(-127, 127)
     return values.astype(numpy_dtype(dtype))
@@ -106,19 +110,25 @@ def _normal(shape: tuple[int, ...], dtype: str) -> np.ndarray:
 def _attention(
     spec: KernelSpec, B: int, H: int, Hkv: int, L: int, S: int, causal: bool = False
 ) -> Problem:
-    is_int8 = spec.dtype == "int8"
-    q = _normal((B, H, L, spec.head_dim), "float32" if is_int8 else spec.dtype)
+    q = _normal((B, H, L, spec.head_dim), "float32" if spec.dtype in SCALED_DTYPES else spec.dtype)
     k = _normal((B, Hkv, S, spec.head_dim), spec.dtype)
     v = _normal((B, Hkv, S + 1, spec.value_dim), spec.dtype)[:, :, :S]
     out = np.empty((B, H, L, spec.value_dim), q.dtype)
     tensors = {"q": q, "k": k, "v": v, "out": out, "lengths": np.full(B, S)}
-    if is_int8:
-        tensors["k_scale"] = tensors["v_scale"] = np.full((B, Hkv, S), _INT8_SCALE, "float32")
+    scales: dict[str, Any] = {}
+    if spec.dtype == "int8":
+        scales = dict.fromkeys(("k_scale", "v_scale"), np.full((B, Hkv, S), _INT8_SCALE, "float32"))
+    if spec.dtype == INT4:
+        steps = np.full((B, Hkv, S, INT4_GROUPS), _INT4_SCALE, "float16")
+        scales = dict.fromkeys(("k_scale", "v_scale"), steps)
+    tensors |= scales
 
     def result_and_limit() -> tuple[np.ndarray, float]:
-        real = (x * _INT8_SCALE if is_int8 else x for x in (k, v))
+        if spec.is_cached:
+            cache = k, v, tensors["lengths"]
+            return reference.result_and_limit(reference.decode, q, *cache, causal=causal, **scales)
         options = {"causal": causal, "align": "bottom_right"}
-        exact, limit = reference.result_and_limit(reference.attention, q, *real, **options)
+        exact, limit = reference.result_and_limit(reference.attention, q, k, v, **options)
         return exact, reference.dynamic_limit(exact) if spec.family == "dynamic" else limit
 
     sizes = _sizes(B, H, Hkv, L, S, causal)

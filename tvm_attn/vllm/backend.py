@@ -7,6 +7,7 @@ when it is made, and never for a single call.
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import logging
@@ -14,16 +15,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from vllm.config import get_current_vllm_config
-from vllm.v1.attention.backend import AttentionType
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.v1.attention.backend import AttentionLayer, AttentionType
 from vllm.v1.attention.backends import cpu_attn
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 import tvm_attn
 from tvm_attn.vllm import logger
-from tvm_attn.vllm.cache import PagedCache
+from tvm_attn.vllm.cache import PagedCache, Scales
 
 _ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
-_CACHE_DTYPES = ("auto", "float16", "bfloat16")
+_FLOAT8 = ("fp8", "fp8_e4m3")
+_CACHE_DTYPES = ("auto", "float16", "bfloat16", *_FLOAT8)
 _NO_WINDOW = -1
 
 
@@ -31,6 +34,31 @@ class Backend(cpu_attn.CPUAttentionBackend):
     @staticmethod
     def get_impl_cls() -> type[Attention]:
         return Attention
+
+    @staticmethod
+    def get_builder_cls() -> type[MetadataBuilder]:
+        return MetadataBuilder
+
+
+class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
+    """vLLM's builder refuses a float8 cache where vLLM's kernels cannot read one, as on AVX2."""
+
+    def __init__(
+        self,
+        kv_cache_spec: AttentionSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        layers = vllm_config.compilation_config.static_forward_context
+        kernels = [getattr(layers[name], "impl", None) for name in layer_names]
+        are_ours = all(isinstance(x, Attention) and not x.left_to_vllm for x in kernels)
+        if are_ours and vllm_config.cache_config.cache_dtype in _FLOAT8:
+            # The dtype steers only the plan for vLLM's kernels, which nothing will read.
+            vllm_config = copy.copy(vllm_config)
+            vllm_config.cache_config = copy.copy(vllm_config.cache_config)
+            vllm_config.cache_config.cache_dtype = "auto"
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
 
 class Attention(cpu_attn.CPUAttentionBackendImpl):
@@ -82,15 +110,16 @@ class Attention(cpu_attn.CPUAttentionBackendImpl):
         cache = None
         if self.attn_type not in _ENCODERS:
             dtype = getattr(torch, self.kv_cache_dtype, act_dtype)  # "auto" is the model's.
+            dtype = torch.uint8 if self.kv_cache_dtype in _FLOAT8 else dtype
             page = torch.zeros(1, self.num_kv_heads, 1, 2 * self.head_size, dtype=dtype)
-            cache = PagedCache(page, self.head_size)
+            cache = PagedCache(page, self.head_size, Scales())
             cache.write(k, k, zero)
         with torch.no_grad():
             self._attend(q, k, k, cache, batch, torch.empty_like(q))
 
     def do_kv_cache_update(
         self,
-        layer: torch.nn.Module,
+        layer: AttentionLayer,
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
@@ -98,12 +127,12 @@ class Attention(cpu_attn.CPUAttentionBackendImpl):
     ) -> None:
         if self.left_to_vllm:
             super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
-        elif cache := self._open(kv_cache):
+        elif cache := self._open(layer, kv_cache):
             cache.write(key, value, slot_mapping)
 
     def forward(
         self,
-        layer: torch.nn.Module,
+        layer: AttentionLayer,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
@@ -121,15 +150,17 @@ class Attention(cpu_attn.CPUAttentionBackendImpl):
                 layer, query, key, value, kv_cache, attn_metadata, output, *scales
             )
         for batch in _batches(attn_metadata):
-            self._attend(query, key, value, self._open(kv_cache), batch, output)
+            self._attend(query, key, value, self._open(layer, kv_cache), batch, output)
         return output
 
-    def _open(self, kv_cache: torch.Tensor) -> PagedCache | None:
+    def _open(self, layer: AttentionLayer, kv_cache: torch.Tensor) -> PagedCache | None:
         """An encoder has no cache."""
         if self.attn_type in _ENCODERS:
             return None
-        if self._cache is None or self._cache.tensor is not kv_cache:
-            self._cache = PagedCache(kv_cache, self.head_size)
+        scales = Scales(layer._k_scale_float, layer._v_scale_float)
+        cache = self._cache
+        if cache is None or cache.tensor is not kv_cache or cache.given_scales != scales:
+            self._cache = PagedCache(kv_cache, self.head_size, scales)
         return self._cache
 
     def _attend(
@@ -147,7 +178,7 @@ class Attention(cpu_attn.CPUAttentionBackendImpl):
         options = {"causal": batch.causal, "sinks": self.sinks, "out": output, **self._options}
         if cache:
             tables = offsets, batch.lengths, batch.page_table
-            tvm_attn.paged_attention(query, cache.k, cache.v, *tables, **options)
+            tvm_attn.paged_attention(query, cache.k, cache.v, *tables, **options | cache.scales)
         else:
             tvm_attn.varlen_attention(query, key[rows], value[rows], offsets, offsets, **options)
 

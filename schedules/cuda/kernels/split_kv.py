@@ -37,7 +37,7 @@ from tvm_attn.schedules.cuda.threads import (
     unrolled,
     wide,
 )
-from tvm_attn.spec import ITEM_BYTES, KernelSpec
+from tvm_attn.spec import ITEM_BYTES, KernelSpec, cached_bytes
 
 _LOADS_IN_FLIGHT = 16
 _MOST_SPLITS = 64
@@ -161,12 +161,9 @@ def split_kv(spec: KernelSpec, decisions: SplitDecisions, *loops: Loop) -> tirx.
 
     def body(args: ir.Arguments) -> None:
         context = Context(spec, args, checks_reads=True)
+        sides = (context.k, spec.dtype), (context.v, spec.v_dtype)
         tiles.require_aligned(
-            *(
-                x
-                for x in (context.k, context.v)
-                if x.width * ITEM_BYTES[spec.dtype] % ALIGNMENT == 0
-            )
+            *(x for x, own in sides if cached_bytes(own, x.width) % ALIGNMENT == 0)
         )
         results = Results(context, rule, decisions.key_tile)
         queries = context.queries

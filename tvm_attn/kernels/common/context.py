@@ -5,6 +5,7 @@ The parts emit expressions while the kernel is built, and so cost nothing when i
 
 from __future__ import annotations
 
+from tvm_attn.kernels.common import four_bits
 from tvm_attn.kernels.common.band import Band
 from tvm_attn.kernels.common.kv import CachedKV, KVTensor, PlainKV
 from tvm_attn.kernels.common.masks import Mask, make_mask
@@ -15,7 +16,7 @@ from tvm_attn.kernels.flex.blocks import Blocks
 from tvm_attn.kernels.flex.mods import make_mod
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS
-from tvm_attn.kernels.tir.ir import Arguments, Expr, let
+from tvm_attn.kernels.tir.ir import Arguments, Buffer, Expr, let
 from tvm_attn.kernels.tir.operands import Operand, Status, floats, storable
 from tvm_attn.spec import INDICES, KernelSpec
 
@@ -46,7 +47,7 @@ class Context:
 
         # The KV source.
         self.k = KVTensor(args, "k", spec.dtype, spec.head_dim)
-        self.v = KVTensor(args, "v", spec.dtype, spec.value_dim)
+        self.v = KVTensor(args, "v", spec.v_dtype, spec.value_dim)
         self.kv: CachedKV | PlainKV
         if spec.is_cached:
             self.kv = CachedKV(args, self.status, checks_reads, spec.is_packed)
@@ -86,6 +87,15 @@ class Context:
             first_position=position,
             band=band,
         )
+
+    def query_row(self, start: Expr) -> Buffer:
+        """Returns the query at this offset in real numbers, rotated if the keys are."""
+        q = self.q
+        row = ir.allocate("q_row", (q.width,), self.real)
+        q.each_in_row(start, q.width, lambda d, value: ir.assign(row[d], value))
+        if self.k.is_four_bits:
+            four_bits.rotate(row, ir.allocate("spare", (q.width,), self.real), q.width)
+        return row
 
     def head_and_query(self, kv_head: Expr, row: Expr) -> tuple[Expr, Expr]:
         """The heads that share a KV head alternate along its rows, query by query."""

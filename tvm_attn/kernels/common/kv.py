@@ -12,15 +12,16 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS
 from tvm_attn.kernels.tir.ir import Arguments, Expr, let
 from tvm_attn.kernels.tir.operands import Operand, Status
-from tvm_attn.spec import FLOAT_DTYPES, INDICES, SCALED_DTYPES
+from tvm_attn.spec import FLOAT_DTYPES, INDICES, INT4, SCALED_DTYPES
 
 
 class KVTensor(Operand):
-    """This is K or V. With `scales`, a row stands for its elements times that row's scale."""
+    """This is K or V. With `scales`, an element stands for itself times its scale."""
 
     def __init__(self, args: Arguments, name: str, dtype: str, width: int) -> None:
         super().__init__(args, name, [dtype], width)
         self.element = ELEMENTS[dtype]
+        self.is_four_bits = dtype == INT4
         self.scales: Operand | None = None
         if dtype in SCALED_DTYPES:
             self.scales = Operand(args, f"{name}_scale", FLOAT_DTYPES)

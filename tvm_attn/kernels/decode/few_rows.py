@@ -1,6 +1,7 @@
 """The few-row loop: attention for rows that are too few to fill a vector.
 
-K and V are read where they lie, since a copy would cost as much as the products.
+K and V are read where they lie, since a copy would cost as much as the products. Only float8 is
+copied, to float16, which a load widens at no cost.
 """
 
 from __future__ import annotations
@@ -14,8 +15,6 @@ from tvm_attn.kernels.decode.partials import Partials
 from tvm_attn.kernels.decode.plan import FewRowTiling, PlannedTask
 from tvm_attn.kernels.decode.step import FewRowProducts, FewRowStep
 from tvm_attn.kernels.tir import ir
-
-_SCALES_IN_A_LINE = 16
 
 
 def attend_few_rows(
@@ -43,17 +42,19 @@ def attend_few_rows(
             _prefetch_first_tile(task, table, products)
         with ir.loop("kv_head", walk.heads) as h, ir.stage("tile"):
             tile = HeadTile(walk, here, after, h)
-            _prefetch_scales(tile, products)
+            for tensor in context.k, context.v:
+                table.touch_scales(tensor, tile.next_head, tile.next_half, products.prefetch)
             with ir.loop("strip", strips.of_a_head) as n, ir.stage("step"):
                 FewRowStep(strips, here.first_head + h, n, tile, products, accumulator).run()
 
     with ir.loop("strip", strips.count) as s, ir.loop("row", strips.height[s]) as i:
+        weighted = products.in_order(accumulator.weighted, s, i)
         partials.store(
             task,
             task.kv_head + ir.quotient(s, strips.of_a_head),
             strips.first_row[s] + i,
             accumulator.state(s, i),
-            lambda d: accumulator.weighted[s, i, products.place_of(d)],
+            lambda d: weighted[d],
         )
 
 
@@ -63,11 +64,3 @@ def _prefetch_first_tile(task: PlannedTask, table: KeyTable, products: FewRowPro
         heads = tirx.Select(tensor.is_token_major, task.kv_heads, ir.index(1))
         with ir.loop("key", table.key_tile) as j, ir.loop("kv_head", heads) as h:
             products.prefetch_row(tensor, table.offset(tensor, task.kv_head + h, j))
-
-
-def _prefetch_scales(tile: HeadTile, products: FewRowProducts) -> None:
-    table = tile.table
-    context = tile.table.task.context
-    for scales in filter(None, (context.k.scales, context.v.scales)):
-        for j in (*range(0, table.key_tile, _SCALES_IN_A_LINE), table.key_tile - 1):
-            products.prefetch_row(scales, table.offset(scales, tile.next_head, tile.next_half + j))

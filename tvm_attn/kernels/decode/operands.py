@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from tvm import tirx
@@ -10,7 +11,11 @@ from tvm_attn.kernels.common.key_table import KeyTable
 from tvm_attn.kernels.common.kv import KVTensor
 from tvm_attn.kernels.decode.plan import FewRowTiling, PlannedTask
 from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.dtypes import Float8
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
+
+_COPIED_RUN = 32  # So many columns are converted at a time.
+_COPIED_KEYS = 16  # No step rounds its keys up to more than this, and it divides every tile.
 
 
 class Strips:
@@ -53,7 +58,7 @@ class Stream:
     def start(self, j: Expr) -> Expr:
         return self.offsets[self.half + j] + self.shift
 
-    def skip(self, rows: int) -> Stream:
+    def skip(self, rows: Expr) -> Stream:
         return replace(self, half=self.half + rows)
 
 
@@ -112,15 +117,14 @@ class HeadTile:
         table = walk.table
         self.table = table
         self.origin = here.origin
-        self.half = here.half
         self.count = let("tile_keys", tirx.min(table.stop - here.origin, ir.index(table.key_tile)))
         kv_head = let("kv_head", task.kv_head + here.first_head + h)
         is_last = (h + 1).equal(walk.heads)
         next_head = tirx.Select(is_last, task.kv_head + after.first_head, kv_head + 1)
         self.next_head = let("next_head", next_head)
         self.next_half = let("next_half", tirx.Select(is_last, after.half, here.half))
-        self.k = self._stream(context.k, kv_head, here.half)
-        self.v = self._stream(context.v, kv_head, here.half)
+        self.k = self._readable(context.k, self._stream(context.k, kv_head, here.half))
+        self.v = self._readable(context.v, self._stream(context.v, kv_head, here.half))
         self.next_k = self._upcoming(context.k, walk, h)
         self.next_v = self._upcoming(context.v, walk, h)
         self.k_scales = table.load_scales(context.k, kv_head, here.half)
@@ -129,6 +133,21 @@ class HeadTile:
     def _stream(self, tensor: KVTensor, kv_head: Expr, half: Expr) -> Stream:
         shift = let("shift", kv_head * tensor.strides[1])
         return Stream(tensor.data, self.table.offsets[tensor], let("half", half), shift)
+
+    def _readable(self, tensor: KVTensor, stream: Stream) -> Stream:
+        """Returns the rows as the element `in_a_tile`."""
+        element = tensor.element
+        if not isinstance(element, Float8):
+            return stream
+        width = tensor.width
+        run = math.gcd(width, _COPIED_RUN)
+        copy = ir.allocate("halves", (self.table.room * width,), element.in_a_tile.storage)
+        with ir.loop("key", ir.round_up(self.count, _COPIED_KEYS)) as j:
+            start = let("start", stream.start(j))
+            with ir.loop("run", width // run) as n:
+                halves = element.as_half(stream.data[ir.span(start + n * run, run)])
+                assign(copy[ir.span(j * width + n * run, run)], halves)
+        return Stream(copy, stream.offsets, self.table.point_at_copy(tensor), ir.index(0))
 
     def _upcoming(self, tensor: KVTensor, walk: Walk, h: Expr) -> Stream:
         """Returns the rows to prefetch.

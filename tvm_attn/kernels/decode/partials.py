@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
+from tvm_attn.kernels.common import four_bits
 from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.common.merge import Merged
 from tvm_attn.kernels.common.softmax import RowState
@@ -75,6 +76,9 @@ def finish_row(
 ) -> None:
     """Add any earlier result and any sink to a row's merged splits, and store the row."""
     place = sequence.batch, head, sequence.first_query + query
+    if context.v.is_four_bits:
+        spare = ir.allocate("spare", (context.v.width,), context.real)
+        four_bits.rotate_back(merged.weighted, spare, context.v.width)
     with ir.when(tirx.Not(context.kv.is_idle(sequence, query))):
         if context.spec.is_cached:
             _add_earlier(context, merged, place)

@@ -21,6 +21,7 @@ from tvm_attn.kernels.decode.few_rows import attend_few_rows
 from tvm_attn.kernels.decode.partials import Partials
 from tvm_attn.kernels.decode.plan import Column, Loops, Plan
 from tvm_attn.kernels.decode.step import FewRowProducts
+from tvm_attn.kernels.int8.cached import CachedIntegerProducts
 from tvm_attn.kernels.prefill.finish import finish_strip
 from tvm_attn.kernels.prefill.forward import attend
 from tvm_attn.kernels.prefill.products import RealProducts
@@ -83,4 +84,5 @@ def _tiled_tasks(plan: Plan) -> None:
                     weighted = accumulator.weighted
                     partials.store(task, task.kv_head, row, state, lambda d: weighted[s, i, d])
 
-        attend(RealProducts(rows), finish)
+        products = CachedIntegerProducts if context.spec.has_integer_cache else RealProducts
+        attend(products(rows), finish)

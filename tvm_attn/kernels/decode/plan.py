@@ -216,7 +216,8 @@ def _is_tiled(context: Context, sequence: Sequence, few: FewRowTiling | None) ->
 
 
 def _must_merge(context: Context) -> Expr:
-    """Only the merge takes in an earlier result. It also waits until every scale is checked."""
+    """Only the merge takes in an earlier result, and rotates 4-bit values back. It also waits until
+    every scale is checked."""
     if not context.spec.is_cached:
         return tirx.const(False, "bool")
     has_scales = bool(context.k.scales or context.v.scales)

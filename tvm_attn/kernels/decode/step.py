@@ -13,6 +13,7 @@ from typing import Protocol
 from tvm import tirx
 
 from tvm_attn.kernels.common import softmax
+from tvm_attn.kernels.common.kv import KVTensor
 from tvm_attn.kernels.common.masks import Mask
 from tvm_attn.kernels.common.nonfinite import NonFiniteValues, is_hidden
 from tvm_attn.kernels.common.softmax import Accumulator
@@ -27,7 +28,10 @@ Combine = Callable[[Expr, Expr], Expr]
 
 
 class FewRowProducts(Protocol):
-    """A schedule writes these two products for its target, with the head along the vector."""
+    """A schedule writes these two products for its target, with the head along the vector.
+
+    The step applies a row's scale, and the products apply the scales of groups.
+    """
 
     lanes: int  # A step's keys are rounded up to a multiple of this.
     spare_keys: int  # So many keys past that may be read.
@@ -36,11 +40,17 @@ class FewRowProducts(Protocol):
     def place_of(self, column: Expr) -> Expr:
         """Returns where a column lies among a row's weighted values."""
 
+    def in_order(self, weighted: Buffer, s: Expr, i: Expr) -> Buffer:
+        """Returns the weighted values of row i of strip s by column."""
+
     def load_query(self, s: Expr, i: Expr, start: Expr) -> None:
         """Take row i of strip s from this offset in q."""
 
+    def prefetch(self, element: Expr) -> None:
+        """Start to fetch this element, if the schedule prefetches at all."""
+
     def prefetch_row(self, tensor: Operand, start: Expr) -> None:
-        """Start to fetch the row at this offset, if the schedule prefetches at all."""
+        """Do the same for the row at this offset."""
 
     def multiply_keys(self, step: FewRowStep) -> None:
         """Fill in the step's logits with q.k."""
@@ -91,7 +101,7 @@ class FewRowStep:
         with ir.when(shown):
             self.products.multiply_keys(self)
             with self.each_logit() as (i, j):
-                product = _scaled(self.logits[i, j], self.tile.k_scales, j)
+                product = _scaled(self.logits[i, j], context.k, self.tile.k_scales, j)
                 assign(self.logits[i, j], context.score.logit(product))
             if context.score_mod:
                 mods.apply_score(context.score_mod)
@@ -171,22 +181,22 @@ class FewRowStep:
         logits = self.logits
         weights = self.weights
         s = self.s
-        new_max = self._over_keys(
+        new_max = self.over_keys(
             lambda i: accumulator.row_max[s, i], tirx.max, lambda i, j: logits[i, j]
         )
 
         def weigh(i: Expr, j: Expr) -> Expr:
             weight = let("weight", softmax.weight(logits[i, j], new_max[i]))
-            assign(weights[i, j], _scaled(weight, self.tile.v_scales, j))
+            assign(weights[i, j], _scaled(weight, self.context.v, self.tile.v_scales, j))
             return weight
 
-        new_sum = self._over_keys(lambda i: 0, tirx.Add, weigh)
+        new_sum = self.over_keys(lambda i: 0, tirx.Add, weigh)
         factor = ir.allocate("factor", self.shape[:1], self.context.real, "local")
         with ir.row(self.shape[0]) as i:
             accumulator.state(s, i).absorb(new_max[i], new_sum[i], factor[i])
         return factor
 
-    def _over_keys(self, start: Callable[[Expr], Expr], combine: Combine, term: ir.Entry) -> Buffer:
+    def over_keys(self, start: Callable[[Expr], Expr], combine: Combine, term: ir.Entry) -> Buffer:
         """Returns for each row its `start`, combined with the `term` of each of its keys."""
         strip = self.shape[0]
         lanes = self.products.lanes
@@ -214,7 +224,7 @@ class FewRowStep:
             return
 
         def value(j: Expr, d: Expr) -> Expr:
-            return v.element.widen(v.data[tile.v.start(j) + d])
+            return v.element.in_a_tile.widen(tile.v.data[tile.v.start(j) + d])
 
         nonfinite = NonFiniteValues(value, tile.count, v.width, self.shape[1])
         with ir.when(may_hide):
@@ -242,23 +252,24 @@ class FewRowStep:
         """Returns the tile's values in place or, if some are set aside, a copy without those."""
         v = self.context.v
         tile = self.tile
-        copy = ir.allocate("finite_values", (tile.table.room, v.width), v.element.storage)
+        storage = v.element.in_a_tile.storage
+        copy = ir.allocate("finite_values", (tile.table.room, v.width), storage)
         address = ir.variable("address")
         half = ir.variable("half")
-        assign(address, ir.address_of(v.data[tile.v.shift]))
-        assign(half, tile.half)
+        assign(address, ir.address_of(tile.v.data[tile.v.shift]))
+        assign(half, tile.v.half)
         with ir.when(nonfinite.are_present):
             assign(address, ir.address_of(copy[0, 0]))
             assign(half, tile.table.point_at_copy(v))
             with ir.loop("key", tile.table.room) as j, ir.loop("column", v.width) as d:
-                stored = v.data[tile.v.start(j) + d]
+                stored = tile.v.data[tile.v.start(j) + d]
                 assign(copy[j, d], tirx.Select(j < tile.count, stored, like(stored, 0)))
         with nonfinite.setting_aside() as (j, d):
             assign(copy[j, d], 0)
-        data = ir.memory_at(address, v.element.storage)
+        data = ir.memory_at(address, storage)
         return Stream(data, tile.v.offsets, let("half", half), ir.index(0))
 
 
-def _scaled(value: Expr, scales: Buffer | None, j: Expr) -> Expr:
+def _scaled(value: Expr, tensor: KVTensor, scales: Buffer | None, j: Expr) -> Expr:
     """A row's scale multiplies its logit or its weight, and not each of its elements."""
-    return value if scales is None else value * scales[j]
+    return value if scales is None or tensor.element.groups > 1 else value * scales[j]

@@ -10,8 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tvm import tirx
-
+from tvm_attn.kernels.int8.levels import nearest
 from tvm_attn.kernels.prefill.products import Products, rounded_up
 from tvm_attn.kernels.prefill.rows import Rows
 from tvm_attn.kernels.prefill.tiles import Tile
@@ -129,8 +128,3 @@ class IntegerProducts(Products):
         if spare := int(tile.shape[1]) - width:
             with ir.row(spare) as d:
                 assign(tile[n, width + d], filler)
-
-
-def nearest(value: Expr) -> Expr:
-    """Rounds a float32 with ties to even. The low 16 bits of the int32 hold the result."""
-    return tirx.reinterpret("int32", value + ir.like(value, 1.5 * 2**23))

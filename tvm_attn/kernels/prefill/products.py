@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 
 from tvm import tirx
 
+from tvm_attn.kernels.common import four_bits
 from tvm_attn.kernels.common.kv import KVTensor
 from tvm_attn.kernels.common.nonfinite import NonFiniteValues
 from tvm_attn.kernels.common.softmax import Accumulator
 from tvm_attn.kernels.prefill.rows import Rows
 from tvm_attn.kernels.prefill.tiles import Tile
 from tvm_attn.kernels.tir import ir
-from tvm_attn.kernels.tir.dtypes import ELEMENTS
+from tvm_attn.kernels.tir.dtypes import ELEMENTS, Element
 from tvm_attn.kernels.tir.ir import Buffer, Entry, Expr, assign, block
 
 if TYPE_CHECKING:
@@ -142,13 +143,15 @@ class RealProducts(Products):
         offsets = self.rows.offsets(q, s)
         if q.has_one_dtype:
             with block("load_q", strip, q.width) as (i, d):
-                assign(self.q[s, i, d], self._as_entry(q.data[offsets[i] + d]))
+                assign(
+                    self.q[s, i, d], self._as_entry(q.data[offsets[i] + d], self.context.element)
+                )
         else:
             staged = ir.allocate("q_rows", (strip, q.width), self.element.storage)
             with ir.each("row", strip) as i:
-                q.each_in_row(
-                    offsets[i], q.width, lambda d, x: assign(staged[i, d], self.element.narrow(x))
-                )
+                row = self.context.query_row(offsets[i])
+                with ir.row(q.width) as d:
+                    assign(staged[i, d], self.element.narrow(row[d]))
             with block("load_q", strip, q.width) as (i, d):
                 assign(self.q[s, i, d], staged[i, d])
         fill_up(self.q, strip, q.width, s)
@@ -156,7 +159,7 @@ class RealProducts(Products):
     def load_keys(self, tile: Tile) -> None:
         k = self.context.k
         count = self.tiling.keys_to_load(tile.count)
-        key = self._reader(tile, k)
+        key = self._reader(tile, k, count)
         with ir.stage("keys"), block("load_k", count, k.width) as (j, d):
             assign(self.k[j, d], key(j, d))
         fill_up(self.k, count, k.width)
@@ -164,7 +167,7 @@ class RealProducts(Products):
     def load_values(self, tile: Tile) -> None:
         v = self.context.v
         count = ir.round_up(tile.count, self.tiling.key_multiple)
-        read = self._reader(tile, v)
+        read = self._reader(tile, v, count)
         with ir.stage("values"), block("load_v", count, v.width) as (j, d):
             value = read(j, d)
             # Padding meets a weight of 0, which would turn an infinite value into NaN.
@@ -195,15 +198,22 @@ class RealProducts(Products):
             assign(rounded[i, j], self.element.narrow_weight(weights[i, j]))
         return rounded
 
-    def _reader(self, tile: Tile, tensor: KVTensor) -> Entry:
+    def _reader(self, tile: Tile, tensor: KVTensor, count: Expr) -> Entry:
         """Returns a function that gives the entry for a key and a column of K or V."""
         scales = tile.load_scales(tensor)
+        if scales is not None and tensor.is_four_bits:
+            unpacked = ir.allocate("unpacked", (self.k.shape[0], tensor.width), self.context.real)
+            with ir.each("key", count) as j:
+                levels = four_bits.each_level(tensor.data, tile.offset(tensor, j), tensor.width)
+                with levels as (d, group, level):
+                    assign(unpacked[j, d], level * scales[j * tensor.element.groups + group])
+            return lambda j, d: unpacked[j, d]
 
         def read(j: Expr, d: Expr) -> Expr:
-            entry = self._as_entry(tensor.data[tile.offset(tensor, j) + d])
+            entry = self._as_entry(tensor.data[tile.offset(tensor, j) + d], tensor.element)
             return entry if scales is None else entry * scales[j]
 
         return read
 
-    def _as_entry(self, stored: Expr) -> Expr:
-        return stored if self.is_narrow else self.context.element.widen(stored)
+    def _as_entry(self, stored: Expr, element: Element) -> Expr:
+        return stored if self.is_narrow else element.widen(stored)

@@ -39,6 +39,11 @@ def index(value: Expr) -> Expr:
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
 
 
+def span(start: Expr, lanes: int) -> Expr:
+    """Returns an index for so many consecutive elements."""
+    return tirx.Ramp(index(start), index(1), lanes) if lanes > 1 else index(start)
+
+
 def dtype_of(value: Expr) -> str:
     return str(value.ty.dtype)
 

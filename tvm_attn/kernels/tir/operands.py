@@ -21,7 +21,7 @@ def floats(real: str) -> tuple[str, ...]:
 
 def storable(real: str) -> tuple[str, ...]:
     """Returns the dtypes in which such a kernel can store a result, with or without a scale."""
-    return floats(real) + SCALED_DTYPES if real == "float32" else floats(real)
+    return (*floats(real), "int8") if real == "float32" else floats(real)
 
 
 class Operand:
@@ -33,6 +33,7 @@ class Operand:
     def __init__(self, args: Arguments, name: str, dtypes: Sequence[str], width: int = 1) -> None:
         self.pointer = pointer = getattr(args, name)
         self.width = width
+        self.stored_width = width // ELEMENTS[dtypes[0]].columns
         self.given = tirx.Not(tirx.isnullptr(pointer))
         self._code: Expr = getattr(args, f"{name}_type", None)
         self._views = {dtype: ir.memory(pointer, ELEMENTS[dtype].storage) for dtype in dtypes}

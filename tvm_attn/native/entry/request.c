@@ -12,7 +12,8 @@ typedef struct {
 } View;
 
 // These are the fields of a `KernelSpec` that a call chooses.
-typedef struct { int op, type, head_dim, value_dim, mask, softcap, dropout, mixed; } Spec;
+// Unless V has K's type, `value_type` is its code plus 1. A cache of uint8 holds 4 bits.
+typedef struct { int op, type, head_dim, value_dim, mask, softcap, dropout, mixed, value_type; } Spec;
 
 // What differs between the CPU and a GPU. Only `close` and `free` never fail.
 typedef struct {

@@ -27,6 +27,7 @@ static Text dtype_text(DLDataType dtype) {
   Text found = {""};
   if (dtype.code <= kDLComplex) APPEND(found, "%s%d", kinds[dtype.code], dtype.bits);
   else if (dtype.code == kDLBool && dtype.bits == 8) APPEND(found, "bool");
+  else if (dtype.code == DTYPES[TYPE_FLOAT8_E4M3FN].code) APPEND(found, "float8_e4m3fn");
   else APPEND(found, "code %d of %d bits", dtype.code, dtype.bits);
   if (dtype.lanes != 1) APPEND(found, " in %d lanes", dtype.lanes);
   return found;

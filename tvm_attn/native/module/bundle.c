@@ -30,6 +30,11 @@ static int can_run(int target) {
   return target <= best && cpu_runs(target);
 }
 
+static Text format_text(int op, int type) {
+  const int is_cached = op == OP_DECODE || op == OP_PAGED_ATTENTION;
+  return is_cached && type == TYPE_UINT8 ? (Text){"int4"} : dtype_text(DTYPES[type]);
+}
+
 __attribute__((noreturn)) static void refuse_missing(const Spec *spec) {
   int target = TARGET_COUNT - 1;
   while (target >= 0 && !can_run(target)) target--;
@@ -39,6 +44,8 @@ __attribute__((noreturn)) static void refuse_missing(const Spec *spec) {
   if (spec->softcap) APPEND(options, ",\"softcap\":true");
   if (spec->dropout) APPEND(options, ",\"dropout\":true");
   if (spec->mixed) APPEND(options, ",\"mixed\":true");
+  if (spec->value_type)
+    APPEND(options, ",\"value_dtype\":\"%s\"", format_text(spec->op, spec->value_type - 1).text);
   struct { char text[sizeof message]; } quoted = {""};  // for the shell
   for (const char *at = folder; *at; at++) {
     if (*at == '\'') APPEND(quoted, "'\\''");
@@ -47,7 +54,7 @@ __attribute__((noreturn)) static void refuse_missing(const Spec *spec) {
   VALUE_ERROR("the bundle has no kernel for this call that runs here. Add it, and then restart this "
               "program:\ntvm-attn build --target %s --spec "
               "'{\"op\":\"%s\",\"dtype\":\"%s\",\"head_dim\":%d,\"value_dim\":%d%s}' -o '%s'",
-              TARGETS[target], OPERATORS[spec->op].name, dtype_text(DTYPES[spec->type]).text,
+              TARGETS[target], OPERATORS[spec->op].name, format_text(spec->op, spec->type).text,
               spec->head_dim, spec->value_dim, options.text, quoted.text);
 }
 

@@ -5,14 +5,42 @@ typedef struct {
   Cache p;
 } KVCache;
 
+static int is_four_bits(const View *cache) { return is_given(cache) && cache->type == TYPE_UINT8; }
+static int64_t columns_of(const View *cache) { return width_of(cache) << is_four_bits(cache); }
+
+static int is_integer_cache(const View *cache) {
+  return is_four_bits(cache) || (is_given(cache) && cache->type == TYPE_INT8);
+}
+
+static void require_columns(const View *cache) {
+  head_size(cache);
+  if (is_four_bits(cache) && (columns_of(cache) % INT4_MULTIPLE || columns_of(cache) > MAX_HEAD_DIM))
+    VALUE_ERROR("%s: got uint8, which holds 4 bits, and so head size %ld; expected a multiple of %d "
+                "up to %d", cache->name, columns_of(cache), INT4_MULTIPLE, MAX_HEAD_DIM);
+}
+
+// A kernel takes these by their first three axes.
+static View group_scales(const char *name, const View *cache) {
+  View scales = tensor_named(name);
+  REQUIRE(&scales, FLOATS, "[B or pages, Hkv, slots, groups]", cache->shape[0], cache->shape[1],
+          cache->shape[2], INT4_GROUPS);
+  if (scales.strides[3] != 1 && element_count(&scales))
+    VALUE_ERROR("%s: got a last stride of %ld, expected 1", name, scales.strides[3]);
+  return scales;
+}
+
 static View cache_scales(const char *name, const View *cache) {
   const tvm_attn_option *option = find_option(name);
   if (!is_given(cache)) return view_of(name, NULL);
-  if (cache->type != TYPE_INT8) {
-    if (option) VALUE_ERROR("%s: got a scale, expected none without an int8 cache", name);
-    return view_of(name, NULL);
-  }
-  if (!option) VALUE_ERROR("%s: got none, expected a scale with an int8 cache", name);
+  if (!option && is_integer_cache(cache))
+    VALUE_ERROR("%s: got none, expected a scale with an %s cache", name,
+                is_four_bits(cache) ? "int4" : "int8");
+  if (!option) return view_of(name, NULL);
+  if (ONLY(cache->type) & FLOATS)
+    VALUE_ERROR("%s: got a scale, expected none without a quantized cache", name);
+  if (is_four_bits(cache) && option->kind != TVM_ATTN_TENSOR)
+    TYPE_ERROR("%s: got a number, expected a tensor with an int4 cache", name);
+  if (is_four_bits(cache)) return group_scales(name, cache);
   View scales;
   if (option->kind == TVM_ATTN_TENSOR) {
     scales = tensor_named(name);
@@ -30,14 +58,23 @@ static View cache_scales(const char *name, const View *cache) {
 static KVCache given_cache(const View *tokens, int64_t batch) {
   static const char axes[] = "[B or pages, Hkv, slots, D]";
   KVCache cache = {.k = tensor_named("k_cache"), .v = tensor_named("v_cache")};
-  const unsigned narrow = (FLOATS | ONLY(TYPE_INT8)) & ~ONLY(TYPE_FLOAT64);
+  const unsigned quantized = ONLY(TYPE_INT8) | ONLY(TYPE_UINT8) | ONLY(TYPE_FLOAT8_E4M3FN);
+  const unsigned narrow = (FLOATS | quantized) & ~ONLY(TYPE_FLOAT64);
   const unsigned types = tokens->type == TYPE_FLOAT64 ? ONLY(TYPE_FLOAT64) : narrow;
   require_real_type(tokens);
-  REQUIRE(&cache.k, types, axes, ANY, ANY, ANY, width_of(tokens));
+  REQUIRE(&cache.k, types, axes, ANY, ANY, ANY, is_four_bits(&cache.k) ? ANY : width_of(tokens));
+  require_columns(&cache.k);
+  if (columns_of(&cache.k) != width_of(tokens))
+    VALUE_ERROR("k_cache: got head size %ld, as uint8 holds 4 bits, expected %ld",
+                columns_of(&cache.k), width_of(tokens));
   const int64_t pages = cache.k.shape[0], kv_heads = cache.k.shape[1], page_size = cache.k.shape[2];
   if (is_given(&cache.v)) {
-    REQUIRE(&cache.v, ONLY(cache.k.type), axes, pages, kv_heads, page_size, ANY);
-    head_size(&cache.v);
+    REQUIRE(&cache.v, types, axes, pages, kv_heads, page_size, ANY);
+    require_columns(&cache.v);
+    const int is_slice = cache.v.data == cache.k.data && width_of(&cache.v) != width_of(&cache.k);
+    if (is_four_bits(&cache.k) && is_slice && element_count(&cache.k))
+      VALUE_ERROR("v_cache: got a slice of a 4-bit k_cache, whose rotation mixes its columns; "
+                  "expected a cache of its own");
   }
   cache.p = (Cache){
       .batch = batch, .kv_heads = kv_heads, .keys = page_size, .pages = pages, .page_size = page_size};
@@ -142,7 +179,7 @@ static void attend_to_cache(void) {
   const int mask = set_visibility(&paged);
   if (is_given(&sinks)) REQUIRE(&sinks, FLOATS, "[H]", heads);
   View result = q;
-  result.shape[q.rank - 1] = width_of(&cache.v);
+  result.shape[q.rank - 1] = columns_of(&cache.v);
   require_like(&out, &result, layout.names);
   if (is_given(&lse) && is_paged) REQUIRE(&lse, ONLY(real), "[H, T]", heads, queries);
   if (is_given(&lse) && !is_paged) REQUIRE(&lse, ONLY(real), "[B, H, L]", batch, heads, queries);
@@ -165,9 +202,11 @@ static void attend_to_cache(void) {
     PUT(p->lse, dense_view("lse", written_lse.data, real, 3, rows));
   }
   const int is_narrow = cache.k.type == TYPE_BFLOAT16 || cache.k.type == TYPE_FLOAT16;
+  const int is_uniform = cache.v.type == cache.k.type;
   const Spec spec = {
-      is_paged ? OP_PAGED_ATTENTION : OP_DECODE, cache.k.type, width_of(&q), width_of(&cache.v),
-      mask, .softcap = scores.softcap > 0, .mixed = is_narrow && q.type != cache.k.type};
+      is_paged ? OP_PAGED_ATTENTION : OP_DECODE, cache.k.type, width_of(&q), columns_of(&cache.v),
+      mask, .softcap = scores.softcap > 0, .mixed = is_uniform && is_narrow && q.type != cache.k.type,
+      .value_type = is_uniform ? 0 : cache.v.type + 1};
   const double rows = fmax((double)heads * queries, (double)cache.p.kv_heads * FEWEST_DECODE_ROWS);
   const double work = rows * batch * p->cache.keys * (spec.head_dim + spec.value_dim);
   if (!launch(&spec, &paged, work > SERIAL_WORK, 1)) refuse_read(&cache, p, &offsets);

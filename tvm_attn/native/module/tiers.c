@@ -1,6 +1,6 @@
 // Finds out which tiers this CPU runs, from the same flags as `runtime/cpu.py`.
 
-static int tiers_in_cpu = 1;
+static char has_tier[TIER_COUNT] = {1};  // Every CPU runs the first.
 
 static int has_all(const char *flags, const char *needed) {
   char flag[32];
@@ -9,14 +9,14 @@ static int has_all(const char *flags, const char *needed) {
   return 1;
 }
 
-static void count_tiers(void) {
+static void find_tiers(void) {
   FILE *file = fopen("/proc/cpuinfo", "re");
   char *line = NULL;
   size_t room = 0;
   while (file && getline(&line, &room, file) > 0) {
     if (strncmp(line, "flags", strlen("flags"))) continue;
     line[strcspn(line, "\n")] = 0;
-    while (tiers_in_cpu < TIER_COUNT && has_all(line, TIER_FLAGS[tiers_in_cpu])) tiers_in_cpu++;
+    for (int tier = 1; tier < TIER_COUNT; tier++) has_tier[tier] = has_all(line, TIER_FLAGS[tier]);
     break;
   }
   free(line);
@@ -27,8 +27,8 @@ static void count_tiers(void) {
 static int cpu_runs(int tier) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   static atomic_int may_use_tiles;
-  pthread_once(&once, count_tiers);
-  if (tier < 0 || tier >= tiers_in_cpu) return 0;
+  pthread_once(&once, find_tiers);
+  if (tier < 0 || tier >= TIER_COUNT || !has_tier[tier]) return 0;
   if (tier == TARGET_AMX && !may_use_tiles) may_use_tiles = !syscall(TILE_REQUEST);
   return tier != TARGET_AMX || may_use_tiles;
 }

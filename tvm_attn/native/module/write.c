@@ -7,6 +7,10 @@ static int prepare_scales(const View *scales, int64_t *is_shared) {
   const tvm_attn_option *option = is_given(scales) ? find_option(scales->name) : NULL;
   if (!option || option->kind != TVM_ATTN_TENSOR) return 0;
   View stored = tensor_named(scales->name);
+  if (stored.rank == 4) {  // A 4-bit cache has these.
+    require_writable(&stored);
+    return 1;
+  }
   const int by_page = scales->strides[0] || scales->shape[0] == 1;
   const int by_slot = scales->strides[2] || scales->shape[2] == 1;
   if (!stored.rank || !by_page || !by_slot) return 0;
@@ -16,10 +20,12 @@ static int prepare_scales(const View *scales, int64_t *is_shared) {
   return 1;
 }
 
-// Looks at the new key and value of one token, which an int8 cache takes only if they are finite.
+// Looks at the new key and value of one token, which integers take only if they are finite.
 static void explain_token(const KVCache *cache, Layout layout, int64_t b, int64_t token) {
   const View both[] = {tensor_named("k"), tensor_named("v")};
-  for (int n = 0; cache->k.type == TYPE_INT8 && n < 2 && is_given(&both[n]); n++) {
+  for (int n = 0; n < 2; n++) {
+    const View *stored = n ? &cache->v : &cache->k;
+    if (!is_integer_cache(stored)) continue;
     const View x = by_head(both[n], layout);
     const int64_t start = b * x.strides[0] + token * x.strides[2];
     for (int64_t h = 0; h < x.shape[1]; h++) {
@@ -28,8 +34,8 @@ static void explain_token(const KVCache *cache, Layout layout, int64_t b, int64_
         if (isfinite(read_float(x.data + at * x.item_bytes, x.type))) continue;
         Text place = {""};
         APPEND(place, layout.token ? "token %ld of sequence %ld" : "token %ld", token, b);
-        VALUE_ERROR("%s: got NaN or infinity in %s, expected finite values for an int8 cache",
-                    x.name, place.text);
+        VALUE_ERROR("%s: got NaN or infinity in %s, expected finite values for an %s cache",
+                    x.name, place.text, is_four_bits(stored) ? "int4" : "int8");
       }
     }
   }
@@ -74,15 +80,15 @@ __attribute__((noreturn))
 static void refuse_write(const KVCache *cache, const WriteParameters *p, Layout layout) {
   if (on_gpu())
     VALUE_ERROR("got an offset, start, count, page, slot or scale outside its range, a slot that is "
-                "written twice or in use, or a token that int8 cannot hold");
+                "written twice or in use, or a token that the cache cannot hold");
   const View slots = tensor_named("slots");
   if (is_given(&slots)) explain_slots(cache, &slots);
   else explain_sequences(cache, p, layout);
   const char *conflict = "page_table: a sequence would write to a slot that another one writes or "
                          "still uses; expected slots of its own";
-  if (cache->k.type != TYPE_INT8) VALUE_ERROR("%s", conflict);
+  if (!is_given(&cache->k_scale) && !is_given(&cache->v_scale)) VALUE_ERROR("%s", conflict);
   VALUE_ERROR("k_scale, v_scale: got a scale that is not finite and above 0, or a token too large "
-              "for a float16 scale%s%s", is_given(&cache->page_table) ? ". Or else, " : "",
+              "for a computed scale%s%s", is_given(&cache->page_table) ? ". Or else, " : "",
               is_given(&cache->page_table) ? conflict : "");
 }
 
@@ -112,7 +118,7 @@ static void write_cache(void) {
       .k_width = width_of(&k), .keys_only = !is_given(&v), .in_use = window_side("window_left")};
   if (is_given(&v)) {
     View values = k;
-    p.v_width = values.shape[k.rank - 1] = width_of(&cache.v);
+    p.v_width = values.shape[k.rank - 1] = columns_of(&cache.v);
     require_like(&v, &values, layout.names);
   }
   PUT(p.offsets, offsets);
@@ -129,8 +135,7 @@ static void write_cache(void) {
   PUT(p.cache.v, written_v);
   PUT(p.new_k, by_head(dense_rows(&k), layout));
   if (is_given(&v)) PUT(p.new_v, by_head(dense_rows(&v), layout));
-  double elements = (double)p.tokens * cache.p.kv_heads * (p.k_width + p.v_width);
-  if (cache.k.type == TYPE_INT8) elements += (double)cache.p.keys * batch * cache.p.kv_heads;
+  const double elements = (double)p.tokens * cache.p.kv_heads * (p.k_width + p.v_width);
   const Spec spec = {OP_WRITE_CACHE, real_of(k.type), .mask = ABSENT};
   if (!launch(&spec, &p, elements > SERIAL_ELEMENTS, 1)) refuse_write(&cache, &p, layout);
   write_back(&cache.k, &written_k);

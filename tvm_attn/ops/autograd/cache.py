@@ -20,6 +20,7 @@ from tvm_attn.ops.autograd.common import Context
 from tvm_attn.ops.checks import NEEDS_GRADIENT
 from tvm_attn.ops.copy_slots import copy_slots
 from tvm_attn.ops.decode import decode
+from tvm_attn.ops.kv_cache import columns_of
 from tvm_attn.ops.paged import paged_attention
 from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.step import decode_step, step_dtype
@@ -194,7 +195,9 @@ _refuse_gradient.register_fake(lambda of: of.new_empty(()))
 def _attended(given: Given) -> Tensor:
     """Returns the empty output for q, which has the head size of V's cache."""
     q = given["q"]
-    return q.new_empty((*q.shape[:-1], *given["v_cache"].shape[-1:]))
+    cache = given["v_cache"]
+    dtype = str(cache.dtype).removeprefix("torch.")
+    return q.new_empty((*q.shape[:-1], *(columns_of(dtype, x) for x in cache.shape[-1:])))
 
 
 def _decoded(given: Given) -> tuple[Tensor, tuple[int, ...]]:

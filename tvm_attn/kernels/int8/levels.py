@@ -1,0 +1,55 @@
+"""Rounds floats to the levels that an integer product takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tvm import tirx
+
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
+
+HIGHEST_WORD = 2**15 - 1
+# Levels cover at least this span, so that the inverse of their step is finite.
+SMALLEST_SPAN = 2.0**-111
+
+
+def nearest(value: Expr) -> Expr:
+    """Rounds float32 with ties to even. The low 16 bits of each int32 hold the result."""
+    lanes = value.ty.dtype.lanes
+    rounder = tirx.const(1.5 * 2**23, "float32")
+    if lanes == 1:
+        return tirx.reinterpret("int32", value + rounder)
+    return tirx.reinterpret(f"int32x{lanes}", value + tirx.Broadcast(rounder, lanes))
+
+
+def largest_magnitude(row: Buffer, width: Expr) -> Expr:
+    """As bits, magnitudes keep their order, with NaN above all."""
+    bits = ir.variable("largest", "int32")
+    assign(bits, 0)
+    with ir.loop("column", width) as d:
+        assign(bits, tirx.max(bits, tirx.reinterpret("int32", row[d]) & 0x7FFFFFFF))
+    return let("largest", tirx.reinterpret("float32", bits))
+
+
+def scale_for(largest: Expr, highest: int) -> tuple[Expr, Expr]:
+    """Returns the scale that makes `largest` the `highest` level, and its inverse.
+
+    The scale is NaN if `largest` is not finite.
+    """
+    largest = let("largest", largest)
+    span = let("span", tirx.max(largest, like(largest, SMALLEST_SPAN)))
+    step = span * like(span, 1 / highest)
+    scale = tirx.Select(ir.is_nonfinite(largest), like(span, math.nan), step)
+    return let("scale", scale), let("inverse", like(span, highest) / span)
+
+
+def round_row(row: Buffer, width: int, highest_factor: int) -> tuple[Expr, Callable[[Expr], Expr]]:
+    """Returns a row's scale, and a function for a column's 16-bit level, as `nearest` gives it.
+
+    The row's product with levels up to `highest_factor` fits 32 bits.
+    """
+    highest = min(HIGHEST_WORD, (2**31 - 1) // (width * highest_factor))
+    scale, inverse = scale_for(largest_magnitude(row, width), highest)
+    return scale, lambda d: nearest(row[d] * inverse)
