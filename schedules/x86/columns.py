@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tvm import DataType, tirx
 
@@ -13,6 +13,17 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import Element
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign
 from tvm_attn.schedules.x86.vectors import RegisterTile, pinned, shuffled
+
+
+class Load(NamedTuple):
+    """This is one of a row's loads, which comes a constant number `later` than a pass's first."""
+
+    first: Expr
+    later: int = 0
+
+    @property
+    def number(self) -> Expr:
+        return self.first + self.later
 
 
 class Columns:
@@ -71,14 +82,13 @@ class Columns:
             assign(columns[ir.span(first, self.size)], own)
         return columns
 
-    def read(self, data: Buffer, start: Expr, n: Expr) -> Expr:
-        """Returns load n of the row at `start`, as it is stored."""
-        first = n * self._stored
-        if self.places > self.width:
-            first = tirx.min(
-                ir.index(first), ir.index(self.width // self.element.columns - self._stored)
-            )
-        return data[ir.span(start + first, self._stored)]
+    def read(self, stream: Stream, j: Expr, load: Load) -> Expr:
+        """Returns a load of row j, as it is stored."""
+        stored = self._stored
+        if self.places == self.width:
+            return stream.row(j, load.first * stored)[ir.span(load.later * stored, stored)]
+        last = ir.index(self.width // self.element.columns - stored)
+        return stream.row(j, tirx.min(ir.index(load.number * stored), last))[ir.span(0, stored)]
 
 
 class Keys(Protocol):
@@ -93,7 +103,7 @@ class Keys(Protocol):
     def take_query(self, s: Expr, i: Expr, row: Buffer) -> None:
         """Keep this as row i of strip s. It may be overwritten."""
 
-    def add(self, s: Expr, keys: Stream, loads: Sequence[Expr], sums: RegisterTile) -> None:
+    def add(self, s: Expr, keys: Stream, loads: Sequence[Load], sums: RegisterTile) -> None:
         """Add the products of these loads of the stream's first keys to sums by row and key."""
 
     def by_lane(self, step: FewRowStep, i: Expr, j: Expr, sums: Expr) -> Expr:
@@ -115,8 +125,8 @@ class Values(Protocol):
     def prepare(self, step: FewRowStep) -> None:
         """Bring the step's weights into the form that `weight` reads."""
 
-    def load(self, values: Stream, first: Expr, product: int, n: Expr) -> list[Expr]:
-        """Returns the vectors of load n, for a product among the `keys` from `first` on."""
+    def load(self, values: Stream, first: Expr, product: int, load: Load) -> list[Expr]:
+        """Returns the vectors of a load, for a product among the `keys` from `first` on."""
 
     def weight(self, step: FewRowStep, i: int, first: Expr, product: int) -> Expr: ...
 

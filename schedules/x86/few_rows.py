@@ -24,7 +24,7 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.schedules.x86 import integer_columns
-from tvm_attn.schedules.x86.columns import Keys, Values
+from tvm_attn.schedules.x86.columns import Keys, Load, Values
 from tvm_attn.schedules.x86.prefetch import prefetcher
 from tvm_attn.schedules.x86.primitives import largest_divisor, vector_lanes
 from tvm_attn.schedules.x86.real_columns import RealKeys, RealValues
@@ -40,7 +40,8 @@ from tvm_attn.schedules.x86.vectors import (
 from tvm_attn.tiers import TIERS
 
 _LINE_BYTES = 64
-_MOST_KEYS = 8  # A register tile has at most so many keys, since each takes an address register.
+_MOST_COLUMNS = 8  # of a register tile
+_MOST_KEYS = 6  # Each key of a register tile takes an address register, and more would spill.
 
 
 class _Pass(NamedTuple):
@@ -74,7 +75,7 @@ def _values(context: Context, lanes: int) -> Values:
 
 
 class VectorProducts:
-    spare_keys = _MOST_KEYS
+    spare_keys = _MOST_COLUMNS
 
     def __init__(self, context: Context, tiling: FewRowTiling, decisions: DecodeDecisions) -> None:
         self.context = context
@@ -137,7 +138,7 @@ class VectorProducts:
     def _fitting(self, sums: int, height: int, spare: int) -> int:
         """Returns how many columns fit a register tile of at most `sums`, beside its operands."""
         registers = TIERS[self.context.spec.target].vector_registers
-        count = min(sums // height, _MOST_KEYS)
+        count = min(sums // height, _MOST_COLUMNS)
         while count * height + min(count, height) + spare > registers:
             count -= 1
         return count
@@ -186,6 +187,7 @@ class VectorProducts:
         k = step.tile.k
         most = self.decisions.qk_sums // self.keys.sum_registers
         keys = self._fitting(most, height, self.keys.vectors)
+        keys = keys if keys <= _MOST_KEYS else _MOST_COLUMNS // 2
         whole = head.width // head.size
         asked = self.decisions.qk_unroll * head.lanes * self.keys.sum_registers // head.size
         unroll = largest_divisor(whole, max(asked, self._least_unroll(keys * head.load_bytes)))
@@ -199,9 +201,9 @@ class VectorProducts:
             sums = RegisterTile(height, keys, head.lanes, self.keys.sum_dtype)
             with ir.loop("pass", passes) as n:
                 self._prefetch(tile, 0, passes, g * passes + n, keys)
-                self.keys.add(step.s, own, [n * unroll + m for m in range(unroll)], sums)
+                self.keys.add(step.s, own, [Load(n * unroll, m) for m in range(unroll)], sums)
             if head.loads > whole:
-                self.keys.add(step.s, own, [whole], sums)
+                self.keys.add(step.s, own, [Load(whole)], sums)
             with unrolled(height) as i, unrolled(keys) as n:
                 j = g * keys + n
                 place = ir.span(j * head.lanes, head.lanes)
@@ -224,8 +226,8 @@ class VectorProducts:
             with unrolled(keys // values.keys) as m:
                 first = g * keys + m * values.keys
                 for product in range(values.keys // values.terms):
-                    loads = (own.first_load + n for n in range(own.loads))
-                    loaded = [values.load(stream, first, product, n) for n in loads]
+                    loads = (Load(own.first_load, n) for n in range(own.loads))
+                    loaded = [values.load(stream, first, product, load) for load in loads]
                     vectors = [x[n] for x in loaded for n in own.vectors]
                     for i in range(height):
                         weight = let("weight", values.weight(step, i, first, product))

@@ -18,7 +18,7 @@ from tvm_attn.kernels.decode.step import FewRowStep
 from tvm_attn.kernels.int8.levels import HIGHEST_WORD, SMALLEST_SPAN, nearest, round_row, scale_for
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
-from tvm_attn.schedules.x86.columns import Columns
+from tvm_attn.schedules.x86.columns import Columns, Load
 from tvm_attn.schedules.x86.dots import add_small_bytes, add_words
 from tvm_attn.schedules.x86.vectors import (
     RegisterTile,
@@ -61,11 +61,11 @@ class ByteKeys:
         assign(self._scales[s, i], scale)
         self.columns.scatter(lambda d: level(d).astype("int16"), self._q, s, i)
 
-    def add(self, s: Expr, keys: Stream, loads: Sequence[Expr], sums: RegisterTile) -> None:
+    def add(self, s: Expr, keys: Stream, loads: Sequence[Load], sums: RegisterTile) -> None:
         columns = self.columns
-        starts = [let("start", keys.start(j)) for j in range(sums.columns)]
-        for n in loads:
-            loaded = [_words(columns.read(keys.data, start, n)) for start in starts]
+        for load in loads:
+            n = load.number
+            loaded = [_words(columns.read(keys, j, load)) for j in range(sums.columns)]
             for i in range(sums.rows):
                 q = let("q", self._q[s, i, ir.span(n * columns.size, columns.size)])
                 for j, key in enumerate(loaded):
@@ -128,13 +128,13 @@ class NibbleKeys:
         excess = total.astype(middle.ty.dtype) * middle * self._scales[s, i, whole]
         assign(self._excess[s, i, whole], excess)
 
-    def add(self, s: Expr, keys: Stream, loads: Sequence[Expr], sums: RegisterTile) -> None:
+    def add(self, s: Expr, keys: Stream, loads: Sequence[Load], sums: RegisterTile) -> None:
         for first in range(0, len(loads), _LOADS_TOGETHER):
             together = loads[first : first + _LOADS_TOGETHER]
             for j in range(sums.columns):
-                halves = [x for n in together for x in self._nibbles(keys, j, n)]
+                halves = [x for load in together for x in self._nibbles(keys, j, load)]
                 for i in range(sums.rows):
-                    queries = [x for n in together for x in self._query(s, i, n)]
+                    queries = [x for load in together for x in self._query(s, i, load.number)]
                     terms = list(zip(halves, queries, strict=True))
                     assign(sums[i, j], add_small_bytes(self.spec, sums[i, j], terms))
 
@@ -149,9 +149,9 @@ class NibbleKeys:
     def real(self, s: Expr, i: Expr, totals: Expr) -> Expr:
         return totals
 
-    def _nibbles(self, keys: Stream, j: int, n: Expr) -> list[Expr]:
+    def _nibbles(self, keys: Stream, j: int, load: Load) -> list[Expr]:
         lanes = self.columns.lanes
-        words = let("words", as_vector("uint32", self.columns.read(keys.data, keys.start(j), n)))
+        words = let("words", as_vector("uint32", self.columns.read(keys, j, load)))
         low = constant(0x0F0F0F0F, "uint32", lanes)
         return [let("nibbles", x & low) for x in (words, words >> constant(4, "uint32", lanes))]
 
@@ -217,9 +217,9 @@ class ByteValues(_IntegerValues):
             pairs = ir.span(n * (lanes // 2), lanes // 2)
             assign(self._rounded[i, pairs], as_vector("int32", words))
 
-    def load(self, values: Stream, first: Expr, product: int, n: Expr) -> list[Expr]:
+    def load(self, values: Stream, first: Expr, product: int, load: Load) -> list[Expr]:
         columns = self.columns
-        rows = [_words(columns.read(values.data, values.start(first + m), n)) for m in range(2)]
+        rows = [_words(columns.read(values, first + m, load)) for m in range(2)]
         half = _IN_A_BLOCK // 2
         lower = [
             key * columns.size + block + column
@@ -268,14 +268,11 @@ class NibbleValues(_IntegerValues):
             ]
             assign(self._rounded[i, ir.span(n * lanes, lanes)], _low_halves(*words))
 
-    def load(self, values: Stream, first: Expr, product: int, n: Expr) -> list[Expr]:
+    def load(self, values: Stream, first: Expr, product: int, load: Load) -> list[Expr]:
         """A byte's high nibble stays where it is, and so counts 16 times."""
         lanes = self.columns.lanes
         keys = first + product, first + product + self._in_a_vector
-        x, y = (
-            let("words", as_vector("int32", self.columns.read(values.data, values.start(j), n)))
-            for j in keys
-        )
+        x, y = (let("words", as_vector("int32", self.columns.read(values, j, load))) for j in keys)
         vectors = []
         for zipped in _low_halves(x, y), _high_halves(x, y):
             for byte in zipped, zipped >> constant(8, "int32", lanes):

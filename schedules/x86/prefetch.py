@@ -43,8 +43,8 @@ class Prefetcher:
         for n in range(count):
             number = let("number", visit * count + n)
             row, part = ir.quotient(number, parts), ir.remainder(number, parts)
-            start = let("start", stream.start(row) + ir.quotient(part * width, parts))
-            self._span(stream.data, start, math.ceil(width / parts))
+            data = stream.row(row, ir.quotient(part * width, parts))
+            self._span(data, ir.index(0), math.ceil(width / parts))
 
     def _span(self, data: Buffer, start: Expr, width: int) -> None:
         for column in range(0, width, _LINE_BITS // data.ty.dtype.dtype.bits):

@@ -12,7 +12,7 @@ from tvm_attn.kernels.decode.step import FewRowStep
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import BFloat16
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
-from tvm_attn.schedules.x86.columns import Columns
+from tvm_attn.schedules.x86.columns import Columns, Load
 from tvm_attn.schedules.x86.vectors import RegisterTile, constant, splat, vector_of
 
 
@@ -29,9 +29,9 @@ class RealColumns(Columns):
     def place_in_load(self, column: Expr) -> Expr:
         return (column & 1) * self.lanes + (column >> 1) if self.vectors == 2 else column
 
-    def load(self, data: Buffer, start: Expr, n: Expr) -> list[Expr]:
+    def load(self, stream: Stream, j: Expr, load: Load) -> list[Expr]:
         lanes = self.lanes
-        stored = self.read(data, start, n)
+        stored = self.read(stream, j, load)
         if self.vectors == 1:
             return [let("widened", self.element.widen(stored))]
         # A word holds two bfloat16, which a shift and a mask widen with no shuffle.
@@ -61,11 +61,11 @@ class RealKeys:
     def take_query(self, s: Expr, i: Expr, row: Buffer) -> None:
         self.columns.scatter(lambda d: row[d], self._q, s, i)
 
-    def add(self, s: Expr, keys: Stream, loads: Sequence[Expr], sums: RegisterTile) -> None:
+    def add(self, s: Expr, keys: Stream, loads: Sequence[Load], sums: RegisterTile) -> None:
         columns = self._real
-        starts = [let("start", keys.start(j)) for j in range(sums.columns)]
-        for n in loads:
-            loaded = [columns.load(keys.data, start, n) for start in starts]
+        for load in loads:
+            n = load.number
+            loaded = [columns.load(keys, j, load) for j in range(sums.columns)]
             if isinstance(n, int) and (n + 1) * columns.size > columns.width:
                 loaded = [[let("fresh", columns.only_fresh(x)) for x in own] for own in loaded]
             for m in range(self.vectors):
@@ -94,8 +94,8 @@ class RealValues:
     def prepare(self, step: FewRowStep) -> None:
         pass
 
-    def load(self, values: Stream, first: Expr, product: int, n: Expr) -> list[Expr]:
-        return self._real.load(values.data, values.start(first), n)
+    def load(self, values: Stream, first: Expr, product: int, load: Load) -> list[Expr]:
+        return self._real.load(values, first, load)
 
     def weight(self, step: FewRowStep, i: int, first: Expr, product: int) -> Expr:
         return splat(step.weights[i, first], self.columns.lanes)

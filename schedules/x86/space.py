@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from tvm_attn.schedules.decisions import Candidates, Decisions
-from tvm_attn.spec import FLOAT8, KernelSpec, cached_bytes
+from tvm_attn.spec import FLOAT8, INT4, KernelSpec, cached_bytes
 from tvm_attn.tiers import TIERS
 
 FEW_ROW_STRIP = 4  # So many rows for a KV head always take the few-row loop,
@@ -177,7 +177,7 @@ class DecodeDecisions(Decisions):
     def candidates(tier: str) -> Candidates:
         is_wide = _is_wide(tier)
         return {
-            "partition": (256, 384, 512),
+            "partition": (256, 384, 512, 1024),
             "key_tile": (16, 32, 48, 64, 96, 128),
             "qk_sums": (8, 16, 24) if is_wide else (8, 12),
             "pv_sums": (8, 16, 24) if is_wide else (8, 12),
@@ -196,9 +196,10 @@ class DecodeDecisions(Decisions):
             "float16" if spec.v_dtype == FLOAT8 else spec.v_dtype, spec.value_dim
         )
         sums = 16 if _is_wide(spec.target) else 8
+        key_tile = 64 if row_bytes <= 128 else 32 if row_bytes <= 256 else 16
         return cls(
-            partition=512,
-            key_tile=64 if row_bytes <= 128 else 32 if row_bytes <= 256 else 16,
+            partition=1024 if spec.dtype == INT4 else 512,  # Each split rotates its queries.
+            key_tile=128 if spec.dtype == INT4 and row_bytes <= 64 else key_tile,
             qk_sums=sums,
             pv_sums=sums,
             qk_unroll=8,

@@ -58,6 +58,14 @@ class Stream:
     def start(self, j: Expr) -> Expr:
         return self.offsets[self.half + j] + self.shift
 
+    def row(self, j: Expr, column: Expr = 0) -> Buffer:
+        """Returns row j from a stored column on.
+
+        With a pointer of its own, LLVM does not spend a register on each constant index into it.
+        """
+        first = self.data[self.offsets[self.half + j] + let("column", self.shift + column)]
+        return ir.memory_at(ir.address_of(first), str(self.data.dtype))
+
     def skip(self, rows: Expr) -> Stream:
         return replace(self, half=self.half + rows)
 
@@ -143,9 +151,9 @@ class HeadTile:
         run = math.gcd(width, _COPIED_RUN)
         copy = ir.allocate("halves", (self.table.room * width,), element.in_a_tile.storage)
         with ir.loop("key", ir.round_up(self.count, _COPIED_KEYS)) as j:
-            start = let("start", stream.start(j))
+            row = stream.row(j)
             with ir.loop("run", width // run) as n:
-                halves = element.as_half(stream.data[ir.span(start + n * run, run)])
+                halves = element.as_half(row[ir.span(n * run, run)])
                 assign(copy[ir.span(j * width + n * run, run)], halves)
         return Stream(copy, stream.offsets, self.table.point_at_copy(tensor), ir.index(0))
 
