@@ -13,6 +13,8 @@ import tvm_attn.onnx
 from tests.onnx.support import Graph, assert_close, prepared, stock
 from tests.support import guarded, normal
 from tvm_attn.bench.onnx_models import ENCODER
+from tvm_attn.runtime.cpu import supported_tiers
+from tvm_attn.spec import on_x86
 
 pytestmark = pytest.mark.xdist_group("onnx")
 BYTES = ("uint8", "int8")
@@ -102,3 +104,17 @@ def test_four_bit_weights_point_to_rewrite(tmp_path):
         tvm_attn.onnx.compile(model, tmp_path / "model.so")
     lines = str(raised.value).splitlines()
     assert len(lines) == 2 and all("4 bits" in x and "`tvm-attn rewrite`" in x for x in lines)
+
+
+@pytest.mark.skipif(not on_x86(), reason="tiers are x86's")
+def test_the_tiers_of_one_file_share_the_weights(request, tmp_path, monkeypatch):
+    if not request.config.getoption("full_grid"):
+        pytest.skip("only in the full grid")
+    g, x, w = Graph(), levels((29, 403), "uint8"), levels((403, 101), "int8")
+    model = g.model(g.MatMulInteger(g.input("x", ["L", 403], "uint8"), w))
+    tvm_attn.onnx.compile(model, tmp_path / "model.so", target="x86")
+    for tier in supported_tiers():
+        monkeypatch.setenv("TVM_ATTN_TARGET", tier)
+        assert_close(
+            tvm_attn.onnx.load(tmp_path / "model.so").run(None, {"x": x}), [exact(x, w)], 0
+        )

@@ -7,11 +7,13 @@ import pytest
 import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tvm.relax.frontend.nn.llm.kv_cache import RopeMode, TIRPagedKVCache
+from tvm.relax.frontend.nn.llm.kv_cache import RopeMode, TIRPagedKVCache, _prepare_yarn_rope_scaling
+from tvm.relax.frontend.nn.llm.position_embedding import llama_rope_with_position_map
 
 from tests.relax.paged_decoder import KV, TARGET, Decoder, H, module_for
 from tests.support import D, normal, run_python
 from tvm_attn.relax import PagedKVCache
+from tvm_attn.relax.paged.rotary import split_rotary
 
 pytestmark = pytest.mark.xdist_group("paged cache")
 WINDOW = 24
@@ -104,6 +106,29 @@ def test_a_tree_of_drafts_that_grows():
         result, _ = decoder.step(dict.fromkeys((0, 1), stop - start), new, parents[start:stop] * 2)
         exact = [definition(x[: rows.stop], sees[rows, : rows.stop]) for x in qkv]
         np.testing.assert_allclose(result, np.concatenate(exact), atol=1e-5)
+
+
+YARN = {"rope_type": "yarn", "factor": 4, "beta_fast": 32, "beta_slow": 1}
+LLAMA = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+
+
+@pytest.mark.parametrize(
+    "scaling", [{"rope_type": "gptj"}, YARN, LLAMA], ids=lambda x: x["rope_type"]
+)
+def test_the_rotation_is_tvms(scaling, request):
+    if scaling is not YARN and not request.config.getoption("full_grid"):
+        pytest.skip("only in the full grid")
+    scaling = _prepare_yarn_rope_scaling(scaling | {"original_max_position_embeddings": 64}, 500)
+    given = {"num_attention_heads": H, "num_key_value_heads": KV, "qk_head_dim": D}
+    given |= {"dtype": "float32", "rotary_dim": 20, "rope_scale": 0.5, "rope_theta": 500}
+    own = llama_rope_with_position_map(500, 0.5, D, H, KV, "float32", scaling, 20)
+    inputs = [*map(tvm.runtime.tensor, (tokens(3, 0), np.array([0, 7, 90], "int32")))]
+    results = []
+    for function in (split_rotary(given, scaling), own):
+        outputs = [tvm.runtime.empty((3, count, D), "float32") for count in (H, KV, KV)]
+        tvm.compile(function.with_attr("global_symbol", "main"), TARGET)(*inputs, *outputs, 1)
+        results.append(np.concatenate([x.numpy() for x in outputs], 1))
+    np.testing.assert_allclose(*results, atol=1e-5)
 
 
 def test_an_exported_library_needs_only_tvm(tmp_path):

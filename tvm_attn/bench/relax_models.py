@@ -87,7 +87,7 @@ def _layer(kind: type[TIRPagedKVCache]) -> relax.VirtualMachine:
 
 
 def _step(machine: relax.VirtualMachine, past: int, count: int) -> Step:
-    cache = machine["create"]()
+    cache, attend = machine["create"](), machine["attend"]
     random = np.random.default_rng(0)
 
     def call(name: str, *arguments: object) -> None:
@@ -97,22 +97,17 @@ def _step(machine: relax.VirtualMachine, past: int, count: int) -> Step:
         shape = 1, count, _HEADS + 2 * _KV_HEADS, _WIDTH
         return tvm.runtime.tensor(random.standard_normal(shape, "float32"))
 
-    def attend(qkv: tvm.runtime.Tensor) -> np.ndarray:
-        call("begin_forward", tvm_ffi.Shape([0]), tvm_ffi.Shape([qkv.shape[1]]))
-        out = machine["attend"](qkv, cache)
-        call("end_forward")
-        return np.from_dlpack(out)
-
-    def step() -> np.ndarray:
-        out = attend(new)
-        call("popn", 0, count)
-        return out
+    def begin(count: int) -> Step:
+        """Within one pass, each call writes the same slots again."""
+        qkv = tokens(count)
+        call("begin_forward", tvm_ffi.Shape([0]), tvm_ffi.Shape([count]))
+        return lambda: np.from_dlpack(attend(qkv, cache))
 
     call("add_sequence", 0)
     for _ in range(past // _CHUNK):
-        attend(tokens(_CHUNK))
-    new = tokens(count)
-    return step
+        begin(_CHUNK)()
+        call("end_forward")
+    return begin(count)
 
 
 def paged_caches() -> dict[str, tuple[Step, Step]]:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import tvm
-from tvm import relax, s_tir
+from tvm import relax
 from tvm.relax.frontend.nn.llm import kv_cache
 
 from tvm_attn.relax import targets
 from tvm_attn.relax.graph import Value
 from tvm_attn.relax.paged import library
+from tvm_attn.relax.paged.rotary import split_rotary
 from tvm_attn.spec import MAX_HEAD_DIM
 
 _DTYPES = ("float32", "float16", "bfloat16")
@@ -36,22 +39,27 @@ class _Replacing(kv_cache.PagedKVCache):
     """`TIRPagedKVCache` hands the call that creates the cache to this class, its next base."""
 
     _library: library.Library
-    _window: int
+    _given: Mapping[str, Any]  # the arguments of the cache, by name
 
     def __init__(self, *, _expr: Value, _name: str) -> None:
         builder = relax.BlockBuilder.current()
+        given = self._given
         creator, *arguments = _expr.args
         for n, (name, parameters) in enumerate(_ATTENTION.items(), _FIRST_ATTENTION):
             # TVM 0.27 passes its two tree functions in the wrong order, but never rotates in them.
             backend, own = arguments[n].fields
             # With a symbol, the function outlives the removal of dead code.
             builder.update_func(own, builder.get()[own].with_attr("global_symbol", own.name_hint))
-            window = self._window if name == "sliding_prefill" else 0
+            window = given["layer_sliding_window_size"] if name == "sliding_prefill" else 0
             has_code = n == _FIRST_ATTENTION
             function = library.attention(self._library, parameters, window, own.name_hint, has_code)
             added = builder.add_func(function, f"tvm_attn_{name}")
             arguments[n] = relax.Tuple([backend, added])
-        _share_angles(arguments[_SPLIT_ROTARY])
+        scaling = kv_cache._prepare_yarn_rope_scaling(given["rope_scaling"], given["rope_theta"])
+        if scaling.get("rope_type") != "longrope":  # That one takes its factors in each call.
+            arguments[_SPLIT_ROTARY] = builder.add_func(
+                split_rotary(given, scaling), "tvm_attn_rotary"
+            )
         call = relax.Call(_expr.op, [creator, *arguments], _expr.attrs, _expr.ty_args)
         super().__init__(_expr=call, _name=_name)
 
@@ -73,7 +81,7 @@ class PagedKVCache(kv_cache.TIRPagedKVCache, _Replacing):
             advice = "RopeMode.INLINE keeps TVM's scalar attention; use RopeMode.NORMAL"
             warnings.warn(f"tvm-attn: {advice}", stacklevel=2)
         self._library = library.build(dtype, head_dim, targets.resolve(given["target"]))
-        self._window = given["layer_sliding_window_size"]
+        self._given = given
         kv_cache.TIRPagedKVCache.__init__(self, *args, **options)
 
 
@@ -86,17 +94,3 @@ def _check(target: tvm.target.Target, dtype: str, head_dim: int, value_dim: int)
         raise ValueError(f"qk_head_dim: got {head_dim}, expected 1 to {MAX_HEAD_DIM}")
     if value_dim != head_dim:  # TVM's pool has one width, and TVM has no MLA for the CPU.
         raise ValueError(f"v_head_dim: got {value_dim}, expected qk_head_dim's {head_dim}")
-
-
-def _share_angles(split_rotary: tvm.ir.GlobalVar) -> None:
-    """Puts the heads innermost in TVM's rotary embedding, which would outlast the attention.
-
-    LLVM then computes each angle once for all heads.
-    """
-    builder = relax.BlockBuilder.current()
-    sch = s_tir.Schedule(builder.get()[split_rotary])
-    for block in sch.get_child_blocks(sch.get_sblock("root")):
-        tokens, heads, columns = sch.get_loops(block)
-        sch.reorder(columns, heads)
-        sch.parallel(tokens)
-    builder.update_func(split_rotary, sch.mod["main"].with_attr("tirx.is_scheduled", True))
