@@ -98,7 +98,8 @@ static void decode_sequences(const Step *step, Decode p, const Append *cache, co
   const CachedNode *node = step->node;
   record_call(&node->spec, &(RecordedShape){count, p.heads, node->kv_heads, p.queries, keys / count, !p.right});
   const double rows = fmax((double)p.heads * p.queries, (double)node->kv_heads * FEWEST_DECODE_ROWS);
-  if (!CPU.run(node->decode, OP_DECODE, &p, rows * keys * 2 * node->head_dim > SERIAL_WORK, 1))
+  lends_more_threads = SPINNING_GAIN * rows * keys * 2 * node->head_dim > SERIAL_WORK;
+  if (!CPU.run(node->decode, OP_DECODE, &p, lends_more_threads, 1))
     RUNTIME_ERROR("the decode kernel has refused its input");
 }
 

@@ -11,14 +11,29 @@ static int computes(const Embedded *x, const Spec *spec) {
          x->value_dim == spec->value_dim && x->mask == spec->mask && x->softcap == spec->softcap;
 }
 
+// A kernel takes a thread for each SERIAL_WORK, which is what it costs to wake one. A session's
+// threads spin between the nodes, so a node may lend its next parallel loop more of them.
+enum { SPINNING_GAIN = 4 };
+static _Thread_local int lends_more_threads;
+
+static int launch_in_session(Share share, void *closure, int requested) {
+  if (lends_more_threads) words.most_threads *= SPINNING_GAIN;
+  lends_more_threads = 0;
+  return tvm_attn_parallel_launch(share, closure, requested);
+}
+
 static const char *load_once(const Embedded *embedded) {
   if (LOADED[embedded - EMBEDDED]) return NULL;
   Kernel *kernel = malloc(sizeof *kernel);
   if (!kernel) return "out of memory";
   const char *failure = load_kernel(kernel, embedded->code, embedded->end - embedded->code);
-  if (failure) free(kernel);
-  else LOADED[embedded - EMBEDDED] = kernel;
-  return failure;
+  if (failure) {
+    free(kernel);
+    return failure;
+  }
+  provide(kernel->library, "__TVMBackendParallelLaunch", launch_in_session);
+  LOADED[embedded - EMBEDDED] = kernel;
+  return NULL;
 }
 
 // A node calls this when it is made, so a session that cannot run does not start.
