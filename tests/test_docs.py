@@ -74,3 +74,17 @@ def test_the_onnx_page_names_only_operators_that_are_imported():
     table = (ROOT / "docs/onnx.md").read_text().split("| Kind | Operators |")[1].split("\n\n")[0]
     known = {name.rpartition(".")[2] for name in CONVERTERS} | {"Constant"}
     assert known > set(re.findall(r"`([A-Z]\w+)`", table)) > {"MatMul"}
+
+
+@pytest.mark.hub
+@pytest.mark.xdist_group("onnx models")
+def test_the_examples_of_onnx_runtime_run(tmp_path, monkeypatch):
+    from tvm_attn.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/onnxruntime.md").read_text(), re.S)
+    names = {}
+    exec(blocks[0], names)
+    assert main(["rewrite", names["path"], "-o", "rewritten"]) == 0
+    exec(blocks[1], names)
+    np.testing.assert_array_equal(names["session"].run(None, names["feeds"])[0], names["out"])
