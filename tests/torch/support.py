@@ -1,5 +1,6 @@
 """Operands for the drop-ins, and PyTorch's own result in float64."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -29,3 +30,8 @@ def assert_like_pytorch(function, tensors, *more, **options):
 
     expected = F.scaled_dot_product_attention(*map(wide, (*tensors, *more)), **options)
     torch.testing.assert_close(function(*tensors, *more, **options), expected.float())
+
+
+def only_in_the_full_grid(request, is_slow=True):
+    if is_slow and not request.config.getoption("full_grid"):
+        pytest.skip("traces for seconds; run with --full-grid")

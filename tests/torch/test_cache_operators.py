@@ -7,7 +7,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tvm_attn
-from tests.torch.support import randn
+from tests.torch.support import only_in_the_full_grid, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SCALES = ["k_scale", "v_scale"]
@@ -60,7 +60,8 @@ def assert_same_effect(function, eager, make):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_compiled_graph_writes_and_reads_in_order(dynamic):
+def test_a_compiled_graph_writes_and_reads_in_order(dynamic, request):
+    only_in_the_full_grid(request, dynamic)
     function = compiled(serve, dynamic=dynamic)
     for sizes in ((2, 24), (3, 40)):
         assert_same_effect(function, serve, lambda sizes=sizes: state(*sizes))
@@ -102,7 +103,9 @@ def test_both_caches_may_be_views_of_one_tensor():
     ],
     ids=["number", "head", "expanded", "slot", "shared"],
 )
-def test_an_int8_cache_and_its_scales(scale):
+def test_an_int8_cache_and_its_scales(scale, request):
+    only_in_the_full_grid(request, request.node.callspec.id != "slot")
+
     def quantized():
         qkv, *caches, lengths = state()
         return qkv, *((x * 20).to(torch.int8) for x in caches), lengths, scale(), scale()
@@ -113,7 +116,9 @@ def test_an_int8_cache_and_its_scales(scale):
     assert_same_effect(compiled(step), step, quantized)
 
 
-def test_mods_see_tensors_that_the_graph_computes():
+def test_mods_see_tensors_that_the_graph_computes(request):
+    only_in_the_full_grid(request)
+
     def step(qkv, k_cache, v_cache, lengths):
         slopes = qkv[0, :4, 0].abs()
         mods = {

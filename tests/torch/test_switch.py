@@ -14,7 +14,7 @@ from torch.nn import attention as registry
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map_only
 
-from tests.torch.support import inputs, randn
+from tests.torch.support import inputs, only_in_the_full_grid, randn
 from tests.torch.test_memory_order import in_order
 from tvm_attn.ops import lookup
 from tvm_attn.torch import enable
@@ -214,7 +214,8 @@ def test_transforms_and_tracers_run_on_the_kernels(function):
     assert switched(function, *inputs()).calls
 
 
-def test_recorded_programs_hold_only_pytorchs_operators():
+def test_recorded_programs_hold_only_pytorchs_operators(request):
+    only_in_the_full_grid(request)
     layer = nn.Sequential(seeded(nn.TransformerEncoderLayer, 64, 2, 64))
     x, stored = (randn(3, 12, 64),), io.BytesIO()
     with enable():
