@@ -159,7 +159,11 @@ def test_an_int8_cache(scaled, real):
         # A rotated key may differ in its last bit, and so round to the next level.
         steps = np.abs(got[1].astype(int) - wanted[1])
         assert steps.max() <= 1 and steps.mean() < (1e-4 if real == "float32" else 0.02)
-        assert_close(got[:1], wanted[:1], 5e-3 if steps.any() or real == "float16" else 1e-5)
+        if steps.any() or real == "float16":
+            assert_close(got[:1], wanted[:1], 5e-3)
+        else:  # Integer products may add a tenth of the cache's rounding error of half a level.
+            level = 2 * SCALES[scaled].min()
+            np.testing.assert_allclose(got[0], wanted[0], rtol=0, atol=level / 20)
 
 
 def test_a_float16_cache(request):
