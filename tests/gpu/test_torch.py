@@ -90,7 +90,9 @@ def test_flex_with_a_learned_table(place, maker, kind):
     )
 
 
-def test_the_flex_drop_in_with_shared_keys_and_splits(place):
+def test_the_flex_drop_in_with_shared_keys_and_splits(place, request):
+    if not request.config.getoption("full_grid"):
+        pytest.skip("it compiles kernels of its own")
     q, k, v = (x.detach() for x in leaves(place, (4, 2, 90, 32), *[(2, 2, 90, 32)] * 2))
     ids = torch.arange(90, dtype=torch.int32, device=place) // 40
     mask = tvm_attn.torch.create_block_mask(mods.documents(ids), 1, 1, 90, 90, place, 16)

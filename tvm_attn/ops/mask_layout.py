@@ -47,6 +47,8 @@ def layout_of(mask: Any) -> MaskLayout:
     if not all(hasattr(mask, name) for name in ("kv_indices", "BLOCK_SIZE", "seq_lengths")):
         expected = "a BlockMask, from create_block_mask here or in PyTorch"
         raise TypeError(f"block_mask: got {type(mask).__name__}, expected {expected}")
+    if mask.mask_mod is None:
+        raise TypeError("block_mask: got one whose mask_mod is None, expected a function")
     lists = [mask.kv_num_blocks, mask.kv_indices]
     if mask.full_kv_indices is not None:
         lists += [mask.full_kv_num_blocks, mask.full_kv_indices]

@@ -56,7 +56,7 @@ def on_cache(name: str, given: cache.Given, eagerly: Callable[[], R]) -> R:
 
 
 @torch.compiler.allow_in_graph
-def _on_cache(name: str, given: cache.Given, mods: Recorded) -> Any:
+def _on_cache(name: str, given: cache.Given, mods: list[Recorded]) -> Any:
     return cache.OPERATORS[name].record(given, *_packed(mods))
 
 
@@ -65,7 +65,7 @@ def _flex(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mods: Recorded,
+    mods: list[Recorded],
     mask: tuple[object, ...],
     settings: tuple[object, ...],
 ) -> Results:
@@ -75,12 +75,13 @@ def _flex(
 
 
 @torch.compiler.allow_in_graph
-def _lists(mods: Recorded, settings: tuple[object, ...]) -> list[Tensor]:
+def _lists(mods: list[Recorded], settings: tuple[object, ...]) -> list[Tensor]:
     tables, text = _packed(mods)
     lists: list[Tensor] = block_lists.recorded([x.detach() for x in tables], text, *settings)
     return lists
 
 
-def _packed(mods: Recorded) -> tuple[list[Tensor], str]:
-    """While Dynamo records, the stand-in tells it whether the results need a gradient."""
-    return ([mods], "[]") if isinstance(mods, Tensor) else flex.packed(mods)
+def _packed(mods: list[Recorded]) -> tuple[list[Tensor], str]:
+    """While Dynamo records, the stand-ins tell it whether the results need a gradient."""
+    tables, text = flex.packed(x for x in mods if not isinstance(x, Tensor))
+    return tables + [x for x in mods if isinstance(x, Tensor)], text

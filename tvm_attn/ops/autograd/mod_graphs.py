@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch._higher_order_ops.flex_attention import flex_attention as pytorchs_operator
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
-from torch.nn.attention.flex_attention import BlockMask, noop_mask
+from torch.nn.attention.flex_attention import BlockMask
 from torch.utils import _pytree as pytree
 
 from tvm_attn.runtime.tensors import View
@@ -25,15 +25,15 @@ from tvm_attn.tracing.values import Table, Traced
 
 R = TypeVar("R")
 Function = Callable[..., Any]
-# These are the traced mods. While Dynamo records, a tensor that depends on them stands in.
-Recorded = list[Mod] | Tensor
+# This is a traced mod. While Dynamo records, a tensor that depends on it stands in.
+Recorded = Mod | Tensor
 
 
 def with_mods(
     score_mod: Function | None,
     mask_mod: Function | None,
     score: Tensor,
-    use: Callable[[Recorded], R],
+    use: Callable[[list[Recorded]], R],
     eagerly: Callable[[], R],
 ) -> R:
     """Returns `use(mods)`, or `eagerly()` between graphs if Dynamo cannot record a mod.
@@ -44,19 +44,24 @@ def with_mods(
     def body(is_recorded: bool = True) -> R:
         if not is_recorded:
             return eagerly()
-        on_scores = _unchanged if score_mod is None else score_mod
-        x = score.new_zeros((1, 1, 1, 1), dtype=torch.int32)  # It stands for each list of blocks.
-        on_pairs = noop_mask if mask_mod is None else mask_mod
-        mask = BlockMask((1, 1), x, x, x, x, x, x, x, x, mask_mod=on_pairs).as_tuple()
-        results = pytorchs_operator(score, score, score, on_scores, mask, 1.0, {})
-        return use(_mods(results[0], score_mod is not None, mask_mod is not None))
+        mods = []
+        if score_mod is not None:
+            mods.append(_recorded("score_mod", score_mod, score))
+        if mask_mod is not None:
+            with torch.no_grad():
+                mods.append(_recorded("mask_mod", lambda _, *place: mask_mod(*place), score))
+        return use(mods)
 
     result: R = dynamo_bypassing_wrapper(_interpreted, body)
     return result
 
 
-def _unchanged(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-    return score
+def _recorded(name: str, function: Function, score: Tensor) -> Recorded:
+    """Either mod passes for a score mod, as PyTorch's masks may capture nothing with a gradient."""
+    x = score.new_zeros((1, 1, 1, 1), dtype=torch.int32)  # It stands for each list of blocks.
+    mask = BlockMask((1, 1), x, x, x, x, x, x, x, x).as_tuple()
+    mod: Recorded = pytorchs_operator(score, score, score, function, mask, 1.0, {"name": name})[0]
+    return mod
 
 
 def _interpreted(body: Callable[..., R]) -> Callable[..., R]:
@@ -65,25 +70,15 @@ def _interpreted(body: Callable[..., R]) -> Callable[..., R]:
     return lambda: body(is_recorded=False)
 
 
-@torch.compiler.allow_in_graph
-def _mods(result: Any, has_score_mod: bool, has_mask_mod: bool) -> Recorded:
-    if isinstance(result, Tensor):
-        return result.clone()
-    return [
-        mod for mod, is_given in zip(result, (has_score_mod, has_mask_mod), strict=True) if is_given
-    ]
-
-
 class _Body(fx.Interpreter):
-    """In this subgraph, the first result of PyTorch's operator is the two traced mods."""
+    """In this subgraph, the first result of PyTorch's operator is the traced mod."""
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is not pytorchs_operator:
             return target(*args, **kwargs)
-        score, _, _, score_graph, (*_, mask_graph), _, _, of_score, of_mask = args
+        score, _, _, graph, _, _, options, captured, _ = args
         real = str(score.dtype).removeprefix("torch.")
-        score_mod = _ModGraph(score_graph, real).trace("score_mod", of_score)
-        return (score_mod, _ModGraph(mask_graph, real).trace("mask_mod", of_mask)), None, None
+        return _ModGraph(graph, real).trace(options["name"], captured), None, None
 
 
 class _ModGraph(fx.Interpreter):
@@ -95,7 +90,11 @@ class _ModGraph(fx.Interpreter):
         self.real = real
 
     def trace(self, name: str, captured: Sequence[object]) -> Mod:
-        return trace(name, lambda *x: self._value(self.run(*x, *captured)), self.real, True)
+        def function(*inputs: Traced) -> object:
+            no_score = [None] if name == "mask_mod" else []
+            return self._value(self.run(*no_score, *inputs, *captured))
+
+        return trace(name, function, self.real, True)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if not _has_traced(args, kwargs):
