@@ -203,7 +203,7 @@ _TOKENS = (*_tensors(offsets=1), *_scalars("int64", "tokens length"))
 # `slots` gives each token's place, in place of the tables. A computed scale may be shared by all
 # heads. A sequence's last `in_use` tokens must not be overwritten by another sequence, nor, with
 # `attends`, by itself. A cache of uint8 holds 4 bits, and its scales have a dense fourth axis.
-# `has_small_format` is set with that or float8, which keeps the call away from an older kernel.
+# `has_new_format` keeps that, float8, and a K and V of two dtypes away from an older kernel.
 _WRITE_CACHE = (
     *CACHE_ARGUMENTS,
     *_TOKENS,
@@ -211,7 +211,7 @@ _WRITE_CACHE = (
     *_scalars("int64", "k_width v_width computes_k_scale computes_v_scale"),
     *_since(2, *_tensors(slots=1), *_scalars("int64", "shares_k_scale shares_v_scale keys_only")),
     *_since(2, *_scalars("int64", "in_use attends"), is_check=True),
-    *_since(2, *_scalars("int64", "has_small_format")),
+    *_since(2, *_scalars("int64", "has_new_format")),
 )
 
 # Here strides and widths count bytes. A tensor that is absent has a width of 0.

@@ -214,7 +214,8 @@ class KernelSpec:
         op = _PLAIN_OPS.get(self.family, self.op)
         dtype = "float32" if self.family == "dynamic" else self.dtype
         tier = code_tier(self.on_lowest_tier().target, self.family, dtype)
-        return KernelSpec(op, dtype, self.head_dim, self.value_dim, tier)
+        dims = self.head_dim, self.value_dim
+        return KernelSpec(op, dtype, *dims, tier, value_dtype=self.value_dtype)
 
     def on_lowest_tier(self) -> KernelSpec:
         """Returns the same kernel on the lowest tier that gives it the same code."""

@@ -15,9 +15,9 @@ from tvm_attn.kernels.common import four_bits
 from tvm_attn.kernels.common.kv import KVTensor
 from tvm_attn.kernels.decode.operands import Stream
 from tvm_attn.kernels.decode.step import FewRowStep
-from tvm_attn.kernels.int8.levels import HIGHEST_WORD, SMALLEST_SPAN, nearest, round_row, scale_for
+from tvm_attn.kernels.int8.levels import HIGHEST_WORD, nearest, round_row, scale_for
 from tvm_attn.kernels.tir import ir
-from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.schedules.x86.columns import Columns, Load
 from tvm_attn.schedules.x86.dots import add_small_bytes, add_words
 from tvm_attn.schedules.x86.vectors import (
@@ -180,9 +180,9 @@ class _IntegerValues:
         self._steps = ir.allocate("weight_steps", (strip,), "float32")
         inverses = ir.allocate("inverses", (strip,), "float32")
         with ir.row(strip) as i:
-            span = tirx.max(largest[i], like(largest[i], SMALLEST_SPAN))
-            assign(self._steps[i], span * like(span, 1 / HIGHEST_WORD))
-            assign(inverses[i], like(span, HIGHEST_WORD) / span)
+            scale, inverse = scale_for(largest[i], HIGHEST_WORD)
+            assign(self._steps[i], scale)
+            assign(inverses[i], inverse)
         return inverses
 
     def _in_steps(self, i: int, sums: Expr, unit: float = 1) -> Expr:

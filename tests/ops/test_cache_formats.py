@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.lib.stride_tricks import as_strided
 
 import tvm_attn
 from tests.support import D, assert_right, assert_same_bits, guarded, normal, operands, paged
@@ -195,6 +196,7 @@ BAD = [
     ({"k_scale": None}, "k_scale: got None, expected a scale with an int4"),
     ({"k_scale": 1.0}, "k_scale: got float"),
     ({"v_scale": np.ones((1, 2, 3), "f2")}, "v_scale: got shape.*4 bits"),
+    ({"k_scale": as_strided(np.ones(8, "f2"), (1, 2, 3, 4), (0, 8, 0, 2))}, "k_scale: .*overlap"),
     ({"k_cache": np.zeros((1, 2, 3, D), "u1")}, "k_cache: got head size 64, as uint8 holds 4 bits"),
     ({"v_cache": np.zeros((1, 2, 3, 20), "u1")}, "v_cache: got uint8.*head size 40"),
     ({"v_cache": np.zeros((1, 2, 3, D)), "v_scale": None}, "v_cache: got dtype float64"),

@@ -58,7 +58,9 @@ double multiply_add_integers(void) {
   Sums factor = (Sums){0} + (int32_t)words_out, sums[CHAINS] = {0}, term = factor;
   for (int step = 0; step < STEPS; step++) {
     EACH_CHAIN {
-#ifdef BYTE_DOT
+#if defined(BYTE_DOT) && VECTOR_BYTES == 32  // Without the prefix, it is AVX-512's instruction.
+      __asm__ volatile("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sums[n]) : "x"(term));
+#elif defined(BYTE_DOT)
       __asm__ volatile("vpdpbusd %1, %1, %0" : "+v"(sums[n]) : "v"(term));
 #elif VECTOR_BYTES > 16
       __asm__ volatile("vpmaddwd %1, %1, %0" : "=x"(term) : "x"(factor));

@@ -27,7 +27,7 @@ _HEAD_DIMS = (64, 128)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "host (the default), a tier, x86 for every tier, cuda-sm80 or cuda-sm90"
     parser.add_argument("--target", default="host", choices=["host", "x86", *TARGETS], help=about)
-    common.add_kernel_filters(parser, "all but float64", "64 and 128")
+    common.add_kernel_filters(parser, ", ".join(_DTYPES), "64 and 128")
     about = "one kernel, as the error for a missing one prints it"
     parser.add_argument("--spec", action="append", default=[], metavar="JSON", help=about)
     parser.add_argument(

@@ -42,6 +42,8 @@ def kernel_key(spec: KernelSpec) -> str:
         parts.append(f"d{spec.head_dim}")
     if spec.value_dim != spec.head_dim:
         parts.append(f"dv{spec.value_dim}")
+    if spec.value_dtype:
+        parts.append(f"v_{spec.value_dtype}")
     return "/".join(parts)
 
 

@@ -117,7 +117,7 @@ def append(
         "v_width": cache.dims[1],
         "in_use": in_use,
         "attends": "lengths" in inputs,
-        "has_small_format": bool({cache.dtype, cache.v_dtype} & {FLOAT8, INT4}),
+        "has_new_format": cache.dtype in (FLOAT8, INT4) or cache.v_dtype != cache.dtype,
     }
     if v:
         arguments["new_v"] = tokens.operand(v)

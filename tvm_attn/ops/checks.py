@@ -199,10 +199,11 @@ def out(tensor: Tensor, shape: Ints, dtype: str, inputs: Mapping[str, View]) -> 
 def writable(name: str, view: View, inputs: Mapping[str, View], is_scale: bool = False) -> None:
     """Raises unless a kernel can write the tensor without changing any other input.
 
-    A cache's scales may be expanded over its heads, which then share each scale.
+    A cache's scales may be expanded over its heads, which then share each scale. Those of a 4-bit
+    cache, which have four axes, may not.
     """
     shape = view.shape
-    if is_scale and len(shape) > 1 and not view.strides[-2]:
+    if is_scale and len(shape) in (2, 3) and not view.strides[-2]:
         shape = (*shape[:-2], 1, shape[-1])
     if view.is_exported_copy():
         raise ValueError(f"{name}: got a tensor that DLPack exports as a copy, expected its memory")

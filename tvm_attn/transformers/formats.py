@@ -48,7 +48,9 @@ def narrowed(states: Tensor, own: Format | None) -> Tensor:
         return states.to(own)
     *slots, width = states.shape
     if own == INT4 and width % INT4_MULTIPLE:
-        raise ValueError(f"cache: got head size {width}, expected a multiple of 32 for int4")
+        raise ValueError(
+            f"cache: got head size {width}, expected a multiple of {INT4_MULTIPLE} for int4"
+        )
     dtype, columns, scale_dtype, groups = _layout(own, width)
     stored = states.new_empty((*slots, columns), dtype=dtype)
     scales = states.new_empty((*slots, *groups), dtype=scale_dtype)

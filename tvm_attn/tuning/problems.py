@@ -57,7 +57,9 @@ def problems(spec: KernelSpec, threads: int, shapes: Sequence[Shape]) -> list[Pr
             _rotary(spec, L=200, D=128),
         ]
     if spec.family == "decode":
-        row_bytes = cached_bytes(spec.dtype, spec.head_dim + spec.value_dim)
+        row_bytes = cached_bytes(spec.dtype, spec.head_dim) + cached_bytes(
+            spec.v_dtype, spec.value_dim
+        )
         keys = _UNCACHED_BYTES // row_bytes // 8
         checked = Shape(batch=2, heads=6, kv_heads=2, queries=3, keys=1531, causal=True)
         usual = [
@@ -112,15 +114,15 @@ def _attention(
 ) -> Problem:
     q = _normal((B, H, L, spec.head_dim), "float32" if spec.dtype in SCALED_DTYPES else spec.dtype)
     k = _normal((B, Hkv, S, spec.head_dim), spec.dtype)
-    v = _normal((B, Hkv, S + 1, spec.value_dim), spec.dtype)[:, :, :S]
+    v = _normal((B, Hkv, S + 1, spec.value_dim), spec.v_dtype)[:, :, :S]
     out = np.empty((B, H, L, spec.value_dim), q.dtype)
     tensors = {"q": q, "k": k, "v": v, "out": out, "lengths": np.full(B, S)}
     scales: dict[str, Any] = {}
-    if spec.dtype == "int8":
-        scales = dict.fromkeys(("k_scale", "v_scale"), np.full((B, Hkv, S), _INT8_SCALE, "float32"))
-    if spec.dtype == INT4:
-        steps = np.full((B, Hkv, S, INT4_GROUPS), _INT4_SCALE, "float16")
-        scales = dict.fromkeys(("k_scale", "v_scale"), steps)
+    for name, dtype in ("k_scale", spec.dtype), ("v_scale", spec.v_dtype):
+        if dtype == "int8":
+            scales[name] = np.full((B, Hkv, S), _INT8_SCALE, "float32")
+        if dtype == INT4:
+            scales[name] = np.full((B, Hkv, S, INT4_GROUPS), _INT4_SCALE, "float16")
     tensors |= scales
 
     def result_and_limit() -> tuple[np.ndarray, float]:

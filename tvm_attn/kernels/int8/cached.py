@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tvm_attn.kernels.common import four_bits
 from tvm_attn.kernels.common.kv import KVTensor
-from tvm_attn.kernels.int8.levels import HIGHEST_WORD, SMALLEST_SPAN, nearest, round_row
+from tvm_attn.kernels.int8.levels import HIGHEST_WORD, nearest, round_row, scale_for
 from tvm_attn.kernels.prefill.products import Products, fill_up, rounded_up
 from tvm_attn.kernels.prefill.rows import Rows
 from tvm_attn.kernels.prefill.tiles import Tile
@@ -91,12 +91,13 @@ class CachedIntegerProducts(Products):
         with ir.stage("weight_steps"):
             largest = ir.allocate("largest", (strip,), "float32", "local")
             with ir.row(strip) as i:
-                assign(largest[i], SMALLEST_SPAN)
+                assign(largest[i], 0)
             with ir.loop("key", keys) as j, ir.row(strip) as i:
                 assign(largest[i], tirx.max(largest[i], share(i, j)))
             with ir.row(strip) as i:
-                assign(inverse[i], like(largest[i], HIGHEST_WORD) / largest[i])
-                assign(step[i], largest[i] * like(largest[i], 1 / HIGHEST_WORD))
+                own_step, own_inverse = scale_for(largest[i], HIGHEST_WORD)
+                assign(step[i], own_step)
+                assign(inverse[i], own_inverse)
         with ir.stage("rounding"), block("round", strip, keys) as (i, j):
             assign(rounded[i, j], nearest(share(i, j) * inverse[i]).astype("int16"))
         pv = self.pv(rounded, slot, keys)

@@ -12,7 +12,7 @@ from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
 
 HIGHEST_WORD = 2**15 - 1
 # Levels cover at least this span, so that the inverse of their step is finite.
-SMALLEST_SPAN = 2.0**-111
+_SMALLEST_SPAN = 2.0**-111
 
 
 def nearest(value: Expr) -> Expr:
@@ -39,7 +39,7 @@ def scale_for(largest: Expr, highest: int) -> tuple[Expr, Expr]:
     The scale is NaN if `largest` is not finite.
     """
     largest = let("largest", largest)
-    span = let("span", tirx.max(largest, like(largest, SMALLEST_SPAN)))
+    span = let("span", tirx.max(largest, like(largest, _SMALLEST_SPAN)))
     step = span * like(span, 1 / highest)
     scale = tirx.Select(ir.is_nonfinite(largest), like(span, math.nan), step)
     return let("scale", scale), let("inverse", like(span, highest) / span)

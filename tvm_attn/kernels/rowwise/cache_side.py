@@ -11,9 +11,9 @@ from tvm_attn.kernels.rowwise.rows import Token, load
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import Element
 from tvm_attn.kernels.tir.ir import Arguments, Expr, assign, let, like
-from tvm_attn.kernels.tir.operands import Operand, Status, floats, storable
+from tvm_attn.kernels.tir.operands import Operand, Status, floats
 from tvm_attn.parameters import TYPE_CODES
-from tvm_attn.spec import FLOAT8, FLOAT_DTYPES, INT4, INT4_GROUPS, MAX_HEAD_DIM
+from tvm_attn.spec import FLOAT8, FLOAT_DTYPES, INT4, INT4_GROUPS, MAX_HEAD_DIM, SCALED_DTYPES
 
 _SMALLEST_SCALE = 2.0**-126  # A computed scale stays a normal number in float32.
 _FLOAT16_NORMAL = 2.0**-14  # Below this, float16's numbers are _FLOAT16_GAP apart.
@@ -36,7 +36,8 @@ class CacheSide:
     def __init__(self, args: Arguments, name: str, real: str) -> None:
         self.can_quantize = real == "float32"
         self.new = Operand(args, f"new_{name}", floats(real))
-        dtypes = (*storable(real), FLOAT8) if self.can_quantize else storable(real)
+        in_bytes = [dtype for dtype in SCALED_DTYPES if dtype != INT4]
+        dtypes = (*floats(real), *in_bytes) if self.can_quantize else floats(real)
         self.stored = Operand(args, name, dtypes)
         self.nibbles = Operand(args, name, [INT4])
         self.is_four_bits = getattr(args, f"{name}_type").equal(TYPE_CODES["uint8"])
