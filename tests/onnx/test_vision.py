@@ -41,7 +41,7 @@ def test_images_of_any_size(tmp_path):
 def test_dinov2(request, tmp_path):
     if not request.config.getoption("full_grid"):
         pytest.skip("only in the full grid")
-    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small", return_dict=False)
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model.eval(),
@@ -54,5 +54,6 @@ def test_dinov2(request, tmp_path):
     runner, report = prepared("relax", tmp_path / "model.onnx", tmp_path)
     assert (len(report.fused), report.left) == (12, [])
     for shape in ((1, 3, 224, 224), (2, 3, 70, 126)):
-        exact = [x.float().numpy() for x in model.double()(torch.tensor(normal(shape)).double())]
+        outputs = model.double()(torch.tensor(normal(shape)).double())
+        exact = [x.float().numpy() for x in outputs.values()]
         assert_close(runner.run(None, {"pixels": normal(shape)}), exact, 1e-4)

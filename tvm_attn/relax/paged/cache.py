@@ -57,9 +57,8 @@ class _Replacing(kv_cache.PagedKVCache):
             arguments[n] = relax.Tuple([backend, added])
         scaling = kv_cache._prepare_yarn_rope_scaling(given["rope_scaling"], given["rope_theta"])
         if scaling.get("rope_type") != "longrope":  # That one takes its factors in each call.
-            arguments[_SPLIT_ROTARY] = builder.add_func(
-                split_rotary(given, scaling), "tvm_attn_rotary"
-            )
+            rotary = split_rotary(given, scaling)
+            arguments[_SPLIT_ROTARY] = builder.add_func(rotary, "tvm_attn_rotary")
         call = relax.Call(_expr.op, [creator, *arguments], _expr.attrs, _expr.ty_args)
         super().__init__(_expr=call, _name=_name)
 
