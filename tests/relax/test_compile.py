@@ -233,3 +233,16 @@ def test_other_functions_are_inlined(tmp_path):
         builder.emit_func_output([relax.Tuple([x, builder.emit(negate(x))])])
     x = normal((3,))
     assert_close(compiled(builder.get(), tmp_path).run(None, {"x": x}), [x, -x], 0)
+
+
+def test_a_module_keeps_its_cache(tmp_path):
+    def body(new, past):
+        present = relax.BlockBuilder.current().emit(op.concat([past, new], 1))
+        return relax.Tuple([op.sum(present, 1), present])
+
+    module = module_of(body, (B, L, 4), (B, tirx.Var("past", "int64"), 4))
+    model, x = compiled(module, tmp_path, keep_cache=True), normal((2, 9, 4))
+    cache = model.new_cache()
+    for stop in (5, 6, 9):
+        results = model.run(None, {"x0": x[:, len(cache) : stop]}, cache=cache)
+        assert_close(results, [x[:, :stop].sum(1)])

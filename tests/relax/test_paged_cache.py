@@ -116,7 +116,7 @@ LLAMA = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_fa
     "scaling", [{"rope_type": "gptj"}, YARN, LLAMA], ids=lambda x: x["rope_type"]
 )
 def test_the_rotation_is_tvms(scaling, request):
-    if scaling is not YARN and not request.config.getoption("full_grid"):
+    if not request.config.getoption("full_grid"):
         pytest.skip("only in the full grid")
     scaling = _prepare_yarn_rope_scaling(scaling | {"original_max_position_embeddings": 64}, 500)
     given = {"num_attention_heads": H, "num_key_value_heads": KV, "qk_head_dim": D}
@@ -131,7 +131,9 @@ def test_the_rotation_is_tvms(scaling, request):
     np.testing.assert_allclose(*results, atol=1e-5)
 
 
-def test_an_exported_library_needs_only_tvm(tmp_path):
+def test_an_exported_library_needs_only_tvm(request, tmp_path):
+    if not request.config.getoption("full_grid"):
+        pytest.skip("only in the full grid")
     plain("float32").export_library(tmp_path / "decoder.so")
     np.save(tmp_path / "qkv.npy", tokens(9, 0))
     code = f"""
