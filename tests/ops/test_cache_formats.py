@@ -53,8 +53,15 @@ def check(q, *cache, op="decode", **options):
 def test_both_loops_dense_and_paged(dtype, formats):
     for H, L in (2, 1), (4, 1), (6, 1), (14, 1), (8, 21):
         q, k, v = operands(B=len(LENGTHS), H=H, L=L, S=703, D=formats[2])
+        unrounded = reference.decode(q, k, v, LENGTHS)
         k, v, scales = written(formats, k, v, LENGTHS)
-        dense = check(q, k, v, LENGTHS, **scales)
+        dense, lse = tvm_attn.decode(q, k, v, LENGTHS, **scales, return_lse=True)
+        stored = reference.decode(q, k, v, LENGTHS, **scales)
+        for ours, exact, ideal in zip((dense, lse), stored, unrounded, strict=True):
+            is_idle = np.isinf(exact)
+            assert (ours[is_idle] == exact[is_idle]).all()
+            added, rounding = (np.linalg.norm(x[~is_idle] - exact[~is_idle]) for x in (ours, ideal))
+            assert added <= rounding / (10 if {"int8", "int4"} & {*formats} else 1e4)
         given = {name: x for name, x in scales.items() if x is not None}
         *pools, table = (guarded(x, "end") for x in paged((k, v, *given.values()), LENGTHS, 7, 0))
         own = dict(zip(given, pools[2:], strict=True))
@@ -165,6 +172,22 @@ def test_the_rotation_keeps_lengths_and_leaves_no_outlier(width):
     rotation = reference.rotation(width)
     np.testing.assert_allclose(rotation @ rotation.T, np.eye(width), atol=1e-12)
     assert np.abs(rotation).max() < 32**-0.5 + 1e-12 and np.abs(rotation.sum(0)).max() < 1.5
+
+
+@pytest.mark.cpu_only
+def test_a_4_bit_cache_is_written_and_read_in_a_compiled_graph():
+    q, new_k, new_v = operands(L=1, S=5)
+    *expected, scales = written(("int4", "int4"), new_k, new_v)
+    lengths = np.array([5, 3])
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def layer(q, new_k, new_v, lengths, k, v, k_scale, v_scale):
+        tvm_attn.write_cache(new_k, new_v, k, v, k_scale=k_scale, v_scale=v_scale)
+        return tvm_attn.decode(q, k, v, lengths, k_scale=k_scale, v_scale=v_scale)[..., -1]
+
+    empty = map(np.zeros_like, (*expected, *scales.values()))
+    out = layer(*map(torch.from_numpy, (q, new_k, new_v, lengths, *empty)))
+    assert_same_bits(out.numpy(), tvm_attn.decode(q, *expected, lengths, **scales)[..., -1])
 
 
 def test_copied_slots_take_their_scales_along():
