@@ -97,7 +97,9 @@ def perplexities(name: str, text: str, length: int, windows: int) -> list[float]
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from tvm_attn.transformers import InPlaceCache
+    from tvm_attn.transformers import InPlaceCache, register
+
+    register()
 
     tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids
     if tokens.shape[1] < length * windows:
