@@ -14,7 +14,7 @@ from tvm_attn.relax.graph import Value, dtype_of, shape_of
 _AS_THEY_ARE = """
     Abs Neg Reciprocal Sqrt Exp Log Erf Floor Ceil Round Sign IsNaN Not BitwiseNot
     Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh
-    Relu PRelu LeakyRelu Gelu Sigmoid HardSigmoid HardSwish Mish Softplus Softsign
+    Relu LeakyRelu Gelu Sigmoid HardSigmoid HardSwish Mish Softplus Softsign
     Softmax LogSoftmax GroupNormalization
     ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ArgMax ArgMin CumSum
     GlobalAveragePool GlobalMaxPool Transpose Flatten Trilu
@@ -80,7 +80,21 @@ def _pool(node: Node, b: Builder) -> Value:
 @converts("BatchNormalization")
 def _batch_norm(node: Node, b: Builder) -> Value:
     node.choice("training_mode", 0)
+    # TVM reads neither of these older attributes.
+    node.choice("spatial", 1)
+    if node.opset < 7 and not node.attribute("is_test", 0):
+        raise ValueError("training is not supported, only is_test=1")
     return as_is(node, b)[0]
+
+
+@converts("PRelu")
+def _prelu(node: Node, b: Builder) -> list[Value]:
+    x, slope = node.tensors()
+    inner = len(shape_of(x)) - 2
+    # Before opset 7, a vector of slopes lay along the channels and not along the last axis.
+    if node.opset < 7 and len(shape_of(slope)) == 1 and inner > 0:
+        slope = b.reshape(slope, [*shape_of(slope), *[1] * inner])
+    return borrowed(node, [x, slope])
 
 
 @converts("TopK")
@@ -88,5 +102,6 @@ def _top_k(node: Node, b: Builder) -> list[Value]:
     (count,) = node.constants(1) or [node.attribute("k")]
     if count < 1:  # Relax takes that for the whole axis.
         raise ValueError(f"a K of {count} is not supported, only 1 or more")
+    node.attributes["k"] = count  # TVM reads the attribute at opset 10 too, where K is an input.
     node.attributes["sorted"] = 1  # Any order will do without it.
     return as_is(node, b)
