@@ -158,6 +158,18 @@ def test_inline_rotation_says_that_it_keeps_tvms_kernels():
         module_for(PagedKVCache, rope_mode=RopeMode.INLINE)
 
 
+def test_support_for_windows_says_once_that_it_keeps_tvms_kernels(request, capfd):
+    if not request.config.getoption("full_grid"):
+        pytest.skip("it needs a module that has not warned yet")
+    executable = tvm.compile(module_for(PagedKVCache), TARGET)
+    for slides in (False, True):
+        decoder = Decoder(executable, slides)
+        decoder.call("kv_state_add_sequence", 0)
+        for count in (5, 1):
+            decoder.step({0: count}, tokens(count, 0))
+        assert capfd.readouterr().err.count("keeps TVM's scalar attention") == slides
+
+
 @pytest.mark.parametrize(
     "change",
     [{"dtype": "float64"}, {"v_head_dim": 16}, {"qk_head_dim": 2048}, {"target": "cuda"}],

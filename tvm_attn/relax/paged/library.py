@@ -31,6 +31,10 @@ _TENSORS = """
 """
 _SCALARS = dict.fromkeys(("causal", "rotary_mode"), "int64")
 _SCALARS |= dict.fromkeys(("rope_scale", "rope_theta", "sm_scale"), "float64")
+_WARNING = (
+    "tvm-attn: this cache keeps TVM's scalar attention; "
+    "use RopeMode.NORMAL without support_sliding_window"
+)
 
 
 class Library(NamedTuple):
@@ -62,6 +66,8 @@ def build(dtype: str, head_dim: int, target: Target) -> Library:
         name_size=len(name) + 1,
         code="\\" + code.hex("\\"),
         size=len(code),
+        warning=_WARNING,
+        warning_size=len(_WARNING) + 1,
         parameters=", ".join([*pointers, "i64 %causal", "i64 %window", "double %sm_scale"]),
     )
     return Library(name, llvm)
@@ -85,6 +91,7 @@ def attention(
         arguments += [given.get("causal", ir.index(0)), ir.index(window), given["sm_scale"]]
         with T.attr(0, "pragma_import_llvm", library.llvm) if has_code else nullcontext():
             with ir.when(given["rotary_mode"] != 0):
+                T.evaluate(tirx.call_extern("int32", f"{library.name}_warn"))
                 T.evaluate(tirx.call_cpacked(own, *given.values()))
             status = tirx.call_extern("int32", library.name, *arguments)
             with ir.when(given["rotary_mode"].equal(0)), ir.when(status != 0):

@@ -8,6 +8,8 @@
 @tvm_attn_path = linkonce_odr constant [24 x i8] c"/proc/thread-self/fd/%d\00"
 @tvm_attn_error = linkonce_odr constant [13 x i8] c"RuntimeError\00"
 @tvm_attn_failure = linkonce_odr constant [44 x i8] c"tvm-attn: cannot load the attention kernels\00"
+@${name}_has_warned = linkonce_odr global i8 0
+@tvm_attn_warning = linkonce_odr constant [$warning_size x i8] c"$warning\0A"
 
 declare i32 @memfd_create(ptr, i32)
 declare i64 @write(i32, ptr, i64)
@@ -15,6 +17,19 @@ declare i32 @sprintf(ptr, ptr, ...)
 declare ptr @dlopen(ptr, i32)
 declare ptr @dlsym(ptr, ptr)
 declare void @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
+
+; Only a run knows whether a cache supports windows, so this warns once on standard error.
+define linkonce_odr i32 @${name}_warn() {
+start:
+  %before = atomicrmw xchg ptr @${name}_has_warned, i8 1 monotonic
+  %is_first = icmp eq i8 %before, 0
+  br i1 %is_first, label %warn, label %end
+warn:
+  call i64 @write(i32 2, ptr @tvm_attn_warning, i64 $warning_size)
+  br label %end
+end:
+  ret i32 0
+}
 
 define linkonce_odr i32 @${name}($parameters) {
 start:
