@@ -166,6 +166,18 @@ def test_an_int8_cache(scaled, real):
             np.testing.assert_allclose(got[0], wanted[0], rtol=0, atol=level / 20)
 
 
+@pytest.mark.parametrize("scale", [0, -0.02, np.inf, np.nan])
+@pytest.mark.parametrize(("scaled", "role"), [("PER_TENSOR", "k"), ("PER_CHANNEL", "v")])
+def test_a_bad_scale_writes_nothing(scaled, role, scale):
+    model = grouped(scaled)
+    tensor = model.graph.initializer[2 + "kv".index(role)]
+    tensor.raw_data = tensor.raw_data[:-4] + np.float32(scale).tobytes()
+    feeds, before = (step(1, 12, [5], stored="int8") for _ in range(2))
+    with pytest.raises(RuntimeError, match=f"{role}_scale: got .* a finite number above 0"):
+        run_in_place(fused(model), feeds)
+    assert_close(feeds.values(), before.values(), 0)
+
+
 def test_a_float16_cache(request):
     if not request.config.getoption("full_grid"):
         pytest.skip("it needs a kernel of its own")
@@ -248,6 +260,34 @@ def test_multi_head_attention_with_a_shared_buffer(kind, tokens):
 def test_other_caches_stay_with_onnx_runtime(model, reason):
     report = tvm_attn.onnx.session(model).report
     assert not report.fused and reason in report.left[0].detail
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "heads", "is_left"),
+    [
+        ("MultiHeadAttention", 1, KV, True),
+        ("MultiHeadAttention", "L", KV, False),
+        ("Attention", 1, KV, True),
+        ("Attention", "L", KV, False),
+        ("Attention", 1, H, False),
+    ],
+)
+def test_a_node_that_only_decodes_on_a_copy_is_left(kind, tokens, heads, is_left):
+    g = Graph(23)
+    qkv = [g.input(x, [1, tokens, n * D]) for x, n in zip("qkv", (heads, KV, KV), strict=True)]
+    past = [g.input(x, [1, KV, "slots", D]) for x in ("past_k", "past_v")]
+    if kind == "Attention":
+        outputs = g.Attention(*qkv, None, *past, outputs=3, q_num_heads=heads, kv_num_heads=KV)
+    else:
+        attributes = {"domain": "com.microsoft", "num_heads": heads}
+        outputs = g.MultiHeadAttention(*qkv, None, None, None, *past, outputs=3, **attributes)
+    model = g.model(*outputs)
+    session = tvm_attn.onnx.session(model)
+    assert len(session.report.fused) == (not is_left)
+    assert ["stock is faster" in x.detail for x in session.report.left] == [True] * is_left
+    feeds = {name: x for name, x in step(1, 12, [5]).items() if name in (*qkv, *past)}
+    feeds["q"] = feeds["q"][..., : heads * D]
+    assert_close(session.run(None, feeds), stock(model).run(None, feeds))
 
 
 def test_another_layout_of_the_values_is_refused():

@@ -52,7 +52,7 @@ def describe(site: Site, columns: Sequence[int]) -> list[onnx.AttributeProto]:
     }
     for name, axes in zip(("q", "k", "v", "result"), site.axes, strict=True):
         integers[f"{name}_axes"] = axes
-    for name in ("mask", "lengths", "positions", "sinks"):
+    for name in ("mask", "lengths", "positions"):
         integers[f"{name}_input"] = site.place_of(name)
     return attributes_of(integers, site.factors)
 

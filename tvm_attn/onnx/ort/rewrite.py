@@ -13,10 +13,14 @@ from tvm_attn.onnx.ort import census
 from tvm_attn.onnx.ort.attributes import JOIN, is_ours
 from tvm_attn.onnx.ort.export import Exporter, info_of
 from tvm_attn.onnx.ort.survey import Survey
+from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.relax import sizes
 from tvm_attn.relax.fusion import Fusion
 from tvm_attn.relax.graph import Binding, Unfusable, Value, live, operands
 from tvm_attn.relax.site import Site
 from tvm_attn.runtime.report import Finding, Report
+
+_PAST_KEY = {("", "Attention"): 4, ("com.microsoft", "MultiHeadAttention"): 6}  # among the inputs
 
 
 def replace_attention(source: files.Source) -> Report:
@@ -45,6 +49,25 @@ def _definitions(function: Value) -> dict[Value, Value]:
     return {x.var: x.value for x in live(bindings, operands(function.body.body))}
 
 
+def _only_decodes_on_a_copy(operator: onnx.NodeProto, site: Site, survey: Survey) -> bool:
+    """Such a node is slower here, and has no prompt on which it could make up for that."""
+    place = _PAST_KEY.get((files.domain_of(operator), operator.op_type))
+    if place is None or not any(operator.input[place : place + 1]):
+        return False
+    # The loss is known only for float32 without a window.
+    if site.dtype != "float32" or site.options.left < UNBOUNDED:
+        return False
+    query, past = (survey.type_of(operator.input[n])[1] for n in (0, place))
+    if len(query) == 5:  # On the CPU, stock takes no packed input.
+        return False
+    if len(query) == 4:
+        heads, tokens = query[1:3]
+    else:
+        heads = next(x.i for x in operator.attribute if x.name in ("num_heads", "q_num_heads"))
+        tokens = query[1]
+    return sizes.equals(tokens, 1) and sizes.same(heads, past[1])
+
+
 class _Changes:
     def __init__(self, survey: Survey, values: dict[Value, Value]) -> None:
         self.survey = survey
@@ -63,6 +86,8 @@ class _Changes:
             raise Unfusable("the attention is inside a subgraph")
         if any(operator.output[3:]):
             raise Unfusable("its scores are an output, so they would be computed twice")
+        if _only_decodes_on_a_copy(operator, site, survey):
+            raise Unfusable("with one query, no head groups and a copied cache, stock is faster")
         outputs = [*filter(None, dict.fromkeys([*owner.output, *operator.output[1:]]))]
         gone = {*outputs, *operator.output}
         kept = {value: name for value, name in self.names.items() if name not in gone}

@@ -24,7 +24,6 @@ static void quantize_rows(int8_t *to, const View *new, const View *scales, int64
   const float rounder = 0x1.8p23f;  // A sum with it has no bits for a fraction.
   float divisors[width], row[width];
   read_scales(divisors, scales, h, width);
-  for (int64_t d = 0; d < width; d++) divisors[d] = divisors[d] ?: 1;
   for (int64_t token = 0; token < count; token++, to += width) {
     const char *from = row_at(new, b, h, token);
     if (new->type == TYPE_FLOAT32) memcpy(row, from, sizeof row);

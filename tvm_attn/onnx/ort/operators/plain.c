@@ -31,7 +31,6 @@ static void read_plain_node(const void *info, void *made) {
       {"mask_input", &site->places[MASK], 1, 0, MOST_INPUTS - 1},
       {"lengths_input", &site->places[LENGTHS], 1, 0, MOST_INPUTS - 1},
       {"positions_input", &site->places[POSITIONS], 1, 0, MOST_INPUTS - 1},
-      {"sinks_input", &site->places[SINKS], 1, 0, MOST_INPUTS - 1},
       {"columns", node->columns[0], 6, 0, INT32_MAX},
       {"left", &site->left, 1, 0, UNBOUNDED},
       {"right", &site->right, 1, 0, UNBOUNDED},
@@ -46,7 +45,6 @@ static void read_plain_node(const void *info, void *made) {
   site->types[MASK] =
       site->places[MASK] ? read_type(info, "mask_type", FLOATS | ONLY(TYPE_BOOL)) : ABSENT;
   site->types[LENGTHS] = site->types[POSITIONS] = TYPE_INT64;
-  site->types[SINKS] = TYPE_FLOAT64;
   node->threads = read_threads(info);
   node->kernel = embedded_kernel(&(Spec){
       site->type == TYPE_UINT8 ? OP_QUANTIZED_ATTENTION : OP_ATTENTION, site->type, site->head_dim,

@@ -169,6 +169,9 @@ static void check_extras(Step *step) {
     const int64_t count = element_count(scales), channels = node->kv_heads * node->head_dim;
     if (count != 1 && count != channels)
       VALUE_ERROR("%s: got %ld elements, expected 1 or %ld", scales->name, count, channels);
+    for (const float *first = (const float *)scales->data, *x = first; x < first + count; x++)
+      if (!(*x > 0 && isfinite(*x)))
+        VALUE_ERROR("%s: got %g at element %ld, expected a finite number above 0", scales->name, *x, x - first);
   }
 }
 
