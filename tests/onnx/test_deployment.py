@@ -36,6 +36,20 @@ def test_every_obstacle_is_listed_at_once(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("keep_cache", [False, True])
+def test_the_back_ends_obstacles_come_with_the_front_ends(keep_cache, tmp_path):
+    g = Graph(23)
+    x = g.input("x", ["B", 1, "L", 2048])
+    x = g.LRN(g.Attention(x, x, x, name="wide"), size=3, name="norm")
+    x = g.Add(g.Attention(x, x, x), g.ConstantOfShape(g.Shape(x)))
+    with pytest.raises(ValueError) as raised:
+        tvm_attn.onnx.compile(g.model(x), tmp_path / "model.so", keep_cache=keep_cache)
+    front, back = str(raised.value).splitlines()
+    assert front == "node 'norm' (LRN): this operator is not supported"
+    assert back.startswith("node 'wide' (Attention) and 1 more like it: ") and "2048" in back
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.skipif(not on_x86(), reason="tiers are x86's")
 def test_one_file_for_every_tier_holds_the_weights_once(tmp_path, monkeypatch):
     g = Graph()

@@ -98,6 +98,6 @@ def test_the_output_may_not_be_the_weights(tmp_path):
     g, path = Graph(), tmp_path / "model.onnx"
     model = g.model(g.Add(g.input("x", [999]), normal((999,))))
     onnx.save(model, path, save_as_external_data=True, location="weights.bin")
-    with pytest.raises(ValueError, match="the model itself or its weights"):
+    with pytest.raises(ValueError, match="exists and is no compiled model"):
         tvm_attn.onnx.compile(path, tmp_path / "weights.bin")
     assert (tmp_path / "weights.bin").read_bytes() == normal((999,)).tobytes()

@@ -9,14 +9,17 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import tvm
 from huggingface_hub import hf_hub_download
 
 import tvm_attn.onnx
+import tvm_attn.relax
 from tests.onnx.support import Graph, assert_close, stock
 from tests.onnx.test_session import FEEDS, layer, saved
 from tests.support import D, normal
 from tvm_attn.bench.onnx_models import ENCODER
 from tvm_attn.cli.main import main
+from tvm_attn.relax.backend.output import checked_output
 from tvm_attn.runtime.cpu import supported_tiers
 
 pytestmark = pytest.mark.xdist_group("onnx")
@@ -49,6 +52,57 @@ def test_two_models_share_their_options(tmp_path):
         assert len(tvm_attn.onnx.rewrite(model, folder).fused) == 1
     for folders in ([*models], [*models][::-1]):
         assert_close(opened(*folders).run(None, FEEDS), stock(models[folders[0]]).run(None, FEEDS))
+
+
+def test_fine_tunes_with_one_graph_share_their_options(tmp_path):
+    paths = {gain: saved(layer(gain), tmp_path / f"source{gain}") for gain in (1, 2)}
+    assert paths[1].read_bytes() == paths[2].read_bytes()
+    for gain, path in paths.items():
+        tvm_attn.onnx.rewrite(path, tmp_path / str(gain))
+    for gain, other in ((1, 2), (2, 1)):
+        session = opened(tmp_path / str(gain), tmp_path / str(other))
+        assert_close(session.run(None, FEEDS), stock(layer(gain)).run(None, FEEDS))
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data", "tvm_attn_ort.so"])
+@pytest.mark.parametrize("beside_a_rewrite", [False, True])
+def test_a_file_of_the_users_is_never_replaced(name, beside_a_rewrite, tmp_path):
+    path, folder = saved(layer(), tmp_path / "source"), tmp_path / "out"
+    folder.mkdir()
+    if beside_a_rewrite:
+        tvm_attn.onnx.rewrite(path, folder)
+    onnx.save(layer(2), folder / name)
+    before = {x: x.read_bytes() for x in folder.iterdir()}
+    with pytest.raises(ValueError, match="is not as an earlier rewrite left it"):
+        tvm_attn.onnx.rewrite(path, folder)
+    assert {x: x.read_bytes() for x in folder.iterdir()} == before
+
+
+def test_a_loaded_model_does_not_replace_its_file(tmp_path):
+    path = saved(layer(), tmp_path / "source")
+    content = path.read_bytes()
+    with pytest.raises(ValueError, match="is not as an earlier rewrite left it"):
+        tvm_attn.onnx.rewrite(onnx.load(path), path.parent)
+    with pytest.raises(ValueError, match="exists and is no compiled model"):
+        tvm_attn.onnx.compile(onnx.load(path), path, "host")
+    assert path.read_bytes() == content
+
+
+def test_compile_replaces_only_its_own_files(tmp_path):
+    path = tmp_path / "model.so"
+    for content in (b"", Path(__file__).with_name("format_1").joinpath("layer.model").read_bytes()):
+        path.write_bytes(content)
+        assert checked_output(path, "host").path == path
+    path.write_bytes(b"notes")
+    with pytest.raises(ValueError, match="exists and is no compiled model"):
+        tvm_attn.relax.compile(tvm.IRModule(), path)
+
+
+def test_an_earlier_rewrite_is_replaced(tmp_path):
+    models = saved(layer(1), tmp_path / "a"), layer(2), saved(layer(3), tmp_path / "b")
+    for model in models:
+        tvm_attn.onnx.rewrite(model, tmp_path / "out")
+    assert_close(opened(tmp_path / "out").run(None, FEEDS), stock(layer(3)).run(None, FEEDS))
 
 
 def test_a_model_without_attention_gets_a_library_too(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 
 from rich.console import Console
@@ -29,14 +30,16 @@ def run(options: argparse.Namespace) -> Report:
         )
     except ImportError as error:
         raise RuntimeError(str(error)) from None
+    return outcome(report, options.output, [options.output])
+
+
+def outcome(report: tvm_attn.onnx.Report, output: Path, written: Iterable[Path]) -> Report:
     findings = {name: [x._asdict() for x in found] for name, found in vars(report).items()}
-    return {"output": str(options.output), "bytes": options.output.stat().st_size, **findings}
+    return {"output": str(output), "bytes": sum(x.stat().st_size for x in written), **findings}
 
 
 def show(report: Report, console: Console) -> None:
-    rows = [
-        (x["name"], outcome, x["detail"]) for outcome in ("fused", "left") for x in report[outcome]
-    ]
+    rows = [(x["name"], kind, x["detail"]) for kind in ("fused", "left") for x in report[kind]]
     if rows:
         console.print(common.table("Attention", ["where", "outcome", "details"], rows))
     counts = f"{len(report['fused'])} attention layers fused, {len(report['left'])} left"

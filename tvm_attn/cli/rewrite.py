@@ -25,10 +25,8 @@ def run(options: argparse.Namespace) -> Report:
         report = tvm_attn.onnx.rewrite(options.model, options.output, options.target)
     except ImportError as error:
         raise RuntimeError(str(error)) from None
-    findings = {name: [x._asdict() for x in found] for name, found in vars(report).items()}
     written = [*options.output.glob("model.onnx*"), options.output / "tvm_attn_ort.so"]
-    size = sum(x.stat().st_size for x in written)
-    return {"output": str(options.output), "bytes": size, **findings}
+    return compile.outcome(report, options.output, written)
 
 
 def show(report: Report, console: Console) -> None:

@@ -22,14 +22,15 @@ __all__ = ["Model", "Report", "compile", "load", "rewrite", "session"]
 def compile(
     model: str | os.PathLike[str] | onnx.ModelProto,
     output: str | os.PathLike[str],
-    *,
     target: str = "host",
+    *,
     keep_cache: bool = False,
 ) -> Report:
     """Compile an ONNX model, with its weights, to a file that `load` opens.
 
     Args:
         model: a path or a `ModelProto`. The named sizes of its inputs stay dynamic.
+        output: a new file, or an earlier compiled model to replace.
         target: a CPU tier, or "x86" for all of them. Compiling needs no such CPU.
         keep_cache: whether `run` is to keep the KV cache in place. The past inputs and present
             outputs then have their tokens first, and `Model.new_cache` stands for them.
@@ -51,7 +52,8 @@ def rewrite(
     """Write a model whose attention stock ONNX Runtime runs on these kernels, from any language.
 
     The folder gets `model.onnx`, its external weights if it has any, and `tvm_attn_ort.so`, which
-    a program passes to `register_custom_ops_library`.
+    a program passes to `register_custom_ops_library`. An earlier rewrite there is replaced, and any
+    other file of those names is a ValueError.
 
     Args:
         model: a path, a `ModelProto` or its bytes.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,17 +16,12 @@ from tvm_attn.relax.backend import output as back_end
 from tvm_attn.relax.backend.model import Model, Port
 from tvm_attn.runtime.report import Report
 
-_LARGEST_DEFAULT = 4096  # elements. A larger one is a layer's weight, and has to be packed.
-
 
 def compile_model(
     model: files.ModelLike, output: str | os.PathLike[str], target: str, keep_cache: bool
 ) -> Report:
     checked = back_end.checked_output(output, target)
-    path = checked.path
     source = mapped.read(model)
-    if path.exists() and any(x.exists() and path.samefile(x) for x in source.files()):
-        raise ValueError(f"output: got {str(path)!r}, which is the model itself or its weights")
     if defaults := _defaults(source):
         # One of them may give an axis or the like, which only a constant can.
         with suppress(ValueError):
@@ -40,7 +34,7 @@ def _defaults(source: files.Source) -> tuple[str, ...]:
     graph = source.model.graph
     inputs = {x.name for x in graph.input}
     listed = [x for x in graph.initializer if x.name in inputs]
-    if source.model.ir_version < 4 or any(math.prod(x.dims) > _LARGEST_DEFAULT for x in listed):
+    if source.model.ir_version < 4 or any(map(files.is_large, listed)):
         return ()
     return tuple(x.name for x in listed)
 
@@ -57,6 +51,7 @@ def _compile(source: files.Source, output: back_end.Output, keep_cache: bool) ->
         _ports(source.model.graph.output),
         labels={value: files.label(node) for value, node in importer.nodes.items() if node},
         weights=importer.builder.weights or {},
+        obstacles=importer.obstacles,
     )
     return back_end.write(imported, output, keep_cache)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,8 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from tvm_attn.onnx.frontend import files
 from tvm_attn.onnx.ort import wire
-from tvm_attn.onnx.ort.outline import is_large, outline
+from tvm_attn.onnx.ort.outline import outline
+from tvm_attn.relax.backend.model import DTYPES
 from tvm_attn.runtime.tensors import numpy_dtype
 
 _RAW_DATA = 9  # the number of that field in onnx.proto
@@ -30,12 +30,12 @@ class MappedSource(files.Source):
     def array(self, tensor: onnx.TensorProto) -> np.ndarray:
         # A tensor of a subgraph may have the same name, but then it has its values.
         is_outlined = tensor.name in self.spans and not _has_values(tensor)
-        if not is_outlined and not (is_large(tensor) and uses_external_data(tensor)):
+        if not is_outlined and not (files.is_large(tensor) and uses_external_data(tensor)):
             return super().array(tensor)
         try:
             content, span = self._inside(tensor) if is_outlined else self._outside(tensor)
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name
-            if span and dtype in files.DTYPES:
+            if span and dtype in DTYPES:
                 values = memoryview(content)[slice(*span)]
                 return np.frombuffer(values, numpy_dtype(dtype)).reshape(tensor.dims)
             if is_outlined:  # Its values are packed in some way.
@@ -56,7 +56,7 @@ class MappedSource(files.Source):
         if not path.is_file():
             raise ValueError(f"{path} is no file")
         if path not in self._external:
-            self._external[path] = _mapped(path)
+            self._external[path] = wire.mapped(path)
         start = info.offset or 0
         item_bytes = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
         size = info.length or math.prod(tensor.dims) * item_bytes
@@ -64,21 +64,15 @@ class MappedSource(files.Source):
 
 
 def _has_values(tensor: onnx.TensorProto) -> bool:
-    return not is_large(tensor) or any(x.name.endswith("_data") for x, _ in tensor.ListFields())
+    return not files.is_large(tensor) or any(
+        x.name.endswith("_data") for x, _ in tensor.ListFields()
+    )
 
 
 def read(model: files.ModelLike) -> files.Source:
     if not isinstance(model, str | os.PathLike | bytes):
         return files.read(model)
-    content = model if isinstance(model, bytes) else _mapped(Path(model))
+    content = model if isinstance(model, bytes) else wire.mapped(Path(model))
     rest, spans = outline(content)
     source = files.read(model, content=rest)
     return MappedSource(source.model, source.path, content=content, spans=spans)
-
-
-def _mapped(path: Path) -> wire.Content:
-    """The mapping lasts as long as any array in it."""
-    with path.open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:  # An empty file or a pipe cannot be mapped.
-            return file.read()
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

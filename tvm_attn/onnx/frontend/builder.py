@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from tvm_attn.onnx.frontend.files import DTYPES
+from tvm_attn.onnx.frontend.files import LARGEST_SMALL
 from tvm_attn.relax import builder, graph, sizes
+from tvm_attn.relax.backend.model import DTYPES
 from tvm_attn.relax.graph import Value, as_shape, shape_of
 from tvm_attn.relax.sizes import Shape, Size
 
 # A name in the ONNX graph stands for a Relax value, a constant array, or an array of objects that
 # are sizes.
 Operand = Any
-_LARGEST_CONSTANT = 4096
 
 
 def sizes_array(values: Sequence[Size], shape: Sequence[int]) -> np.ndarray:
@@ -55,7 +55,7 @@ class Builder(builder.Builder):
         return self._constants[id(operand)][1]
 
     def _constant(self, array: np.ndarray) -> Value:
-        if self.weights is None or array.size <= _LARGEST_CONSTANT:
+        if self.weights is None or array.size <= LARGEST_SMALL:
             return graph.constant(array)
         weight = relax.Var("weight", relax.TensorType(as_shape(array.shape), array.dtype.name))
         self.weights[weight] = array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,11 +15,10 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
+from tvm_attn.relax.backend.model import DTYPES
 from tvm_attn.runtime.tensors import numpy_dtype
 
-DTYPES = ("float32", "float64", "float16", "bfloat16", "bool")
-DTYPES += tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))  # type: ignore[assignment]
-
+LARGEST_SMALL = 4096  # A tensor with more elements is a layer's weight, and no scale or shape.
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -106,6 +106,10 @@ def read(
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     return Source(model, path, weights_folder)
+
+
+def is_large(tensor: onnx.TensorProto) -> bool:
+    return math.prod(tensor.dims) > LARGEST_SMALL
 
 
 def domain_of(proto: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:

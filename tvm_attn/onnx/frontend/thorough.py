@@ -1,4 +1,7 @@
-"""An importer for `compile`, which goes on after an obstacle in order to list them all."""
+"""An importer for `compile`, which goes on after an obstacle in order to list them all.
+
+The back end adds its own, and raises the error.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,8 @@ from contextlib import suppress
 
 import numpy as np
 import onnx
+import tvm
+from tvm import relax
 
 from tvm_attn.onnx.frontend import files
 from tvm_attn.onnx.frontend.builder import Operand
@@ -29,9 +34,18 @@ class ThoroughImporter(Importer):
         self.builder.weights = {}
         self.builder.keeps_cache = keeps_cache
         self.obstacles = Obstacles()
-        self._lost = set[
-            str
-        ]()  # the tensors behind an obstacle of which not even the type is known
+        # These are the tensors behind an obstacle of which not even the type is known.
+        self._lost = set[str]()
+        self._read_by_refused = list[str]()
+        self._stand_ins = list[Value]()
+
+    def build(self) -> tvm.IRModule:
+        module = super().build()
+        if self._stand_ins:  # As parameters, they and their sizes are known to the back end.
+            main = module["main"]
+            parameters = [*main.params, *self._stand_ins]
+            module["main"] = relax.Function(parameters, main.body, None, main.is_pure, main.attrs)
+        return module
 
     def parameter(self, info: onnx.ValueInfoProto) -> Value | None:
         try:
@@ -53,15 +67,20 @@ class ThoroughImporter(Importer):
                 self.obstacles.add(label, error)
         elif kind not in CONVERTERS:
             self.obstacles.add(label, "this operator is not supported")
+        self._read_by_refused += files.names_read(proto)
         for name in filter(None, proto.output):
             self._lost.add(name)
             with suppress(KeyError, ValueError):
                 self.values[name] = self._stand_in(name)
+                self._stand_ins.append(self.values[name])
                 self._lost.remove(name)
 
     def results(self) -> list[Value]:
-        self.obstacles.refuse()
-        return super().results()
+        if not self.obstacles:
+            return super().results()
+        # All that could be imported stays alive, so that the back end looks at it.
+        names = [*self._read_by_refused, *(x.name for x in self.source.model.graph.output)]
+        return [x for x in map(self.values.get, names) if isinstance(x, relax.Var)]
 
     def _is_narrow(self, name: str) -> bool:
         value = self.values.get(name)

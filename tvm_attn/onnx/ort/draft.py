@@ -11,7 +11,7 @@ import onnx
 from tvm_attn.onnx.frontend import files
 from tvm_attn.onnx.ort.attributes import DOMAIN, is_ours, kernels_of, set_threads
 from tvm_attn.onnx.ort.library import Library
-from tvm_attn.onnx.ort.outline import is_large, outline
+from tvm_attn.onnx.ort.outline import outline
 from tvm_attn.onnx.ort.rewrite import replace_attention
 from tvm_attn.onnx.ort.wire import Content
 from tvm_attn.runtime.cpu import Target
@@ -27,7 +27,7 @@ class Draft:
         self.source = files.read(model, weights_folder, stripped)
         graph = self.source.model.graph
         self.files = self.source.files()
-        unread = {x.name for x in graph.initializer if is_large(x)}
+        unread = {x.name for x in graph.initializer if files.is_large(x)}
         # The rewrite may depend on the values of these, which are not in the model's own file.
         self.read_externally = [
             {x.key: x.value for x in tensor.external_data}

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import math
-
 import onnx
 from google.protobuf.message import DecodeError
 
+from tvm_attn.onnx.frontend.files import LARGEST_SMALL, is_large
 from tvm_attn.onnx.ort import wire
 from tvm_attn.onnx.ort.wire import GRAPH_INITIALIZER, MODEL_GRAPH, Content, Field, Span
-
-LARGEST_READ = 4096  # A weight with more elements than this is no scale, shape or axis.
 
 # These are the numbers of fields in onnx.proto.
 _GRAPH_NODE = 1
 _NODE_OUTPUT, _NODE_TYPE, _NODE_ATTRIBUTE, _NODE_DOMAIN = 2, 4, 5, 7
 _ATTRIBUTE_TENSOR = 5
 _TENSOR_VALUES = (4, 5, 6, 7, 9, 10, 11)
-
-
-def is_large(tensor: onnx.TensorProto) -> bool:
-    return math.prod(tensor.dims) > LARGEST_READ
 
 
 def outline(content: Content) -> tuple[bytes, dict[str, Span]]:
@@ -50,9 +43,9 @@ def _part(content: Content, field: Field, weights: dict[str, Span]) -> bytes:
     """Returns what stands for one field of the graph."""
     start, stop = field.body
     name, span = None, None
-    if stop - start > LARGEST_READ and field.number == GRAPH_INITIALIZER:
+    if stop - start > LARGEST_SMALL and field.number == GRAPH_INITIALIZER:
         span = field.body
-    elif stop - start > LARGEST_READ and field.number == _GRAPH_NODE:
+    elif stop - start > LARGEST_SMALL and field.number == _GRAPH_NODE:
         name, span = _constant(content, field.body)
     if span is None:
         return _whole(content, field)

@@ -15,7 +15,6 @@ from tvm_attn.onnx.frontend.builder import Operand, shape
 from tvm_attn.onnx.frontend.importer import Importer
 from tvm_attn.onnx.ort import cached, projected, shapes
 from tvm_attn.onnx.ort.attributes import DOMAIN
-from tvm_attn.onnx.ort.outline import is_large
 from tvm_attn.onnx.ort.shapes import TensorType
 from tvm_attn.relax import sizes
 from tvm_attn.relax.graph import Value, as_shape, dtype_of
@@ -45,7 +44,7 @@ class Survey(Importer):
 
     def weight(self, tensor: onnx.TensorProto) -> Operand:
         is_top_level = tensor.name in self._weights
-        if not is_top_level or not (is_large(tensor) or tensor.name in self._inputs):
+        if not is_top_level or not (files.is_large(tensor) or tensor.name in self._inputs):
             return super().weight(tensor)
         # A weight that is also an input may be fed another value.
         with suppress(ValueError):
@@ -151,7 +150,7 @@ class Survey(Importer):
         model.opset_import.extend(onnx.helper.make_opsetid(x, 1) for x in missing if x)
         inputs = {x.name for x in graph.input}
         for n, tensor in reversed(list(enumerate(graph.initializer))):
-            if is_large(tensor) or tensor.name in self._inputs:
+            if files.is_large(tensor) or tensor.name in self._inputs:
                 if tensor.name not in inputs:
                     graph.input.append(_info_of(tensor))
                 del graph.initializer[n]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
@@ -26,17 +26,17 @@ class Field(NamedTuple):
     body: Span
 
 
-@contextmanager
-def opened(model: Path | bytes) -> Iterator[Content]:
-    if isinstance(model, bytes):
-        yield model
-        return
-    with model.open("rb") as file:
+def mapped(path: Path) -> Content:
+    """The mapping lasts until it is closed, or as long as any array in it."""
+    with path.open("rb") as file:
         if not os.fstat(file.fileno()).st_size:  # An empty file or a pipe cannot be mapped.
-            yield file.read()
-            return
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            yield content
+            return file.read()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def opened(model: Path | bytes) -> AbstractContextManager[Content]:
+    content = model if isinstance(model, bytes) else mapped(model)
+    return nullcontext(content) if isinstance(content, bytes) else content
 
 
 def chunks(content: Content, span: Span) -> Iterator[bytes]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tvm
 
+from tvm_attn.relax.backend.obstacles import Obstacles
 from tvm_attn.relax.graph import Value
 
 _INTEGERS = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -36,6 +37,8 @@ class Model:
     weights: Mapping[Value, np.ndarray] = field(default_factory=dict)
     # Each output here continues an input, and the next run takes it in that input's place.
     cache: list[tuple[int, int]] = field(default_factory=list)  # the places of input and output
+    # If the front end has met any, `function` is only a part of the model, in which to find more.
+    obstacles: Obstacles = field(default_factory=Obstacles)
 
     def label(self, value: Value) -> str | None:
         return self.labels.get(value)

@@ -49,11 +49,18 @@ def checked_output(output: str | os.PathLike[str], target: str) -> Output:
     path = Path(output)
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"output: got {str(path)!r}, expected a file in a folder that exists")
+    # An empty file, such as one from `tempfile`, has nothing to lose.
+    is_replaceable = path.is_file() and (not path.stat().st_size or container.is_model(path))
+    if path.exists() and not is_replaceable:
+        raise ValueError(
+            f"output: got {str(path)!r}, which exists and is no compiled model; "
+            "choose another name, or remove it"
+        )
     return Output(path, targets)
 
 
 def write(model: Model, output: Output, keep_cache: bool) -> Report:
-    if keep_cache:
+    if keep_cache and not model.obstacles:
         model = with_tokens_first(model)
     labels = model.labels
 
@@ -65,7 +72,7 @@ def write(model: Model, output: Output, keep_cache: bool) -> Report:
     plan = Plan()
     driver = native.build(_DRIVER, "-s", files={"targets.h": header.targets().encode()})
     plan.blobs.add(np.frombuffer(driver, np.uint8))
-    manifest = Program(plan, output.targets).build(model, fusion)
+    manifest = Program(plan, output.targets, model.obstacles).build(model, fusion)
     for side, ports in (("inputs", model.inputs), ("outputs", model.outputs)):
         for one, port in zip(manifest[side], ports, strict=True):
             one |= port._asdict()

@@ -33,11 +33,11 @@ _ELEMENT_WORK = 16  # in multiply-adds
 
 
 class Program:
-    def __init__(self, plan: Plan, targets: Sequence[Target]) -> None:
+    def __init__(self, plan: Plan, targets: Sequence[Target], obstacles: Obstacles) -> None:
         self.plan = plan
         self.tensors = Tensors(plan)
         self.kernels = Kernels(targets)
-        self.obstacles = Obstacles()
+        self.obstacles = obstacles
         self.libraries: list[tuple[int, int]] = []  # where each kernel's table of builds is
         self.slots = 0
         self._numbers: dict[Hashable, int] = {}

@@ -76,6 +76,13 @@ def write(path: Path, blobs: Blobs, manifest: dict[str, Any], index: int) -> Non
         partial.unlink(missing_ok=True)
 
 
+def is_model(path: Path) -> bool:
+    """Whether the file ends as a compiled model of any format does."""
+    with path.open("rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - len(MAGIC), 0))
+        return file.read() == MAGIC
+
+
 def read(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
     """Returns the file's bytes, after checking their digest, and its manifest."""
     with path.open("rb") as file:
