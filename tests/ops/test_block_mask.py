@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ml_dtypes import bfloat16
 
 from tests.support import operands, run_python
 from tests.tracing.test_expressions import tree
@@ -77,6 +78,18 @@ def test_random_masks_are_sorted_as_numpy_says(seed, request):
     pairs = zip(trees[::2], trees[1::2], strict=True)
     functions = [lambda i, j, a=a, b=b: a(0, i, j) <= b(0, i, j) for a, b in pairs]
     for size in ((1, 1), (2, 3), (7, 4)):
+        assert_sorted_as_numpy(functions, 70, 90, size)
+
+
+def test_casts_to_16_bit_floats(request):
+    if not request.config.getoption("full_grid"):
+        pytest.skip("this compiles a kernel")
+    functions = [
+        lambda i, j: (i - j + 1000).astype(bfloat16) < 1004,
+        lambda i, j: (i * 999).astype(np.float16) > (j * 999).astype(np.float16),
+        lambda i, j: (i + 1000).astype(bfloat16).astype(np.float32) - j <= 1000,
+    ]
+    for size in ((1, 1), (7, 4)):
         assert_sorted_as_numpy(functions, 70, 90, size)
 
 

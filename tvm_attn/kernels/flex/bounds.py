@@ -161,7 +161,8 @@ def _with_margin(bounds: Bounds, x: Instruction, float_of: dict[str, str]) -> Bo
     low, high = ir.opaque("low", bounds.low), ir.opaque("high", bounds.high)
     reach = let("reach", tirx.max(tirx.abs(low), tirx.abs(high)))
     if x.kind in FLOAT_KINDS:
-        rounded_to = x.dtype if x.op == "narrow" else float_of[x.kind]
+        # A cast to fewer bits than float32 has no rule, so its bounds are values after the cast.
+        rounded_to = x.dtype if x.op == "narrow" and _rule_of(x) else float_of[x.kind]
         margin = reach * _number(_MARGINS[rounded_to]) + _number(_TINY)
     else:
         share = reach * _number(_MARGINS["float64"])
