@@ -137,6 +137,17 @@ def test_a_shared_mask_whose_mod_tells_heads_apart():
     close(out, definition(*inputs, score_mod, mask_mod)[0])
 
 
+def test_the_mod_of_a_mask_for_each_kv_head_gets_the_querys_head():
+    inputs, (score_mod, mask_mod) = operands(B=4), shared_mods(B=4)
+    ours, theirs = (
+        create(mask_mod, 2, 2, TOKENS, TOKENS, BLOCK_SIZE=16)
+        for create in (create_block_mask, pytorch.create_block_mask)
+    )
+    out = flex_attention(*inputs, score_mod, ours, enable_gqa=True)
+    close(out, pytorch.flex_attention(*inputs, score_mod, theirs, enable_gqa=True))
+    close(out, definition(*inputs, score_mod, mask_mod)[0])
+
+
 def test_lists_for_each_kv_head_give_the_mod_the_querys_head():
     inputs, (score_mod, mask_mod) = operands(), shared_mods()
     indices = torch.tensor([[0, 1, 2], [2, 0, 1]]).view(1, 2, 1, 3)
@@ -153,14 +164,17 @@ def test_lists_for_each_kv_head_give_the_mod_the_querys_head():
 
 @pytest.mark.parametrize("create", [create_block_mask, tvm_attn.create_block_mask])
 def test_a_mask_for_each_kv_head_and_a_smaller_kv_batch(create, full_grid):
-    inputs, (_, mask_mod) = [x.requires_grad_() for x in operands(6, 2)], shared_mods()
+    inputs, (_, mask_mod) = [x.requires_grad_() for x in operands(6, 2)], shared_mods(B=6)
     table = randn(6, TOKENS).requires_grad_()
 
     def score_mod(score, b, h, i, j):
         return score + table[b, j]
 
     mask = create(mask_mod, 2, 2, TOKENS, TOKENS)
-    expected = definition(*inputs, score_mod, lambda b, h, i, j: mask_mod(b // 3, h // 2, i, j))[0]
+    beams, group = (1, 1) if create is create_block_mask else (3, 2)
+    expected = definition(
+        *inputs, score_mod, lambda b, h, *x: mask_mod(b // beams, h // group, *x)
+    )[0]
     for attend in (flex_attention, compiled(flex_attention)):
         out = attend(*inputs, score_mod, mask, enable_gqa=True)
         close(out, expected)
@@ -213,6 +227,12 @@ def test_bad_arguments(change, message):
     arguments = dict(zip(("query", "key", "value"), operands(), strict=True), enable_gqa=True)
     with pytest.raises((TypeError, ValueError), match=message):
         flex_attention(**arguments | change)
+
+
+def test_torch_func_is_refused_by_name():
+    q, k, v = operands()
+    with pytest.raises(NotImplementedError, match=r"no torch\.func derivatives"):
+        torch.func.grad(lambda q: flex_attention(q, k, v, enable_gqa=True).sum())(q)
 
 
 def test_bad_sizes_of_a_mask():

@@ -98,6 +98,8 @@ def _in_parts(
     block_mask: Any,
     split: int,
 ) -> Any:
+    if autograd := autograd_for(q, k, v):  # The tensors of `torch.func` cannot even be opened.
+        autograd.refuse_other_derivatives()
     call = flex_call(q, k, v, options, score_mod, block_mask)
     if autograd := autograd_for(*(view.tensor for view in call.inputs.values())):
         return autograd.flex_attention(call, split)

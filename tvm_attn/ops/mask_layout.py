@@ -18,7 +18,7 @@ from tvm_attn.tracing.trace import Mod
 
 
 class SortedMod:
-    """Marks the mod of a PyTorch mask that was sorted here, whose b and h are the mask's own.
+    """Marks the mod of a PyTorch mask that was sorted here, and so may be sorted again.
 
     The mark is on the mod, since PyTorch passes that on when it copies a mask.
     """
@@ -37,8 +37,8 @@ class MaskLayout(NamedTuple):
     block_size: Ints
     # PyTorch's counts and indices of the partial blocks, and then any of the full ones.
     lists: Sequence[Tensor]
-    # The mod's b and h count the mask's sequences and heads, and not those of the call.
-    has_own_indices: bool
+    # The blocks follow from the mod alone, which need not hold for lists that PyTorch has made.
+    is_sorted_here: bool
 
 
 def layout_of(mask: Any) -> MaskLayout:
@@ -66,7 +66,8 @@ def fit(
 ) -> tuple[Mod, View]:
     """Returns the mod and the blocks' states for a call. A `mask` of ours remembers its states.
 
-    Neighbouring sequences, or heads, share an entry of a mask that has fewer.
+    Neighbouring sequences, or heads, share an entry of a mask that has fewer. The mod of PyTorch's
+    mask still gets the query's b and h, as it does in PyTorch.
     """
     shape = _checked_shape(layout, scores)
     for name, view in mod.inputs().items():
@@ -74,8 +75,8 @@ def fit(
             require_device(name, view, "q", device)
     is_listed = bool(layout.lists)
     for index, own, size in zip("bh", shape, scores, strict=False):
-        if layout.has_own_indices and own != size and mod.uses(index):
-            if own == 1:  # The mod tells apart those that were to share the mask.
+        if layout.is_sorted_here and own != size and mod.uses(index):
+            if own == 1 or layout.lists:  # The mod tells apart those that were to share the mask.
                 is_listed = False
             else:
                 mod = mod.reindexed(index, "floordiv", size // own)

@@ -69,7 +69,7 @@ def _open(
     blocks: list[Tensor],
     mask_shape: list[int],
     block_size: list[int],
-    has_own_indices: bool,
+    is_sorted_here: bool,
     mods: str,
     scale: float | None,
     layout: str,
@@ -82,7 +82,7 @@ def _open(
         if mod.name == "score_mod":
             call.mods.set_score(mod)
         elif mask_shape:
-            mask = MaskLayout(tuple(mask_shape), sides, blocks, has_own_indices)
+            mask = MaskLayout(tuple(mask_shape), sides, blocks, is_sorted_here)
             call.mods.set_mask(*fit(mod, mask, call.scores, call.real, call.query.device), sides)
         else:
             call.mods.set_mask(mod, describe("block_mask", blocks[0]), sides)
@@ -98,7 +98,7 @@ def flex(
     blocks: list[Tensor],
     mask_shape: list[int],
     block_size: list[int],
-    has_own_indices: bool,
+    is_sorted_here: bool,
     mods: str,
     scale: float | None,
     layout: str,
@@ -108,7 +108,7 @@ def flex(
 
     Without one, the mask has been fitted to the call, and `blocks` holds its states.
     """
-    mask = blocks, mask_shape, block_size, has_own_indices
+    mask = blocks, mask_shape, block_size, is_sorted_here
     call = _open(q, k, v, tables, *mask, mods, scale, layout)
     out, log_sum, row_max = call.run_in_parts("flex_attention", {"partition_size": partition_size})
     return out.tensor, log_sum.tensor, row_max.tensor
@@ -132,7 +132,7 @@ def _flex_backward(
     blocks: list[Tensor],
     mask_shape: list[int],
     block_size: list[int],
-    has_own_indices: bool,
+    is_sorted_here: bool,
     mods: str,
     scale: float | None,
     layout: str,
@@ -141,7 +141,7 @@ def _flex_backward(
 
     `results` holds dout, the forward operator's three results, and dlse.
     """
-    mask = blocks, mask_shape, block_size, has_own_indices
+    mask = blocks, mask_shape, block_size, is_sorted_here
     call = _open(q, k, v, tables, *mask, mods, scale, layout)
     backward = Backward(call, *results)
     found = backward.ask_for_tables(wanted) if wanted else {}

@@ -28,7 +28,7 @@ def attend(
     common.refuse_forward_mode()
     mask = MaskLayout((), (), [], False) if block_mask is None else layout_of(block_mask)
     mask_mod = None if block_mask is None else block_mask.mask_mod
-    of_mask = list(mask.lists), list(mask.shape), list(mask.block_size), mask.has_own_indices
+    of_mask = list(mask.lists), list(mask.shape), list(mask.block_size), mask.is_sorted_here
     settings = common.number("scale", options.scale), options.layout, partition_size
     score = q.new_zeros((1, 1, 1, 1), dtype=common.real_of(q.dtype))
     return with_mods(
