@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,9 +19,15 @@ from tests.torch.support import inputs, only_in_the_full_grid, randn
 from tests.torch.test_memory_order import in_order
 from tvm_attn.ops import lookup
 from tvm_attn.torch import enable
+from tvm_attn.torch.switch import flash, unfused
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 sdpa = F.scaled_dot_product_attention
+
+
+@pytest.fixture(autouse=True)
+def _take_small_calls(monkeypatch):
+    monkeypatch.setattr(flash, "_LEAST_WORK", 0)
 
 
 def in_float64(values):
@@ -102,6 +109,27 @@ def test_what_is_left_is_counted_with_its_reason():
     with registry.sdpa_kernel(registry.SDPBackend.MATH):
         switch = switched(trained, *inputs())
     assert (switch.calls, switch.left) == (0, 1) and "sdpa_kernel" in repr(switch)
+
+
+def test_a_small_call_with_gradients_is_left(monkeypatch):
+    monkeypatch.undo()
+    switch = switched(trained, *inputs())
+    assert (switch.calls, switch.reasons) == (0, {"PyTorch is faster on so small a call": 2})
+    assert switched(sdpa, *inputs()).calls == 1
+    assert switched(trained, *inputs((2, 4, 48), (2, 4, 48))).calls == 2
+
+
+def test_a_missing_backward_kernel_is_asked_for_once_at_any_length(monkeypatch):
+    asked = []
+
+    def refuse(*arguments):
+        asked.append(arguments)
+        raise lookup.MissingKernel("no compiler")
+
+    monkeypatch.setattr(unfused, "run_backward", refuse)
+    calls = [inputs((3, length), (3, 13)) for length in (7, 8, 9)]
+    switch = switched(lambda calls: [trained(*x) for x in calls], calls)
+    assert switch.reasons == {"no compiler": 3} and len(asked) == 1
 
 
 def test_a_kernel_that_cannot_be_had_is_asked_for_once(monkeypatch):
@@ -241,6 +269,48 @@ def test_autocast():
         with enable() as switch:
             torch.testing.assert_close(sdpa(*inputs()), expected, atol=2e-2, rtol=2e-2)
     assert switch.calls == 1
+
+
+@torch.no_grad()
+def test_the_fast_path_under_autocast():
+    layer, x = seeded(nn.MultiheadAttention, 64, 2).eval(), randn(3, 12, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = layer(x, x, x, need_weights=False)
+        with enable() as switch:
+            found = layer(x, x, x, need_weights=False)
+    torch.testing.assert_close(found, expected, atol=2e-2, rtol=2e-2)
+    assert (switch.calls, switch.left) == (1, 0)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@torch.no_grad()
+def test_the_fast_path_with_three_inputs(is_nested):
+    def run(layer, *tensors):
+        if is_nested:
+            tensors = [torch.nested.nested_tensor([x[0], x[1, :7]]) for x in tensors]
+        weights = layer.in_proj_weight, layer.in_proj_bias, *layer.out_proj.parameters()
+        return torch._native_multi_head_attention(*tensors, 64, 2, *weights, None, False)[
+            0
+        ].unbind()
+
+    layer = seeded(nn.MultiheadAttention, 64, 2)
+    layer.in_proj_bias.copy_(randn(192))
+    assert switched(run, layer, *randn(3, 2, 12, 64)).calls == 1
+
+
+def test_the_tag_of_compiled_graphs_holds_for_all_threads():
+    def tags():
+        def tag():
+            return torch.compiler.config.cache_key_tag
+
+        return tag(), other.submit(tag).result()
+
+    with ThreadPoolExecutor(1) as other:
+        before = tags()
+        with enable() as switch:
+            assert all("tvm_attn" in tag for tag in tags())
+            other.submit(switch.disable).result()
+            assert tags() == before
 
 
 def test_disable_restores_everything_and_switches_nest():

@@ -1,13 +1,18 @@
 """Dropout with the switch on has every derivative that it has in PyTorch."""
 
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tvm_attn
-from tests.torch.support import inputs, randn
+from tests.torch.support import inputs, only_in_the_full_grid, randn
 from tvm_attn.torch import enable
 from tvm_attn.torch.switch.pattern import kept_pairs
 
@@ -102,6 +107,60 @@ def test_every_derivative_has_the_same_pattern(name):
         found = derivative(dropped, *operands())
     torch.testing.assert_close(found, expected, atol=2e-3 if name == "second" else 1e-4, rtol=1e-3)
     assert switch.calls >= calls and switch.left == left
+
+
+CONTEXTS = {
+    "math": lambda: sdpa_kernel(SDPBackend.MATH),
+    "mode": lambda: FlopCounterMode(display=False),
+    "another thread compiles": lambda: mock.patch("torch.compiler._is_compiling_flag", True),
+}
+
+
+@pytest.mark.parametrize("name", CONTEXTS)
+@pytest.mark.parametrize("width", [32, 1030])  # The kernels refuse the second.
+def test_a_checkpoint_finds_its_pattern_outside_the_context_of_its_forward_pass(name, width):
+    q, k, v = randn(3, 1, 2, 9, width)
+    with enable():
+        with CONTEXTS[name]():
+            out = checkpoint(dropped, q, k, v.requires_grad_(), use_reentrant=True)
+        out.sum().backward()
+    # The output is linear in V, so this holds only for the gradient of the same pattern.
+    torch.testing.assert_close((v.grad * v).sum((0, 1, 2)), out.sum((0, 1, 2)), atol=1e-4, rtol=0)
+
+
+def test_a_dispatch_mode_counts_the_same_operations():
+    def count():
+        with FlopCounterMode(display=False) as counter:
+            dropped(*(x.requires_grad_() for x in operands())).sum().backward()
+        return counter.get_total_flops()
+
+    expected = count()
+    with enable():
+        assert count() == expected > 0
+
+
+class Dropped(torch.nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=P)
+
+
+def test_export_gets_no_guard_on_the_length():
+    shapes = ({2: torch.export.Dim("tokens", max=512)},)
+    with enable():
+        program = torch.export.export(Dropped(), (randn(2, 4, 9, 32),), dynamic_shapes=shapes)
+    assert program.module()(randn(2, 4, 3, 32)).shape == (2, 4, 3, 32)
+
+
+def test_another_thread_compiles_dropout_for_every_length(request):
+    only_in_the_full_grid(request)
+    torch.compiler.reset()
+    compiled, x = torch.compile(Dropped(), backend="aot_eager", fullgraph=True), randn(2, 4, 9, 32)
+    torch._dynamo.mark_dynamic(x, 2, min=2, max=512)
+    with enable() as switch, ThreadPoolExecutor(1) as other:
+        other.submit(compiled, x).result()
+        with torch.compiler.set_stance("fail_on_recompile"):
+            compiled(randn(2, 4, 3, 32))
+    assert switch.calls == 2
 
 
 def test_vmap_keeps_pytorchs_dropout():

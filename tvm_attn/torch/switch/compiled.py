@@ -2,6 +2,7 @@
 
 Other compiled attention calls PyTorch's fused operators, and so follows the switch as it runs.
 Dropout has no such operator, so a graph holds `tvm_attn::forward` in place of the written scores.
+It does so at any length, or a static and a dynamic graph of one function would differ in pattern.
 """
 
 from __future__ import annotations
@@ -19,18 +20,21 @@ from tvm_attn.torch.switch.choice import Left, count_taken
 from tvm_attn.torch.switch.unfused import inputs_of
 
 _TAG = "+tvm_attn"
+# An assignment to a setting holds for one thread, while its default holds for all.
+_SETTING = torch.compiler.config._config["cache_key_tag"]  # type: ignore[attr-defined]
+_DEFAULT = _SETTING.env_value_default
 _has_changed_a_graph = False
 
 
 def start() -> None:
     """Keeps the graphs that are compiled from here on apart from others, in the caches on disk."""
-    torch.compiler.config.cache_key_tag += _TAG
+    _SETTING.env_value_default = (_DEFAULT if isinstance(_DEFAULT, str) else "") + _TAG
     torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
 
 
 def stop() -> None:
     global _has_changed_a_graph
-    torch.compiler.config.cache_key_tag = torch.compiler.config.cache_key_tag.replace(_TAG, "")
+    _SETTING.env_value_default = _DEFAULT
     torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
     if _has_changed_a_graph:
         _has_changed_a_graph = False
@@ -49,7 +53,7 @@ def attend(
 ) -> Tensor:
     global _has_changed_a_graph
     if not _is_plain_compilation(query, key, value, attn_mask):
-        raise Left("a tracer, a dispatch mode or a tensor subclass expects PyTorch's dropout")
+        raise Left("a tracer or a tensor subclass expects PyTorch's dropout")
     _require_kernels(query, value, attn_mask)
     inputs, shape = inputs_of(query, key, value, attn_mask, is_causal, scale, enable_gqa, dropout_p)
     _has_changed_a_graph = True
@@ -61,7 +65,7 @@ def _is_plain_compilation(*tensors: Tensor | None) -> bool:
     """An exported program has to run anywhere, and the operator has only plain gradients."""
     return (
         torch.compiler.is_compiling()
-        and _TAG in torch.compiler.config.cache_key_tag  # A thread may have settings of its own.
+        and _TAG in torch.compiler.config.cache_key_tag  # The program may have assigned its own.
         and not torch.compiler.is_exporting()
         and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0

@@ -19,6 +19,7 @@ from tvm_attn.ops.replay import replayed
 from tvm_attn.torch.switch.choice import FEW_TOKENS, FEWEST_TOKENS, Left, Stock, attempt, launch
 
 _FEW_QUERIES = 32
+_LEAST_WORK = 2**19  # This counts the multiplications that the scores take.
 
 
 def forward(stock: Stock, keys: DispatchKeySet, *arguments: object, **options: object) -> object:
@@ -40,6 +41,7 @@ def _forward(
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     _require_usual(q, k, attn_mask, dropout_p)
+    _require_work(q, k)
     out, lse = launch(
         attention,
         q,
@@ -74,6 +76,7 @@ def _backward(
     _require_usual(q, k, attn_mask, dropout_p)
     if min(q.shape[2], k.shape[2]) < FEWEST_TOKENS:
         raise Left(FEW_TOKENS)
+    _require_work(q, k)
     if dout is None:
         raise Left("the output has no gradient")
     if q.element_size() > 2 and q.shape[2] <= min(_FEW_QUERIES, k.shape[2] // 4):
@@ -101,6 +104,12 @@ def _from_exact_lse(
     backward = Backward(call, dout, out, lse, None, None)
     backward.run()
     return tuple(x.tensor for x in backward.gradients)
+
+
+def _require_work(q: Tensor, k: Tensor) -> None:
+    """`sdpa` takes a plain call without gradients at any size, as handing it on costs more."""
+    if q.dtype == torch.float32 and q.numel() * k.shape[2] < _LEAST_WORK:
+        raise Left("PyTorch is faster on so small a call")
 
 
 def _require_usual(q: Tensor, k: Tensor, mask: Tensor | None, dropout_p: float) -> None:

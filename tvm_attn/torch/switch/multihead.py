@@ -43,14 +43,19 @@ def _attend(
     weights = qkv_weight, qkv_bias, out_weight, out_bias
     shapes = [(3 * width, width), (3 * width,), (width, width), (width,)]
     is_usual = [(w.shape, w.dtype) for w in weights] == [(shape, x.dtype) for shape in shapes]
-    is_usual = is_usual and x is key is value and x.dim() == 3 and x.size(2) == width
+    is_usual = is_usual and x.dim() == 3 and x.size(2) == width
+    is_usual = is_usual and _is_like(x, key) and _is_like(x, value)
     if not is_usual or heads < 1 or width % heads:
         raise Left(_UNUSUAL)
     if x.is_nested and (mask is not None or not x.is_contiguous()):
         raise Left(_UNUSUAL)
     shown = None if mask is None else _shown(mask, mask_type, x.shape[0], heads, x.shape[1])
-    tokens = x.values()[: x.numel()].view(-1, width) if x.is_nested else x
-    q, k, v = linear(tokens, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1)).unbind(-3)
+    if x is key is value:
+        parts = linear(_tokens(x), qkv_weight, qkv_bias).chunk(3, -1)
+    else:  # Autocast makes a copy of the input for each of the three.
+        sources = map(_tokens, (x, key, value))
+        parts = tuple(map(linear, sources, qkv_weight.chunk(3), qkv_bias.chunk(3)))
+    q, k, v = (part.unflatten(-1, (heads, -1)) for part in parts)
     if not x.is_nested:
         return linear(_attend_dense(q, k, v, shown).flatten(-2), out_weight, out_bias), None
     sizes = x._nested_tensor_size()
@@ -59,6 +64,20 @@ def _attend(
     buffer = linear(out.flatten(-2), out_weight, out_bias).flatten()
     strides = x._nested_tensor_strides()
     return torch._nested_view_from_buffer(buffer, sizes, strides, offsets[:-1] * width), None
+
+
+def _is_like(x: Tensor, other: Tensor) -> bool:
+    if other is x:
+        return True
+    if (other.dtype, other.is_nested) != (x.dtype, x.is_nested):
+        return False
+    if not x.is_nested:
+        return other.shape == x.shape
+    return other.is_contiguous() and other._nested_tensor_size().equal(x._nested_tensor_size())
+
+
+def _tokens(x: Tensor) -> Tensor:
+    return x.values()[: x.numel()].view(-1, x.size(2)) if x.is_nested else x
 
 
 def _attend_dense(q: Tensor, k: Tensor, v: Tensor, shown: Tensor | None) -> Tensor:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tvm_attn.ops import scalars
 from tvm_attn.ops.autograd.attention import Inputs, backward_operator, run_backward, run_forward
-from tvm_attn.ops.autograd.common import Context, real_of
+from tvm_attn.ops.autograd.common import Context, Results, real_of
 from tvm_attn.ops.autograd.seed import draw_seed
 from tvm_attn.ops.dispatch import autograd_for
 from tvm_attn.torch.broadcast import with_four_axes
@@ -55,6 +56,12 @@ def attend(
     if is_transformed:
         out = _in_pytorch(inputs)
         count_left(_OTHER_DERIVATIVE)
+    elif torch._C._len_torch_dispatch_stack():
+        # A call that the kernels refuse has PyTorch's pattern without the mode, and so with it.
+        with _disable_current_modes(), torch.no_grad():
+            launch(run_forward, *inputs)
+        out = _in_pytorch(inputs)
+        count_left("a dispatch mode expects PyTorch's operators")
     else:
         out = _on_kernels(inputs)
         count_taken()
@@ -122,16 +129,23 @@ class _Attention(torch.autograd.Function):
         try:
             if torch.is_grad_enabled() or forward_ad._current_level >= 0:
                 raise Left(_OTHER_DERIVATIVE)
-            dlse = torch.zeros_like(log_sum)
-            # Only the dispatcher can loop over batched gradients, but it takes its time.
-            is_batched = _functorch.is_legacy_batchedtensor(dout)
-            run = backward_operator if is_batched or autograd_for(dout) else run_backward
-            found = launch(run, dout, out, log_sum, row_max, dlse, wants_mask, *inputs)
+            results = out, log_sum, row_max
+            found = launch(_gradients, *inputs, dout=dout, results=results, wants_mask=wants_mask)
         except Left as reason:
             count_left(reason)
             return _gradients_in_pytorch(inputs, dout, is_wanted)
         count_taken()
         return tuple(x if wanted else None for x, wanted in zip(found, is_wanted, strict=True))
+
+
+def _gradients(
+    *inputs: object, dout: Tensor, results: Results, wants_mask: bool
+) -> tuple[Tensor, ...]:
+    """The inputs come first, since `launch` tells kernels apart by q, k and v."""
+    # Only the dispatcher can loop over batched gradients, but it takes its time.
+    is_batched = _functorch.is_legacy_batchedtensor(dout)
+    run = backward_operator if is_batched or autograd_for(dout) else run_backward
+    return run(dout, *results, torch.zeros_like(results[1]), wants_mask, *inputs)
 
 
 def _gradients_in_pytorch(
