@@ -45,6 +45,20 @@ def pytest_configure(config):
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("full_grid"):
+        return
+    cases = {}
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            cases.setdefault((item.path.name, item.originalname, *marker.args), []).append(item)
+    dropped = set()
+    for (_, name, count), own in cases.items():
+        dropped |= {*own} - {*_draw(config, name).sample(own, min(count, len(own)))}
+    config.hook.pytest_deselected(items=[*dropped])
+    items[:] = [item for item in items if item not in dropped]
+
+
 def pytest_generate_tests(metafunc):
     test, config, module = metafunc.definition, metafunc.config, metafunc.module.__name__
     on_gpu = test.path.parent.name in ("ops", "tracing") and not test.get_closest_marker("cpu_only")

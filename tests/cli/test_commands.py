@@ -52,6 +52,7 @@ def test_bench_compares_with_the_fastest_peer(capsys):
     assert "of limit" in text(capsys, *arguments)
 
 
+@pytest.mark.sampled(0)
 def test_our_other_modes_are_no_peers_of_int8(capsys):
     (case,) = report(capsys, "bench", "--group", "int8", "--case", "197", "--rounds", "1")["cases"]
     seconds = case["seconds"]
@@ -72,6 +73,7 @@ def test_every_peer_does_the_same_job_with_masks_and_groups():
         assert not [form for form in result.left_out if "cache" in form or "vLLM" in form]
 
 
+@pytest.mark.sampled(0)
 def test_a_split_into_decode_calls_is_shown_but_is_no_peer():
     chosen = [
         serving.Serving("mixed", "float16", (1, 1, 5, 2, 5), 70, (4, 2, 32)),

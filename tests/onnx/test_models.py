@@ -50,6 +50,7 @@ def generate(runner, ids, mask, steps):
     return np.concatenate(tokens, 1), outputs
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("opset", [18, 23])
 def test_smollm2_with_its_cache(opset, request, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(GENERATOR, dtype=torch.float32)

@@ -41,6 +41,7 @@ def check(*inputs, **options):
     return found
 
 
+@pytest.mark.sampled(2)
 @given(
     st.sampled_from([(1, 1, 1), (2, 6, 2), (1, 7, 1), (0, 1, 1)]),
     st.tuples(st.integers(0, 230), st.integers(0, 230)),
@@ -124,6 +125,7 @@ def test_the_same_bits_on_any_threads_and_in_any_batch(dtype, set_threads):
         list(map(assert_same_bits, found, (x[1:] for x in expected)))
 
 
+@pytest.mark.sampled(1)
 @given(st.lists(st.tuples(st.integers(0, 250), st.integers(0, 120)), max_size=5), st.booleans())
 def test_a_pack_equals_its_sequences(dtype, lengths, causal):
     cu_q, cu_k = offsets([x for x, _ in lengths]), offsets([x for _, x in lengths])

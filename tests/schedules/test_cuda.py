@@ -125,6 +125,7 @@ def disassembler(monkeypatch):
     return shutil.which("cuobjdump") or pytest.skip("reading SASS needs cuobjdump and nvdisasm")
 
 
+@pytest.mark.sampled(18)
 def test_the_machine_code(spec, expected, disassembler, tmp_path):
     report = build_cuda.export(spec, generate(spec), tmp_path / "kernel.so")
     spills = re.findall(r"(\d+) bytes spill", report)
@@ -158,6 +159,7 @@ def small_bench(spec):
     return Bench(spec, GpuMachine(spec.target), [Shape(1, 1, 1, 1, 1)])
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "spec",
     [
@@ -185,6 +187,7 @@ def test_any_point_of_the_search_space_is_right(spec, request):
             bench.build(point)  # which holds it to the definition
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("op", "name", "target", "removed"),
     [

@@ -49,6 +49,7 @@ def test_both_products_run_in_registers(tier, name, instruction, size):
     assert "zmm" not in assembly or tier != "avx2"
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("tier", "register"), [("avx2", "ymm"), ("avx512", "zmm")])
 @pytest.mark.parametrize(
     ("name", "widening"),
@@ -66,6 +67,7 @@ def test_decoding_widens_and_sums_in_registers(tier, register, name, widening):
     assert not [line for loop in loops for line in loop if re.search(r"mm\d+, \d*\(%rsp\)", line)]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("tier", "name", "instruction"),
     [
@@ -136,6 +138,7 @@ def test_generic_builds_for_arm(name):
     assert len(product_loops(module.inspect_source("asm"), r"fmla\s+v\d+\.4s")) >= 2
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("op", ["attention", "attention_backward", "decode", "rotary"])
 def test_any_point_of_the_search_space_is_right(dtype, op):
     sizes = {"decode": (96, 48), "rotary": (0, 0)}.get(op, (26, 44))

@@ -34,6 +34,7 @@ def pretrained(kind, name):
     ]
 
 
+@pytest.mark.sampled(0)
 @pytest.mark.hub
 def test_fine_tuning_follows_sdpa():
     name, text = "distilbert/distilgpt2", " ".join((ROOT / "LICENSE").read_text().split())
@@ -102,6 +103,7 @@ def test_minilm_on_a_padded_batch(monkeypatch):
     assert spy.call_count == 6
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.hub
 @pytest.mark.parametrize(("count", "in_place"), [(1, False), (1, True), (2, True)])
 def test_smollm2_generates_eagers_text(count, in_place):

@@ -22,7 +22,7 @@ _SOURCES = (
     "onnx/__init__.py",
     "ops/**/*.py",
     "runtime/**/*.py",
-    "torch/*.py",
+    "torch/**/*.py",
     "tracing/*.py",
     "transformers/*.py",
     "tuning/*.py",
