@@ -14,7 +14,6 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS
 from tvm_attn.kernels.tir.ir import Buffer, Expr
 from tvm_attn.schedules.x86 import amx
-from tvm_attn.schedules.x86.microkernels import ramp
 from tvm_attn.schedules.x86.vectors import as_vector, constant, pinned
 from tvm_attn.spec import INTEGER_FAMILIES, KernelSpec, on_x86
 from tvm_attn.tiers import TIERS
@@ -44,10 +43,10 @@ class Dot:
             ir.assign(sums[i], sums[i] + widen(shared[n]) * widen(own[i, n]))
 
     def implement(self, shared: Buffer, own: Buffer, sums: Buffer) -> None:
-        word = tirx.reinterpret("int32", shared[ramp(0, self.depth)])
-        entries = own[ir.index(0), ramp(0, self.lanes * self.depth)]
+        word = tirx.reinterpret("int32", shared[ir.span(0, self.depth)])
+        entries = own[ir.index(0), ir.span(0, self.lanes * self.depth)]
         words = tirx.reinterpret(f"int32x{self.lanes}", entries), tirx.Broadcast(word, self.lanes)
-        old = sums[ramp(0, self.lanes)]
+        old = sums[ir.span(0, self.lanes)]
         ir.assign(old, self.add(old, *words))
 
     def add(self, old: Expr, own: Expr, shared: Expr) -> Expr:

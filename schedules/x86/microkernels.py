@@ -104,9 +104,9 @@ def _packed(outer: tirx.For, lanes: int) -> tirx.Stmt:
         words = tirx.decl_buffer((ir.index(count),), "uint32", scope="local", layout=None)
         kind = tirx.ForKind.VECTORIZED if count > 1 else tirx.ForKind.SERIAL
         fill = repeated(count, lambda n: tirx.BufferStore(words, word(start + n), [n]), kind)
-        filled = words[ramp(0, count) if count > 1 else ir.index(0)]
+        filled = words[ir.span(0, count)]
         entries = tirx.reinterpret(f"{dtype}x{count * depth}", filled)
-        place = ramp(at(store.indices[0], 0, start), count * depth)
+        place = ir.span(at(store.indices[0], 0, start), count * depth)
         return tirx.SeqStmt(
             [tirx.AllocBuffer(words), fill, tirx.BufferStore(store.buffer, entries, [place])]
         )
@@ -144,10 +144,10 @@ def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.St
             )
 
         body = [tirx.AllocBuffer(staged), *map(load_row, range(rows))]
-        vectors = [staged[ramp(r * columns, columns)] for r in range(rows)]
+        vectors = [staged[ir.span(r * columns, columns)] for r in range(rows)]
         for n, vector in enumerate(_transpose_vectors(vectors, depth, body)):
             start = at(store.indices[0], a, b + n * columns // rows)
-            body.append(tirx.BufferStore(store.buffer, vector, [ramp(start, columns)]))
+            body.append(tirx.BufferStore(store.buffer, vector, [ir.span(start, columns)]))
         return tirx.SeqStmt(body)
 
     tall, wide = height // rows * rows, width // columns * columns
@@ -163,10 +163,6 @@ def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.St
             )
         )
     return tirx.SeqStmt(parts)
-
-
-def ramp(start: Expr, lanes: int) -> Expr:
-    return tirx.Ramp(ir.index(start), ir.index(1), lanes)
 
 
 def _transpose_vectors(vectors: list[Expr], depth: int, body: list[tirx.Stmt]) -> list[Expr]:

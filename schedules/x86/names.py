@@ -12,7 +12,6 @@ import tvm
 from tvm import tirx
 
 from tvm_attn.kernels.tir import ir
-from tvm_attn.schedules.x86.microkernels import ramp
 
 
 class Concealer:
@@ -53,7 +52,7 @@ def seal(bind: tirx.Bind) -> tirx.Stmt:
         return bind
     stored = dtype.replace("bool", "int32")
     cell = tirx.decl_buffer((ir.index(lanes),), stored.split("x")[0], scope="local", layout=None)
-    place = ramp(0, lanes) if lanes > 1 else ir.index(0)
+    place = ir.span(0, lanes)
     store = tirx.BufferStore(cell, bind.value.astype(stored), [place])
     loaded = cell[place]
     if stored != dtype:  # The call hides the comparison too.

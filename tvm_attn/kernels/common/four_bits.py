@@ -45,13 +45,13 @@ def nibble(steps: Expr) -> Expr:
 
 
 def largest_of_groups(row: Buffer, width: Expr) -> Buffer:
-    """Returns each group's largest magnitude. As bits, they keep their order, NaN above all."""
+    """Returns each group's largest magnitude, or NaN if it holds one."""
     bits = ir.allocate("magnitudes", (INT4_MULTIPLE,), "int32")
     largest = ir.allocate("largest", (INT4_GROUPS,), "float32")
     with ir.row(INT4_MULTIPLE) as d:
         assign(bits[d], 0)
     with ir.loop("round", ir.quotient(width, INT4_MULTIPLE)) as n, ir.row(INT4_MULTIPLE) as d:
-        own = tirx.reinterpret("int32", row[n * INT4_MULTIPLE + d]) & 0x7FFFFFFF
+        own = ir.magnitude_bits(row[n * INT4_MULTIPLE + d])
         assign(bits[d], tirx.max(bits[d], own))
     with ir.each("group", INT4_GROUPS) as g:
         peak = tirx.max(*(bits[g * IN_A_WORD + d] for d in range(IN_A_WORD)))

@@ -10,7 +10,6 @@ levels as a short one.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from tvm import tirx
 
@@ -19,7 +18,8 @@ from tvm_attn.kernels.common.nonfinite import NonFiniteValues
 from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.common.tokens import Sequence
-from tvm_attn.kernels.int8.products import MIDDLE, IntegerProducts, Levels, Zeros, nearest
+from tvm_attn.kernels.int8.levels import largest_bits, nearest
+from tvm_attn.kernels.int8.products import MIDDLE, IntegerProducts, Levels, Zeros
 from tvm_attn.kernels.prefill.forward import attend
 from tvm_attn.kernels.prefill.rows import Rows, each_block
 from tvm_attn.kernels.prefill.tiles import Tile
@@ -101,7 +101,7 @@ class _HeadKeys:
             assign(sampled[m], _UNKNOWN)
             with ir.when(self.count > 0), ir.when(self.is_real(n)):
                 row = self.read(n)
-                assign(sampled[m], _largest(self.context.k.width, row.__getitem__))
+                assign(sampled[m], largest_bits(self.context.k.width, row.__getitem__))
         usual = ir.variable("usual", "int32")
         most = ir.variable("most", "int32")
         assign(usual, _UNKNOWN)
@@ -144,7 +144,7 @@ def _average_keys(context: Context, b: Expr, kv_head: Expr) -> None:
         assign(total[d], 0)
     with ir.loop("key", keys.count) as n, ir.when(keys.is_real(n)):
         row = keys.read(n)
-        is_usual = _are_alike(_largest(k.width, lambda d: row[d]), usual)
+        is_usual = _are_alike(largest_bits(k.width, lambda d: row[d]), usual)
         with ir.when(tirx.any(is_usual, usual.equal(_UNKNOWN))):
             assign(count, count + 1)
             with ir.row(k.width) as d:
@@ -154,20 +154,6 @@ def _average_keys(context: Context, b: Expr, kv_head: Expr) -> None:
         assign(centres[0, d], 0)
     with ir.row(k.width) as d:
         assign(centres[1, d], _finite(total[d] / count))
-
-
-def _magnitude(x: Expr) -> Expr:
-    """Returns a float's magnitude as bits, whose maximum keeps a NaN."""
-    return tirx.reinterpret("int32", x) & tirx.const(0x7FFFFFFF, "int32")
-
-
-def _largest(width: Expr, element: Callable[[Expr], Expr]) -> Expr:
-    """Returns the largest `_magnitude` in a row."""
-    peak = ir.variable("peak", "int32")
-    assign(peak, 0)
-    with ir.loop("column", width) as d:
-        assign(peak, tirx.max(peak, _magnitude(element(d))))
-    return let("peak", peak)
 
 
 def _scale_and_inverse(magnitude: Expr, levels: int) -> tuple[Expr, Expr]:
@@ -202,8 +188,8 @@ class _DynamicProducts(IntegerProducts):
     def key_levels(self, tile: Tile, j: Expr) -> Levels:
         k = self.context.k
         row = _read(k, tile.offset(k, j))
-        centred_peak = _largest(k.width, lambda d: row[d] - self.centres[1, d])
-        own_peak = _largest(k.width, lambda d: row[d])
+        centred_peak = largest_bits(k.width, lambda d: row[d] - self.centres[1, d])
+        own_peak = largest_bits(k.width, lambda d: row[d])
         assign(self.is_centred[j], (centred_peak < own_peak).astype("float32"))
         # The centre is read anew, because a GPU's thread has no registers to keep the mean.
         centre = ir.opaque("centre", (centred_peak < own_peak).astype("int64"))
@@ -246,7 +232,7 @@ class _DynamicProducts(IntegerProducts):
             with ir.row(strip) as i:
                 assign(peak[i], 0)
             with ir.loop("key", keys) as j, ir.row(strip) as i:
-                assign(peak[i], tirx.max(peak[i], _magnitude(scaled(i, j))))
+                assign(peak[i], tirx.max(peak[i], ir.magnitude_bits(scaled(i, j))))
             with ir.row(strip) as i:
                 own_scale, own_inverse = _scale_and_inverse(peak[i], 255)
                 assign(scale[i], own_scale)
@@ -255,7 +241,7 @@ class _DynamicProducts(IntegerProducts):
         return lambda i, d: pv[i, d].astype("float32") * scale[i]
 
     def _levels(self, row: Buffer, scale: Expr) -> Levels:
-        own_scale, inverse = _scale_and_inverse(_largest(row.shape[0], lambda d: row[d]), 127)
+        own_scale, inverse = _scale_and_inverse(largest_bits(row.shape[0], lambda d: row[d]), 127)
         assign(scale, own_scale)
         inverse = let("inverse", inverse)
         return lambda d: nearest(row[d] * inverse)

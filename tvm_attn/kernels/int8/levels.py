@@ -24,13 +24,18 @@ def nearest(value: Expr) -> Expr:
     return tirx.reinterpret(f"int32x{lanes}", value + tirx.Broadcast(rounder, lanes))
 
 
-def largest_magnitude(row: Buffer, width: Expr) -> Expr:
-    """As bits, magnitudes keep their order, with NaN above all."""
-    bits = ir.variable("largest", "int32")
-    assign(bits, 0)
+def largest_bits(width: Expr, element: Callable[[Expr], Expr]) -> Expr:
+    """Returns the largest `magnitude_bits` in a row."""
+    peak = ir.variable("peak", "int32")
+    assign(peak, 0)
     with ir.loop("column", width) as d:
-        assign(bits, tirx.max(bits, tirx.reinterpret("int32", row[d]) & 0x7FFFFFFF))
-    return let("largest", tirx.reinterpret("float32", bits))
+        assign(peak, tirx.max(peak, ir.magnitude_bits(element(d))))
+    return let("peak", peak)
+
+
+def largest_magnitude(row: Buffer, width: Expr) -> Expr:
+    """Returns NaN if the row holds one."""
+    return let("largest", tirx.reinterpret("float32", largest_bits(width, lambda d: row[d])))
 
 
 def scale_for(largest: Expr, highest: int) -> tuple[Expr, Expr]:

@@ -72,6 +72,11 @@ def is_nonfinite(value: Expr) -> Expr:
     return (word & like(word, infinity)).equal(like(word, infinity))
 
 
+def magnitude_bits(value: Expr) -> Expr:
+    """Returns a float32's magnitude as bits. They keep the order, with NaN above all."""
+    return tirx.reinterpret("int32", value) & 0x7FFFFFFF
+
+
 def unsigned(value: Expr) -> Expr:
     """Returns the same bits as uint64.
 
