@@ -8,8 +8,8 @@ from itertools import product
 import pytest
 
 from tvm_attn.schedules.cuda.kernels import fragments
-from tvm_attn.schedules.cuda.kernels.forward_sm90 import descriptor
 from tvm_attn.schedules.cuda.kernels.tiles import swizzled
+from tvm_attn.schedules.cuda.kernels.wgmma import descriptor
 
 LANES = range(32)
 
