@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from tvm_attn.compiler import cache, entry, nvcc
 from tvm_attn.compiler.folders import write_whole
-from tvm_attn.compiler.link import link
+from tvm_attn.compiler.link import c_compiler, link
 from tvm_attn.compiler.workers import Workers
 from tvm_attn.native import LAUNCHER_OPTIONS, LAUNCHER_SOURCE
 from tvm_attn.parameters import REVISION
@@ -29,22 +29,25 @@ def write(
     jobs: int,
     on_kernel: Callable[[str], object],
 ) -> Bundle:
-    """Adds these kernels to the bundle, or replaces them.
-
-    The manifest changes last, by one rename. Replaced files stay, since a running process or a C
-    program may still need them.
-    """
+    """Compiles these kernels, and adds them to the bundle."""
     specs = list(specs)
     # All kernels of a bundle are called in one way, so those of an older revision are built again.
     if (folder / MANIFEST).exists() and (old := Bundle(folder)).revision < REVISION:
         specs = list(dict.fromkeys([*specs, *old.entries]))
-    with tempfile.TemporaryDirectory(prefix="tvm-attn-") as scratch:
-        link(LAUNCHER_SOURCE, Path(scratch, "launcher.so"), *LAUNCHER_OPTIONS)
-        launcher = Path(scratch, "launcher.so").read_bytes()
+    # A missing compiler or a bad folder should show before the long wait.
+    c_compiler()
     if any(spec.is_cuda for spec in specs):
         nvcc.command()
     folder.mkdir(parents=True, exist_ok=True)
-    built = _compile_all(specs, jobs, on_kernel)
+    return add(folder, _compile_all(specs, jobs, on_kernel), version)
+
+
+def add(folder: Path, built: dict[KernelSpec, bytes], version: str) -> Bundle:
+    """Adds compiled kernels to the bundle, or replaces them.
+
+    The manifest changes last, by one rename. Replaced files stay, since a running process or a C
+    program may still need them.
+    """
     with FileLock(folder / ".lock"):
         entries = {}
         if (folder / MANIFEST).exists():
@@ -53,7 +56,7 @@ def write(
         code = {spec: old.verified(one).read_bytes() for spec, one in entries.items()} | built
         entries |= {spec: _store(folder, spec.name, code[spec]) for spec in built}
         entries = dict(sorted(entries.items(), key=lambda item: item[1].file))
-        launcher_entry = _store(folder, "launcher", launcher)
+        launcher_entry = _store(folder, "launcher", _launcher())
         manifest = {
             "format": FORMAT,
             "version": version,
@@ -69,6 +72,12 @@ def write(
             write_whole(folder / name, content)
         write_whole(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
     return Bundle(folder)
+
+
+def _launcher() -> bytes:
+    with tempfile.TemporaryDirectory(prefix="tvm-attn-") as scratch:
+        link(LAUNCHER_SOURCE, Path(scratch, "launcher.so"), *LAUNCHER_OPTIONS)
+        return Path(scratch, "launcher.so").read_bytes()
 
 
 def _store(folder: Path, name: str, code: bytes) -> Entry:

@@ -17,14 +17,19 @@ class NoCompiler(RuntimeError):
     pass
 
 
-def link(source: Path, output: Path, *options: str) -> None:
-    """Makes a shared library from an object or C file, with the compiler in CC or on the PATH."""
+def c_compiler() -> list[str]:
+    """Returns the command in CC, or else the compiler on the PATH."""
     found = os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), "")
     compiler = shlex.split(found)
     if not compiler or not shutil.which(compiler[0]):
         tried = f"CC is {found!r}, which was not found" if found else "found no cc, gcc or clang"
         raise NoCompiler(f"tvm-attn needs a C compiler to build its kernels: {tried}")
-    run([*compiler, "-shared", "-fPIC", "-O2", str(source), "-o", str(output), *options])
+    return compiler
+
+
+def link(source: Path, output: Path, *options: str) -> None:
+    """Makes a shared library from an object or C file."""
+    run([*c_compiler(), "-shared", "-fPIC", "-O2", str(source), "-o", str(output), *options])
 
 
 def guard_options(parameters: Iterable[Parameter]) -> list[str]:
