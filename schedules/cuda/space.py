@@ -5,11 +5,12 @@ The defaults follow from the sizes of registers and shared memory, and not from 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+from tvm_attn.parameters import ALIGNMENT
 from tvm_attn.schedules.decisions import Candidates, Decisions
-from tvm_attn.spec import KernelSpec
+from tvm_attn.spec import ITEM_BYTES, KernelSpec
 
 # The shared memory of a block. Every GPU from sm80 on has the first amount.
 SHARED_BYTES = {"cuda-sm80": 99 * 1024, "cuda-sm90": 227 * 1024}
@@ -37,10 +38,15 @@ def uses_warpgroups(spec: KernelSpec) -> bool:
     return (spec.target, spec.family) == ("cuda-sm90", "forward") and uses_tensor_cores(spec)
 
 
-def _tiles_fit(spec: KernelSpec, key_rows: int, value_rows: int) -> bool:
+def stages_mask(spec: KernelSpec) -> bool:
+    """Whether the forward kernel reads its mask through shared memory."""
+    return spec.family == "forward" and spec.mask not in (None, "float64") and not spec.mask_mod
+
+
+def _tiles_fit(spec: KernelSpec, key_rows: int, value_rows: int, more: int = 0) -> bool:
     panels = (-(-size // PANEL) for size in (spec.head_dim, spec.value_dim))
     size = sum(rows * n * PANEL * 2 for rows, n in zip((key_rows, value_rows), panels, strict=True))
-    return size + 3 * TILE_ALIGNMENT <= SHARED_BYTES[spec.target]
+    return size + more + 3 * TILE_ALIGNMENT <= SHARED_BYTES[spec.target]
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,27 @@ class TileDecisions(Decisions):
     @property
     def rows(self) -> int:
         return self.warps * self.row_tiles * MMA_ROWS
+
+    def with_options(self, spec: KernelSpec) -> Self:
+        """Returns the decisions for a kernel with options, from those of the plain kernel."""
+        least = 32 if uses_warpgroups(spec) else 16
+        halved = replace(self, key_tile=max(self.key_tile // 2, least))
+        if spec.family == "backward":
+            has_options = spec.score_mod or spec.mask_mod or spec.mask or spec.softcap
+            return halved if has_options or spec.dropout else self
+        own = halved if spec.score_mod or spec.dropout or spec.mask == "float64" else self
+        # A mask takes its room from the stages first, and then from the tile.
+        while not own._has_room(spec) and own.stages > 2:
+            own = replace(own, stages=own.stages - 1)
+        while not own._has_room(spec):
+            own = replace(own, key_tile=own.key_tile // 2)
+        return own
+
+    def _has_room(self, spec: KernelSpec) -> bool:
+        streamed = self.stages * self.key_tile
+        mask_row = self.key_tile * ITEM_BYTES.get(spec.mask or "", 1) + ALIGNMENT
+        mask = self.rows * mask_row if stages_mask(spec) else 0
+        return _tiles_fit(spec, self.rows + streamed, streamed, mask)
 
     def fits(self, spec: KernelSpec) -> bool:
         has_two_groups = uses_warpgroups(spec) and self.warps == 8

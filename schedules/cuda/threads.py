@@ -24,10 +24,13 @@ _ALL_LANES = tirx.const(2**WARP - 1, "uint32")
 
 
 @contextmanager
-def grid(name: str, count: Expr, threads: int) -> Iterator[Expr]:
-    """Opens a launch of `count` blocks, in which every thread runs the body."""
+def grid(name: str, count: Expr, threads: int, resident: int = 1) -> Iterator[Expr]:
+    """Opens a launch of `count` blocks, in which every thread runs the body.
+
+    The compiler leaves registers for `resident` blocks on a multiprocessor.
+    """
     with ir.block(GRID, let("blocks", count)) as (task,):
-        T.sblock_attr({"name": name, "threads": threads})
+        T.sblock_attr({"name": name, "threads": threads, "resident": resident})
         with ir.stage("work"):
             yield task
 
@@ -89,8 +92,14 @@ def barrier(width: int = 0) -> tirx.Stmt:
     )
 
 
-def synchronize() -> None:
-    T.evaluate(barrier().value)
+def synchronize(width: int = 0) -> None:
+    T.evaluate(barrier(width).value)
+
+
+def in_any_thread(condition: Expr) -> Expr:
+    """Whether the condition holds in any thread of the block. This is a barrier."""
+    vote = let("vote", condition).astype("int32")
+    return let("in_any", tirx.call_extern("int32", "__syncthreads_or", vote)) != 0
 
 
 def from_lane(value: Expr, lane: Expr) -> Expr:

@@ -77,11 +77,7 @@ def _tiled(spec: KernelSpec, decisions: TileDecisions) -> Variant:
     threads = decisions.warps * WARP
     keys = decisions.key_tile
     if uses_tensor_cores(spec):
-        if spec.score_mod or spec.mask_mod or spec.mask or spec.dropout or spec.softcap:
-            # These take registers too.
-            decisions = replace(
-                decisions, key_tile=max(keys // 2, 32 if uses_warpgroups(spec) else 16)
-            )
+        decisions = decisions.with_options(spec)
         if uses_warpgroups(spec):
             kernel = forward_sm90.forward
         elif spec.family == "backward":

@@ -59,6 +59,11 @@ def asarray(array):
     return placed
 
 
+def in_place(array):
+    """Passes the host's memory for the GPU's, which only the emulator can follow."""
+    return Array(_like(array, device().empty((1,), "uint8"), 0))
+
+
 def mirrored(arrays):
     """Copies with the same strides, overlaps and places within a page, and so next to the same
     guard pages."""

@@ -13,6 +13,7 @@ from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.schedules.cuda.kernels import tiles
 from tvm_attn.schedules.cuda.kernels.fragments import Fragment
 from tvm_attn.schedules.cuda.kernels.rows import OwnRows, Rows, Softmax, each_block
+from tvm_attn.schedules.cuda.kernels.survey import Survey
 from tvm_attn.schedules.cuda.kernels.tiles import Tile
 from tvm_attn.schedules.cuda.space import TileDecisions
 from tvm_attn.schedules.cuda.threads import LANE, WARP, unrolled
@@ -23,7 +24,8 @@ def forward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
     def body(args: ir.Arguments) -> None:
         context = open_context(spec, args)
         threads = decisions.warps * WARP
-        with each_block(RowBlocks(context, decisions.rows), "forward", threads) as rows:
+        survey = Survey.take(context, decisions.rows, decisions.key_tile)
+        with each_block(RowBlocks(context, decisions.rows), "forward", threads, survey) as rows:
             q = Tile("q", decisions.rows, spec.head_dim, spec.dtype)
             tiles.load([(q, context.q)], 0, threads, rows.place)
             finish(context, *attend(rows, q, decisions))

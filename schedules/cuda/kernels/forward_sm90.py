@@ -17,6 +17,7 @@ from tvm_attn.schedules.cuda.kernels.forward_sm80 import finish, open_context, w
 from tvm_attn.schedules.cuda.kernels.fragments import Fragment
 from tvm_attn.schedules.cuda.kernels.rings import Stream, TensorMap, open_rings
 from tvm_attn.schedules.cuda.kernels.rows import OwnRows, Rows, Softmax, each_block
+from tvm_attn.schedules.cuda.kernels.survey import Survey
 from tvm_attn.schedules.cuda.kernels.tiles import Tile
 from tvm_attn.schedules.cuda.kernels.wgmma import GROUP, GROUP_ROWS
 from tvm_attn.schedules.cuda.space import PANEL, TileDecisions
@@ -45,14 +46,16 @@ def forward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
         maps = [
             TensorMap(n, x, decisions.key_tile, sizes) for n, x in enumerate((context.k, context.v))
         ]
-        with each_block(RowBlocks(context, decisions.rows), "warpgroups", workers + GROUP) as rows:
+        survey = Survey.take(context, decisions.rows, decisions.key_tile)
+        blocks = RowBlocks(context, decisions.rows)
+        with each_block(blocks, "warpgroups", workers + GROUP, survey) as rows:
             q = Tile("q", decisions.rows, spec.head_dim, spec.dtype)
             k, v = (Stream(x, spec.dtype, decisions.stages, decisions.warps) for x in maps)
             open_rings()
             # The shuffle tells the compiler that a whole warp takes one branch.
             group = from_lane(THREAD >> 7, 0)
-            # The feeding thread keeps so many registers. It needs more to search a block mask.
-            spared = 56 if context.blocks else 24
+            # The feeding thread keeps so many registers. It needs more to search a survey.
+            spared = 40 if survey else 24
             with either(group.equal(workers // GROUP)) as (feeding, working):
                 with feeding, ir.stage("feed"):
                     if workers > GROUP:

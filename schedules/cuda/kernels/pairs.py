@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from tvm import tirx
 
 from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.common.dropout import Draws
+from tvm_attn.kernels.common.masks import BoolMask, Mask
+from tvm_attn.kernels.common.scores import Softcapped
 from tvm_attn.kernels.common.tokens import Sequence
+from tvm_attn.kernels.flex.blocks import Blocks
 from tvm_attn.kernels.flex.mods import Known, is_poison, poison
 from tvm_attn.kernels.tir import ir
-from tvm_attn.kernels.tir.ir import Expr, assign, let, like
-from tvm_attn.parameters import FAULTED
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
+from tvm_attn.parameters import FAULTED, HIDES, SHOWS
+from tvm_attn.schedules.cuda.kernels import arithmetic
 from tvm_attn.schedules.cuda.kernels.fragments import Fragment
-from tvm_attn.schedules.cuda.threads import pipelined, registers, unrolled, wide
+from tvm_attn.schedules.cuda.threads import either, pipelined, registers, unrolled
 
-_COLUMNS_IN_FLIGHT = 2
+_COLUMNS_IN_FLIGHT = 4
+_ZERO = tirx.const(0, "int32")
 Span = tuple[Expr, Expr]  # a start and a stop
 
 
@@ -29,6 +35,13 @@ class Pair(NamedTuple):
     head: Expr
     query: Expr
     key: Expr
+
+
+class StagedMask(NamedTuple):
+    """A tile's part of the mask. If it `is_needed`, `reading` gives the entry for each (r, c)."""
+
+    is_needed: Expr
+    reading: Callable[[], AbstractContextManager[ir.Entry]]
 
 
 class Entries(NamedTuple):
@@ -41,6 +54,7 @@ class Entries(NamedTuple):
     seen: Callable[[Expr], Span]  # the columns that exist and lie in the band, for each row
     first: Expr
     offset: Callable[[Expr], Expr]
+    mask: StagedMask | None = None  # Without it, each entry is loaded from the tensor.
 
 
 class Pairs:
@@ -65,19 +79,21 @@ class Pairs:
 
     def shows(self, queries: tuple[Expr, Expr], keys: Span) -> Expr:
         """Whether the block mask shows any of these pairs."""
-        low, high, _ = self._survey(queries, keys)
-        return low < high
+        return self.in_blocks(queries, keys)[0]
 
     def is_cut(self, queries: tuple[Expr, Expr], keys: Span) -> Expr:
         """Whether the band or a mask mod may hide any of these pairs."""
-        band, context = self.band, self.context
-        reasons = [keys[0] < band.start(queries[1]), keys[1] > band.stop(queries[0])]
-        if context.blocks:
-            low, high, hides = self._survey(queries, (keys[0], tirx.min(keys[1], band.keys)))
-            reasons += [hides, low > keys[0], high < keys[1]]
-        return tirx.any(*reasons, bool(context.mask_mod and not context.blocks))
+        by_mod = bool(self.context.mask_mod)
+        if self.context.blocks:
+            _, by_mod = self.in_blocks(queries, (keys[0], tirx.min(keys[1], self.band.keys)))
+        return tirx.any(self.leaves_band(queries, keys), by_mod)
 
-    def _survey(self, queries: tuple[Expr, Expr], keys: Span) -> tuple[Expr, Expr, Expr]:
+    def leaves_band(self, queries: tuple[Expr, Expr], keys: Span) -> Expr:
+        band = self.band
+        return tirx.any(keys[0] < band.start(queries[1]), keys[1] > band.stop(queries[0]))
+
+    def in_blocks(self, queries: tuple[Expr, Expr], keys: Span) -> tuple[Expr, Expr]:
+        """Whether the block mask shows any of these pairs, and whether it may hide any."""
         context = self.context
         blocks = self.context.blocks
         assert blocks
@@ -91,7 +107,8 @@ class Pairs:
             head = self.kv_head * context.group + n - later * heads
             return blocks.states.offset(self.batch, head, first + later)
 
-        return blocks.survey(row, (last - first + 1) * heads, *keys)
+        low, high, hides = blocks.survey(row, (last - first + 1) * heads, *keys)
+        return low < high, tirx.any(hides, low > keys[0], high < keys[1])
 
     def make_logits(
         self, x: Fragment, at: Entries, is_cut: Expr, scores: Fragment | None = None
@@ -102,7 +119,7 @@ class Pairs:
         """
         context, b = self.context, self.batch
         with x.each() as place:
-            assign(x[place], context.score.logit(x[place]))
+            assign(x[place], self._logit(x[place]))
             if scores:
                 assign(scores[place], x[place])
         if context.score_mod:
@@ -113,13 +130,7 @@ class Pairs:
             with ir.when(is_cut):
                 self._apply_mask_mod(x, at, context.mask_mod.given(b=b))
         if context.mask:
-            with _each(x, at) as (logit, pair):
-                bias = let("bias", context.mask.bias(context.mask.entry(self.sequence, *pair)))
-                if self._can_fault():  # A GPU's sum does not keep the mark of a NaN.
-                    keeps = tirx.all(is_poison(logit), bias > like(bias, -math.inf))
-                    assign(logit, tirx.Select(keeps, logit, context.mask.apply(logit, bias)))
-                else:
-                    assign(logit, context.mask.apply(logit, bias))
+            self._apply_mask(x, at, context.mask)
         with ir.when(is_cut), unrolled(x.rows) as r:
             # This compares in 32 bits and against constants, which takes few registers.
             low, high = (
@@ -138,6 +149,8 @@ class Pairs:
     def given(self, known: Known, pair: Pair, **score: Expr) -> Known:
         i = self.context.query_position(self.sequence, pair.query)
         j = self.context.key_position(self.sequence, pair.key)
+        if score:  # A mask mod has to round as it did when its blocks were sorted.
+            known = replace(known, on_float32=arithmetic.ON_FLOAT32)
         return known.given(h=pair.head, i=i, j=j, **score)
 
     def kept(self, pair: Pair) -> Expr:
@@ -147,26 +160,80 @@ class Pairs:
             draws.column(pair.key), *draws.row_keys(self.batch, pair.head, pair.query)
         )
 
+    def _logit(self, product: Expr) -> Expr:
+        score = self.context.score
+        if isinstance(score, Softcapped):
+            return arithmetic.tanh(product, inner=score.scale, outer=score.cap)
+        return score.logit(product)
+
+    def _apply_mask(self, x: Fragment, at: Entries, mask: Mask) -> None:
+        def apply(entry: ir.Entry) -> None:
+            with x.each() as place:
+                logit = x[place]
+                stored = let("stored", entry(*place))
+                if isinstance(mask, BoolMask):
+                    assign(logit, tirx.Select(mask.shows(stored), logit, like(logit, -math.inf)))
+                else:
+                    assign(logit, self._biased(logit, let("bias", mask.bias(stored))))
+
+        if at.mask:
+            with ir.when(at.mask.is_needed), at.mask.reading() as entry:
+                apply(entry)
+        else:
+            apply(lambda r, c: mask.entry(self.sequence, *at.pair(r, c)))
+
+    def _biased(self, logit: Expr, bias: Expr) -> Expr:
+        # Unlike `Mask.apply`, this leaves the logit in its register, which `wgmma` writes again.
+        hidden = like(bias, -math.inf)
+        total = let("biased", tirx.Select(bias.equal(hidden), hidden, let("sum", logit + bias)))
+        if not self._can_fault():
+            return total
+        # A GPU's sum does not keep the mark of a NaN.
+        return tirx.Select(tirx.all(is_poison(logit), bias > hidden), logit, total)
+
     def _apply_mask_mod(self, x: Fragment, at: Entries, known: Known) -> None:
         """Collects a bit for each entry first, in a loop, since unrolling it would spill."""
-        blocks = self.context.blocks
-        hidden, faulty = (registers(name, "int64", x.rows) for name in ("hidden", "faulty"))
-        with unrolled(x.rows) as r:
-            assign(hidden[r], 0)
-            assign(faulty[r], 0)
-        with pipelined(ir.index(x.columns), _COLUMNS_IN_FLIGHT) as c, unrolled(x.rows) as r:
-            pair = at.pair(r, c.astype("int32"))
-            bias = self.given(known, pair).bias()
-            if blocks:
-                row = blocks.row(self.batch, pair.head, pair.query)
-                state = let("state", blocks.state(row, blocks.of_key(pair.key)))
-                bias = blocks.bias(state, bias)
-            bias = let("bias", bias)
-            assign(hidden[r], hidden[r] | wide(bias < like(bias, 0)) << c)
-            assign(faulty[r], faulty[r] | wide(is_poison(bias)) << c)
+        hidden, faulty = _Bits("hidden", x), _Bits("faulty", x)
+        with _each_in_a_loop(x, at) as (r, pair):
+            result = self.given(known, pair).result
+            hidden.push(r, tirx.Not(result.expr))
+            faulty.push(r, tirx.const(False, "bool") if result.fault is None else result.fault)
+        if self.context.blocks:
+            is_partial, is_hidden = self._block_bits(x, at, self.context.blocks)
+            with unrolled(x.rows) as r:  # The mod decides only in a block that it cuts through.
+                assign(hidden.words[r], hidden.words[r] & is_partial[r] | is_hidden[r])
+                assign(faulty.words[r], faulty.words[r] & is_partial[r])
         with x.each() as (r, c):
             for bits, value in ((hidden, like(x[r, c], -math.inf)), (faulty, poison("float32"))):
-                assign(x[r, c], tirx.Select((bits[r] >> wide(c) & 1).equal(0), x[r, c], value))
+                assign(x[r, c], tirx.Select(bits.has(r, c), value, x[r, c]))
+
+    def _block_bits(self, x: Fragment, at: Entries, blocks: Blocks) -> tuple[Buffer, Buffer]:
+        """Returns the bits of the entries that lie in a partial block, and in a hidden one."""
+        kinds = {SHOWS | HIDES: _Bits("is_partial", x), HIDES: _Bits("is_hidden", x)}
+
+        def place(pair: Pair) -> Expr:
+            row = blocks.row(self.batch, pair.head, pair.query)
+            return let("place", row + blocks.of_key(pair.key))
+
+        # Mostly all of a thread's entries lie in one block, and then its corners say so.
+        first, last = at.pair(_ZERO, _ZERO), at.pair(_ZERO + x.rows - 1, _ZERO + x.columns - 1)
+        ignores_heads = tirx.any(blocks.states.strides[1].equal(0), self.context.group.equal(1))
+        corner = place(first)
+        is_one_block = tirx.all(
+            ignores_heads,
+            blocks.of_query(first.query).equal(blocks.of_query(last.query)),
+            blocks.of_key(first.key).equal(blocks.of_key(last.key)),
+        )
+        with either(is_one_block) as (at_once, one_by_one):
+            with at_once:
+                state = let("state", blocks.state(corner, 0))
+                for kind, bits in kinds.items():
+                    bits.fill(state.equal(kind))
+            with one_by_one, _each_in_a_loop(x, at, in_flight=1) as (r, pair):
+                state = let("state", blocks.state(place(pair), 0))
+                for kind, bits in kinds.items():
+                    bits.push(r, state.equal(kind))
+        return kinds[SHOWS | HIDES].words, kinds[HIDES].words
 
     def _can_fault(self) -> bool:
         return any(mod and mod.can_fault for mod in (self.context.score_mod, self.context.mask_mod))
@@ -176,3 +243,35 @@ class Pairs:
 def _each(x: Fragment, at: Entries) -> Iterator[tuple[Expr, Pair]]:
     with x.each() as place:
         yield x[place], at.pair(*place)
+
+
+@contextmanager
+def _each_in_a_loop(
+    x: Fragment, at: Entries, in_flight: int = _COLUMNS_IN_FLIGHT
+) -> Iterator[tuple[Expr, Pair]]:
+    """Gives each entry's register row and pair, from the first column to the last."""
+    with pipelined(ir.index(x.columns), in_flight) as c, unrolled(x.rows) as r:
+        yield r, at.pair(r, c.astype("int32"))
+
+
+class _Bits:
+    """A bit for each entry of a fragment, in a word for each row."""
+
+    def __init__(self, name: str, x: Fragment) -> None:
+        self.x = x
+        self.dtype = "uint32" if x.columns <= 32 else "uint64"
+        self.words = registers(name, self.dtype, x.rows)
+        self.fill(tirx.const(False, "bool"))
+
+    def fill(self, bit: Expr) -> None:
+        zero = tirx.const(0, self.dtype)
+        with unrolled(self.x.rows) as r:
+            assign(self.words[r], tirx.Select(bit, ~zero, zero))
+
+    def push(self, r: Expr, bit: Expr) -> None:
+        """Sets the bit of a row's next column."""
+        assign(self.words[r], self.words[r] + self.words[r] + bit.astype(self.dtype))
+
+    def has(self, r: Expr, c: Expr) -> Expr:
+        one = tirx.const(1, self.dtype)
+        return (self.words[r] >> (self.x.columns - 1 - c).astype(self.dtype) & one).equal(one)

@@ -14,8 +14,11 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.schedules.cuda.kernels.fragments import QUAD, Fragment, column_of, exp, row_of
+from tvm_attn.schedules.cuda.kernels.mask_rows import MaskTile
 from tvm_attn.schedules.cuda.kernels.pairs import Entries, Pair, Pairs, Span
+from tvm_attn.schedules.cuda.kernels.survey import Survey
 from tvm_attn.schedules.cuda.kernels.tiles import Place, Walk
+from tvm_attn.schedules.cuda.space import stages_mask
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     WARP_INDEX,
@@ -30,12 +33,15 @@ from tvm_attn.schedules.cuda.threads import (
 class Rows:
     """The `count` query rows of a block, from `first` on, and the `keys` that they may see."""
 
-    def __init__(self, pairs: Pairs, first: Expr, count: Expr) -> None:
+    def __init__(
+        self, pairs: Pairs, first: Expr, count: Expr, survey: Survey | None = None
+    ) -> None:
         self.pairs = pairs
         self.context = pairs.context
         self.sequence = pairs.sequence
         self.first = first
         self.count = count
+        self.states = survey.of_rows(pairs, first) if survey else None
         self.queries = pairs.queries((first, first + count))
         self.keys: Span = (
             let("start", pairs.band.start(self.queries[0])),
@@ -90,6 +96,8 @@ class Rows:
 
     def walk_from(self, start: Expr, size: int) -> Walk:
         stop = self.keys[1]
+        if self.states:
+            return Walk(start, stop, size, hidden_from=self.states.hidden_from)
 
         def shows(origin: Expr) -> Expr:
             return self.pairs.shows(self.queries, (origin, tirx.min(origin + size, stop)))
@@ -99,18 +107,25 @@ class Rows:
     def is_cut(self, origin: Expr, size: int) -> Expr:
         """Whether any pair of this tile may be hidden or past the end."""
         is_short = origin + size > self.keys[1]
-        return let(
-            "is_cut", tirx.any(is_short, self.pairs.is_cut(self.queries, (origin, origin + size)))
-        )
+        tile = self.queries, (origin, origin + size)
+        if self.states and self.context.blocks:
+            is_cut = tirx.any(self.pairs.leaves_band(*tile), self.states.is_altered(origin))
+        else:
+            is_cut = self.pairs.is_cut(*tile)
+        return let("is_cut", tirx.any(is_short, is_cut))
 
 
 @contextmanager
-def each_block(blocks: RowBlocks, name: str, threads: int) -> Iterator[Rows]:
+def each_block(
+    blocks: RowBlocks, name: str, threads: int, survey: Survey | None = None
+) -> Iterator[Rows]:
     with grid(name, blocks.count, threads) as n:
         # Last rows go first. Under `causal` they cost most, so the cheap blocks fill the gaps.
         task = blocks.task(blocks.count - 1 - n)
         with ir.when(task.rows > 0), ir.stage("rows"):
-            yield Rows(Pairs(task.context, task.sequence, task.kv_head), task.first_row, task.rows)
+            yield Rows(
+                Pairs(task.context, task.sequence, task.kv_head), task.first_row, task.rows, survey
+            )
 
 
 class OwnRows:
@@ -125,6 +140,7 @@ class OwnRows:
                 (self.head, self.query), rows.head_and_query(self.row(r)), strict=True
             ):
                 assign(known[r], value)
+        self._mask = MaskTile(self) if rows.states and stages_mask(rows.context.spec) else None
 
     def row(self, r: Expr) -> Expr:
         return WARP_INDEX * (self.count * 8) + row_of(LANE, r)
@@ -137,9 +153,10 @@ class OwnRows:
         return let("offset", operand.offset(self.rows.pairs.batch, self.head[r], token))
 
     def at(self, origin: Expr) -> Entries:
-        return self.rows.entries(
+        at = self.rows.entries(
             self.head, self.query, origin, column_of(LANE, 0), partial(column_of, 0)
         )
+        return at._replace(mask=self._mask.at(origin)) if self._mask else at
 
 
 class Softmax:

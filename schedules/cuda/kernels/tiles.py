@@ -118,12 +118,16 @@ def finish_loads() -> None:
 
 @dataclass(frozen=True)
 class Walk:
-    """The tiles from `start` to `stop`, without those at whose origin `shows` is false."""
+    """The tiles from `start` to `stop`, without those at whose origin `shows` is false.
+
+    In its place, `hidden_from` may count hidden tiles from an origin on, to pass several at once.
+    """
 
     start: Expr
     stop: Expr
     size: int
     shows: Callable[[Expr], Expr] | None = None
+    hidden_from: Callable[[Expr], Expr] | None = None
 
     def cursor(self) -> Expr:
         """Returns a variable that holds the first tile's origin."""
@@ -133,16 +137,22 @@ class Walk:
         return origin
 
     def advance(self, origin: Expr) -> None:
-        if not self.shows:
+        if not (self.shows or self.hidden_from):
             assign(origin, origin + self.size)
             return
-        searches = ir.variable("searches", "int32")
-        assign(searches, 1)
-        with ir.repeat_while(searches != 0):
-            assign(origin, origin + self.size)
-            assign(searches, 0)
+        passed = ir.variable("passed", "int32")
+        assign(passed, 1)
+        with ir.repeat_while(passed != 0):
+            assign(origin, origin + (passed * self.size).astype(ir.dtype_of(origin)))
+            assign(passed, 0)
             with ir.when(origin < self.stop):
-                assign(searches, tirx.Not(self.shows(let("at", origin))).astype("int32"))
+                assign(passed, self._hidden(let("at", origin)).astype("int32"))
+
+    def _hidden(self, origin: Expr) -> Expr:
+        if self.hidden_from:
+            return self.hidden_from(origin)
+        assert self.shows
+        return tirx.Not(self.shows(origin))
 
 
 @contextmanager

@@ -30,7 +30,7 @@ class DeviceFunction:
         self.outline = outline
         self.launch = launch
         self.placement = Placement()
-        self.resident = 1 if launch.grid else variant.resident
+        self.resident = launch.grid["resident"] if launch.grid else variant.resident
         self.threads = variant.threads if launch.task is not None else _CHECKING_THREADS
         kind = launch.grid["name"] if launch.grid else "checks" if launch.task is None else "tasks"
         self.name = f"tvm_attn_{getattr(kind, 'value', kind)}_{number}"

@@ -46,6 +46,14 @@ template <class T> static inline T __shfl_xor_sync(uint mask, T value, int flipp
   return __shfl_sync(mask, value, (threadIdx.x & 31) ^ flipped);
 }
 
+static inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
+
+// As on a GPU, the inverse is rounded before it multiplies.
+static inline float divide_roughly(float a, float b) {
+  const float inverse = 1 / b;
+  return __builtin_isnormal(inverse) ? a * inverse : a / b;
+}
+
 static inline int dot_bytes(uint a, int b) {
   int sum = 0;
   for (int n = 0; n < 32; n += 8) sum += (int)(uchar)(a >> n) * (signed char)(b >> n);

@@ -25,14 +25,17 @@ class Softcapped:
     def __init__(self, args: Arguments, real: str) -> None:
         self.cap = ir.let("cap", args.softcap.astype(real))
         self.scale = ir.let("scale", (args.scale / args.softcap).astype(real))
+        inverse = tirx.min(ir.like(self.cap, 1) / self.cap, tirx.max_value(real))
+        self._inverse = ir.let("inverse_cap", inverse)
 
     def logit(self, product: Expr) -> Expr:
         return self.cap * tanh(product * self.scale)
 
     def chain(self, gradient: Expr, logit: Expr) -> Expr:
-        share = ir.let("share", logit / self.cap)
+        # The slope is 1 - tanh^2. In this form it is exactly 0 at the cap, with no division.
+        gap = ir.let("gap", (self.cap - tirx.abs(logit)) * self._inverse)
         zero = ir.like(logit, 0)
-        slope = ir.like(logit, 1) - share * share
+        slope = gap * (ir.like(logit, 2) - gap)
         return tirx.Select(gradient.equal(zero), zero, gradient * slope)  # a hidden NaN stops here
 
 

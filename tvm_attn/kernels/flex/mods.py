@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tvm import tirx
 
@@ -156,6 +156,8 @@ class Known:
     mod: Mod
     tables: dict[int, _Table]
     values: dict[int, Value]
+    # A schedule may put its target's own functions here.
+    on_float32: Mapping[str, Callable[..., Expr]] = field(default_factory=operations.ON_FLOATS.copy)
 
     @property
     def result(self) -> Value:
@@ -244,8 +246,12 @@ class Known:
     def _operate(self, x: Instruction, operands: list[Value]) -> tuple[Expr, float]:
         exprs = [value.expr for value in operands]
         condition, operands = (exprs.pop(0), operands[1:]) if x.op == "where" else (None, operands)
-        tables = {"bool": operations.ON_BOOLS, "float": operations.ON_FLOATS}
-        table = tables.get(ir.dtype_of(exprs[0]).rstrip("2346"), operations.ON_INTEGERS)
+        tables: dict[str, Mapping[str, Callable[..., Expr]]] = {
+            "bool": operations.ON_BOOLS,
+            "float32": self.on_float32,
+            "float64": operations.ON_FLOATS,
+        }
+        table = tables.get(ir.dtype_of(exprs[0]), operations.ON_INTEGERS)
         reaches = [value.reach for value in operands]
         reach = operations.reach(x.op, reaches) if x.kind == "int" else max(reaches)
         if table is operations.ON_INTEGERS and x.op not in ("floordiv", "mod"):

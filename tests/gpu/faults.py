@@ -1,0 +1,32 @@
+"""Plants a fault in the kernel of a call, to show that the emulator would catch it."""
+
+import re
+
+import pytest
+
+from tests.gpu.machine import emulated_driver
+from tvm_attn.compiler import build_cuda, records
+from tvm_attn.ops import call
+from tvm_attn.runtime.calling import NamedKernel
+from tvm_attn.runtime.device import DeviceKernel
+from tvm_attn.spec import KernelSpec
+
+
+def assert_caught(check, removed, folder):
+    """`check` has to pass, and to fail once the pattern `removed` is cut out of its kernel."""
+    if not emulated_driver():
+        pytest.skip("a real GPU may hang on these")
+
+    def broken(op, dtype, dims, mask, softcap, target):
+        spec = KernelSpec(op, dtype, *dims, target.tier, mask, softcap)
+        generated = build_cuda.build_module(spec, records.decisions_for(spec))
+        source, count = re.subn(removed, "", generated.source)
+        if not count:
+            raise LookupError(f"the kernel has no {removed}")
+        build_cuda.export(spec, generated._replace(source=source), folder / "broken.so")
+        return NamedKernel(op, DeviceKernel(folder / "broken.so", op))
+
+    check()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(AssertionError):
+        patch.setattr(call, "find_kernel", broken)
+        check()
