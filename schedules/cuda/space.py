@@ -10,16 +10,18 @@ from typing import Self
 
 from tvm_attn.parameters import ALIGNMENT
 from tvm_attn.schedules.decisions import Candidates, Decisions
-from tvm_attn.spec import ITEM_BYTES, KernelSpec
+from tvm_attn.spec import INTEGER_FAMILIES, ITEM_BYTES, KernelSpec
 
 # The shared memory of a block. Every GPU from sm80 on has the first amount.
 SHARED_BYTES = {"cuda-sm80": 99 * 1024, "cuda-sm90": 227 * 1024}
 TILE_ALIGNMENT = 1024  # a swizzle's period
 PANEL = 64  # the columns of one swizzled row
 MMA_ROWS = 16
+BYTE_TERMS = 32  # One instruction sums so many products of bytes.
 MANY_ROW_WARPS = 4
 # Sums may take so many of a thread's 255 registers. Addresses and operands take the rest.
 MOST_SUMS = 160
+_SPARE_REGISTERS = 80
 _MOST_TENSOR_COLUMNS = 256
 
 
@@ -38,9 +40,20 @@ def uses_warpgroups(spec: KernelSpec) -> bool:
     return (spec.target, spec.family) == ("cuda-sm90", "forward") and uses_tensor_cores(spec)
 
 
+def uses_integer_cores(spec: KernelSpec) -> bool:
+    width = max(spec.head_dim, spec.value_dim)
+    return spec.family in INTEGER_FAMILIES and width <= _MOST_TENSOR_COLUMNS
+
+
+def byte_width(width: int) -> int:
+    """Returns the width of a row of levels on integer tensor cores."""
+    return -(-width // BYTE_TERMS) * BYTE_TERMS
+
+
 def stages_mask(spec: KernelSpec) -> bool:
-    """Whether the forward kernel reads its mask through shared memory."""
-    return spec.family == "forward" and spec.mask not in (None, "float64") and not spec.mask_mod
+    """Whether a forward kernel reads its mask through shared memory."""
+    is_forward = spec.family in ("forward", *INTEGER_FAMILIES)
+    return is_forward and spec.mask not in (None, "float64") and not spec.mask_mod
 
 
 def _tiles_fit(spec: KernelSpec, key_rows: int, value_rows: int, more: int = 0) -> bool:
@@ -75,11 +88,10 @@ class TileDecisions(Decisions):
     @classmethod
     def default(cls, spec: KernelSpec) -> Self:
         width = max(spec.head_dim, spec.value_dim)
+        if uses_integer_cores(spec):
+            return cls(warps=4, row_tiles=1, key_tile=64 if width <= 128 else 32, stages=3)
         if not uses_tensor_cores(spec):
-            is_small = width <= (64 if spec.family == "backward" else 128)
-            if is_small:
-                return cls(warps=8, row_tiles=2, key_tile=32, stages=2)
-            return cls(warps=8, row_tiles=1, key_tile=16, stages=2)
+            return cls.without_tensor_cores(spec)
         if uses_warpgroups(spec):
             key_tile = 128 if width <= 128 else 64
             return cls(warps=8, row_tiles=1, key_tile=key_tile, stages=2, alternates=1)
@@ -92,13 +104,25 @@ class TileDecisions(Decisions):
             return cls(warps=8, row_tiles=1, key_tile=64, stages=2)
         return cls(warps=4, row_tiles=1, key_tile=32, stages=2)
 
+    @classmethod
+    def without_tensor_cores(cls, spec: KernelSpec) -> Self:
+        if max(spec.head_dim, spec.value_dim) <= (64 if spec.family == "backward" else 128):
+            return cls(warps=8, row_tiles=2, key_tile=32, stages=2)
+        return cls(warps=8, row_tiles=1, key_tile=16, stages=2)
+
+    def resident(self, spec: KernelSpec) -> int:
+        """Returns how many blocks of an 8-bit kernel have room in a multiprocessor's registers."""
+        width = byte_width(spec.head_dim) // 8 + byte_width(spec.value_dim) // 2
+        wanted = self.row_tiles * (width + self.key_tile // 2) + _SPARE_REGISTERS
+        return max(2**16 // (32 * self.warps * wanted), 1)
+
     @property
     def rows(self) -> int:
         return self.warps * self.row_tiles * MMA_ROWS
 
     def with_options(self, spec: KernelSpec) -> Self:
         """Returns the decisions for a kernel with options, from those of the plain kernel."""
-        least = 32 if uses_warpgroups(spec) else 16
+        least = 32 if uses_warpgroups(spec) or uses_integer_cores(spec) else 16
         halved = replace(self, key_tile=max(self.key_tile // 2, least))
         if spec.family == "backward":
             has_options = spec.score_mod or spec.mask_mod or spec.mask or spec.softcap
@@ -107,20 +131,27 @@ class TileDecisions(Decisions):
         # A mask takes its room from the stages first, and then from the tile.
         while not own._has_room(spec) and own.stages > 2:
             own = replace(own, stages=own.stages - 1)
-        while not own._has_room(spec):
+        while not own._has_room(spec) and own.key_tile // 2 >= least:
             own = replace(own, key_tile=own.key_tile // 2)
-        return own
+        return own if own._has_room(spec) else self.default(spec).with_options(spec)
 
     def _has_room(self, spec: KernelSpec) -> bool:
         streamed = self.stages * self.key_tile
         mask_row = self.key_tile * ITEM_BYTES.get(spec.mask or "", 1) + ALIGNMENT
         mask = self.rows * mask_row if stages_mask(spec) else 0
+        if uses_integer_cores(spec):
+            per_key = byte_width(spec.head_dim) + byte_width(spec.value_dim) + 12  # and its scales
+            return _tiles_fit(spec, 0, 0, streamed * per_key + mask)
         return _tiles_fit(spec, self.rows + streamed, streamed, mask)
 
     def fits(self, spec: KernelSpec) -> bool:
         has_two_groups = uses_warpgroups(spec) and self.warps == 8
         if not super().fits(spec) or (self.alternates and not has_two_groups):
             return False
+        if uses_integer_cores(spec):
+            sums = self.row_tiles * (byte_width(spec.value_dim) + self.key_tile) // 2
+            is_possible = self.key_tile >= BYTE_TERMS and sums <= MOST_SUMS + 32
+            return is_possible and self._has_room(replace(spec, mask=None))
         if not uses_tensor_cores(spec):
             return self.stages == 2 and self.key_tile <= 64
         streamed = self.stages * self.key_tile

@@ -23,6 +23,8 @@ from tvm_attn.kernels.tir.ir import Expr
 from tvm_attn.parameters import TYPE_CODES
 from tvm_attn.schedules.cuda.kernels import copies, forward_sm80, forward_sm90, split_kv, streaming
 from tvm_attn.schedules.cuda.kernels.backward import backward
+from tvm_attn.schedules.cuda.kernels.int8 import dynamic as dynamic_bytes
+from tvm_attn.schedules.cuda.kernels.int8 import static as static_bytes
 from tvm_attn.schedules.cuda.passes.sums import DOT_DEPTH
 from tvm_attn.schedules.cuda.space import (
     MANY_ROW_WARPS,
@@ -30,6 +32,7 @@ from tvm_attn.schedules.cuda.space import (
     RowDecisions,
     SplitDecisions,
     TileDecisions,
+    uses_integer_cores,
     uses_tensor_cores,
     uses_warpgroups,
 )
@@ -61,6 +64,8 @@ def variants(spec: KernelSpec, *decisions: Decisions) -> list[Variant]:
     found: list[Variant] = []
     for one in decisions:
         match one:
+            case TileDecisions() if uses_integer_cores(spec):
+                found += _in_bytes(spec, one)
             case TileDecisions():
                 found.append(_tiled(spec, one))
             case SplitDecisions():
@@ -105,6 +110,15 @@ def _tiled(spec: KernelSpec, decisions: TileDecisions) -> Variant:
     plain = probabilities if spec.op == "probabilities" else _PLAIN[spec.family]
     would_spill = spec.family in ("backward", "dynamic") or spec.score_mod or spec.mask_mod
     return Variant(plain(spec, tiling), threads, resident=1 if would_spill else 2)
+
+
+def _in_bytes(spec: KernelSpec, decisions: TileDecisions) -> list[Variant]:
+    threads = decisions.warps * WARP
+    decisions = decisions.with_options(spec)
+    if spec.family == "dynamic":
+        return [Variant(dynamic_bytes.dynamic(spec, decisions), threads)]
+    usual = Variant(static_bytes.quantized(spec, decisions), threads, static_bytes.fits_32_bits)
+    return [usual, _tiled(spec, TileDecisions.without_tensor_cores(spec))]
 
 
 def _split(spec: KernelSpec, decisions: SplitDecisions) -> list[Variant]:

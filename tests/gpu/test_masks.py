@@ -99,11 +99,13 @@ def test_hidden_tiles_are_not_read(target):
         r"(?<=\{)\s+\w+_wait_group_\d\(\);(?=\s+\} else)",
         r"__syncwarp\(\);(?=\s+#pragma)",
         r"__syncwarp\(\);(?=\s+int64_t following)",
+        r"__syncthreads_or",
     ],
-    ids=["copy", "before reading", "after reading"],
+    ids=["copy", "before reading", "after reading", "vote"],
 )
 @pytest.mark.sampled(1)
 def test_the_emulator_catches_a_missing_wait(target, removed, tmp_path):
     inputs, mask = operands("float16", B=1, L=40, S=400), normal((40, 400)) > 0
+    mask[:, :128] = np.arange(128) != 99  # Few threads of the survey see that one.
     with moving_arrays(target):
         assert_caught(lambda: check(*inputs, mask=mask), removed, tmp_path)

@@ -66,7 +66,7 @@ def kernels(target):
         for n in (128, 64, 256)
     ]
     yield [
-        (spec(op, x, n), ("IDP.4A",))
+        (spec(op, x, n), ("IMMA", "LDSM", "LDGSTS"))
         for op, x in (("quantized_attention", "uint8"), ("dynamic_attention", "float16"))
         for n in (128, 64)
     ]
@@ -136,8 +136,7 @@ def test_the_machine_code(spec, expected, disassembler, tmp_path):
     sass = subprocess.check_output([disassembler, "-sass", tmp_path / "kernel.fatbin"], text=True)
     assert f"code for {CUDA_TARGETS[spec.target]}" in sass
     assert [name for name in expected if name not in sass] == []
-    if spec.family != "dynamic":  # whose threads each hold a row
-        assert not re.search(r"\b(LDL|STL)\b", sass)
+    assert not re.search(r"\b(LDL|STL)\b", sass)
     if "HGMMA" in expected:  # or `setmaxnreg` would wait for registers that the block never got
         assert re.search(r"for tvm_attn_warpgroups\w+\s.*\s.*Used 168 registers", report)
     if "HGMMA" in expected and not spec.score_mod:

@@ -29,7 +29,7 @@ def tanh(x: Expr, inner: Expr = _ONE, outer: Expr = _ONE) -> Expr:
     factor = tirx.max(tirx.min(inner * like(x, _TO_EXPONENT), limit), -limit)
     exponent = let("exponent", x * factor)
     power = result_of("ex2.approx.ftz.f32", "float32", exponent)
-    far = let("far", outer - outer * _inverse(power * like(x, 0.5) + like(x, 0.5)))
+    far = let("far", outer - outer * inverse(power * like(x, 0.5) + like(x, 0.5)))
     square = let("square", exponent * exponent)
     *lower, series = (
         outer * like(x, term / _TO_EXPONENT ** (2 * n + 1)) for n, term in enumerate(_TANH_SERIES)
@@ -41,19 +41,24 @@ def tanh(x: Expr, inner: Expr = _ONE, outer: Expr = _ONE) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    return _inverse(exp(x * like(x, -1)) + _ONE)
+    return inverse(exp(x * like(x, -1)) + _ONE)
 
 
 def divide(a: Expr, b: Expr) -> Expr:
     """The remainder corrects the quick quotient, so one that float32 can hold is exact."""
     quick = result_of("div.full.f32", "float32", a, b)
-    rest = result_of("fma.rn.f32", "float32", quick * like(a, -1), b, a)
+    rest = fma(quick * like(a, -1), b, a)
     correction = result_of("div.full.f32", "float32", rest, b)
     # A zero keeps its sign, and the correction is NaN where anything is infinite.
     return tirx.Select(tirx.abs(correction) > like(a, 0), quick + correction, quick)
 
 
-def _inverse(x: Expr) -> Expr:
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    """Returns `a * b + c` with one rounding, which the compiler would not promise."""
+    return result_of("fma.rn.f32", "float32", a, b, c)
+
+
+def inverse(x: Expr) -> Expr:
     return result_of("rcp.approx.ftz.f32", "float32", x)
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 from tvm import tirx
 
 from tvm_attn.kernels.common import softmax
@@ -75,7 +78,17 @@ def weigh(own: OwnRows, sums: Softmax, x: Fragment, origin: Expr) -> None:
 
 
 def finish(context: Context, own: OwnRows, sums: Softmax) -> None:
-    """Adds any sink, and stores each row's output and lse."""
+    """Stores each row's output and lse."""
+    with each_finished_row(context, own, sums) as (r, normalized):
+        start = own.offset(context.out, r)
+        sums.weighted.store_row(r, context.out, start, context.spec.dtype, normalized)
+
+
+@contextmanager
+def each_finished_row(
+    context: Context, own: OwnRows, sums: Softmax
+) -> Iterator[tuple[Expr, Callable[[Expr], Expr]]]:
+    """Adds any sink and stores the lse. It gives each row, and what normalises its values."""
     sinks = Operand(context.args, "sinks", ["float64"])
     lse = Operand(context.args, "lse", [context.real])
     with unrolled(own.count) as r, ir.when(own.exists(r)):
@@ -87,7 +100,4 @@ def finish(context: Context, own: OwnRows, sums: Softmax) -> None:
         with ir.when(tirx.all(lse.given, (LANE & 3).equal(0))):
             state.store_lse(context.args, own.offset(lse, r))
         normalizer = let("normalizer", state.normalizer(factor))
-        start = own.offset(context.out, r)
-        sums.weighted.store_row(
-            r, context.out, start, context.spec.dtype, lambda x: softmax.output(x, normalizer)
-        )
+        yield r, lambda x: softmax.output(x, normalizer)

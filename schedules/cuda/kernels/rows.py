@@ -117,9 +117,9 @@ class Rows:
 
 @contextmanager
 def each_block(
-    blocks: RowBlocks, name: str, threads: int, survey: Survey | None = None
+    blocks: RowBlocks, name: str, threads: int, survey: Survey | None = None, resident: int = 1
 ) -> Iterator[Rows]:
-    with grid(name, blocks.count, threads) as n:
+    with grid(name, blocks.count, threads, resident) as n:
         # Last rows go first. Under `causal` they cost most, so the cheap blocks fill the gaps.
         task = blocks.task(blocks.count - 1 - n)
         with ir.when(task.rows > 0), ir.stage("rows"):

@@ -78,12 +78,18 @@ class Survey:
         self._start = start
 
     @classmethod
-    def take(cls, context: Context, rows: int, keys: int) -> Survey | None:
-        """Launches the survey if there is a mask, for a kernel that needs no other memory."""
+    def take(cls, context: Context, rows: int, keys: int, after: Expr = None) -> Survey | None:
+        """Launches the survey if there is a mask.
+
+        It asks for the call's memory, of which the kernel itself takes the first `after` bytes.
+        """
         if not (context.blocks or context.mask):
+            if after is not None:
+                context.status.need_shared(after)
             return None
-        survey = cls(context, rows, keys)
-        context.status.need_shared(survey.bytes)
+        start = 0 if after is None else after
+        survey = cls(context, rows, keys, start)
+        context.status.need_shared(start + survey.bytes)
         survey.launch()
         return survey
 

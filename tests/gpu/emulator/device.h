@@ -54,6 +54,21 @@ static inline float divide_roughly(float a, float b) {
   return __builtin_isnormal(inverse) ? a * inverse : a / b;
 }
 
+static inline uint pick_bytes(uint low, uint high, uint selector) {
+  uint picked = 0;
+  for (int n = 0; n < 4; n++) picked |= (uchar)(((uint64_t)high << 32 | low) >> 8 * (selector >> 4 * n & 7)) << 8 * n;
+  return picked;
+}
+
+template <int N> static inline void load_words(void *(&into)[N], const void *address) {
+  if ((uintptr_t)address % (4 * N)) __builtin_trap();
+  for (int n = 0; n < N; n++) *(uint *)into[n] = ((const uint *)address)[n];
+}
+template <int N> static inline void store_words(const void *address, void *(&from)[N]) {
+  if ((uintptr_t)address % (4 * N)) __builtin_trap();
+  for (int n = 0; n < N; n++) ((uint *)address)[n] = *(uint *)from[n];
+}
+
 static inline int dot_bytes(uint a, int b) {
   int sum = 0;
   for (int n = 0; n < 32; n += 8) sum += (int)(uchar)(a >> n) * (signed char)(b >> n);

@@ -20,6 +20,8 @@ struct Layout {
 static const Layout A({4, 8, 2, 2, 2}, {32, 1, 16, 8, 128});
 static const Layout B({4, 8, 2, 2}, {16, 1, 8, 64});
 static const Layout C({4, 8, 2, 2}, {32, 1, 16, 8});
+static const Layout A_BYTES({4, 8, 4, 2, 2}, {64, 1, 16, 8, 256});
+static const Layout B_BYTES({4, 8, 4, 2}, {32, 1, 8, 128});
 // copy_traits_sm75.hpp, in units of 16 bits: to the element of the 32 rows that the lanes point to.
 static const Layout LOADED({32, 2, 4}, {2, 1, 64});
 static const Layout TRANSPOSED({4, 8, 2, 4}, {16, 1, 8, 64});
@@ -105,6 +107,8 @@ uint64_t emu_shuffle(uint64_t value, int lane) {
 
 uint32_t emu_shared_address(const void *pointer) { return (const unsigned char *)pointer - block->shared; }
 
+unsigned char *emu_shared_at(uint32_t address, int size) { return shared_at(address, size); }
+
 int64_t emu_acquire(const void *address) {
   Thread &own = thread();
   own.polls = own.releases_seen == releases ? own.polls + 1 : 0;
@@ -174,6 +178,25 @@ void emu_mma(void **d, void **a, void **b, void **c, bool is_bfloat) {
     multiply(sums, left, right, 8);
     for (int lane = 0; lane < WARP; lane++)
       for (int n = 0; n < 4; n++) *(float *)all[lane]->d[n] = sums[C(lane, n)];
+  });
+}
+
+void emu_mma_bytes(void **d, void **a, void **b, void **c, bool is_a_signed, bool is_b_signed) {
+  struct Operands { void **d, **a, **b, **c; bool is_a_signed, is_b_signed; };
+  together<Operands>({d, a, b, c, is_a_signed, is_b_signed}, [](Operands *const *all) {
+    const auto byte_of = [](void **registers, int n, bool is_signed) {
+      const uint8_t bits = ((uint8_t *)registers[n / 4])[n % 4];
+      return is_signed ? (float)(int8_t)bits : bits;
+    };
+    float left[512], right[256], sums[128] = {};  // Floats hold a sum of 32 such products exactly.
+    for (int lane = 0; lane < WARP; lane++) {
+      const Operands &own = *all[lane];
+      for (int n = 0; n < 16; n++) left[A_BYTES(lane, n)] = byte_of(own.a, n, own.is_a_signed);
+      for (int n = 0; n < 8; n++) right[B_BYTES(lane, n)] = byte_of(own.b, n, own.is_b_signed);
+    }
+    for (int half = 0; half < 2; half++) multiply(sums, left + 256 * half, right + 128 * half, 8);
+    for (int lane = 0; lane < WARP; lane++)
+      for (int n = 0; n < 4; n++) *(uint32_t *)all[lane]->d[n] = *(uint32_t *)all[lane]->c[n] + (int)sums[C(lane, n)];
   });
 }
 

@@ -15,6 +15,7 @@ void emu_pass_barrier(int number, int threads);
 void emu_sync_warp();
 uint64_t emu_shuffle(uint64_t value, int lane);
 uint32_t emu_shared_address(const void *pointer);
+unsigned char *emu_shared_at(uint32_t address, int size);
 int64_t emu_acquire(const void *address);
 void emu_release(const void *address, int64_t value);
 
@@ -26,6 +27,7 @@ void emu_commit(bool is_wgmma);
 void emu_wait(bool is_wgmma, int running);
 void emu_ldmatrix(void **into, uint32_t address, bool transposes);
 void emu_mma(void **d, void **a, void **b, void **c, bool is_bfloat);
+void emu_mma_bytes(void **d, void **a, void **b, void **c, bool is_a_signed, bool is_b_signed);
 void emu_wgmma(void **sums, int count, void **a, uint64_t of_a, uint64_t of_b, bool adds,
                bool is_transposed, bool is_bfloat);
 

@@ -26,6 +26,15 @@ _MODELS = {
     r"div\.full\.f32": "{0} = divide_roughly({1}, {2})",
     r"fma\.rn\.f32": "{0} = __builtin_fmaf({1}, {2}, {3})",
     r"shl\.b32": "{0} = {2} < 32 ? {1} << {2} : 0",
+    r"prmt\.b32": "{0} = pick_bytes({1}, {2}, {3})",
+    r"ld\.global\.v2\.b32": "load_words({0}, {1})",
+    r"st\.global\.v[24]\.b32": "store_words({0}, {1})",
+    r"ld\.shared\.v4\.b32": "load_words({0}, emu_shared_at({1}, 16))",
+    r"st\.shared\.b8": "*emu_shared_at({0}, 1) = {1}",
+    r"mma\.sync\.aligned\.m16n8k32\.row\.col\.s32\.u8\.(?:u8|(s8))\.s32": (
+        "emu_mma_bytes({all}, 0, {flag})"
+    ),
+    r"mma\.sync\.aligned\.m16n8k32\.row\.col\.s32\.s8\.s8\.s32": "emu_mma_bytes({all}, 1, 1)",
     r"dp4a\.u32\.s32": "{0} = dot_bytes({1}, {2}) + {3}",
     r"ld\.global\.v4\.b32": "emu_load({0}, {1})",
     r"st\.shared\.v4\.b32": "emu_store_shared({0}, {1})",

@@ -28,11 +28,11 @@ from tvm_attn.kernels.tir.ir import Buffer, Entry, Expr, assign, let, like
 from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.spec import KernelSpec
 
-_SMALLEST_PEAK = 1e-35  # A row below this counts as zeros, since its inverse scale would overflow.
+SMALLEST_PEAK = 1e-35  # A row below this counts as zeros, since its inverse scale would overflow.
 _PADDING_BIAS = -1e3  # A lower bias marks padding.
-_SAMPLED_KEYS = 16
+SAMPLED_KEYS = 16
 _ALIKE = 2**24  # Two floats whose bits differ by less are within a factor of about 4.
-_UNKNOWN = -_ALIKE  # No magnitude is like this one.
+UNKNOWN = -_ALIKE  # No magnitude is like this one.
 
 
 def dynamic(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
@@ -56,15 +56,18 @@ def _centres_of(context: Context, b: Expr, kv_head: Expr) -> Buffer:
     return ir.view("centres", context.args.shared, start, (2, context.k.width), "float32")
 
 
-def _finite(x: Expr) -> Expr:
+def finite(x: Expr) -> Expr:
     return tirx.Select(tirx.abs(x) < like(x, math.inf), x, like(x, 0))
 
 
-def _or_zero(x: Expr) -> Expr:
-    return tirx.Select(ir.is_nan(x), like(x, 0), x)
+def bounded(product: Expr) -> Expr:
+    """If q times the mean were not finite, it would reach the keys that keep the mean, as NaN."""
+    limit = tirx.max_value("float32")
+    number = tirx.Select(ir.is_nan(product), like(product, 0), product)
+    return tirx.max(tirx.min(number, limit), -limit)
 
 
-class _HeadKeys:
+class HeadKeys:
     """These are the `count` keys of a KV head that lie in any query's band."""
 
     def __init__(self, context: Context, sequence: Sequence, kv_head: Expr) -> None:
@@ -75,9 +78,15 @@ class _HeadKeys:
         self._first = let("first", sequence.band.start(0))
         self.count = let("keys", sequence.band.stop(self._last_query) - self._first)
 
+    def start(self, n: Expr) -> Expr:
+        return self.context.k.offset(self.sequence.batch, self.kv_head, self._first + n)
+
     def read(self, n: Expr) -> Buffer:
-        k = self.context.k
-        return _read(k, k.offset(self.sequence.batch, self.kv_head, self._first + n))
+        return _read(self.context.k, self.start(n))
+
+    def sample(self, m: Expr) -> Expr:
+        """Returns the number of the m-th sampled key."""
+        return let("n", ir.quotient(m * self.count, SAMPLED_KEYS))
 
     def is_real(self, n: Expr) -> Expr:
         """Whether a key is no padding. Some queries may be padding too, so three are asked."""
@@ -91,31 +100,39 @@ class _HeadKeys:
         return tirx.any(*(mask.bias(entry) > _PADDING_BIAS for entry in entries))
 
     def usual_magnitude(self) -> Expr:
-        """Returns the magnitude of the sampled key that is like the most others, or _UNKNOWN.
-
-        A tie goes to the earlier key, which more rows see under `causal`.
-        """
-        sampled = ir.allocate("sampled", (_SAMPLED_KEYS,), "int32")
-        with ir.loop("sample", _SAMPLED_KEYS) as m:
-            n = let("n", ir.quotient(m * self.count, _SAMPLED_KEYS))
-            assign(sampled[m], _UNKNOWN)
+        sampled = ir.allocate("sampled", (SAMPLED_KEYS,), "int32")
+        with ir.loop("sample", SAMPLED_KEYS) as m:
+            n = self.sample(m)
+            assign(sampled[m], UNKNOWN)
             with ir.when(self.count > 0), ir.when(self.is_real(n)):
                 row = self.read(n)
                 assign(sampled[m], largest_bits(self.context.k.width, row.__getitem__))
-        usual = ir.variable("usual", "int32")
-        most = ir.variable("most", "int32")
-        assign(usual, _UNKNOWN)
-        assign(most, 0)
-        with ir.loop("sample", _SAMPLED_KEYS) as m:
-            own = let("own", sampled[m])
-            votes = ir.summed(
-                _SAMPLED_KEYS, "int32", lambda n: _are_alike(sampled[n], own).astype("int32")
-            )
-            # Zeros share nothing, however many of them there are.
-            with ir.when(tirx.all(own > 0, votes > most)):
-                assign(usual, own)
-                assign(most, votes)
-        return let("usual", usual)
+        return most_alike(sampled)
+
+
+def most_alike(sampled: Buffer) -> Expr:
+    """Returns the magnitude of the sampled key that is like the most others, or UNKNOWN.
+
+    A tie goes to the earlier key, which more rows see under `causal`.
+    """
+    usual = ir.variable("usual", "int32")
+    most = ir.variable("most", "int32")
+    assign(usual, UNKNOWN)
+    assign(most, 0)
+    with ir.loop("sample", SAMPLED_KEYS) as m:
+        own = let("own", sampled[m])
+        votes = ir.summed(
+            SAMPLED_KEYS, "int32", lambda n: _are_alike(sampled[n], own).astype("int32")
+        )
+        # Zeros share nothing, however many of them there are.
+        with ir.when(tirx.all(own > 0, votes > most)):
+            assign(usual, own)
+            assign(most, votes)
+    return let("usual", usual)
+
+
+def is_usual(magnitude: Expr, usual: Expr) -> Expr:
+    return tirx.any(_are_alike(magnitude, usual), usual.equal(UNKNOWN))
 
 
 def _are_alike(magnitude: Expr, other: Expr) -> Expr:
@@ -135,7 +152,7 @@ def _average_keys(context: Context, b: Expr, kv_head: Expr) -> None:
     not finite, padding, which may hold anything, and keys that are far from the usual size.
     """
     k = context.k
-    keys = _HeadKeys(context, context.sequence(b), kv_head)
+    keys = HeadKeys(context, context.sequence(b), kv_head)
     usual = keys.usual_magnitude()
     total = ir.allocate("total", (k.width,), "float32")
     count = ir.variable("count", "float32")
@@ -144,21 +161,20 @@ def _average_keys(context: Context, b: Expr, kv_head: Expr) -> None:
         assign(total[d], 0)
     with ir.loop("key", keys.count) as n, ir.when(keys.is_real(n)):
         row = keys.read(n)
-        is_usual = _are_alike(largest_bits(k.width, lambda d: row[d]), usual)
-        with ir.when(tirx.any(is_usual, usual.equal(_UNKNOWN))):
+        with ir.when(is_usual(largest_bits(k.width, lambda d: row[d]), usual)):
             assign(count, count + 1)
             with ir.row(k.width) as d:
-                assign(total[d], total[d] + _finite(row[d]))
+                assign(total[d], total[d] + finite(row[d]))
     centres = _centres_of(context, b, kv_head)
     with ir.row(k.width) as d:
         assign(centres[0, d], 0)
     with ir.row(k.width) as d:
-        assign(centres[1, d], _finite(total[d] / count))
+        assign(centres[1, d], finite(total[d] / count))
 
 
-def _scale_and_inverse(magnitude: Expr, levels: int) -> tuple[Expr, Expr]:
+def scale_and_inverse(magnitude: Expr, levels: int) -> tuple[Expr, Expr]:
     peak = tirx.reinterpret("float32", magnitude)
-    is_tiny = peak < like(peak, _SMALLEST_PEAK)
+    is_tiny = peak < like(peak, SMALLEST_PEAK)
     zero = like(peak, 0)
     scale = peak * like(peak, 1 / levels)
     inverse = like(peak, levels) / peak
@@ -179,10 +195,8 @@ class _DynamicProducts(IntegerProducts):
     def query_levels(self, s: Expr, i: Expr) -> Levels:
         q = self.context.q
         row = _read(q, self.rows.offset(q, s, i))
-        # An infinite product would reach the keys that keep the mean too, as NaN.
         product = ir.summed(q.width, "float32", lambda d: row[d] * self.centres[1, d])
-        limit = tirx.max_value("float32")
-        assign(self.q_mean[s, i], tirx.max(tirx.min(_or_zero(product), limit), -limit))
+        assign(self.q_mean[s, i], bounded(product))
         return self._levels(row, self.q_scale[s, i])
 
     def key_levels(self, tile: Tile, j: Expr) -> Levels:
@@ -234,14 +248,14 @@ class _DynamicProducts(IntegerProducts):
             with ir.loop("key", keys) as j, ir.row(strip) as i:
                 assign(peak[i], tirx.max(peak[i], ir.magnitude_bits(scaled(i, j))))
             with ir.row(strip) as i:
-                own_scale, own_inverse = _scale_and_inverse(peak[i], 255)
+                own_scale, own_inverse = scale_and_inverse(peak[i], 255)
                 assign(scale[i], own_scale)
                 assign(inverse[i], own_inverse)
         pv = self.rounded_pv(lambda i, j: scaled(i, j) * inverse[i], slot, keys)
         return lambda i, d: pv[i, d].astype("float32") * scale[i]
 
     def _levels(self, row: Buffer, scale: Expr) -> Levels:
-        own_scale, inverse = _scale_and_inverse(largest_bits(row.shape[0], lambda d: row[d]), 127)
+        own_scale, inverse = scale_and_inverse(largest_bits(row.shape[0], lambda d: row[d]), 127)
         assign(scale, own_scale)
         inverse = let("inverse", inverse)
         return lambda d: nearest(row[d] * inverse)

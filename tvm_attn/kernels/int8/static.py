@@ -162,12 +162,16 @@ def _finish(products: _StoredProducts, sums: Accumulator, status: Status, s: Exp
         with ir.each("row", rows.strip) as i:
             status.refuse(is_nan(sums.row_sum[s, i]))
     offsets = rows.offsets(context.out, s)
-    low, high = (let("bound", (x - args.out_zero).astype("float64")) for x in (0, 255))
     with block("store", rows.strip, context.out.width) as (i, d):
         total = sums.weighted[s, i, d]
         if products.in_bytes:
             weights_sum = sums.weighted[s, i, context.out.width]
             total = total - weights_sum * products.zeros.v.astype("float64")
-        level = tirx.min(tirx.max(total * args.out_factor, low), high)
-        stored = nearest_even(level).astype("int32") + args.out_zero.astype("int32")
-        assign(context.out.data[offsets[i] + d], stored.astype("uint8"))
+        assign(context.out.data[offsets[i] + d], output_level(args, total).astype("uint8"))
+
+
+def output_level(args: ir.Arguments, total: Expr) -> Expr:
+    """Returns the output's level for p.v, which is given in levels and as float64."""
+    low, high = ((x - args.out_zero).astype("float64") for x in (0, 255))
+    level = tirx.min(tirx.max(total * args.out_factor, low), high)
+    return nearest_even(level).astype("int32") + args.out_zero.astype("int32")
