@@ -27,6 +27,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+_ON_ANY_GPU = pytest.mark.gpu, pytest.mark.xdist_group("cuda")
+
+
 def pytest_addoption(parser):
     parser.addoption("--full-grid", action="store_true", help="run every dtype on every tier")
     parser.addoption("--grid-seed", type=int, default=0, help="chooses the sample of the grid")
@@ -69,7 +72,7 @@ def pytest_generate_tests(metafunc):
         cells += _cuda_cells(config, module, dtypes) if on_gpu else []
         metafunc.parametrize("dtype", [_param(cell, *cell) for cell in cells], indirect=True)
     elif on_gpu and config.getoption("full_grid"):
-        targets = [pytest.param(None, id="cpu"), _param("cuda-sm80", "cuda-sm80", "float32")]
+        targets = [pytest.param(None, id="cpu"), pytest.param("gpu", id="cuda", marks=_ON_ANY_GPU)]
         metafunc.parametrize("_target", targets, indirect=True)
 
 
@@ -117,7 +120,7 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _target(request):
     """In the full grid, an operator test that has no dtype runs on a GPU too."""
-    with moving_arrays(request.param) if getattr(request, "param", None) else nullcontext():
+    with moving_arrays() if getattr(request, "param", None) else nullcontext():
         yield
 
 

@@ -39,9 +39,11 @@ def emulated_driver():
 
 
 @contextmanager
-def using_gpu(target, waits=True):
+def using_gpu(target=None, waits=True):
+    """The target is the GPU's own unless one is named."""
     emulated_driver()
     gpu = driver.gpu(0)
+    target = target or gpu.target.tier
     if target > gpu.target.tier:
         pytest.skip(f"the {gpu.name} does not run {target}")
     with pytest.MonkeyPatch.context() as patch:
@@ -51,7 +53,7 @@ def using_gpu(target, waits=True):
 
 
 @contextmanager
-def moving_arrays(target):
+def moving_arrays(target=None):
     """Every public function copies its NumPy arrays to the GPU, and the results back."""
     with using_gpu(target) as patch:
         for name in set(tvm_attn.__all__) - set(_ON_THE_HOST):

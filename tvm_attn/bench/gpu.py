@@ -1,99 +1,85 @@
-"""The benchmark on a GPU, beside PyTorch's flash and cuDNN back ends."""
+"""Times the benchmark's cases on a GPU, beside PyTorch's fused back ends."""
 
 from __future__ import annotations
 
 import math
 import time
+import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention import SDPBackend
 
-import tvm_attn
-from tvm_attn.bench.cases import Attention
+from tvm_attn.bench import gpu_cases
 from tvm_attn.bench.contenders import OURS
+from tvm_attn.bench.gpu_cases import CHECKED_ROWS, Call, Case, Operands
 
-PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
-GROUPS = ("prefill", "decode", "backward")
-_TOKENS, _HIDDEN, _PAGE = 16384, 2048, 16
-_ROUND_SECONDS, _MOST_CALLS = 0.03, 200
-_CHECKED_ROWS = 64
-Call = Callable[[], Any]
-
-
-def cases(group: str, dtype: str) -> list[Attention]:
-    if group == "decode":
-        shapes = (1, 32, 8, 1, 32768, 128), (32, 32, 8, 1, 2048, 128), (32, 32, 8, 1, 16384, 128)
-        dense = [Attention(group, dtype, shape) for shape in (*shapes, (8, 8, 1, 1, 16384, 256))]
-        return dense + [replace(case, page_size=_PAGE) for case in dense[:2]]
-    sizes = [(4096, 128), (4096, 64), (4096, 256)]
-    if group == "prefill":
-        sizes += [(8192, 128), (16384, 128)]
-    return [
-        Attention(group, dtype, (_TOKENS // L, _HIDDEN // D, _HIDDEN // D, L, L, D), causal)
-        for L, D in sizes
-        for causal in (False, True)
-    ]
+PEERS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+_ROUND_SECONDS = 0.02
+_MOST_CALLS = 200
+_CALLS_IN_A_GRAPH = 8  # Starting a graph takes as long as a short step.
+Timed = Callable[[], object]
 
 
 class Race:
     """`place` is a device of PyTorch's."""
 
     def __init__(self, rounds: int, place: str = "cuda") -> None:
-        self.rounds, self.place, self._module = rounds, place, torch.get_device_module(place)
+        self.rounds = rounds
+        self.place = place
+        self._module = torch.get_device_module(place)
         if not self._module.is_available():
             raise ValueError("--cuda: this PyTorch finds no GPU")
-        source = torch.zeros(2**30 if place == "cuda" else 2**20, dtype=torch.uint8, device=place)
+        size = 2**30 if place == "cuda" else 2**20
+        source = torch.randint(256, (size,), dtype=torch.uint8, device=place)
         copy = self._best({"copy": partial(torch.empty_like(source).copy_, source)})["copy"]
-        self.bandwidth = 2 * source.numel() / copy
+        self.bandwidth = 2 * size / copy
 
-    def run(self, case: Attention) -> dict[str, Any]:
-        batch, heads, kv_heads, queries, keys, width = case.shape
-        torch.manual_seed(0)
-        draw = partial(torch.randn, dtype=getattr(torch, case.dtype), device=self.place)
-        q, dout = (draw(batch, heads, queries, width) for _ in range(2))
-        k, v = (draw(batch, kv_heads, keys, width) for _ in range(2))
-        makers = {OURS: _ours} | {name: partial(_peer, backend) for name, backend in PEERS.items()}
-        exact, calls, left_out = _definition(case, q, k, v, dout), {}, {}
-        for name, make in makers.items():
+    def run(self, case: Case) -> dict[str, Any]:
+        data = Operands.of(case, self.place)
+        exact = gpu_cases.definition(case, data)
+        # A step is shorter than the Python around it, so a server would replay a graph.
+        is_graph = case.group == "decode" and not case.eager and self.place == "cuda"
+
+        def checked(call: Call) -> Timed:
+            _check(call(), exact)
+            return _graph_of(call) if is_graph else call
+
+        calls = {OURS: checked(gpu_cases.ours(case, data))}
+        left_out = {}
+        for name, backend in PEERS.items():
             try:
-                call = make(case, q, k, v, dout)
-                _check(call(), exact)
-                # A step is shorter than the Python around it, so a server would replay a graph.
-                calls[name] = self._graph_of(call) if case.group == "decode" else call
+                with warnings.catch_warnings(
+                    action="ignore"
+                ):  # Each back end warns as it declines.
+                    calls[name] = checked(gpu_cases.peer(backend, case, data))
             except RuntimeError as error:
-                if name == OURS:
-                    raise
                 left_out[name] = str(error)
-        seconds = self._best(calls)
-        ours, peers = seconds[OURS], [seconds[name] for name in PEERS if name in seconds]
+        count = _CALLS_IN_A_GRAPH if is_graph else 1
+        seconds = {name: best / count for name, best in self._best(calls).items()}
+        ours = seconds[OURS]
+        peers = [seconds[name] for name in PEERS if name in seconds]
         flops = case.flops() * (2.5 if case.group == "backward" else 1)
-        read = (k.nbytes + v.nbytes) / self.bandwidth
+        read = case.bytes_read() / self.bandwidth
         return {
             "group": case.group,
             "case": case.name,
-            "dtype": case.dtype,
+            "dtype": case.stored,
             "seconds": seconds,
             "left_out": left_out,
             "ratio": min(peers) / ours if peers else None,
             "gflops": flops / ours / 1e9,
-            "share_of_limit": read / ours if case.group == "decode" else None,
+            "share_of_limit": read / ours if case.shape[3] == 1 else None,
         }
 
-    def _graph_of(self, call: Call) -> Call:
-        if self.place != "cuda":
-            return call
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            call()
-        return partial(lambda _: graph.replay(), call)  # which keeps the graph's tensors
-
-    def _best(self, calls: dict[str, Call]) -> dict[str, float]:
+    def _best(self, calls: dict[str, Timed]) -> dict[str, float]:
         best = {name: self._time(call, 1) for name, call in calls.items()}
         for _ in range(self.rounds):
             for name, call in calls.items():
@@ -101,7 +87,7 @@ class Race:
                 best[name] = min(best[name], self._time(call, count))
         return best
 
-    def _time(self, call: Call, count: int) -> float:
+    def _time(self, call: Timed, count: int) -> float:
         self._module.synchronize()
         start = time.perf_counter()
         for _ in range(count):
@@ -110,59 +96,15 @@ class Race:
         return (time.perf_counter() - start) / count
 
 
-def _ours(case: Attention, q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> Call:
-    if case.group == "decode":
-        lengths, table = torch.full(q.shape[:1], k.shape[2], device=q.device), None
-        if case.page_size:
-            k, v = (
-                x.unflatten(2, (-1, case.page_size)).transpose(1, 2).flatten(0, 1) for x in (k, v)
-            )
-            order = torch.randperm(len(k), device=q.device)
-            k, v, table = k[order], v[order], order.argsort().view(len(q), -1)
-        return partial(tvm_attn.decode, q, k, v, lengths, page_table=table)
-    return _forward_or_backward(
-        case, partial(tvm_attn.attention, causal=case.causal), (q, k, v), dout
-    )
-
-
-def _peer(
-    backend: SDPBackend, case: Attention, q: Tensor, k: Tensor, v: Tensor, dout: Tensor
-) -> Call:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        # Decoding is fastest with a head group folded into query rows.
-        rows = q.view(*k.shape[:2], -1, q.shape[3]) if case.group == "decode" else q
-        with sdpa_kernel(backend):
-            return scaled_dot_product_attention(rows, k, v, is_causal=case.causal).reshape(q.shape)
-
-    return _forward_or_backward(case, attend, (q, k, v), dout)
-
-
-def _forward_or_backward(
-    case: Attention, attend: Callable[..., Tensor], operands: tuple[Tensor, ...], dout: Tensor
-) -> Call:
-    if case.group != "backward":
-        return partial(attend, *operands)
-    leaves = [x.detach().requires_grad_() for x in operands]
-    out = attend(*leaves)
-    return lambda: torch.autograd.grad(out, leaves, dout, retain_graph=True)[0]
-
-
-def _definition(case: Attention, q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> Tensor:
-    """The output or dq of the last head's last rows, in float64."""
-    q, dout, k, v = (
-        *(x[-1, -1, -_CHECKED_ROWS:].double() for x in (q, dout)),
-        k[-1, -1].double(),
-        v[-1, -1].double(),
-    )
-    scale, seen = q.shape[1] ** -0.5, torch.ones(len(q), len(k), dtype=torch.bool, device=q.device)
-    seen = seen.tril(len(k) - len(q)) if case.causal else seen
-    p = (q @ k.T * scale).masked_fill(~seen, -math.inf).softmax(1)
-    if case.group != "backward":
-        return p @ v
-    return p * (dout @ v.T - (dout * (p @ v)).sum(1, keepdim=True)) @ k * scale
+def _graph_of(call: Call) -> Timed:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(_CALLS_IN_A_GRAPH):
+            call()
+    return partial(lambda _: graph.replay(), call)  # This keeps the graph's tensors alive.
 
 
 def _check(result: Tensor, exact: Tensor) -> None:
-    error = float((result[-1, -1, -_CHECKED_ROWS:] - exact).abs().max() / exact.abs().max())
+    error = float((result[-1, -1, -CHECKED_ROWS:] - exact).abs().max() / exact.abs().max())
     if not error <= 4 * torch.finfo(result.dtype).eps:
         raise RuntimeError(f"a wrong result, off by {error:.2g} of its largest value")

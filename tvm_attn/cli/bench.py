@@ -73,16 +73,16 @@ def _on_cpu(options: argparse.Namespace) -> Report:
 def _on_gpu(options: argparse.Namespace) -> Report:
     if not importlib.util.find_spec("torch"):
         raise ValueError("--cuda: needs torch to be installed")
-    from tvm_attn.bench import gpu
+    from tvm_attn.bench import gpu, gpu_cases
 
-    groups, dtypes = dict.fromkeys(options.group or gpu.GROUPS), options.dtype or ["float16"]
-    if {*groups} - {*gpu.GROUPS} or {*dtypes} - {"float16", "bfloat16"}:
-        raise ValueError(f"--cuda: expected the groups {', '.join(gpu.GROUPS)}, in 16 bits")
+    groups, dtypes = dict.fromkeys(options.group or gpu_cases.GROUPS), options.dtype or ["float16"]
+    if {*groups} - {*gpu_cases.GROUPS} or {*dtypes} - {"float16", "bfloat16"}:
+        raise ValueError(f"--cuda: expected the groups {', '.join(gpu_cases.GROUPS)}, in 16 bits")
     cases = [
         x
         for group in groups
         for dtype in dtypes
-        for x in gpu.cases(group, dtype)
+        for x in gpu_cases.cases(group, dtype)
         if options.case in x.name
     ]
     if not cases:

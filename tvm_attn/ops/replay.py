@@ -20,7 +20,7 @@ from tvm_attn.ops.lookup import target_of
 from tvm_attn.parameters import ALIGNMENT
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.device import Device, has_reports
-from tvm_attn.runtime.journal import JOURNAL, Journal, Launch
+from tvm_attn.runtime.journal import JOURNAL, Journal, Launch, journaling
 from tvm_attn.runtime.tensors import View, describe
 from tvm_attn.runtime.views import address_of
 
@@ -74,12 +74,8 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
             return result
         if replay is False:
             return function(*arguments, **options)
-        journal = Journal()
-        token = JOURNAL.set(journal)
-        try:
+        with journaling() as journal:
             result = function(*arguments, **options)
-        finally:
-            JOURNAL.reset(token)
         layouts.learn(settings, journal, tensors, result)
         return result
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -30,6 +31,16 @@ class Journal:
 
 # A call is noted while this holds a journal.
 JOURNAL: ContextVar[Journal | None] = ContextVar("journal", default=None)
+
+
+@contextmanager
+def journaling() -> Iterator[Journal]:
+    journal = Journal()
+    token = JOURNAL.set(journal)
+    try:
+        yield journal
+    finally:
+        JOURNAL.reset(token)
 
 
 def note_launch(

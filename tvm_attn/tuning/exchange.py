@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from tvm_attn.compiler import build, records
 from tvm_attn.compiler.folders import write_whole
@@ -23,9 +21,9 @@ from tvm_attn.tuning.database import Log
 from tvm_attn.tuning.measure import (
     CANDIDATES,
     DAMAGE,
-    FORMAT,
     TIMES,
     Exported,
+    listing_of,
     read_exported,
     read_json,
 )
@@ -45,18 +43,16 @@ def export(
 ) -> int:
     """Builds the candidates into a folder, lists them there, and returns their number."""
     folder.mkdir(parents=True, exist_ok=True)
-    kernels: list[dict[str, Any]] = []
+    kernels = []
     for spec, shapes in work.items():
-        candidates = []
-        for decisions in _draw(spec, trials, logs, seed):
+        drawn = _draw(spec, trials, logs, seed)
+        files = []
+        for decisions in drawn:
             on_trial(spec.name)
-            candidates.append(
-                {"decisions": vars(decisions), "library": vars(_build(folder, spec, decisions))}
-            )
-        kernels.append({"spec": spec.as_json(), "shapes": shapes, "candidates": candidates})
-    listing = {"format": FORMAT, "revision": REVISION, "kernels": kernels}
-    write_whole(folder / CANDIDATES, json.dumps(listing, indent=1).encode())
-    return sum(len(one["candidates"]) for one in kernels)
+            files.append(_build(folder, spec, decisions))
+        kernels.append(Exported(spec, shapes, [*map(vars, drawn)], files, REVISION))
+    write_whole(folder / CANDIDATES, listing_of(kernels))
+    return sum(len(one.files) for one in kernels)
 
 
 def _draw(spec: KernelSpec, trials: int, logs: Path, seed: int) -> list[Decisions]:

@@ -33,6 +33,23 @@ class Exported:
     revision: int  # This is the revision of the files' calling convention.
 
 
+def listing_of(kernels: list[Exported]) -> bytes:
+    """Returns the content of candidates.json."""
+    listed = [
+        {
+            "spec": one.spec.as_json(),
+            "shapes": one.shapes,
+            "candidates": [
+                {"decisions": decisions, "library": vars(entry)}
+                for decisions, entry in zip(one.decisions, one.files, strict=True)
+            ],
+        }
+        for one in kernels
+    ]
+    listing = {"format": FORMAT, "revision": REVISION, "kernels": listed}
+    return json.dumps(listing, indent=1).encode()
+
+
 def read_json(path: Path) -> tuple[Any, str]:
     """Returns the content of candidates.json or times.json, and its digest."""
     content = path.read_bytes()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ _INT8_SCALE = 1 / 32
 _INT4_SCALE = 1 / 4
 _MOST_EXACT_PAIRS = 2**21
 _MOST_ELEMENTS = 2**27
+_MOST_DRAWS = (
+    1_000_003  # A larger tensor repeats them, since drawing would take longer than timing.
+)
 # Each timed decoding problem reads this much, so that together they outgrow a CPU's caches.
 _UNCACHED_BYTES = 24 << 20
 
@@ -70,6 +74,14 @@ def problems(spec: KernelSpec, threads: int, shapes: Sequence[Shape]) -> list[Pr
             Shape(batch=more, heads=16, kv_heads=1, queries=1, keys=keys, causal=True),
             Shape(batch=more, heads=3, kv_heads=1, queries=100, keys=1000, causal=True),
         ]
+        if spec.is_cuda:
+            usual = [
+                Shape(batch=1, heads=28, kv_heads=4, queries=1, keys=5 * keys, causal=True),
+                Shape(batch=48, heads=16, kv_heads=4, queries=1, keys=keys // 4, causal=True),
+                Shape(batch=3, heads=12, kv_heads=12, queries=1, keys=keys // 2, causal=True),
+                Shape(batch=2, heads=16, kv_heads=4, queries=1, keys=700, causal=True),
+                Shape(batch=6, heads=24, kv_heads=4, queries=5, keys=keys, causal=True),
+            ]
     else:
         checked = Shape(batch=2, heads=6, kv_heads=2, queries=203, keys=531, causal=True)
         usual = [
@@ -103,10 +115,10 @@ def _normal(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     generator = np.random.default_rng(shape)
     if dtype == INT4:
         return generator.integers(256, size=(*shape[:-1], shape[-1] // 2), dtype=np.uint8)
-    values = generator.standard_normal(shape, "float32")
+    values = generator.standard_normal(min(math.prod(shape), _MOST_DRAWS), "float32")
     if dtype == "int8":
         values = (values / _INT8_SCALE).round().clip(-127, 127)
-    return values.astype(numpy_dtype(dtype))
+    return np.resize(values.astype(numpy_dtype(dtype)), shape)
 
 
 def _attention(
@@ -150,7 +162,7 @@ def _backward(
     if B * H * L * S <= _MOST_EXACT_PAIRS:
         out, lse = reference.attention(*operands, **options)
     tensors["out"][...] = out
-    dout = _normal(out.shape[::-1], spec.dtype).T.copy()
+    dout = _normal((1, *out.shape), spec.dtype)[0]  # The first axis gives it a seed of its own.
     gradients = np.empty(sum(x.size for x in operands), dout.dtype)
     parts = np.split(gradients, np.cumsum([x.size for x in operands[:2]]))
     tensors |= {

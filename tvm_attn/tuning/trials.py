@@ -17,6 +17,7 @@ from tvm_attn.parameters import REVISION, parameters_of
 from tvm_attn.runtime import driver
 from tvm_attn.runtime.cuda_tensors import allocate
 from tvm_attn.runtime.device import Device, DeviceKernel, synchronize
+from tvm_attn.runtime.journal import journaling, note_allocation
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import KernelSpec
@@ -78,6 +79,11 @@ def time_ratio(times: Sequence[float], yardstick: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(times, yardstick, strict=True))
 
 
+def _allocate_in_journal(device: Device, shape: tuple[int, ...], dtype: str) -> View:
+    """The journal keeps a launch's memory alive for its repeats."""
+    return note_allocation(allocate(device, shape, dtype))
+
+
 class GpuMachine:
     """The first GPU, which runs kernels of one `revision` of the calling convention."""
 
@@ -85,7 +91,7 @@ class GpuMachine:
 
     def __init__(self, target: str, revision: int = REVISION) -> None:
         self.revision = revision
-        self.device = Device(driver.gpu(0), 0, allocate)
+        self.device = Device(driver.gpu(0), 0, _allocate_in_journal)
         self.cpu = self.device.gpu.name
         if target not in ("cuda-sm80", self.device.gpu.target.tier):
             raise ValueError(f"the {self.cpu} does not run {target}")
@@ -100,9 +106,15 @@ class GpuMachine:
             }
             values = [given.get(name, 0) for name, _ in parameters_of(spec.op, self.revision)]
             self.device.wait()
+            # The repeats take the first launch's arguments, as a short kernel outruns Python.
+            with journaling() as journal:
+                if kernel(self.device, values):
+                    raise ValueError(f"{spec.name} refused a shape that it was to be timed on")
+            (launch,) = journal.launches
+            self.device.wait()
             start = time.perf_counter()
-            if any(kernel(self.device, values) for _ in range(_LAUNCHES)):
-                raise ValueError(f"{spec.name} refused a shape that it was to be timed on")
+            for _ in range(_LAUNCHES):
+                launch.run(launch.words)
             synchronize()
             return (time.perf_counter() - start) / _LAUNCHES
 
