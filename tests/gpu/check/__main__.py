@@ -103,7 +103,7 @@ def parse():
     tiers = ["avx2", "avx512", "avx512_bf16", "amx"]
     kit.add_argument("--tier", nargs="+", default=tiers, help="that the GPU's host may have")
     parser.set_defaults(points=None, shapes=[])
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     options.mode = options.steps.pop(0) if {*options.steps[:1]} & {"prepare", "rehearse"} else None
     if unknown := {*options.steps} - {*STEPS}:
         parser.error(f"got {', '.join(unknown)}, expected any of {', '.join(STEPS)}")
