@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 # A bundle holds this number. It rises with each release that adds an argument or mends a kernel.
-REVISION = 2
+REVISION = 3
 # What the kernels of a revision mend, and in which operators.
 FIXES: dict[int, dict[str, tuple[str, ...]]] = {
     2: {
@@ -129,7 +129,8 @@ ALIGNMENT = 16  # of the rows of q, k, v and their like on CUDA, if it divides t
 # Operands are indexed by sequence, head and token. `sinks` is float64. Packed operands have a first
 # stride of 0, and `queries` and `keys` then count all tokens. Position p sees the keys from p -
 # left to p + right. If `peak` is given, it gets each row's maximum, and `lse` then gets only the
-# log of the row's sum. Dropout keeps a pair if its random int32 reaches the threshold.
+# log of the row's sum. Dropout keeps a pair if its random int32 reaches the threshold. On a GPU,
+# the int64 at `drawn_seed` is added to `seed`, so that each replay of a graph can have its own.
 _FORWARD = (
     *_scalars("pointer", "q k v out lse peak mask sinks"),
     *_tensors(q_offsets=1, k_offsets=1),
@@ -137,6 +138,7 @@ _FORWARD = (
     *_strides(q=3, k=3, v=3, out=3, lse=2, mask=4),
     *_scalars("int64", "left right bottom_right seed drop_threshold"),
     *_scalars("float64", "keep_gain scale softcap"),
+    *_since(3, *_scalars("pointer", "drawn_seed")),
 )
 
 # Captures are 64-bit words, in the order of the program: a number's value, or a table's address,
@@ -255,7 +257,8 @@ _CONVERT = (
 _MERGE = (*_tensors(outs=2, lses=2, out=1, lse=0), *_scalars("int64", "parts rows width"))
 
 # These two kernels are for CUDA alone. An upload passes its data as arguments, so no host memory
-# has to outlive the call, and a graph can capture it.
+# has to outlive the call, and a graph can capture it. It raises a `counter`, if it is given one,
+# and adds that to the first word.
 COPY_AXES = 4
 UPLOAD_WORDS = 120
 _COPY = (
@@ -267,6 +270,7 @@ _UPLOAD = (
     *_scalars("pointer", "out"),
     *_scalars("int64", "count"),
     Argument("words", _numbered("word", UPLOAD_WORDS)),
+    *_since(3, *_scalars("pointer", "counter")),
 )
 
 ARGUMENTS = {

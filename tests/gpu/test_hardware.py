@@ -1,5 +1,7 @@
 """What only a real GPU can show: full sizes, and the streams and graphs of the real libraries."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -85,7 +87,7 @@ def test_calls_follow_pytorchs_streams():
 
 def test_a_graph_of_a_step_of_training():
     inputs = [randn(2, 4, 300, 128).requires_grad_() for _ in range(3)]
-    attend = lambda *x: tvm_attn.attention(*x, causal=True)  # noqa: E731
+    attend = partial(tvm_attn.attention, causal=True)
     graphed = torch.cuda.make_graphed_callables(attend, tuple(inputs))
     for _ in range(2):
         fresh = [randn(2, 4, 300, 128).requires_grad_() for _ in range(3)]
@@ -95,6 +97,32 @@ def test_a_graph_of_a_step_of_training():
         gradients = (torch.autograd.grad(x, fresh, dout.to(x.dtype)) for x in (found, exact))
         for one, other in zip(*gradients, strict=True):
             assert_close(one, other)
+
+
+@pytest.mark.parametrize("how", ["no gradient", "autograd", "compiled"])
+def test_each_replay_drops_other_pairs(how):
+    """The weights are equal and V is the identity, so the result and dv both show the pattern."""
+    q = torch.zeros(1, 1, 32, 32, dtype=torch.float16, device="cuda")
+    eye = q + torch.eye(32, dtype=q.dtype, device="cuda")
+    attend = partial(tvm_attn.attention, dropout_p=0.5)
+    if how == "compiled":
+        attend = torch.compile(attend, backend="aot_eager", fullgraph=True)
+
+    def step():
+        v = eye.clone().requires_grad_(how != "no gradient")
+        out = attend(q, q, v)
+        return out.detach(), torch.autograd.grad(out, v, eye)[0].mT if v.requires_grad else out
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out, dv = step()
+    patterns = []
+    for _ in range(2):
+        graph.replay()
+        assert torch.equal(out, dv)
+        patterns.append(out > 0)
+    assert 0.4 < (patterns[0] == patterns[1]).float().mean() < 0.6
 
 
 def test_cupy_on_a_stream_and_in_a_graph():

@@ -1,6 +1,7 @@
 """What a call on a GPU promises beyond its result: its stream, no wait, graphs, and late errors."""
 
 import ctypes
+import itertools
 
 import numpy as np
 import pytest
@@ -130,8 +131,23 @@ def test_what_a_graph_cannot_hold_is_an_error(gpu, stream):
     captured(gpu, stream, lambda: (older.pop(), tvm_attn.attention(q, k, v, out=out)))
     with pytest.raises(ValueError, match="out: got None while a graph is captured"):
         captured(gpu, stream, lambda: tvm_attn.attention(q, k, v))
-    with pytest.raises(ValueError, match="seed: got None with dropout while a graph"):
-        captured(gpu, stream, lambda: tvm_attn.attention(q, k, v, dropout_p=0.5, out=out))
+
+
+@pytest.mark.parametrize("seed", [None, 5])
+def test_each_replay_drops_other_pairs_unless_there_is_a_seed(gpu, stream, seed):
+    # The weights are equal and V is the identity, so the result shows the pattern.
+    zeros = np.zeros((1, 1, 32, 32), "float16")
+    q, v, out = map(asarray, [zeros, zeros + np.eye(32, dtype="float16"), zeros])
+    replay = captured(
+        gpu, stream, lambda: tvm_attn.attention(q, q, v, dropout_p=0.5, seed=seed, out=out)
+    )
+    patterns = []
+    for _ in range(3):
+        replay()
+        patterns.append(out.get() * 16)
+        assert {*patterns[-1].flat} == {0, 1} and 0.4 < patterns[-1].mean() < 0.6
+    for one, other in itertools.combinations(patterns, 2):
+        assert (one == other).all() if seed else 0.4 < (one == other).mean() < 0.6
 
 
 @pytest.mark.parametrize("dtype_name", ["float16", "float32"])
@@ -209,3 +225,9 @@ def test_tensors_on_different_devices(gpu):
             call()
     with pytest.raises(TypeError, match="q: got float64 on cuda:0"):
         tvm_attn.attention(*map(asarray, operands("float64")))
+
+
+def test_a_kernel_that_the_driver_cannot_load_says_why(gpu):
+    image = ctypes.create_string_buffer(b"\x50\xed\x55\xba\x01\x00\x10", 64)  # an empty fatbin
+    with pytest.raises(RuntimeError, match="a driver at least as new as the nvcc that built it"):
+        gpu.ask("cuModuleLoadData", image)

@@ -55,6 +55,9 @@ class Cu(enum.IntEnum):
     ERROR_OUT_OF_MEMORY = 2
     ERROR_STUB_LIBRARY = 34
     ERROR_INVALID_DEVICE = 101
+    ERROR_INVALID_IMAGE = 200
+    ERROR_NO_BINARY_FOR_GPU = 209
+    ERROR_UNSUPPORTED_PTX_VERSION = 222
     ERROR_MISALIGNED_ADDRESS = 716
     DEVICE_MULTIPROCESSOR_COUNT = 16
     DEVICE_COMPUTE_CAPABILITY_MAJOR = 75
@@ -70,6 +73,16 @@ class Cu(enum.IntEnum):
     TENSOR_MAP_L2_PROMOTION_128B = 2
 
 
+# What an error adds if the driver cannot load a kernel.
+OLD_DRIVER = (
+    "a kernel needs a driver at least as new as the nvcc that built it, and a target that this GPU "
+    "runs; update the driver, or build it with an older nvcc"
+)
+LOADING_ERRORS = (
+    Cu.ERROR_INVALID_IMAGE,
+    Cu.ERROR_NO_BINARY_FOR_GPU,
+    Cu.ERROR_UNSUPPORTED_PTX_VERSION,
+)
 # The size of `CUmemPoolProps`, in 32-bit words. All but its first four are 0.
 POOL_PROPERTY_WORDS = 22
 # The default pool gives all its memory back whenever something waits. Ours keeps this much.

@@ -115,6 +115,8 @@ def cuda_driver() -> str:
         "CUDA_LIBRARY": f'"{cuda_api.LIBRARY}"',
         "CUDA_FUNCTIONS(F)": " \\\n  ".join(functions),
         "POOL_PROPERTY_WORDS": cuda_api.POOL_PROPERTY_WORDS,
+        "OLD_DRIVER": f'"{cuda_api.OLD_DRIVER}"',
+        "IS_LOADING_ERROR(x)": f"({' || '.join(f'x == {x:d}' for x in cuda_api.LOADING_ERRORS)})",
         "POOL_KEPT_BYTES": cuda_api.POOL_KEPT_BYTES,
         **{f"CU_{name}": int(value) for name, value in cuda_api.Cu.__members__.items()},
         **{f"ARGUMENT_{name.upper()}": n for n, (name, _) in enumerate(CUDA_PARAMETERS)},

@@ -9,13 +9,13 @@ from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.checks import Tensor
 from tvm_attn.ops.lookup import find_kernel, target_of, workers
-from tvm_attn.ops.memory import copied, dense_rows, device_of
+from tvm_attn.ops.memory import copied, counted_seed, dense_rows, device_of
 from tvm_attn.ops.mods import Mods
 from tvm_attn.ops.options import Options
 from tvm_attn.parameters import FAULTED, FEWEST_ROWS, SERIAL_WORK
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.journal import note_other_work
-from tvm_attn.runtime.tensors import Ints, View
+from tvm_attn.runtime.tensors import Ints, View, describe
 from tvm_attn.spec import FLOAT_DTYPES, real_of
 
 # With so few rows for a KV head, float attention ends before K and V would have been quantized.
@@ -90,13 +90,18 @@ class Call:
         return (heads, queries) if self.is_packed else (batch, heads, queries)
 
     def _set_dropout(self, p: float, seed: int | None) -> None:
-        if seed is None and self.query.device and self.query.device.is_capturing:
-            raise ValueError(scalars.SEED_IN_GRAPH)
         if seed is None:
             note_other_work()  # Each call draws a seed of its own.
+            device = self.query.device
+            if self.options.drawn_seed is not None:
+                self.inputs["seed"] = describe("seed", self.options.drawn_seed)
+            elif device and device.is_capturing:
+                self.inputs["seed"] = self.query.draw_in_graph() or counted_seed(self.query)
+        drawn = self.inputs.get("seed")
         self.has_dropout = True
         self.arguments |= {
-            "seed": self.query.draw_seed() if seed is None else scalars.seed(seed),
+            "seed": 0 if drawn else self.query.draw_seed() if seed is None else scalars.seed(seed),
+            "drawn_seed": drawn.pointer if drawn else 0,
             "drop_threshold": min(round(p * 2**32), 2**32 - 1) - 2**31,
             "keep_gain": 1 / (1 - p) if p < 1 else 0,
         }

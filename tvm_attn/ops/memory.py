@@ -14,7 +14,7 @@ import numpy as np
 
 from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.parameters import ALIGNMENT, COPY_AXES, TYPE_CODES, UPLOAD_WORDS
-from tvm_attn.runtime.calling import Arguments
+from tvm_attn.runtime.calling import Arguments, NamedKernel
 from tvm_attn.runtime.device import Device, raise_reported
 from tvm_attn.runtime.journal import note_launch
 from tvm_attn.runtime.tensors import Ints, NumpyView, View, numpy_dtype
@@ -152,12 +152,26 @@ def placed(values: np.ndarray, device: Device | None) -> View:
         return NumpyView(values)
     content = values.tobytes()
     memory = device.empty((-(-len(content) // 8),), "int64")
-    kernel = find_kernel(
-        "upload", "float32", NO_DIMS, mask=None, softcap=False, target=device.gpu.target
-    )
+    kernel = _upload_kernel(device)
     for start in range(0, len(content), _WORDS.size):
         part = content[start : start + _WORDS.size]
         words = _WORDS.unpack(part.ljust(_WORDS.size, b"\0"))
         kernel(device, {"out": memory.pointer + start, "count": -(-len(part) // 8), "words": words})
     flat = View.of(memory, memory.pointer, (values.size,), (1,), NumpyView(values).dtype, device)
     return flat.reshape(values.shape)
+
+
+def counted_seed(like: View) -> View:
+    """Returns a random seed on this tensor's GPU, which rises each time that its launch runs."""
+    device = like.device
+    assert device
+    seed = device.empty((1,), "int64")
+    words = like.draw_seed(), *[0] * (UPLOAD_WORDS - 1)
+    counter = device.gpu.counter_on_device
+    _upload_kernel(device)(device, {"out": seed.pointer, "words": words, "counter": counter})
+    return seed
+
+
+def _upload_kernel(device: Device) -> NamedKernel:
+    target = device.gpu.target
+    return find_kernel("upload", "float32", NO_DIMS, mask=None, softcap=False, target=target)

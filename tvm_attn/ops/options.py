@@ -20,3 +20,4 @@ class Options:
     seed: int | None = None
     layout: str = "bhld"
     quantize: str | None = None
+    drawn_seed: object = None  # a tensor on the GPU, which autograd keeps for the backward pass

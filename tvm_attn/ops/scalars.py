@@ -12,10 +12,6 @@ from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.spec import FLOAT_DTYPES
 
 LAYOUTS = ("bhld", "blhd")
-SEED_IN_GRAPH = (
-    "seed: got None with dropout while a graph is captured, expected a seed: every replay would "
-    "drop the same pairs"
-)
 _LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": float(np.finfo(np.float64).max)}
 
 

@@ -46,6 +46,8 @@ def error_for(code: int) -> Exception:
     text = ctypes.c_char_p()
     _function("cuGetErrorString")(code, ctypes.byref(text))
     message = f"CUDA error {code}: {(text.value or b'unknown').decode()}"
+    if code in cuda_api.LOADING_ERRORS:
+        message += f": {cuda_api.OLD_DRIVER}"
     return MemoryError(message) if code == Cu.ERROR_OUT_OF_MEMORY else RuntimeError(message)
 
 
@@ -65,7 +67,8 @@ class Gpu:
     """One GPU, with its primary context.
 
     `reports` is host memory that the GPU can write. It has a word for each operator, in which a
-    kernel reports that it has refused its input.
+    kernel reports that it has refused its input. The counter after them, which starts anywhere,
+    gives each replay of a graph another seed.
     """
 
     def __init__(self, index: int) -> None:
@@ -80,10 +83,11 @@ class Gpu:
         self.target = Target("cuda-sm90" if major == 9 else "cuda-sm80")
         self._context = _ask("cuDevicePrimaryCtxRetain", handle)
         flags = Cu.HOST_ALLOC_PORTABLE | Cu.HOST_ALLOC_DEVICE_MAP
-        start = self.ask("cuMemHostAlloc", 8 * len(PARAMETERS), flags)
+        start = self.ask("cuMemHostAlloc", 8 * len(PARAMETERS) + 8, flags)
         self.reports = (ctypes.c_int64 * len(PARAMETERS)).from_address(start)
         self.reports[:] = [0] * len(PARAMETERS)
         self.reports_on_device = self.ask("cuMemHostGetDevicePointer_v2", start, 0)
+        self.counter_on_device = self.reports_on_device + 8 * len(PARAMETERS)
 
     @functools.cached_property
     def pool(self) -> int:

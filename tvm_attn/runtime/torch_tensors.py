@@ -93,6 +93,9 @@ class TorchView(View):
     def draw_seed(self) -> int:
         return int(torch.randint(2**62, (), device=_CPU))
 
+    def draw_in_graph(self) -> View:
+        return TorchView("seed", torch.randint(2**62, (), device=self.tensor.device))
+
     def mark_written(self) -> None:
         super().mark_written()
         mark_written([self.tensor])

@@ -206,6 +206,10 @@ class View:
         """Draws a seed for dropout, when the caller gave none."""
         return int(np.random.default_rng().integers(2**62))
 
+    def draw_in_graph(self) -> View | None:
+        """Returns a seed on the GPU that each replay draws anew, if the tensor's library can."""
+        return None
+
     def mark_written(self) -> None:
         """Tells the tensor's framework that it has changed in place."""
         note_write(self.tensor)

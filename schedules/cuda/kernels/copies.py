@@ -44,3 +44,7 @@ def upload(args: Arguments) -> None:
         for n in range(UPLOAD_WORDS):
             with ir.when(args.count > n):
                 assign(out[ir.index(n)], getattr(args, f"word{n}"))
+        with ir.when(tirx.Not(tirx.isnullptr(args.counter))):
+            count = ir.memory(args.counter, "int64")[ir.index(0)]
+            assign(count, count + 1)
+            assign(out[ir.index(0)], args.word0 + count)

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tvm_attn.kernels.common.context import Context
-from tvm_attn.kernels.common.dropout import Draws
 from tvm_attn.kernels.common.masks import BoolMask, Mask
 from tvm_attn.kernels.common.scores import Softcapped
 from tvm_attn.kernels.common.tokens import Sequence
@@ -155,7 +154,8 @@ class Pairs:
 
     def kept(self, pair: Pair) -> Expr:
         """Returns dropout's factor for a pair."""
-        draws = Draws(self.context.args, self.context.real)
+        draws = self.context.draws
+        assert draws
         return draws.factor(
             draws.column(pair.key), *draws.row_keys(self.batch, pair.head, pair.query)
         )

@@ -19,6 +19,7 @@ from tvm_attn.schedules.cuda.passes.device import DeviceFunction
 from tvm_attn.schedules.cuda.passes.launches import Launch, Outline, needed_by
 from tvm_attn.schedules.cuda.passes.placement import HEADER_BYTES
 from tvm_attn.schedules.cuda.passes.statements import Stmt
+from tvm_attn.schedules.cuda.space import SHARED_BYTES
 from tvm_attn.schedules.cuda.threads import ON_HOST
 from tvm_attn.schedules.cuda.variants import Variant
 from tvm_attn.spec import CUDA_TARGETS
@@ -41,6 +42,12 @@ def generate(variants: Sequence[Variant], target: str, host: tvm.target.Target) 
     values, declaration = st.view(pointer, "int64")
     functions: list[DeviceFunction] = []
     plans = [_plan(variant, values, functions) for variant in variants]
+    for one in functions:
+        if (size := one.placement.shared_bytes) > SHARED_BYTES[target]:
+            raise ValueError(
+                f"decisions: {one.name} would take {size} bytes of shared memory, expected at most "
+                f"{SHARED_BYTES[target]} on {target}"
+            )
     body = plans[-1][1]
     for condition, plan in reversed(plans[:-1]):
         body = tirx.IfThenElse(condition, plan, body)

@@ -79,10 +79,10 @@ def _kernels_of(step, kit, options):
         return catalog.for_target(main[1::3], target)
     tests = {"tests": [*_GPU_TESTS, "-k", options.k], "sanitize": SANITIZED}[step]
     used = _recorded(kit.folder / f"{step}.jsonl", *_PYTEST, *_ON_GPU, "-n", "auto", *tests)
-    # The tests that need real hardware record nothing here, and so keep to the main kernels.
-    return [
-        replace(x, target=min(x.target, target) if x.is_cuda else "generic") for x in used
-    ] + catalog.for_target(main[1::3], target)
+    # The tests that need real hardware record nothing here.
+    dropping = [KernelSpec(op, "float16", 32, 32, target, dropout=True) for op in _MAIN_OPS[:2]]
+    used = [replace(x, target=min(x.target, target) if x.is_cuda else "generic") for x in used]
+    return used + catalog.for_target(main[1::3] + dropping, target)
 
 
 def _recorded(log, *arguments):

@@ -14,7 +14,6 @@ from tvm_attn.kernels.backward.key_gradients import KeyGradient, TileSums
 from tvm_attn.kernels.backward.ordering import DONE, Chains, Turn
 from tvm_attn.kernels.backward.probabilities import Normalizers
 from tvm_attn.kernels.common.context import Context
-from tvm_attn.kernels.common.dropout import Draws
 from tvm_attn.kernels.common.tasks import KeyRange
 from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.flex.derivatives import backpropagate
@@ -171,9 +170,8 @@ class _Task:
         s = step.s
         strip = step.strip
         p = kept = self.normalizers.probabilities(step)
-        if context.spec.dropout:
+        if draws := context.draws:
             kept = ir.allocate("kept", p.shape, context.real)
-            draws = Draws(context.args, context.real)
             at_key = draws.for_rows(self.rows.sequence.batch, strip, self.rows.place(s))
             with ir.each("key", step.padded) as j:
                 factor = at_key(step.first + j)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from tvm_attn.kernels.common import four_bits
 from tvm_attn.kernels.common.band import Band
+from tvm_attn.kernels.common.dropout import Draws
 from tvm_attn.kernels.common.kv import CachedKV, KVTensor, PlainKV
 from tvm_attn.kernels.common.masks import Mask, make_mask
 from tvm_attn.kernels.common.scores import make_score
@@ -63,6 +64,7 @@ class Context:
         # The score.
         self.score = make_score(args, spec.softcap, spec.real)
         self.score_mod = make_mod(args, "score", spec.score_mod, spec.real)
+        self.draws = Draws(args, spec.real, spec.is_cuda) if spec.dropout else None
 
     def check_offsets(self) -> None:
         self.queries.check()

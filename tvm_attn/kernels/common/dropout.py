@@ -24,8 +24,12 @@ def _stir(x: Expr, factor: int) -> Expr:
 
 
 class Draws:
-    def __init__(self, args: ir.Arguments, real: str) -> None:
+    def __init__(self, args: ir.Arguments, real: str, is_cuda: bool) -> None:
         self.seed = args.seed
+        if is_cuda:
+            drawn = ir.memory(args.drawn_seed, "int64")[ir.index(0)]
+            drawn = tirx.if_then_else(tirx.isnullptr(args.drawn_seed), ir.index(0), drawn)
+            self.seed = ir.let("seed", args.seed + drawn)
         self.gain = ir.let("gain", args.keep_gain.astype(real))
         self.threshold = ir.let("threshold", args.drop_threshold.astype("int32"))
 

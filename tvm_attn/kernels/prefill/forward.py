@@ -13,7 +13,6 @@ from tvm import tirx
 
 from tvm_attn.kernels.common import softmax
 from tvm_attn.kernels.common.context import Context
-from tvm_attn.kernels.common.dropout import Draws
 from tvm_attn.kernels.common.softmax import Accumulator
 from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.common.tiling import Tiling
@@ -90,7 +89,8 @@ def online_softmax(step: Step, accumulator: Accumulator, logits: Buffer, weight:
 def _drop_out(step: Step, weights: Buffer) -> None:
     rows = step.rows
     s = step.s
-    draws = Draws(step.context.args, step.context.real)
+    draws = step.context.draws
+    assert draws
     at_key = draws.for_rows(rows.sequence.batch, step.strip, rows.place(s))
     with ir.stage("dropout"), ir.each("key", step.count) as j:
         kept = at_key(step.first + j)

@@ -14,6 +14,7 @@ static void require_success(int error) {
   if (error == CU_ERROR_OUT_OF_MEMORY) MEMORY_ERROR();
   const char *text = "there is no driver or no GPU";
   if (cuGetErrorString) cuGetErrorString(error, &text);
+  if (IS_LOADING_ERROR(error)) RUNTIME_ERROR("CUDA error %d: %s: " OLD_DRIVER, error, text);
   RUNTIME_ERROR("CUDA error %d: %s", error, text);
 }
 

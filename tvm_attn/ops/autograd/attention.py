@@ -109,8 +109,9 @@ def _seed(given: int | None, q: Tensor) -> Tensor:
     """Returns the seed of dropout as a tensor, so that a compiled graph can draw a new one."""
     if given is not None:
         return torch.tensor(scalars.seed(given), device="cpu")
-    if q.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
-        raise ValueError(scalars.SEED_IN_GRAPH)
+    # A CUDA graph would keep a seed from the CPU, and compiled code may be captured at any time.
+    if q.is_cuda and (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()):
+        return draw_seed(q.device)
     return draw_seed()
 
 
@@ -123,10 +124,13 @@ def _open(inputs: Inputs) -> Call:
         scale=inputs.scale,
         softcap=inputs.softcap,
         dropout_p=inputs.dropout_p,
-        seed=None if inputs.seed is None else int(inputs.seed),
         layout=inputs.layout,
         quantize=inputs.quantize,
     )
+    if inputs.seed is not None and inputs.seed.is_cuda:
+        options.drawn_seed = inputs.seed
+    elif inputs.seed is not None:
+        options.seed = int(inputs.seed)
     q, k, v = inputs.q, inputs.k, inputs.v
     if inputs.cu_seqlens_q is None:
         return strided_call(q, k, v, options, inputs.mask, inputs.sinks)

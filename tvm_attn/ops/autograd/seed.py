@@ -13,16 +13,16 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
 
-def draw_seed() -> Tensor:
+def draw_seed(place: torch.device | str = "cpu") -> Tensor:
     if not torch.compiler.is_compiling():
-        return _random_seed()
+        return _random_seed(place)
     # Under `vmap` a random token is batched, or refused, as its `randomness` says.
     new = torch.rand if torch._C._are_functorch_transforms_active() else torch.empty
-    return torch.ops.tvm_attn.seed(new((), device="cpu"))
+    return torch.ops.tvm_attn.seed(new((), device=place))
 
 
-def _random_seed() -> Tensor:
-    return torch.randint(2**62, (), device="cpu")
+def _random_seed(place: torch.device | str) -> Tensor:
+    return torch.randint(2**62, (), device=place)
 
 
 @torch.library.custom_op(
@@ -30,7 +30,7 @@ def _random_seed() -> Tensor:
 )
 def _draw(token: Tensor) -> Tensor:
     """The compiler merges calls that have the same arguments, so each gets a token of its own."""
-    return _random_seed()
+    return _random_seed(token.device)
 
 
 _draw.register_fake(lambda token: token.new_empty((), dtype=torch.int64))
