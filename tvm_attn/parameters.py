@@ -235,6 +235,9 @@ _ROTARY = (
     *_since(2, *_strides(table=2), *_scalars("int64", "full_width")),
 )
 
+# On a GPU, this one kernel does the work of both for a decoding step, and clears the status itself.
+_START_STEP = tuple(dict.fromkeys((*_WRITE_CACHE, *_ROTARY)))
+
 _ACTIVATION = (
     *_tensors(x=1, out=1, x_scale=0, bias=0),
     *_scalars("int64", "rows width activation gated"),
@@ -295,6 +298,7 @@ ARGUMENTS = {
     "upload": _UPLOAD,
     "paged_attention": _PAGED,
     "copy_slots": _COPY_SLOTS,
+    "start_step": _START_STEP,
 }
 
 

@@ -10,7 +10,7 @@ from typing import Self
 
 from tvm_attn.parameters import ALIGNMENT
 from tvm_attn.schedules.decisions import Candidates, Decisions
-from tvm_attn.spec import INTEGER_FAMILIES, ITEM_BYTES, KernelSpec
+from tvm_attn.spec import FLOAT8, INTEGER_FAMILIES, ITEM_BYTES, KernelSpec, cached_bytes
 
 # The shared memory of a block. Every GPU from sm80 on has the first amount.
 SHARED_BYTES = {"cuda-sm80": 99 * 1024, "cuda-sm90": 227 * 1024}
@@ -18,20 +18,19 @@ TILE_ALIGNMENT = 1024  # a swizzle's period
 PANEL = 64  # the columns of one swizzled row
 MMA_ROWS = 16
 BYTE_TERMS = 32  # One instruction sums so many products of bytes.
-MANY_ROW_WARPS = 4
 # Sums may take so many of a thread's 255 registers. Addresses and operands take the rest.
 MOST_SUMS = 160
 _SPARE_REGISTERS = 80
 _MOST_TENSOR_COLUMNS = 256
+_MOST_SPLIT_COLUMNS = 576, 512  # of K and of V, which are MLA's
 
 
 def uses_tensor_cores(spec: KernelSpec) -> bool:
     sizes = spec.head_dim, spec.value_dim
     return (
         spec.dtype in ("float16", "bfloat16")
-        and spec.family in ("forward", "backward", "decode")
+        and spec.family in ("forward", "backward")
         and spec.op != "probabilities"
-        and not (spec.mixed or spec.value_dtype)
         and all(size % 8 == 0 and size <= _MOST_TENSOR_COLUMNS for size in sizes)
     )
 
@@ -172,37 +171,114 @@ class TileDecisions(Decisions):
         )
 
 
+def splits_on_tensor_cores(spec: KernelSpec) -> bool:
+    """Whether split-KV multiplies this cache on tensor cores."""
+    in_bytes = {spec.dtype, spec.v_dtype} <= {"int8", FLOAT8}
+    in_halves = spec.dtype in ("float16", "bfloat16") and not (spec.mixed or spec.value_dtype)
+    sizes = zip((spec.head_dim, spec.value_dim), _MOST_SPLIT_COLUMNS, strict=True)
+    return (in_bytes or in_halves) and all(
+        size * ITEM_BYTES[spec.dtype] % 16 == 0 and size <= most for size, most in sizes
+    )
+
+
+@dataclass(frozen=True)
+class SplitLayout:
+    """How the warps of a block share a split on tensor cores.
+
+    Each of the `teams` takes `key_tile` keys at a time, and divides their rows and V's columns.
+    """
+
+    teams: int
+    row_warps: int
+    column_warps: int
+    key_tile: int
+    stages: int
+    v_is_in_k: bool = False  # V is K's first columns, as in MLA, and needs no copy.
+
+    @property
+    def team(self) -> int:
+        return self.row_warps * self.column_warps
+
+    @property
+    def threads(self) -> int:
+        return self.teams * self.team * 32
+
+    @property
+    def rows(self) -> int:
+        return self.row_warps * MMA_ROWS
+
+    @staticmethod
+    def merged_row(spec: KernelSpec) -> int:
+        """Returns the floats of a team's result for one row. An odd count spreads the banks."""
+        return spec.value_dim + 3
+
+    def merged_bytes(self, spec: KernelSpec) -> int:
+        return self.teams * self.rows * self.merged_row(spec) * 4 if self.teams > 1 else 0
+
+    def resident(self, spec: KernelSpec) -> int:
+        """Returns the blocks that share a multiprocessor, whose 12 warps get 168 registers each."""
+        has_options = spec.mask or spec.softcap or spec.score_mod or spec.mask_mod
+        is_light = spec.value_dim <= 128 and self.key_tile <= 16 and not has_options
+        return max(12 * 32 // self.threads, 1) if is_light else 1
+
+    def fits(self, spec: KernelSpec) -> bool:
+        item = ITEM_BYTES[spec.dtype]
+        k, v, q = (
+            -(-size // (2 * PANEL)) * 2 * PANEL
+            for size in (spec.head_dim * item, spec.value_dim * item, spec.head_dim * 2)
+        )
+        tiles = max(self.teams * self.stages * self.key_tile * (k + v), self.merged_bytes(spec))
+        size = tiles + self.rows * q * (2 // item) + 2 * TILE_ALIGNMENT
+        # A lane finds one key for its warp, and holds one key's scales.
+        most_keys = 32 * (self.team if item > 1 else 1)
+        sums = (spec.value_dim // self.column_warps + self.key_tile) // 2
+        return size <= SHARED_BYTES[spec.target] and self.key_tile <= most_keys and sums < MOST_SUMS
+
+
 @dataclass(frozen=True)
 class SplitDecisions(Decisions):
     """How split-KV runs."""
 
-    partition: int  # the fewest keys in a split
-    key_tile: int  # on tensor cores
+    partition: int  # the keys in a split of a long sequence
+    key_tile: int  # of a warp, on tensor cores
     stages: int  # tiles in flight, or without tensor cores the keys in flight for each thread
-    warps: int  # without tensor cores
+    warps: int
+    spread: int = 64  # A shorter sequence is cut up for about so many blocks.
 
     @staticmethod
     def candidates(tier: str) -> Candidates:
         return {
-            "partition": (128, 256, 512, 1024),
+            "partition": (128, 256, 512, 1024, 2048),
             "key_tile": (16, 32, 64),
             "stages": (2, 3, 4),
             "warps": (2, 4, 8),
+            "spread": (32, 64, 128),
         }
 
     @classmethod
     def default(cls, spec: KernelSpec) -> Self:
-        width = max(spec.head_dim, spec.value_dim)
-        if uses_tensor_cores(spec):
-            return cls(partition=256, key_tile=32 if width <= 128 else 16, stages=3, warps=4)
-        return cls(partition=256, key_tile=16, stages=4 if width <= 256 else 2, warps=4)
+        if not splits_on_tensor_cores(spec):
+            width = max(spec.head_dim, spec.value_dim)
+            return cls(partition=256, key_tile=16, stages=4 if width <= 256 else 2, warps=4)
+        is_short = cached_bytes(spec.dtype, spec.head_dim + spec.value_dim) <= 256
+        choices = (cls(1024, 32 if is_short else 16, stages=2, warps=n) for n in (4, 2))
+        return next(x for x in choices if x.fits(spec))
+
+    def few_rows(self, spec: KernelSpec) -> SplitLayout:
+        columns = -(-spec.value_dim // _MOST_TENSOR_COLUMNS)
+        return SplitLayout(self.warps // columns, 1, columns, self.key_tile, self.stages)
+
+    def many_rows(self, spec: KernelSpec) -> SplitLayout:
+        """Returns the largest block that fits. With wide heads, that may be the one of few rows."""
+        few = self.few_rows(spec)
+        sizes = (4, 64), (4, 32), (4, 16), (2, 16)
+        choices = (SplitLayout(1, warps, few.column_warps, keys, 2) for warps, keys in sizes)
+        return next((x for x in choices if x.fits(spec)), few)
 
     def fits(self, spec: KernelSpec) -> bool:
-        if not uses_tensor_cores(spec):
+        if not splits_on_tensor_cores(spec):
             return super().fits(spec) and self.key_tile == 16
-        streamed = self.stages * self.key_tile
-        is_held = _tiles_fit(spec, MANY_ROW_WARPS * MMA_ROWS + streamed, streamed)
-        return super().fits(spec) and self.warps == 4 and is_held
+        return super().fits(spec) and self.few_rows(spec).fits(spec)
 
 
 @dataclass(frozen=True)

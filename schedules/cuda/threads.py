@@ -15,11 +15,14 @@ WARP = 32
 # The passes look for these names.
 GRID = "grid"
 ON_HOST = "tvm_attn_host_"
+FROM_HOST = "from_host_"
+AFRESH = "thread_afresh"
 THREAD = tirx.Var("threadIdx.x", "int32")
 BLOCK = tirx.Var("blockIdx.x", "int32")
 TENSOR_MAPS = [tirx.Var(f"map{n}", T.handle("tensormap").ty) for n in range(2)]
 LANE = THREAD & (WARP - 1)
 WARP_INDEX = THREAD >> 5
+_FIRST_OPERAND = 0xF0  # as a truth table of `lop3`
 _ALL_LANES = tirx.const(2**WARP - 1, "uint32")
 
 
@@ -121,3 +124,17 @@ def across_lanes(value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr] 
 def on_host(function: str, *arguments: Expr) -> None:
     """Calls this function of `cuda_entry.c` before the launches that follow."""
     T.evaluate(tirx.call_extern("int32", ON_HOST + function, *arguments))
+
+
+def from_host(name: str, value: Expr) -> Expr:
+    """This is `let` for an int64 that the host computes, and that spares each thread a division."""
+    return let(FROM_HOST + name, value)
+
+
+def forget_thread() -> None:
+    """From here to the end of this scope, what follows from the thread's number is computed anew.
+
+    The compiler would otherwise lift it all out of the enclosing loop, and run out of registers.
+    """
+    copy = result_of("lop3.b32", "uint32", u32(THREAD), u32(0), u32(0), _FIRST_OPERAND)
+    let(AFRESH, copy.astype("int32"))

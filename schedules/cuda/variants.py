@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from tvm import tirx
@@ -20,14 +18,13 @@ from tvm_attn.kernels.rowwise.catalog import row_kernel
 from tvm_attn.kernels.rowwise.rows import RowTiling
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
-from tvm_attn.parameters import TYPE_CODES
-from tvm_attn.schedules.cuda.kernels import copies, forward_sm80, forward_sm90, split_kv, streaming
+from tvm_attn.schedules.cuda import chain, split_loops
+from tvm_attn.schedules.cuda.kernels import copies, forward_sm80, forward_sm90, split_kv, step
 from tvm_attn.schedules.cuda.kernels.backward import backward
 from tvm_attn.schedules.cuda.kernels.int8 import dynamic as dynamic_bytes
 from tvm_attn.schedules.cuda.kernels.int8 import static as static_bytes
 from tvm_attn.schedules.cuda.passes.sums import DOT_DEPTH
 from tvm_attn.schedules.cuda.space import (
-    MANY_ROW_WARPS,
     MMA_ROWS,
     RowDecisions,
     SplitDecisions,
@@ -46,7 +43,7 @@ _PLAIN = {
     "quantized": quantized,
     "dynamic": dynamic,
 }
-_MERGING_THREADS = 128
+_MERGING_THREADS = 768  # So many are to fit a multiprocessor.
 _LINEAR_PART = Part(side=64, depth=32)
 
 
@@ -57,6 +54,9 @@ class Variant(NamedTuple):
     threads: int  # of a block that shares one of its tasks
     suits: Callable[[ir.Arguments], Expr] = lambda _: tirx.const(True, "bool")
     resident: int = 2  # So many such blocks have to fit a multiprocessor's registers.
+    clears_status: bool = False  # It needs no memset.
+    overlaps: bool = False  # Its launches form a chain.
+    cooperates: bool = False  # All blocks of its launch run at once, and may wait for each other.
 
 
 def variants(spec: KernelSpec, *decisions: Decisions) -> list[Variant]:
@@ -72,6 +72,9 @@ def variants(spec: KernelSpec, *decisions: Decisions) -> list[Variant]:
                 found[:0] = _split(spec, one)
             case RowDecisions() if spec.op in ("copy", "upload"):
                 found.append(Variant(ir.kernel(spec.op, getattr(copies, spec.op)), WARP))
+            case RowDecisions() if spec.op == "start_step":
+                function = ir.kernel(spec.op, step.start_step)
+                found.append(Variant(function, step.THREADS, clears_status=True, cooperates=True))
             case RowDecisions():
                 tiling = RowTiling(one.task_elements, heads=1)
                 found.append(Variant(row_kernel(spec, tiling), one.warps * WARP))
@@ -122,47 +125,15 @@ def _in_bytes(spec: KernelSpec, decisions: TileDecisions) -> list[Variant]:
 
 
 def _split(spec: KernelSpec, decisions: SplitDecisions) -> list[Variant]:
-    """Returns split-KV's variants, from the fewest rows to the most.
-
-    `attention` needs none for many rows, since it has its forward schedule.
-    """
-
-    def streamed(rows: int) -> split_kv.Loop:
-        threads = decisions.warps * WARP
-        work = partial(streaming.stream, threads=threads, depth=decisions.stages)
-        return split_kv.Loop(rows, threads, work)
-
-    def multiplied(warps: int) -> split_kv.Loop:
-        tiles = TileDecisions(
-            warps, row_tiles=1, key_tile=decisions.key_tile, stages=decisions.stages
+    threads = split_kv.merging_threads(spec)
+    return [
+        Variant(
+            split_kv.split_kv(spec, decisions, *own),
+            threads,
+            suits,
+            resident=_MERGING_THREADS // threads,
+            clears_status=True,
+            overlaps=chain.overlaps(spec.target),
         )
-        return split_kv.Loop(
-            tiles.rows, warps * WARP, partial(split_kv.on_tensor_cores, decisions=tiles)
-        )
-
-    def variant(suits: Callable[[ir.Arguments], Expr], *loops: split_kv.Loop) -> Variant:
-        return Variant(split_kv.split_kv(spec, decisions, *loops), _MERGING_THREADS, suits)
-
-    def splits(args: ir.Arguments) -> Expr:
-        is_asked = spec.op == "flex_attention" and args.partition_size > 0
-        can_split = _has_rows(split_kv.MOST_SPLIT_ROWS, args)
-        return tirx.any(_has_rows(MMA_ROWS, args), tirx.all(is_asked, can_split))
-
-    most = streamed(streaming.most_rows(spec))
-    if not uses_tensor_cores(replace(spec, op="decode")):
-        if spec.is_packed:
-            return [variant(splits, most)]
-        return [variant(partial(_has_rows, 1), streamed(1)), variant(splits, most)]
-    few, many = multiplied(1), multiplied(MANY_ROW_WARPS)
-    if not spec.is_cached:
-        return [variant(splits, few)]
-    if spec.is_packed:  # Each sequence takes a loop by its own rows.
-        few = few._replace(takes=lambda sequence: sequence.rows <= MMA_ROWS)
-        return [variant(splits, many._replace(takes=lambda x: x.rows > MMA_ROWS), few)]
-    # An int8 result takes float32 weights, since 16-bit ones could round it the other way.
-    to_int8 = variant(lambda args: args.out_type.equal(TYPE_CODES["int8"]), most)
-    return [to_int8, variant(partial(_has_rows, MMA_ROWS), few), variant(splits, many)]
-
-
-def _has_rows(most: int, args: ir.Arguments) -> Expr:
-    return args.queries * args.heads <= most * args.kv_heads
+        for suits, own in split_loops.choices(spec, decisions)
+    ]

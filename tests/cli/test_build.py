@@ -21,7 +21,7 @@ from tvm_attn.parameters import PARAMETERS
 from tvm_attn.runtime import bundle, cpu, recording
 from tvm_attn.spec import code_tier
 
-CPU_OPS = set(PARAMETERS) - {"copy", "upload"}
+CPU_OPS = set(PARAMETERS) - {"copy", "upload", "start_step"}
 
 pytestmark = pytest.mark.xdist_group("bundles")
 ATTENTION = '{"op":"attention","dtype":"float32","head_dim":32,"value_dim":32}'

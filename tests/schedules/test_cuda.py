@@ -18,7 +18,7 @@ from tvm_attn.compiler import build_cuda, nvcc
 from tvm_attn.compiler.link import NoCompiler
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.spaces import space_of
-from tvm_attn.spec import CUDA_TARGETS, KernelSpec
+from tvm_attn.spec import CUDA_TARGETS, FLOAT8, KernelSpec
 from tvm_attn.tracing.trace import trace
 from tvm_attn.tuning.bench import Bench
 from tvm_attn.tuning.trials import GpuMachine
@@ -52,6 +52,7 @@ def kernels(target):
         "merge_states",
         "copy",
         "upload",
+        "start_step",
     )
     yield [(spec(op, *x), forward) for op in ("attention", "varlen_attention") for x in tiles]
     yield [
@@ -61,9 +62,10 @@ def kernels(target):
     ]
     yield [(spec("decode", *x), (*MMA, "SHFL")) for x in tiles]
     yield [
-        (spec("decode", x, n), ("LDG.E.128", "SHFL"))
-        for x in ("int8", "float32")
-        for n in (128, 64, 256)
+        *((spec("decode", x, n), MMA) for x in ("int8", FLOAT8) for n in (128, 64, 256)),
+        *((spec("decode", "float32", n), ("LDG.E.128", "SHFL")) for n in (128, 64, 256)),
+        (spec("paged_attention", "float16", 128), MMA),
+        (KernelSpec("paged_attention", "bfloat16", 576, 512, target), MMA),
     ]
     yield [
         (spec(op, x, n), ("IMMA", "LDSM", "LDGSTS"))

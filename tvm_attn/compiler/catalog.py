@@ -29,6 +29,7 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
     "quantized_attention": [_PLAIN, _BOOL_MASK, _FLOAT_MASK, {"mask": "bfloat16"}],
 }
 _COPIES = ("copy", "upload")
+_STEP = "start_step"
 _CACHE_OPS = ("decode", "write_cache", "rotary")
 _LAYER_OPS = ("attention", "linear")
 
@@ -86,15 +87,16 @@ def plain_spec(op: str, dtype: str, size: int, tier: str) -> KernelSpec | None:
 
 def for_target(specs: Iterable[KernelSpec], target: str) -> list[KernelSpec]:
     """Returns the same kernels for another target, and the helpers that any call there may need."""
-    moved = [
-        replace(spec, target=target).on_lowest_tier() for spec in specs if spec.op not in _COPIES
-    ]
+    own = (spec for spec in specs if spec.op not in (*_COPIES, _STEP))
+    moved = [replace(spec, target=target).on_lowest_tier() for spec in own]
     if target not in CUDA_TARGETS:
         return moved
     moved = [spec for spec in moved if spec.dtype != "float64"]
     # A block mask that captures nothing on the GPU is sorted on the CPU.
     moved += [replace(spec, target="generic") for spec in moved if spec.op == "sort_blocks"]
-    return moved + [KernelSpec(op, "float32", *NO_DIMS, target) for op in _COPIES]
+    has_step = {"write_cache", "rotary"} <= {spec.op for spec in moved}
+    helpers = (*_COPIES, _STEP) if has_step else _COPIES
+    return moved + [KernelSpec(op, "float32", *NO_DIMS, target) for op in helpers]
 
 
 def common_specs(function: str, dtype: str, size: int, tier: str) -> Iterator[KernelSpec]:

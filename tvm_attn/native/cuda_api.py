@@ -14,6 +14,7 @@ LIBRARY = "libcuda.so.1"
 # address on the device is a `uint64_t`.
 FUNCTIONS = {
     "cuInit": "unsigned",
+    "cuDriverGetVersion": "int *",
     "cuGetErrorString": "int, const char **",
     "cuDeviceGetCount": "int *",
     "cuDeviceGet": "int *, int",
@@ -37,10 +38,7 @@ FUNCTIONS = {
     "cuModuleLoadData": "void **, const void *",
     "cuModuleGetFunction": "void **, void *, const char *",
     "cuFuncSetAttribute": "void *, int, int",
-    "cuLaunchKernel": (
-        "void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, "
-        "void *, void **, void **"
-    ),
+    "cuLaunchKernelEx": "const void *, void *, void **, void **",
     "cuTensorMapEncodeTiled": (
         "void *, int, unsigned, void *, const uint64_t *, const uint64_t *, const uint32_t *, "
         "const uint32_t *, int, int, int, int"
@@ -62,6 +60,8 @@ class Cu(enum.IntEnum):
     DEVICE_MULTIPROCESSOR_COUNT = 16
     DEVICE_COMPUTE_CAPABILITY_MAJOR = 75
     FUNC_MAX_DYNAMIC_SHARED_BYTES = 8
+    LAUNCH_COOPERATIVE = 2
+    LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6
     HOST_ALLOC_PORTABLE = 1
     HOST_ALLOC_DEVICE_MAP = 2
     ALLOCATION_PINNED = 1

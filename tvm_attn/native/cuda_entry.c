@@ -11,6 +11,14 @@ enum { MOST_VALUES = 160, WORKERS_PER_MULTIPROCESSOR = 2, HEADER_BYTES = 256 };
 enum { THREADS, SHARED_BYTES, WORKSPACE, SHARED, STATUS, DEVICE_COMMON };
 
 typedef struct { int32_t type, padding; int64_t bits; } Value;
+// These are the driver's `CUlaunchAttribute` and `CUlaunchConfig`.
+typedef struct { int32_t id, padding; int64_t value[8]; } LaunchAttribute;
+typedef struct {
+  uint32_t blocks[3], threads[3], shared_bytes;
+  void *stream;
+  const LaunchAttribute *attributes;
+  uint32_t attribute_count;
+} LaunchConfig;
 
 extern const char image[] __attribute__((visibility("hidden")));
 __asm__(".section .rodata\n.balign 64\nimage: .incbin \"" IMAGE "\"\n.text");
@@ -19,7 +27,7 @@ enum { FUNCTIONS = sizeof names / sizeof *names };
 
 typedef struct {
   void *context, *functions[FUNCTIONS];
-  int workers;
+  int workers, can_overlap;
   _Atomic int shared_bytes[FUNCTIONS];
 } Device;
 
@@ -28,15 +36,17 @@ typedef struct {
   int64_t values[MOST_VALUES], needed;
   const Value *args;
   Device *device;
-  int count, error;
+  int count, passed, error, has_launched;
 } Call;
 
 static _Thread_local Call *call;
 int tvm_attn_plan(const int64_t *values);
 
 static int load(Device *device, int index) {
-  int handle, multiprocessors;
+  int handle, multiprocessors, version;
   TRY(load_driver());
+  TRY(cuDriverGetVersion(&version));
+  device->can_overlap = version >= 12030;  // Before CUDA 12.3, no graph can hold such launches.
   TRY(open_context(index, &handle, &device->context));
   TRY(cuDeviceGetAttribute(&multiprocessors, CU_DEVICE_MULTIPROCESSOR_COUNT, handle));
   TRY(cuCtxPushCurrent_v2(device->context));
@@ -92,9 +102,13 @@ int tvm_attn_host_reserve(int64_t workspace_bytes, int64_t shared_bytes) {
   call->values[WORKSPACE] = memory;
   call->values[SHARED] = memory + start;
   call->values[STATUS] = args[ARGUMENT_STATUS].bits ? args[ARGUMENT_STATUS].bits : memory;
-  if (start)
-    call->error = cuMemsetD8Async(memory, 0, HEADER_BYTES, (void *)args[ARGUMENT_STREAM].bits);
-  return call->error;
+  return 0;
+}
+
+int tvm_attn_host_clear_header(void) {
+  void *stream = (void *)call->args[ARGUMENT_STREAM].bits;
+  call->error = cuMemsetD8Async(call->values[WORKSPACE], 0, HEADER_BYTES, stream);
+  return 0;
 }
 
 // `bits` is the bitwise or of an operand's address and its strides in bytes.
@@ -120,7 +134,18 @@ int tvm_attn_host_map(int64_t n, void *address, int64_t rows, int64_t width, int
   return 0;
 }
 
-int tvm_attn_host_launch(int64_t n, int64_t blocks, int64_t threads, int64_t shared_bytes) {
+// Gives the next launch one more argument.
+int tvm_attn_host_pass(int64_t value) {
+  call->values[call->count + call->passed++] = value;
+  return 0;
+}
+
+// If it `overlaps`, a launch may start before this call's last one has ended. If it `cooperates`,
+// all its blocks run at once.
+int tvm_attn_host_launch(int64_t n, int64_t blocks, int64_t threads, int64_t shared_bytes,
+                         int64_t overlaps, int64_t cooperates) {
+  const int count = call->count + call->passed;
+  call->passed = 0;
   if (blocks > INT32_MAX) call->error = CU_ERROR_INVALID_VALUE;
   if (blocks <= 0 || call->error) return 0;
   Device *device = call->device;
@@ -132,9 +157,14 @@ int tvm_attn_host_launch(int64_t n, int64_t blocks, int64_t threads, int64_t sha
   }
   void *parameters[MOST_VALUES + 4], *more[] = {
       (void *)&call->args[ARGUMENT_REPORT].bits, &blocks, call->maps[0], call->maps[1]};
-  for (int m = 0; m < call->count; m++) parameters[m] = &call->values[m];
-  memcpy(parameters + call->count, more, sizeof more);
-  call->error = cuLaunchKernel(device->functions[n], blocks, 1, 1, threads, 1, 1, shared_bytes,
-                               (void *)call->args[ARGUMENT_STREAM].bits, parameters, NULL);
+  for (int m = 0; m < count; m++) parameters[m] = &call->values[m];
+  memcpy(parameters + count, more, sizeof more);
+  const LaunchAttribute attribute = {
+      cooperates ? CU_LAUNCH_COOPERATIVE : CU_LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, .value = {1}};
+  const LaunchConfig config = {{blocks, 1, 1}, {threads, 1, 1}, shared_bytes,
+                               (void *)call->args[ARGUMENT_STREAM].bits, &attribute,
+                               cooperates || (overlaps && call->has_launched && device->can_overlap)};
+  call->error = cuLaunchKernelEx(&config, device->functions[n], parameters, NULL);
+  call->has_launched = 1;
   return 0;
 }

@@ -10,6 +10,7 @@ from tvm_attn.ops.kv_cache import KVCache, has_slot_scales
 from tvm_attn.ops.memory import dense_rows, device_of
 from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.results import write_back
+from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT8, FLOAT_DTYPES, INDICES, INT4, real_of
@@ -85,54 +86,70 @@ def write_cache(
             cache.add(name, tensor, INDICES)
     cache.left = 0  # No earlier key is read.
     in_use, _, _ = scalars.band(True, window, None, None)
-    append(cache, device_of(inputs), tokens, keys, values, in_use)
+    device = device_of(inputs)
+    Append(cache, tokens, keys, values, in_use).run(device)
 
 
-def append(
-    cache: KVCache, device: Device | None, tokens: Tokens, k: View, v: View | None, in_use: int
-) -> None:
-    """Writes the new tokens to the cache.
+class Append:
+    """A checked write of new tokens to a cache, with the `arguments` of its kernel.
 
     Each sequence's last `in_use` tokens are still needed, and a write over them is refused.
     """
-    inputs = cache.inputs
-    for name in REACH_THE_CACHE:
-        if name in inputs:
-            checks.no_gradient(name, inputs[name])
-    scales = (name for name in ("k_scale", "v_scale") if name in inputs)
-    computed: list[str] = [name for name in scales if has_slot_scales(inputs[name], cache.slots)]
-    written = {name: cache.dense_scales[name] for name in computed} | {"k_cache": cache.k}
-    if cache.v:
-        written["v_cache"] = cache.v
-    for name in written:
-        checks.writable(name, inputs[name], inputs, is_scale=name in computed)
-    k, v = dense_rows(k), v and dense_rows(v)
-    arguments = {
-        **cache.arguments(),
-        **tokens.arguments,
-        "new_k": tokens.operand(k),
-        "counts": operand(inputs.get("counts"), 1),
-        "slots": operand(inputs.get("slots"), 1),
-        "k_width": cache.dims[0],
-        "v_width": cache.dims[1],
-        "in_use": in_use,
-        "attends": "lengths" in inputs,
-        "has_new_format": cache.dtype in (FLOAT8, INT4) or cache.v_dtype != cache.dtype,
-    }
-    if v:
-        arguments["new_v"] = tokens.operand(v)
-    else:
-        arguments["keys_only"] = True
-    for name in computed:
-        *_, by_head, _ = arguments[name]
-        arguments[f"computes_{name}"] = True
-        arguments[f"shares_{name}"] = cache.kv_heads > 1 and not by_head
-    elements = tokens.count * cache.kv_heads * sum(cache.dims)
-    if not run_rows("write_cache", real_of(k.dtype), device, elements, arguments):
-        new = {"k": k, "v": v} if v else {"k": k}
-        refusals.explain_append(cache, tokens, new, computed, in_use)
-    for name, view in written.items():
-        write_back(inputs[name], view)
+
+    def __init__(
+        self, cache: KVCache, tokens: Tokens, k: View, v: View | None, in_use: int
+    ) -> None:
+        inputs = cache.inputs
+        for name in REACH_THE_CACHE:
+            if name in inputs:
+                checks.no_gradient(name, inputs[name])
+        scales = (name for name in ("k_scale", "v_scale") if name in inputs)
+        computed: list[str] = [
+            name for name in scales if has_slot_scales(inputs[name], cache.slots)
+        ]
+        written = {name: cache.dense_scales[name] for name in computed} | {"k_cache": cache.k}
+        if cache.v:
+            written["v_cache"] = cache.v
+        for name in written:
+            checks.writable(name, inputs[name], inputs, is_scale=name in computed)
+        k, v = dense_rows(k), v and dense_rows(v)
+        arguments = {
+            **cache.arguments(),
+            **tokens.arguments,
+            "new_k": tokens.operand(k),
+            "counts": operand(inputs.get("counts"), 1),
+            "slots": operand(inputs.get("slots"), 1),
+            "k_width": cache.dims[0],
+            "v_width": cache.dims[1],
+            "in_use": in_use,
+            "attends": "lengths" in inputs,
+            "has_new_format": cache.dtype in (FLOAT8, INT4) or cache.v_dtype != cache.dtype,
+        }
+        if v:
+            arguments["new_v"] = tokens.operand(v)
+        else:
+            arguments["keys_only"] = True
+        for name in computed:
+            *_, by_head, _ = arguments[name]
+            arguments[f"computes_{name}"] = True
+            arguments[f"shares_{name}"] = cache.kv_heads > 1 and not by_head
+        self.arguments: Arguments = arguments
+        self._cache, self._tokens, self._computed, self._written = cache, tokens, computed, written
+        self._new = {"k": k, "v": v} if v else {"k": k}
+
+    def run(self, device: Device | None) -> None:
+        cache, tokens = self._cache, self._tokens
+        elements = tokens.count * cache.kv_heads * sum(cache.dims)
+        real = real_of(self._new["k"].dtype)
+        if not run_rows("write_cache", real, device, elements, self.arguments):
+            in_use = self.arguments["in_use"]
+            refusals.explain_append(cache, tokens, self._new, self._computed, in_use)
+        self.write_back()
+
+    def write_back(self) -> None:
+        """Brings what a kernel has written into the caller's tensors."""
+        for name, view in self._written.items():
+            write_back(self._cache.inputs[name], view)
 
 
 def _refuse_beside_slots(**others: object) -> None:

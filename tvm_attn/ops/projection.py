@@ -158,6 +158,22 @@ def finish_heads(
     active: View | None = None,
 ) -> None:
     """Runs the rotary kernel over these heads, of which the first `rotated` are rotated."""
+    arguments = heads_arguments(tokens, x, out, projection, rotary, heads, rotated, active)
+    if not run_rows("rotary", real, device, tokens.count * len(heads) * tokens.width, arguments):
+        tokens.explain()
+        rotary.explain(active)
+
+
+def heads_arguments(
+    tokens: Tokens,
+    x: Ints,
+    out: Ints,
+    projection: Projection | None,
+    rotary: Rotary,
+    heads: range,
+    rotated: int,
+    active: View | None,
+) -> Arguments:
     arguments = {
         **tokens.arguments,
         **rotary.arguments,
@@ -173,6 +189,4 @@ def finish_heads(
         for name, view in (("x_scale", projection.scale), ("bias", projection.bias)):
             if view:
                 arguments[name] = operand(view.from_index(0, heads.start), 1)
-    if not run_rows("rotary", real, device, tokens.count * len(heads) * tokens.width, arguments):
-        tokens.explain()
-        rotary.explain(active)
+    return arguments

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import numbers
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,19 +12,23 @@ from typing import Any
 import numpy as np
 
 from tvm_attn.ops import checks, scalars
-from tvm_attn.ops.append import append
-from tvm_attn.ops.arguments import Tokens, operand
+from tvm_attn.ops.append import Append
+from tvm_attn.ops.arguments import Tokens, operand, run_rows
 from tvm_attn.ops.checks import Tensor, Window
 from tvm_attn.ops.decoding import Decoding
 from tvm_attn.ops.dispatch import recorded
 from tvm_attn.ops.kv_cache import KVCache, format_of
+from tvm_attn.ops.lookup import MissingKernel, find_kernel
 from tvm_attn.ops.memory import clear, dense_rows, placed
-from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, finish_heads
+from tvm_attn.ops.projection import PROJECTED, Projection, Rotary, heads_arguments
 from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.runtime.calling import Arguments, NamedKernel
+from tvm_attn.runtime.cpu import Target
+from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View, describe
-from tvm_attn.spec import INDICES, SCALED_DTYPES
+from tvm_attn.spec import INDICES, NO_DIMS, SCALED_DTYPES
 
 
 @replayed
@@ -109,20 +115,15 @@ def decode_step(
     lse = fused.empty((batch, heads), call.real) if scalars.flag("return_lse", return_lse) else None
     result, written = make_output(out, fused, (batch, heads, width), dtype, inputs)
 
-    # The step's three kernels share a status, so that a refusal stops the rest.
-    if device := call.device:
-        call.device = device = replace(device, status=clear(device.empty((1,), "int64")))
-    ready = dense_rows(fused).with_axis(2)
-    tokens = Tokens("qkv", ready, "bhld")
+    raw = ready = dense_rows(fused).with_axis(2)
+    tokens = Tokens("qkv", raw, "bhld")
+    finishing: Arguments = {}
     if projection.scale or projection.bias or rotary.parts:
-        raw = ready
         ready = raw.empty(raw.shape, call.real)
-        finish_heads(
-            device,
+        finishing = heads_arguments(
             tokens,
             operand(raw, 3),
             operand(ready, 3),
-            call.real,
             projection,
             rotary,
             heads=range(all_heads),
@@ -130,9 +131,41 @@ def decode_step(
             active=inputs.get("active"),
         )
     k, v = ready.from_index(1, heads), ready.from_index(1, heads + kv_heads)
-    append(cache, device, tokens, k, v, in_use=cache.left)
+    append = Append(cache, tokens, k, v, in_use=cache.left)
+    if call.device:  # The step's kernels share a status, so that a refusal stops the rest.
+        call.device = replace(call.device, status=call.device.empty((1,), "int64"))
+    if _start_at_once(call.device, finishing | append.arguments):
+        append.write_back()
+    else:
+        if finishing and not run_rows(
+            "rotary", call.real, call.device, math.prod(raw.shape), finishing
+        ):
+            rotary.explain(inputs.get("active"))
+        append.run(call.device)
     call.run(ready, written.with_axis(2), lse)
     return finish(out, result, written, fused, inputs, lse)
+
+
+def _start_at_once(device: Device | None, arguments: Arguments) -> bool:
+    """Rotates and writes in one launch on a GPU, and returns whether that is done.
+
+    If not, the two kernels of the CPU's path take over, and name the cause of any refusal.
+    """
+    if not (device and device.status):
+        return False
+    kernel = _starting_kernel(device.gpu.target)
+    if kernel and not kernel(device, arguments):
+        return True
+    clear(device.status)
+    return False
+
+
+@functools.cache
+def _starting_kernel(target: Target) -> NamedKernel | None:
+    try:
+        return find_kernel("start_step", "float32", NO_DIMS, None, False, target)
+    except MissingKernel:  # A bundle need not have it.
+        return None
 
 
 def step_dtype(qkv: str, cache: str) -> str:

@@ -38,6 +38,7 @@ _CAUSES = {
     "padding": "offsets that do not rise from 0 to the token count, or too short a length",
     "rotary": "a position outside the rotary table, or bad offsets",
 }
+_CAUSES["start_step"] = f"a position outside the rotary table, or {_CAUSES['write_cache']}"
 
 
 class DeviceKernel:

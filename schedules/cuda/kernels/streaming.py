@@ -13,6 +13,7 @@ from tvm import tirx
 from tvm_attn.kernels.common import four_bits
 from tvm_attn.kernels.common.cache import is_bad_scale
 from tvm_attn.kernels.common.kv import KVTensor
+from tvm_attn.kernels.common.nonfinite import is_hidden
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS
 from tvm_attn.kernels.tir.ir import Expr, assign, let, like
@@ -190,6 +191,9 @@ def stream(split: Split, threads: int, depth: int) -> None:
             split.entries(head, query, origin, group, lambda j: j * groups),
             split.is_cut(origin, walk.size),
         )
+        hidden = registers("hidden", "bool", rows, depth)
+        with x.each() as entry:
+            assign(hidden[entry], is_hidden(x[entry]))
         sums.weigh(x)
         sums.rescale()
         if k_scales.source or v_scales.source:
@@ -199,7 +203,9 @@ def stream(split: Split, threads: int, depth: int) -> None:
             with x.each() as (r, j):
                 assign(x[r, j], v_scales.by_row(x[r, j], j))
         for j, r, c, value in _each_term(of_v, v, v_scales, rows):
-            assign(sums.weighted[r, c], sums.weighted[r, c] + x[r, j] * value)
+            # A weight of 0 would not stop a NaN or an infinity.
+            with ir.when(not of_v.element.has_nonfinite or tirx.Not(hidden[r, j])):
+                assign(sums.weighted[r, c], sums.weighted[r, c] + x[r, j] * value)
         walk.advance(cursor)
     _merge_groups(split, sums, of_v, (group, groups))
 
@@ -243,12 +249,7 @@ def _merge_groups(split: Split, sums: Softmax, columns: Columns, own: tuple[Expr
     threads = groups * columns.lanes
     with unrolled(sums.weighted.rows) as r, ir.when(wide(r) < split.count):
         with unrolled(columns.count) as c, ir.when(columns.has(c)):
-            # A group that saw no key may hold a hidden NaN.
-            is_empty = sums.row_sum[r].equal(like(total, 0))
-            assign(
-                parts[group, columns.column(c)],
-                tirx.Select(is_empty, like(total, 0), sums.weighted[r, c]),
-            )
+            assign(parts[group, columns.column(c)], sums.weighted[r, c])
         assign(parts[group, width], sums.row_max[r])
         assign(parts[group, width + 1], sums.row_sum[r])
         synchronize()

@@ -9,13 +9,14 @@ from tvm.tirx.script import builder as T
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr
+from tvm_attn.schedules.cuda import chain
 from tvm_attn.schedules.cuda.passes import statements as st
 from tvm_attn.schedules.cuda.passes.barriers import Team, private_buffers
 from tvm_attn.schedules.cuda.passes.launches import Launch, Outline, needed_by
 from tvm_attn.schedules.cuda.passes.placement import Placement
 from tvm_attn.schedules.cuda.passes.statements import Stmt
 from tvm_attn.schedules.cuda.passes.sums import summed_axes
-from tvm_attn.schedules.cuda.threads import BLOCK, TENSOR_MAPS, THREAD, barrier
+from tvm_attn.schedules.cuda.threads import AFRESH, BLOCK, FROM_HOST, TENSOR_MAPS, THREAD, barrier
 from tvm_attn.schedules.cuda.variants import Variant
 
 REPORT = tirx.Var("report", T.handle().ty)
@@ -30,6 +31,7 @@ class DeviceFunction:
         self.outline = outline
         self.launch = launch
         self.placement = Placement()
+        self.variant = variant
         self.resident = launch.grid["resident"] if launch.grid else variant.resident
         self.threads = variant.threads if launch.task is not None else _CHECKING_THREADS
         kind = launch.grid["name"] if launch.grid else "checks" if launch.task is None else "tasks"
@@ -39,14 +41,36 @@ class DeviceFunction:
         self._is_worker = any(x.var.name == ir.WORKER for x in st.find(launch.body, tirx.Bind))
         buffers = [x for block in st.find(launch.body, s_tir.SBlock) for x in block.alloc_buffers]
         body = self._per_thread(buffers) if launch.grid else self._shared(buffers)
-        body = st.sequence([*needed_by([body], launch.definitions), body])
+        body = self._with_definitions(st.rewrite(body, tirx.SeqStmt, self._afresh))
         self.uses_status = any(outline.is_status(x.buffer) for x in st.accesses(body))
-        self.function = self._wrap(self.placement.around(self._with_status(body)))
+        body = self.placement.around(self._with_status(body))
+        if variant.overlaps:  # It ends after the launch before, so the next need wait only for it.
+            body = st.sequence([chain.releasing(), body, chain.waiting()])
+        self.function = self._wrap(body)
 
     @property
     def is_persistent(self) -> bool:
         """Whether it has to be launched with no more blocks than `args.threads`."""
         return self.has_queue or self._is_worker or self.placement.scratch_bytes > 0
+
+    def _afresh(self, sequence: tirx.SeqStmt) -> Stmt:
+        """Carries out `forget_thread`. The mask tells the compiler the number's range again."""
+        parts = list(sequence.seq)
+        mask = (1 << (self.threads - 1).bit_length()) - 1
+        for n, part in reversed(list(enumerate(parts))):
+            if isinstance(part, tirx.Bind) and part.var.name == AFRESH:
+                parts[n + 1 :] = st.substitute(parts[n + 1 :], {THREAD: part.var & mask})
+        return st.sequence(parts)
+
+    def _with_definitions(self, body: Stmt) -> Stmt:
+        """Puts the definitions that it needs before the body. Those of the host are `passed`."""
+        binds = (x for x in self.launch.definitions if isinstance(x, tirx.Bind))
+        of_host = {x: x.var for x in binds if x.var.name.startswith(FROM_HOST)}
+        own = [x for x in self.launch.definitions if x not in of_host]
+        body = st.sequence([*needed_by([body], own), body])
+        used = set(st.find(body, tirx.Var))
+        self.passed = [var for var in of_host.values() if var in used]
+        return body
 
     def _per_thread(self, buffers: list[Buffer]) -> Stmt:
         """Returns the body of a launch that is written for single threads."""
@@ -108,15 +132,18 @@ class DeviceFunction:
         report, declaration = st.view(REPORT, "int64")
 
         def reported(store: tirx.BufferStore) -> Stmt:
-            if not is_status(store.buffer):
+            if not is_status(store.buffer) or getattr(store.value, "value", None) == 0:
                 return store
             copy = st.only_if(
                 tirx.Not(tirx.isnullptr(REPORT)), tirx.BufferStore(report, store.value, [0])
             )
-            return st.sequence([store, copy])
+            refusal = st.sequence([store, copy])
+            if self.variant.clears_status:  # It runs after a refusal too, but adds no error.
+                refusal = st.only_if(store.buffer[ir.index(0)].equal(0), refusal)
+            # The launch before may still have to clear the status.
+            return st.sequence([*[chain.waiting()] * self.variant.overlaps, refusal])
 
         first = [declaration]
-        body = st.rewrite(body, tirx.BufferStore, reported)
         if self.launch.task is not None and any(
             is_status(x.source) for x in st.find(body, st.Load)
         ):
@@ -125,7 +152,7 @@ class DeviceFunction:
             agreed = tirx.call_extern("int32", "__syncthreads_or", tirx.NE(word[0], ir.index(0)))
             first += [declaration, tirx.Bind(seen, agreed.astype("int64"))]
             body = st.rewrite(body, st.Load, lambda x: seen if is_status(x.source) else x)
-        return st.sequence([*first, body])
+        return st.sequence([*first, st.rewrite(body, tirx.BufferStore, reported)])
 
     def _wrap(self, body: Stmt) -> tirx.PrimFunc:
         used = set(st.find(body, tirx.Var))
@@ -140,7 +167,7 @@ class DeviceFunction:
             "tirx.kernel_launch_params": [],
         }
         attributes["tirx.launch_bounds_min_blocks_per_sm"] = self.resident
-        parameters = [*self.outline.parameters.values(), REPORT, GRID_SIZE, *maps]
+        parameters = [*self.outline.parameters.values(), *self.passed, REPORT, GRID_SIZE, *maps]
         return tirx.PrimFunc(parameters, body).with_attr(attributes)
 
 

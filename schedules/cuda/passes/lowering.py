@@ -94,7 +94,10 @@ def _plan(
                 tirx.min(action.count, most),
                 one.threads,
                 one.placement.shared_bytes,
+                int(variant.overlaps),
+                int(variant.cooperates),
             )
+            actions += [tirx.Evaluate(_call("pass", x)) for x in one.passed]
             action = tirx.Evaluate(_call("launch", *sizes))
             functions.append(one)
         actions.append(action)
@@ -106,6 +109,8 @@ def _plan(
     reserve = _call(
         "reserve", args.threads * scratch + (HEADER_BYTES if has_header else 0), next(asked, 0)
     )
+    if has_header and not variant.clears_status:
+        actions.insert(0, tirx.Evaluate(_call("clear_header")))
     body = st.only_if(reserve.equal(0), *actions)
 
     def cleared(node: list[Stmt]) -> list[Stmt]:

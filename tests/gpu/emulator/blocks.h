@@ -12,11 +12,13 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "models.h"
 
 enum { WARP = 32, RESIDENT = 2, MOST_THREADS = 1024, STACK_BYTES = 1 << 17 };
+enum { LONGEST_CHAIN = 4 };  // of launches that overlap
 enum { HASTE = 64 };  // the second block is so much faster than the first
 enum { SHARED_START = 64, MOST_SHARED_BYTES = 227 * 1024, CANARY_BYTES = 4096 };
 
@@ -71,11 +73,13 @@ struct Block {
   alignas(1024) unsigned char shared[SHARED_START + MOST_SHARED_BYTES + CANARY_BYTES];
 };
 
-static Block blocks[RESIDENT], *block;
+static Block all_blocks[LONGEST_CHAIN * RESIDENT], *blocks = all_blocks, *block;
 static void *scheduler, **parameters;
 static const Kernel *kernel;
 static std::string failure;
 static long releases;
+static int cooperating;  // the blocks of a cooperative launch, which all run at once
+static Meeting grid_meeting;
 
 static Thread &thread() { return block->threads[threadIdx.x]; }
 static Warp &warp() { return block->warps[threadIdx.x / WARP]; }
@@ -121,7 +125,7 @@ static void run_thread() {
 }
 
 static void start(Block &one, int index, int shared_bytes, bool is_reversed) {
-  static char *stacks = (char *)mmap(nullptr, (size_t)RESIDENT * MOST_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
+  static char *stacks = (char *)mmap(nullptr, std::size(all_blocks) * MOST_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
                                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   one.index = index, one.running = kernel->threads, one.shared_bytes = shared_bytes;
   one.is_reversed = is_reversed;
@@ -133,7 +137,7 @@ static void start(Block &one, int index, int shared_bytes, bool is_reversed) {
   memset(one.shared, 0xFF, SHARED_START + shared_bytes + CANARY_BYTES);
   for (int n = 0; n < kernel->threads; n++) {
     // Stacks are staggered, or all their tops would share a set of the cache.
-    char *top = stacks + (size_t)((&one - blocks) * MOST_THREADS + n + 1) * STACK_BYTES - n % WARP * 576;
+    char *top = stacks + (size_t)((&one - all_blocks) * MOST_THREADS + n + 1) * STACK_BYTES - n % WARP * 576;
     void **frame = (void **)top - 8;
     frame[6] = (void *)run_thread;
     one.threads[n].stack = frame;
@@ -173,10 +177,12 @@ static bool step(Block &one) {
 static void run_grid(const Kernel *launched, void **values, int count, int shared_bytes) {
   static int launches;
   kernel = launched, parameters = values, launches++;
-  for (Block &one : blocks) one.running = 0;
+  const int resident = cooperating ? cooperating : RESIDENT;
+  for (int n = 0; n < resident; n++) blocks[n].running = 0;
   for (int next = 0; failure.empty();) {
     bool is_running = false, has_moved = false;
-    for (Block &one : blocks) {
+    for (int place = 0; place < resident; place++) {
+      Block &one = blocks[place];
       if (!one.running && next < count) start(one, next, shared_bytes, (next + launches / 3) % 2), next++;
       is_running |= one.running;
       const int turns = &one == blocks ? 1 : HASTE;
@@ -185,4 +191,26 @@ static void run_grid(const Kernel *launched, void **values, int count, int share
     if (!is_running) return;
     if (failure.empty()) require(has_moved, "a deadlock");
   }
+}
+
+// The last launch of a chain runs first. Each of the others runs only once the next waits for it.
+static std::vector<std::function<void()>> unfinished;
+
+static void run_chain(const std::vector<std::function<void()>> &chain) {
+  unfinished = chain;
+  const auto last = unfinished.back();
+  unfinished.pop_back();
+  last();
+  if (failure.empty()) require(unfinished.empty(), "a launch that never waited for the one before");
+  unfinished.clear();
+}
+
+static void wait_for_launch() {
+  if (unfinished.empty()) return;
+  auto state = std::tie(blocks, block, scheduler, parameters, kernel, threadIdx, blockIdx, emu_shared, is_in_fiber);
+  const auto saved = std::apply([](auto... x) { return std::tuple(x...); }, state);
+  blocks += RESIDENT, is_in_fiber = false;
+  run_chain(decltype(unfinished)(unfinished));
+  state = saved;
+  if (!failure.empty()) emu_switch(&thread().stack, scheduler);
 }

@@ -35,6 +35,10 @@ static inline int __syncthreads_or(int vote) { return emu_barrier(0, 0, vote); }
 static inline void __syncwarp() { emu_sync_warp(); }
 static inline uint64_t __cvta_generic_to_shared(const void *x) { return emu_shared_address(x); }
 
+namespace cooperative_groups {
+struct this_grid { void sync() { emu_grid_barrier(); } };
+}
+
 template <class T> static inline T __shfl_sync(uint, T value, int lane) {
   uint64_t bits = 0;
   __builtin_memcpy(&bits, &value, sizeof value);

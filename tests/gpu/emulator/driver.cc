@@ -24,7 +24,8 @@ static std::map<void *, Stream> streams;
 static std::map<char *, Allocation> allocations;
 static thread_local int contexts;
 static std::string last_failure;
-extern "C" { long emu_waits, emu_launches; }
+// `emu_grids` has the blocks of the latest launches, and 0 for a memset.
+extern "C" { long emu_waits, emu_launches, emu_queued, emu_grids[64]; }
 
 #define ENTER std::lock_guard guard(lock); if (!contexts) return INVALID_CONTEXT
 
@@ -34,7 +35,17 @@ static void perform(const Work &work) {
   for (auto &[_, one] : allocations) mprotect(one.start, one.size, PROT_NONE);
 }
 
+// Launches are held back until it is clear that no further one overlaps them.
+static thread_local Work chain;
+static thread_local void *chain_stream;
+static int enqueue(void *handle, std::function<void()> step);
+
+static void end_chain() {
+  if (!chain.empty()) enqueue(chain_stream, [launches = std::exchange(chain, {})] { run_chain(launches); });
+}
+
 static int enqueue(void *handle, std::function<void()> step) {
+  end_chain();
   Stream &stream = streams[handle];
   if (stream.is_capturing) stream.graph.push_back(step);
   else if (handle) stream.work.push_back(step);
@@ -57,6 +68,7 @@ int cuGetErrorString(int code, const char **text) {
   *text = code == LAUNCH_FAILED ? last_failure.c_str() : "an error of the emulator's driver";
   return 0;
 }
+int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
 int cuDeviceGetCount(int *count) { return *count = 1, 0; }
 int cuDeviceGet(int *device, int index) { return *device = index; }
 int cuDeviceGetName(char *name, int size, int) { return strncpy(name, "emulator", size), 0; }
@@ -66,10 +78,14 @@ int cuDeviceGetAttribute(int *value, int attribute, int) {
 }
 int cuDevicePrimaryCtxRetain(void **context, int) { return *context = &lock, 0; }
 int cuCtxPushCurrent_v2(void *context) { return context == &lock ? contexts++, 0 : INVALID_CONTEXT; }
-int cuCtxPopCurrent_v2(void **context) { return *context = &lock, contexts-- ? 0 : INVALID_CONTEXT; }
+int cuCtxPopCurrent_v2(void **context) {
+  ENTER;
+  end_chain();
+  return *context = &lock, contexts--, 0;
+}
 
 int cuStreamCreate(void **stream, unsigned) { ENTER; return streams[*stream = new char], 0; }
-int cuStreamSynchronize(void *stream) { ENTER; return emu_waits++, finish(streams[stream]); }
+int cuStreamSynchronize(void *stream) { ENTER; return end_chain(), emu_waits++, finish(streams[stream]); }
 int cuCtxSynchronize() {
   ENTER;
   emu_waits++;
@@ -128,6 +144,7 @@ int cuMemFreeAsync(char *pointer, void *stream) {
 
 int cuMemsetD8Async(void *target, unsigned char value, size_t size, void *stream) {
   ENTER;
+  emu_grids[emu_queued++ % 64] = 0;
   return enqueue(stream, [=] { memset(target, value, size); });
 }
 int cuMemcpyDtoHAsync_v2(void *target, const void *source, size_t size, void *stream) {
@@ -156,20 +173,38 @@ int cuFuncSetAttribute(Function *function, int attribute, int value) {
   return function->most_shared_bytes = value, 0;
 }
 
-int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-                   unsigned threads_z, unsigned shared_bytes, void *stream, void **values, void **) {
+struct LaunchAttribute { int id, padding, value[16]; };
+struct LaunchConfig { unsigned blocks[3], threads[3], shared_bytes; void *stream; LaunchAttribute *attributes; unsigned count; };
+enum { COOPERATES = 2, OVERLAPS = 6, TOO_MANY_BLOCKS = 720 };
+
+int cuLaunchKernelEx(const LaunchConfig *given, Function *function, void **values, void **) {
   ENTER;
+  const LaunchConfig config = *given;
   const Kernel *launched = function->kernel;
-  if (!x || y * z * threads_y * threads_z != 1 || threads != launched->threads || shared_bytes > function->most_shared_bytes)
+  const int kind = config.count ? config.attributes->id * config.attributes->value[0] : 0;
+  if (!config.blocks[0] || config.blocks[1] * config.blocks[2] * config.threads[1] * config.threads[2] != 1 ||
+      config.threads[0] != launched->threads || config.shared_bytes > function->most_shared_bytes)
     return INVALID_VALUE;
+  if (kind == COOPERATES && config.blocks[0] > 2 * RESIDENT) return TOO_MANY_BLOCKS;
   std::vector<CUtensorMap> copies(launched->count);
   for (int n = 0; n < launched->count; n++) memcpy(&copies[n], values[n], launched->sizes[n]);
-  emu_launches++;
-  return enqueue(stream, [=]() mutable {
+  emu_launches++, emu_grids[emu_queued++ % 64] = config.blocks[0];
+  if (kind != OVERLAPS || chain.size() == LONGEST_CHAIN) end_chain();
+  chain_stream = config.stream;
+  chain.push_back([=]() mutable {
     std::vector<void *> addresses;
     for (auto &copy : copies) addresses.push_back(&copy);
-    run_grid(launched, addresses.data(), x, shared_bytes);
+    cooperating = kind == COOPERATES ? config.blocks[0] : 0, grid_meeting = {};
+    run_grid(launched, addresses.data(), config.blocks[0], config.shared_bytes);
   });
+  return 0;
+}
+
+// The kernels of older bundles call this one.
+int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+                   unsigned threads_z, unsigned shared_bytes, void *stream, void **values, void **) {
+  const LaunchConfig config = {{x, y, z}, {threads, threads_y, threads_z}, shared_bytes, stream};
+  return cuLaunchKernelEx(&config, function, values, nullptr);
 }
 
 int cuTensorMapEncodeTiled(TensorMap *map, int type, unsigned rank, const char *start, const uint64_t *sizes,

@@ -126,6 +126,28 @@ uint32_t emu_narrow(float value, bool is_bfloat) {
   return is_bfloat ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : *(const uint16_t *)&half;
 }
 
+uint32_t emu_logic(uint32_t a, uint32_t b, uint32_t c, int table) {
+  uint32_t result = 0;
+  for (int n = 0; n < 8; n++)
+    if (table >> n & 1) result |= (n & 4 ? a : ~a) & (n & 2 ? b : ~b) & (n & 1 ? c : ~c);
+  return result;
+}
+
+uint32_t emu_fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [=](int first) {
+    return emu_narrow(widen(a >> first, true) * widen(b >> first, true) + widen(c >> first, true), true) << first;
+  };
+  return half(0) | half(16);
+}
+
+void emu_grid_barrier() {
+  require(cooperating, "a barrier for the grid in a launch that is not cooperative");
+  if (++grid_meeting.arrived < cooperating * kernel->threads) wait_while(grid_meeting.count);
+  else grid_meeting.arrived = 0, grid_meeting.count++;
+}
+
+void emu_wait_for_launch() { wait_for_launch(); }
+
 void emu_load(void **into, const void *address) {
   require((uintptr_t)address % 16 == 0, "a misaligned load");
   for (int n = 0; n < 4; n++) *(uint32_t *)into[n] = ((const uint32_t *)address)[n];

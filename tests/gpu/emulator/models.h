@@ -19,6 +19,10 @@ unsigned char *emu_shared_at(uint32_t address, int size);
 int64_t emu_acquire(const void *address);
 void emu_release(const void *address, int64_t value);
 
+void emu_grid_barrier();
+void emu_wait_for_launch();
+uint32_t emu_logic(uint32_t a, uint32_t b, uint32_t c, int table);
+uint32_t emu_fma_pairs(uint32_t a, uint32_t b, uint32_t c);
 uint32_t emu_narrow(float value, bool is_bfloat);
 void emu_load(void **into, const void *address);
 void emu_store_shared(uint32_t address, void **from);

@@ -31,6 +31,7 @@ class Cache:
             Operand(args, name, INDICES) for name in ("lengths", "page_table", "beam_table")
         )
         self.active = Operand(args, "active", ["bool"])
+        self.has_tables = tirx.any(self.page_table.given, self.beam_table.given)
 
     def is_active(self, b: Expr) -> Expr:
         return self.active.read_or(1, b) != 0

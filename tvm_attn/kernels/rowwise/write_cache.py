@@ -22,17 +22,17 @@ from tvm_attn.kernels.tir.operands import Operand, Status
 from tvm_attn.spec import INDICES
 
 
-class _Heads(NamedTuple):
+class Heads(NamedTuple):
     first: Expr
     count: Expr
 
 
-class _Append:
-    def __init__(self, args: Arguments, real: str) -> None:
+class Append:
+    def __init__(self, args: Arguments, real: str, checks_reads: bool = False) -> None:
         self.args = args
         self.real = real
         self.status = Status(args)
-        self.cache = Cache(args, self.status)
+        self.cache = Cache(args, self.status, checks_reads)
         self.tokens = Tokens(args, self.status)
         self.counts = Operand(args, "counts", INDICES)
         self.slots = Operand(args, "slots", INDICES)
@@ -73,7 +73,7 @@ class _Append:
         args = self.args
         cache = self.cache
         status = self.status
-        has_tables = tirx.any(cache.page_table.given, cache.beam_table.given)
+        has_tables = cache.has_tables
         may_conflict = let("may_conflict", tirx.any(has_tables, self.slots.given))
         claims = Claims(args, status, args.tokens)
         status.need_shared(tirx.Select(may_conflict, claims.bytes, ir.index(0)))
@@ -81,9 +81,9 @@ class _Append:
             claims.stake(lambda n: self.target(self.tokens.locate(n)))
         with ir.when(tirx.all(has_tables, status.is_clear)), ir.each("sequence", args.batch) as b:
             with ir.when(cache.is_active(b)):
-                self._check_in_use(claims, b)
+                self.check_in_use(claims, b)
 
-    def _check_in_use(self, claims: Claims, b: Expr) -> None:
+    def check_in_use(self, claims: Claims, b: Expr) -> None:
         args = self.args
         cache = self.cache
         size = self.args.page_size
@@ -97,28 +97,41 @@ class _Append:
             may_write = tirx.all(is_own, args.attends.equal(0))
             self.status.refuse(tirx.all(writer != NOBODY, tirx.Not(may_write)))
 
-        with ir.when(cache.beam_table.given), ir.loop("token", stop - start) as n:
+        @contextmanager
+        def written_slots(entry: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+            """Yields a page that the call writes to, and the first and count of its used slots."""
+            page = let("page", cache.within(cache.page_table.read(b, entry), args.pages - 1))
+            # Nothing has checked the entries of tokens that this call does not read.
+            with ir.when(tirx.all(page >= 0, page < args.pages)), ir.when(claims.touches(page)):
+                low = let("low", tirx.max(start - entry * size, ir.index(0)))
+                yield page, low, tirx.min(stop - entry * size, size) - low
+
+        with ir.when(cache.beam_table.given), ir.each("token", stop - start) as n:
             check(*cache.locate(b, start + n, stop))
         with ir.when(tirx.all(tirx.Not(cache.beam_table.given), start < stop)):
-            first = let("first_entry", ir.quotient(start, size))
-            with ir.loop("entry", ir.ceil_div(stop, size) - first) as n:
-                # Nothing has checked the entries of tokens that this call does not read.
-                page = let("page", cache.page_table.read(b, first + n))
-                edge = (first + n) * size
-                with ir.when(tirx.all(page >= 0, page < args.pages)), ir.when(claims.touches(page)):
-                    low = let("low", tirx.max(start - edge, ir.index(0)))
-                    with ir.loop("slot", tirx.min(stop - edge, size) - low) as m:
-                        check(page, low + m)
+            first, last = (let("entry", ir.quotient(x, size)) for x in (start, stop - 1))
+            with (
+                ir.each("entry", last - first) as n,
+                written_slots(first + n) as (page, low, count),
+            ):
+                with ir.loop("slot", count) as m:
+                    check(page, low + m)
+            # The last page is nearly always written to, so a GPU's threads share its slots.
+            with written_slots(last) as (page, low, count), ir.each("slot", count) as m:
+                check(page, low + m)
 
-    def check_new_values(self, tiling: RowTiling) -> None:
-        has_scales = tirx.any(*(side.scales.given for side in self.sides))
-        with ir.when(has_scales), self._each_token(tiling) as (rows, token, page, slot, heads):
+    @property
+    def has_scales(self) -> Expr:
+        return tirx.any(*(side.scales.given for side in self.sides))
+
+    def check_new_values(self, n: Expr, heads: Heads) -> None:
+        with self._token(n) as (rows, token, page, slot):
             for side in self.sides:
                 with ir.when(side.scales.given), ir.loop("head", heads.count) as m:
                     side.check(rows, token, (page, heads.first + m, slot), self.status)
 
-    def write(self, tiling: RowTiling) -> None:
-        with self._each_token(tiling) as (rows, token, page, slot, heads):
+    def write(self, n: Expr, heads: Heads) -> None:
+        with self._token(n) as (rows, token, page, slot):
             for side in self.sides:
                 largest = side.largest_of_all_heads(rows, token)
                 with ir.when(side.is_written), ir.loop("head", heads.count) as m:
@@ -126,25 +139,28 @@ class _Append:
                     side.store(rows, largest, (page, heads.first + m, slot))
 
     @contextmanager
-    def _each_token(
-        self, tiling: RowTiling
-    ) -> Iterator[tuple[WorkRows, Token, Expr, Expr, _Heads]]:
-        """Yields rows to work in, a token that is written, its page and slot, and some heads."""
+    def each_token(self, tiling: RowTiling) -> Iterator[tuple[Expr, Heads]]:
         args = self.args
         tokens = self.status.if_clear(args.tokens)
-        width = args.k_width + args.v_width
-        with each_token(tokens, args.kv_heads, width, tiling) as (n, first, heads):
-            rows = WorkRows(self.real)
-            token = self.tokens.locate(n)
-            target = self.target(token)
-            with ir.when(target >= 0):
-                yield rows, token, *ir.divide(target, args.page_size), _Heads(first, heads)
+        with each_token(tokens, args.kv_heads, args.k_width + args.v_width, tiling) as (n, *heads):
+            yield n, Heads(*heads)
+
+    @contextmanager
+    def _token(self, n: Expr) -> Iterator[tuple[WorkRows, Token, Expr, Expr]]:
+        """If token n is written, this yields rows to work in, the token, and its page and slot."""
+        rows = WorkRows(self.real)
+        token = self.tokens.locate(n)
+        target = self.target(token)
+        with ir.when(target >= 0):
+            yield rows, token, *ir.divide(target, self.args.page_size)
 
 
 def write_cache(args: Arguments, real: str, tiling: RowTiling) -> None:
-    append = _Append(args, real)
+    append = Append(args, real)
     append.check_places()
     append.check_conflicts()
     if real == "float32":
-        append.check_new_values(tiling)
-    append.write(tiling)
+        with ir.when(append.has_scales), append.each_token(tiling) as task:
+            append.check_new_values(*task)
+    with append.each_token(tiling) as task:
+        append.write(*task)

@@ -113,6 +113,9 @@ class Status:
         """Returns this number of tasks, or 0 after a refusal."""
         return ir.let("tasks", tirx.Select(self.is_clear, tasks, ir.index(0)))
 
+    def clear(self) -> None:
+        ir.assign(self._word[ir.index(0)], 0)
+
     def refuse(self, condition: Expr, code: int = REFUSED) -> None:
         with ir.when(condition):
             ir.assign(self._word[ir.index(0)], code)

@@ -1,0 +1,325 @@
+"""A split of split-KV on tensor cores.
+
+A few rows cannot keep a block's warps busy, so teams of warps take keys of their own and merge at
+the end. Within a team, each warp has 16 rows and a part of V's columns.
+
+Beside 8-bit caches, a query and a weight are each the sum of two bfloat16, which keeps 16 bits.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from tvm_attn.kernels.common import softmax
+from tvm_attn.kernels.common.nonfinite import is_hidden
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr, assign, let
+from tvm_attn.kernels.tir.operands import Operand
+from tvm_attn.schedules.cuda.kernels import tiles
+from tvm_attn.schedules.cuda.kernels.fragments import (
+    PTX_TYPES,
+    QUAD,
+    Fragment,
+    along_rows,
+    along_terms,
+    exp,
+    packed,
+    row_of,
+    sum_registers,
+    weight_registers,
+)
+from tvm_attn.schedules.cuda.kernels.rows import OwnRows, Softmax
+from tvm_attn.schedules.cuda.kernels.split_kv import Split
+from tvm_attn.schedules.cuda.kernels.split_tiles import Scales, Side, Tiles, load_matrices
+from tvm_attn.schedules.cuda.kernels.tiles import CHUNK, Tile
+from tvm_attn.schedules.cuda.space import MMA_ROWS, SplitLayout
+from tvm_attn.schedules.cuda.threads import (
+    LANE,
+    THREAD,
+    WARP,
+    WARP_INDEX,
+    either,
+    forget_thread,
+    from_lane,
+    ptx,
+    registers,
+    synchronize,
+    u32,
+    unrolled,
+    wide,
+)
+
+
+class _OwnRows(OwnRows):
+    def __init__(self, split: Split, first: Expr) -> None:
+        self.first = first
+        super().__init__(split, 1)
+
+    def row(self, r: Expr) -> Expr:
+        return self.first + row_of(LANE, r)
+
+
+def attend(split: Split, layout: SplitLayout) -> None:
+    """Attends to a split, and stores its partial results."""
+    _Products(split, layout).attend()
+
+
+class _Products:
+    def __init__(self, split: Split, layout: SplitLayout) -> None:
+        self.split = split
+        self.layout = layout
+        self.context = context = split.context
+        self.kv = kv = Tiles(split, layout, layout.merged_bytes(context.spec))
+        self.terms = 2 if kv.k.in_bytes else 1
+        width = kv.k.chunks * kv.k.per_chunk
+        self.q = Tile("q", layout.rows, width, kv.k.multiplied, self.terms)
+        self.walk = split.walk(layout.teams * layout.key_tile)
+        self._start_loads()
+        self.own = _OwnRows(split, tirx.truncmod(kv.member, layout.row_warps) * MMA_ROWS)
+        self.first_chunk = tirx.truncdiv(kv.member, layout.row_warps) * (2 * kv.v.loads)
+        self.sums = Softmax(Fragment.of("weighted", 1, 2 * kv.v.loads * kv.v.per_chunk))
+
+    def attend(self) -> None:
+        split, sums, kv = self.split, self.sums, self.kv
+        with kv.each_stage(self.walk) as (origin, stage):
+            scales = self.scales.take(origin)
+            x = Fragment.of("weights", 1, self.layout.key_tile)
+            self._multiply(x, stage)
+            if scales:
+                Scales.apply(scales[0], x)
+            is_cut = split.is_cut(origin, self.walk.size)
+            split.pairs.make_logits(x, self.own.at(origin + kv.first_key), is_cut)
+            if kv.v.tensor.element.has_nonfinite:
+                with ir.when(bool(self.context.mask or self.context.score_mod) or is_cut):
+                    self._set_aside_nonfinite(x, stage)
+            sums.weigh(x)
+            sums.rescale()
+            if scales:
+                Scales.apply(scales[1], x)
+            self._add_weighted(x, stage)
+        sums.gather()
+        if self.layout.teams > 1:
+            self._merge_teams()
+        elif split.loop.can_finish:
+            with either(split.is_final) as (final, partial):
+                with final:
+                    self._store_output()
+                with partial:
+                    self._store_partial()
+        else:
+            self._store_partial()
+
+    def _start_loads(self) -> None:
+        """Queries in the cache's dtype are copied. Others are converted while K is on its way."""
+        context, kv = self.context, self.kv
+        is_copied = False if kv.k.in_bytes else context.q.has_dtype(kv.k.dtype)
+        if is_copied is not False:
+            q = Operand(context.args, "q", [kv.k.dtype], context.q.width)
+            with ir.when(is_copied):
+                self._copy_queries(q)
+        ptx("cp.async.commit_group")
+        kv.fill(self.walk)
+        self.scales = Scales(kv, self.walk)
+        if is_copied is not True:
+            with ir.when(is_copied is False or tirx.Not(is_copied)):
+                self._convert_queries()
+        ptx("cp.async.wait_group", self.layout.stages)
+        synchronize()
+
+    def _copy_queries(self, q: Operand) -> None:
+        with tiles.each_row(self.q.rows, self.layout.threads) as row:
+            place, exists = self.split.place(row)
+            start = let("start", q.offset(*place))
+            for chunk in tiles.each_chunk(self.q):
+                first = q.data[start + wide(tirx.min(chunk * CHUNK, q.width - CHUNK))]
+                is_real = tirx.all(exists, chunk * CHUNK < q.width)
+                tiles.copy(self.q.address(0, row, chunk), first, is_real)
+
+    def _convert_queries(self) -> None:
+        """Beside bytes, a chunk holds every other one of 16 columns, as a word of K does."""
+        q, tile = self.context.q, self.q
+        chunks = 2 * tile.slices
+        threads = self.layout.threads
+        step = self.terms
+        with ir.loop("pass", -(-tile.rows * chunks // threads)) as n:
+            at = let("at", n.astype("int32") * threads + THREAD)
+            row, chunk = tirx.truncdiv(at, chunks), tirx.truncmod(at, chunks)
+            first = let("first", (chunk >> 1) * 16 + (chunk & 1) if step > 1 else chunk * CHUNK)
+            values = registers("values", "float32", CHUNK)
+            with unrolled(CHUNK) as m:
+                assign(values[m], 0)
+            with ir.when(tirx.all(wide(row) < self.split.count, first < q.width)):
+                start = let("start", q.offset(*self.split.place(row)[0]) + wide(first))
+                for element, data in q.cases():
+                    with unrolled(CHUNK) as m:
+                        assign(values[m], element.widen(data[start + wide(m * step)]))
+            words = [self._rounded(values[m], values[m + 1]) for m in range(0, CHUNK, 2)]
+            with ir.when(row < tile.rows):
+                for term, own in enumerate(zip(*words, strict=True)):
+                    ptx("st.shared.v4.b32", tile.address(term, row, chunk), *own)
+
+    def _rounded(self, low: Expr, high: Expr) -> list[Expr]:
+        """Returns a pair as the products take it: rounded, and beside bytes its remainder too."""
+        word = packed(self.q.dtype, low, high)
+        if self.terms == 1:
+            return [word]
+        taken = (tirx.reinterpret("float32", x) for x in (word << u32(16), word & u32(0xFFFF0000)))
+        return [word, packed(self.q.dtype, *map(tirx.Sub, (low, high), taken))]
+
+    def _multiply(self, x: Fragment, stage: Expr) -> None:
+        k = self.kv.k
+        slices = k.per_chunk // CHUNK  # of 16 terms, in one load
+        x.clear()
+        with unrolled(k.loads) as n:
+            row, chunk = along_rows(LANE)
+            queries = [
+                [
+                    load_matrices(
+                        self.q.address(term, self.own.first + row, 2 * (n * slices + s) + chunk)
+                    )
+                    for term in range(self.terms)
+                ]
+                for s in range(slices)
+            ]
+            with unrolled(x.columns // 4) as m:
+                row, chunk = along_terms(LANE)
+                words = self.kv.load(stage, m * 16 + row, 2 * n + chunk)
+                for s, terms in enumerate(queries):
+                    for half in range(2):
+                        own = words[2 * half : 2 * half + 2]
+                        keys = k.widen(own[s]) if k.in_bytes else own
+                        for a in terms:
+                            _add_product(k, x, 2 * m + half, a, keys)
+
+    def _add_weighted(self, x: Fragment, stage: Expr) -> None:
+        v = self.kv.v
+        with unrolled(x.columns // 4) as m:
+            pairs = [self._rounded(x[r, 2 * c], x[r, 2 * c + 1]) for r, c in weight_registers(0, m)]
+            with unrolled(v.loads) as n:
+                words = self._values(stage, m, n)
+                for half in range(2):
+                    own = words[2 * half : 2 * half + 2]
+                    factors = list(zip(*map(v.widen, own), strict=True)) if v.in_bytes else [own]
+                    for a in zip(*pairs, strict=True):
+                        for odd, values in enumerate(factors):
+                            at = (2 * n + half) * len(factors) + odd
+                            _add_product(v, self.sums.weighted, at, a, values)
+
+    def _values(self, stage: Expr, m: Expr, n: Expr) -> list[Expr]:
+        row, chunk = along_rows(LANE)
+        first = self.kv.v.first + self.first_chunk
+        return self.kv.load(stage, m * 16 + row, first + 2 * n + chunk, ".trans")
+
+    def _column(self, c: Expr) -> Expr:
+        return self.first_chunk * self.kv.v.per_chunk + self.kv.v.column(c)
+
+    def _set_aside_nonfinite(self, logits: Fragment, stage: Expr) -> None:
+        """Adds each NaN or infinite value to the rows that see it, and puts 0 in its place."""
+        kv, v, weighted = self.kv, self.kv.v, self.sums.weighted
+        found = ir.variable("found", "uint32")
+        assign(found, 0)
+        with unrolled(logits.columns // 4) as m, unrolled(v.loads) as n:
+            for word in self._values(stage, m, n):
+                assign(found, found | v.nonfinite(word))
+        with ir.when(kv.any_has(found)):
+            forget_thread()
+            element = v.tensor.element
+            stored = kv.view(element.storage)
+
+            def value_at(key: Expr, column: Expr) -> Expr:
+                chunk = v.first + tirx.truncdiv(column, v.per_chunk)
+                first = tirx.truncdiv(kv.offset(stage, key, chunk), v.item_bytes)
+                return stored[wide(first + tirx.truncmod(column, v.per_chunk))]
+
+            # Entry (r, c) has the bit 2c + r.
+            assign(found, 0)
+            with logits.each() as (r, c):
+                assign(found, found | u32(is_hidden(logits[r, c])) << u32(2 * c + r))
+            with ir.loop("key", self.layout.key_tile) as j:
+                j = let("key", j.astype("int32"))
+                bits = from_lane(let("bits", found), LANE & -QUAD | j >> 1 & 3)
+                hidden = let("hidden", bits >> u32((j >> 3) * 4 + (j & 1) * 2))
+                with unrolled(weighted.columns) as c:
+                    value = let("value", element.widen(value_at(j, self._column(c))))
+                    with unrolled(weighted.rows) as r:
+                        is_seen = (hidden >> u32(r) & u32(1)).equal(u32(0))
+                        adds = tirx.all(is_seen, ir.is_nonfinite(value))
+                        own = weighted[r, c]
+                        assign(own, tirx.Select(adds, own + value, own))
+            kv.meet()
+            width, threads = v.chunks * v.per_chunk, self.layout.team * WARP
+            with ir.loop("pass", self.layout.key_tile * width // threads) as n:
+                at = let("at", n.astype("int32") * threads + kv.member * WARP + LANE)
+                place = value_at(tirx.truncdiv(at, width), tirx.truncmod(at, width))
+                with ir.when(ir.is_nonfinite(let("value", element.widen(place)))):
+                    assign(place, 0)
+            kv.meet()
+
+    def _store_row(self, r: Expr, data: ir.Buffer, start: Expr) -> None:
+        sums, v = self.sums, self.kv.v
+        width = v.tensor.width
+        with unrolled(sums.weighted.columns) as c:
+            column = self._column(c)
+            with ir.when(v.chunks == v.stored_chunks or column < width):
+                assign(data[start + wide(column)], sums.weighted[r, c])
+        with ir.when(self._column(0).equal(0)):
+            assign(data[start + width], sums.row_max[r])
+            assign(data[start + width + 1], sums.row_sum[r])
+
+    def _store_partial(self) -> None:
+        own = self.own
+        with unrolled(own.count) as r, ir.when(own.exists(r)):
+            self._store_row(r, self.split.results.data, self.split.result(own.row(r)))
+
+    def _store_output(self) -> None:
+        context, own, sums = self.context, self.own, self.sums
+        words = ir.memory(context.out.pointer, "uint32")
+        with unrolled(own.count) as r, ir.when(own.exists(r)):
+            state, factor = sums.state(r), sums.factor[r]
+            assign(factor, 1)
+            with ir.when(context.sinks.given):
+                sink = context.sinks.read(own.head[r], dtype=context.real)
+                state.absorb_sink(let("sink", sink), factor)
+            with ir.when(tirx.all(context.lse.given, self._column(0).equal(0))):
+                state.store_lse(context.args, own.offset(context.lse, r))
+            normalizer = let("normalizer", state.normalizer(factor))
+            start = own.offset(context.out, r)
+            with unrolled(sums.weighted.columns // 2) as c:
+                pair = (softmax.output(sums.weighted[r, 2 * c + n], normalizer) for n in range(2))
+                with ir.when(self._column(2 * c) < context.v.width):
+                    word = packed(context.spec.dtype, *pair)
+                    assign(words[start + wide(self._column(2 * c)) >> 1], word)
+
+    def _merge_teams(self) -> None:
+        """Merges the teams' online softmaxes where the tiles were, a warp for each row."""
+        split, own, layout = self.split, self.own, self.layout
+        width, stride = self.context.v.width, layout.merged_row(self.context.spec)
+        parts, data = self.kv.view("float32"), split.results.data
+        synchronize()
+        with unrolled(own.count) as r, ir.when(own.exists(r)):
+            self._store_row(r, parts, wide((own.row(r) * layout.teams + self.kv.team) * stride))
+        synchronize()
+        warps = layout.threads // WARP
+        with ir.loop("pass", ir.ceil_div(split.count - wide(WARP_INDEX), warps)) as n:
+            row = let("row", n * warps + wide(WARP_INDEX))
+            starts = [(row * layout.teams + team) * stride for team in range(layout.teams)]
+            maxima = [let("part_max", parts[x + width]) for x in starts]
+            row_max = let("row_max", functools.reduce(tirx.max, maxima))
+            shares = [exp(x - row_max) for x in maxima]
+            start = split.result(row)
+            with unrolled(-(-(width + 2) // WARP)) as m:
+                d = let("column", wide(m * WARP + LANE))
+                with ir.when(d < width + 2):
+                    terms = (parts[x + d] * y for x, y in zip(starts, shares, strict=True))
+                    total = functools.reduce(tirx.Add, terms)
+                    assign(data[start + d], tirx.Select(d.equal(width), row_max, total))
+
+
+def _add_product(side: Side, sums: Fragment, n: Expr, a: Sequence[Expr], b: Sequence[Expr]) -> None:
+    """Adds 16 rows times 8 columns to the fragment's n-th 8 columns."""
+    kind = PTX_TYPES[side.multiplied]
+    own = [sums[x] for x in sum_registers(0, n)]
+    ptx(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32", *own, *a, *b, *own)
