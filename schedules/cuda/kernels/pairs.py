@@ -121,13 +121,18 @@ class Pairs:
             assign(x[place], self._logit(x[place]))
             if scores:
                 assign(scores[place], x[place])
+        has_faults = ir.variable("has_faults", "int32")
+        assign(has_faults, 0)
         if context.score_mod:
             known = context.score_mod.given(b=b)
             with _each(x, at) as (logit, pair):
-                assign(logit, self.given(known, pair, score=logit).logit())
+                given = self.given(known, pair, score=logit)
+                assign(logit, given.logit())
+                if (fault := given.result.fault) is not None:
+                    assign(has_faults, has_faults | fault.astype("int32"))
         if context.mask_mod:
             with ir.when(is_cut):
-                self._apply_mask_mod(x, at, context.mask_mod.given(b=b))
+                self._apply_mask_mod(x, at, context.mask_mod.given(b=b), has_faults)
         if context.mask:
             self._apply_mask(x, at, context.mask)
         with ir.when(is_cut), unrolled(x.rows) as r:
@@ -139,11 +144,11 @@ class Pairs:
                 is_seen = tirx.all(at.offset(c) >= low, at.offset(c) < high)
                 assign(x[r, c], tirx.Select(is_seen, x[r, c], like(x[r, c], -math.inf)))
         if self._can_fault():
-            found = ir.variable("poisoned", "int32")
-            assign(found, 0)
-            with x.each() as place:
-                assign(found, found | is_poison(x[place]).astype("int32"))
-            context.status.refuse(found != 0, FAULTED)
+            with ir.when(has_faults != 0):  # Only one in a visible pair counts.
+                assign(has_faults, 0)
+                with x.each() as place:
+                    assign(has_faults, has_faults | is_poison(x[place]).astype("int32"))
+                context.status.refuse(has_faults != 0, FAULTED)
 
     def given(self, known: Known, pair: Pair, **score: Expr) -> Known:
         i = self.context.query_position(self.sequence, pair.query)
@@ -191,7 +196,7 @@ class Pairs:
         # A GPU's sum does not keep the mark of a NaN.
         return tirx.Select(tirx.all(is_poison(logit), bias > hidden), logit, total)
 
-    def _apply_mask_mod(self, x: Fragment, at: Entries, known: Known) -> None:
+    def _apply_mask_mod(self, x: Fragment, at: Entries, known: Known, has_faults: Expr) -> None:
         """Collects a bit for each entry first, in a loop, since unrolling it would spill."""
         hidden, faulty = _Bits("hidden", x), _Bits("faulty", x)
         with _each_in_a_loop(x, at) as (r, pair):
@@ -204,8 +209,11 @@ class Pairs:
                 assign(hidden.words[r], hidden.words[r] & is_partial[r] | is_hidden[r])
                 assign(faulty.words[r], faulty.words[r] & is_partial[r])
         with x.each() as (r, c):
-            for bits, value in ((hidden, like(x[r, c], -math.inf)), (faulty, poison("float32"))):
-                assign(x[r, c], tirx.Select(bits.has(r, c), value, x[r, c]))
+            assign(x[r, c], tirx.Select(hidden.has(r, c), like(x[r, c], -math.inf), x[r, c]))
+        with unrolled(x.rows) as r, ir.when(faulty.words[r] != like(faulty.words[r], 0)):
+            assign(has_faults, 1)
+            with unrolled(x.columns) as c:
+                assign(x[r, c], tirx.Select(faulty.has(r, c), poison("float32"), x[r, c]))
 
     def _block_bits(self, x: Fragment, at: Entries, blocks: Blocks) -> tuple[Buffer, Buffer]:
         """Returns the bits of the entries that lie in a partial block, and in a hidden one."""
