@@ -11,9 +11,10 @@ import tvm_attn
 from tests.gpu.machine import emulated_driver
 from tests.support import assert_right, operands
 from tvm_attn import reference
+from tvm_attn.ops import replay
 
 pytestmark = pytest.mark.gpu
-_DELAY_CYCLES = 200_000_000
+_DELAY_CYCLES = 50_000_000
 
 
 @pytest.fixture(autouse=True)
@@ -67,19 +68,20 @@ def test_full_size_decoding_has_the_same_bits_each_time():
         assert_close(first[b], exact_attention(q[b], k[b, :, :length], v[b, :, :length]))
 
 
-def test_calls_follow_pytorchs_streams():
+def test_calls_follow_pytorchs_streams(monkeypatch):
     """Each input arrives late on its stream, so a launch on any other would read zeros."""
     q, k, v = (randn(2, 4, 300, 128) for _ in range(3))
     streams = [torch.cuda.Stream() for _ in range(2)]
     tvm_attn.attention(q, k, v)
     torch.cuda.synchronize()
-    found = []
+    found, learned, learn = [], [], replay.Replay.__init__
+    monkeypatch.setattr(replay.Replay, "__init__", lambda *x: learned.append(x) or learn(*x))
     for stream in streams * 4:
         with torch.cuda.stream(stream):
             late = torch.zeros_like(v)
-            torch.cuda._sleep(_DELAY_CYCLES // 10)
+            torch.cuda._sleep(_DELAY_CYCLES)
             found.append(tvm_attn.attention(q, k, late.copy_(v)))
-    assert not streams[1].query()
+    assert not streams[1].query() and len(learned) == len(streams)
     torch.cuda.synchronize()
     for out in found:
         assert_close(out, exact_attention(q, k, v))

@@ -68,7 +68,9 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         settings.append(len(tensors))
         # A model's layers make the same call in a row, and PyTorch's guards tell that fastest.
         last_settings, has_last_layout, replay = layouts.last
-        if not (settings == last_settings and has_last_layout(*tensors)):
+        if not (settings == last_settings and has_last_layout(*tensors)) or (
+            replay.device and replay.device is not _torch_tensors().device_of("q", tensors[0])
+        ):
             replay = layouts.find(settings, tensors)
         if replay and (result := replay.run(tensors, addresses)) is not _NOT_RUN:
             return result
@@ -170,7 +172,7 @@ class Replay:
         self._torch: Any = _torch_tensors() if any(has_torch) else None
         self.guard = _torch_tensors().guard_for(tensors) if all(has_torch) else None
         self._starts_with_torch = has_torch[0]
-        self._device = device = views[0].device
+        self.device = device = views[0].device
         self._target = target_of(device)
         self._misalignments = [x.pointer % ALIGNMENT for x in views]
         written = [_number_of(x, tensors) for x in journal.written]
@@ -194,7 +196,7 @@ class Replay:
     def run(self, given: list[Any], addresses: list[int]) -> Any:
         """Returns the call's result, or _NOT_RUN if it has to take the whole path."""
         device = self._torch.device_of("q", given[0]) if self._starts_with_torch else None
-        if device or self._device:
+        if device or self.device:
             if not self._suits_gpu(device, addresses):
                 return _NOT_RUN
         elif current_target() is not self._target:
@@ -228,7 +230,7 @@ class Replay:
 
     def _suits_gpu(self, device: Device | None, addresses: list[int]) -> bool:
         """A call that waits, or follows a refused one, has an error to look for."""
-        if not device or device is not self._device or device.gpu.target is not self._target:
+        if not device or device is not self.device or device.gpu.target is not self._target:
             return False
         is_aligned_alike = [x % ALIGNMENT for x in addresses] == self._misalignments
         return is_aligned_alike and not has_reports(device.gpu) and not device.waits

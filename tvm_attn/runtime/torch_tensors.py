@@ -105,10 +105,12 @@ mark_written = torch.autograd.graph.increment_version
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[object, ...] | None:
-    """Returns all that the checks see of a plain tensor, or None if it is tracked or negated."""
+    """Returns all that a call sees of a plain tensor, or None if it is tracked or negated."""
     if (tensor.requires_grad and torch.is_grad_enabled()) or tensor.is_neg():
         return None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    place = tensor.device
+    stream = torch._C._cuda_getCurrentRawStream(place.index) if tensor.is_cuda else None
+    return tensor.shape, tensor.stride(), tensor.dtype, place, stream
 
 
 def guard_for(tensors: list[torch.Tensor]) -> Callable[..., bool] | None:
