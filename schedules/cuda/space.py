@@ -21,6 +21,8 @@ BYTE_TERMS = 32  # One instruction sums so many products of bytes.
 # Sums may take so many of a thread's 255 registers. Addresses and operands take the rest.
 MOST_SUMS = 160
 _SPARE_REGISTERS = 80
+# With so many warps, a warpgroup's sums and factors may take these registers.
+_MOST_WARPGROUP_REGISTERS = {4: 196, 8: 196, 12: 128}
 _MOST_TENSOR_COLUMNS = 256
 _MOST_SPLIT_COLUMNS = 576, 512  # of K and of V, which are MLA's
 
@@ -72,16 +74,26 @@ class TileDecisions(Decisions):
     row_tiles: int  # of 16 rows, for each warp
     key_tile: int
     stages: int  # tiles that are in shared memory or on their way
-    alternates: int = 0  # With 1, two warpgroups alternate at the tensor cores.
+    alternates: int = 0  # With 1, the warpgroups take turns at the tensor cores.
+    holds_queries: int = 0  # With 1, warpgroups keep q in registers.
 
     @staticmethod
     def candidates(tier: str) -> Candidates:
+        if tier == "cuda-sm90":
+            return {
+                **TileDecisions.candidates("cuda-sm80"),
+                "warps": (4, 8, 12),
+                "key_tile": (16, 32, 64, 80, 96, 128, 160, 176, 192),
+                "alternates": (0, 1),
+                "holds_queries": (0, 1),
+            }
         return {
             "warps": (4, 8),
             "row_tiles": (1, 2),
             "key_tile": (16, 32, 64, 128),
             "stages": (2, 3, 4),
-            "alternates": (0, 1) if tier == "cuda-sm90" else (0,),
+            "alternates": (0,),
+            "holds_queries": (0,),
         }
 
     @classmethod
@@ -122,11 +134,15 @@ class TileDecisions(Decisions):
     def with_options(self, spec: KernelSpec) -> Self:
         """Returns the decisions for a kernel with options, from those of the plain kernel."""
         least = 32 if uses_warpgroups(spec) or uses_integer_cores(spec) else 16
-        halved = replace(self, key_tile=max(self.key_tile // 2, least))
+        takes_registers = spec.score_mod or spec.dropout or spec.mask == "float64"
+        if not (takes_registers or spec.mask_mod or spec.mask or spec.softcap):
+            return self
         if spec.family == "backward":
-            has_options = spec.score_mod or spec.mask_mod or spec.mask or spec.softcap
-            return halved if has_options or spec.dropout else self
-        own = halved if spec.score_mod or spec.dropout or spec.mask == "float64" else self
+            return replace(self, key_tile=max(self.key_tile // 2, least))
+        # The larger sizes of warpgroups leave no registers for an option.
+        keys = min(2 ** (self.key_tile.bit_length() - 1), 128)
+        keys = max(keys // 2, least) if takes_registers else keys
+        own = replace(self, warps=min(self.warps, 8), key_tile=keys, holds_queries=0)
         # A mask takes its room from the stages first, and then from the tile.
         while not own._has_room(spec) and own.stages > 2:
             own = replace(own, stages=own.stages - 1)
@@ -134,18 +150,25 @@ class TileDecisions(Decisions):
             own = replace(own, key_tile=own.key_tile // 2)
         return own if own._has_room(spec) else self.default(spec).with_options(spec)
 
-    def _has_room(self, spec: KernelSpec) -> bool:
+    def _has_room(self, spec: KernelSpec, query_stages: int = 1) -> bool:
         streamed = self.stages * self.key_tile
         mask_row = self.key_tile * ITEM_BYTES.get(spec.mask or "", 1) + ALIGNMENT
         mask = self.rows * mask_row if stages_mask(spec) else 0
         if uses_integer_cores(spec):
             per_key = byte_width(spec.head_dim) + byte_width(spec.value_dim) + 12  # and its scales
             return _tiles_fit(spec, 0, 0, streamed * per_key + mask)
-        return _tiles_fit(spec, self.rows + streamed, streamed, mask)
+        return _tiles_fit(spec, query_stages * self.rows + streamed, streamed, mask)
+
+    def query_stages(self, spec: KernelSpec) -> int:
+        """Returns 2 if warpgroups need room for the next task's q, and there is some."""
+        return 2 if self._has_room(spec, 2) and not self.holds_queries else 1
 
     def fits(self, spec: KernelSpec) -> bool:
-        has_two_groups = uses_warpgroups(spec) and self.warps == 8
-        if not super().fits(spec) or (self.alternates and not has_two_groups):
+        if not super().fits(spec):
+            return False
+        if uses_warpgroups(spec):
+            return self._fits_warpgroups(spec)
+        if not self.is_valid("cuda-sm80"):
             return False
         if uses_integer_cores(spec):
             sums = self.row_tiles * (byte_width(spec.value_dim) + self.key_tile) // 2
@@ -163,11 +186,19 @@ class TileDecisions(Decisions):
                 and sums <= MOST_SUMS
                 and _tiles_fit(spec, held, held)
             )
-        columns = -(-spec.value_dim // PANEL) * PANEL if uses_warpgroups(spec) else spec.value_dim
-        sums = self.row_tiles * (columns + tile) // 2
-        is_possible = not uses_warpgroups(spec) or (self.row_tiles == 1 and tile >= 32)
+        sums = self.row_tiles * (spec.value_dim + tile) // 2
+        return sums <= MOST_SUMS and _tiles_fit(spec, self.rows + streamed, streamed)
+
+    def _fits_warpgroups(self, spec: KernelSpec) -> bool:
+        streamed = self.stages * self.key_tile
+        sums = (-(-spec.value_dim // PANEL) * PANEL + self.key_tile) // 2
+        factors = (self.key_tile + self.holds_queries * spec.head_dim) // 4
         return (
-            is_possible and sums <= MOST_SUMS and _tiles_fit(spec, self.rows + streamed, streamed)
+            self.row_tiles == 1
+            and self.key_tile >= 32
+            and not (self.alternates and self.warps == 4)
+            and sums + factors <= _MOST_WARPGROUP_REGISTERS[self.warps]
+            and _tiles_fit(spec, self.rows + streamed, streamed)
         )
 
 

@@ -23,19 +23,32 @@ TENSOR_MAPS = [tirx.Var(f"map{n}", T.handle("tensormap").ty) for n in range(2)]
 LANE = THREAD & (WARP - 1)
 WARP_INDEX = THREAD >> 5
 _FIRST_OPERAND = 0xF0  # as a truth table of `lop3`
+QUEUE_WORD = 2  # In the workspace's header, the next task's number follows the 64-bit status.
+TEAM_BARRIER = 1  # the named barrier of a block's first threads
 _ALL_LANES = tirx.const(2**WARP - 1, "uint32")
 
 
 @contextmanager
-def grid(name: str, count: Expr, threads: int, resident: int = 1) -> Iterator[Expr]:
+def grid(
+    name: str, count: Expr, threads: int, resident: int = 1, has_queue: bool = False
+) -> Iterator[Expr]:
     """Opens a launch of `count` blocks, in which every thread runs the body.
 
-    The compiler leaves registers for `resident` blocks on a multiprocessor.
+    The compiler leaves registers for `resident` blocks on a multiprocessor. A launch that
+    `has_queue` may call `next_in_queue`.
     """
     with ir.block(GRID, let("blocks", count)) as (task,):
-        T.sblock_attr({"name": name, "threads": threads, "resident": resident})
+        T.sblock_attr(
+            {"name": name, "threads": threads, "resident": resident, "has_queue": has_queue}
+        )
         with ir.stage("work"):
             yield task
+
+
+def next_in_queue(args: ir.Arguments) -> Expr:
+    """Returns how often any thread of this call has asked before."""
+    word = tirx.address_of(ir.memory(args.workspace, "uint32")[ir.index(QUEUE_WORD)])
+    return wide(let("queued", tirx.call_extern("uint32", "atomicAdd", word, u32(1))))
 
 
 @contextmanager
@@ -105,6 +118,17 @@ def in_any_thread(condition: Expr) -> Expr:
     return let("in_any", tirx.call_extern("int32", "__syncthreads_or", vote)) != 0
 
 
+def in_any_lane(condition: Expr) -> Expr:
+    return let("in_any", tirx.call_extern("int32", "__any_sync", _ALL_LANES, condition) != 0)
+
+
+def in_any_of_team(condition: Expr, threads: int) -> Expr:
+    """Waits for the block's first threads, and returns whether the condition holds in one."""
+    vote = let("vote", tirx.const(True, "bool") if condition is True else condition)
+    found = result_of("bar.red.or.pred", "uint32", u32(TEAM_BARRIER), u32(threads), vote)
+    return found != u32(0)
+
+
 def from_lane(value: Expr, lane: Expr) -> Expr:
     """Returns the value that another lane of this warp has."""
     return let(
@@ -112,12 +136,17 @@ def from_lane(value: Expr, lane: Expr) -> Expr:
     )
 
 
+def from_other_lane(value: Expr, flipped: int) -> Expr:
+    """Returns the value of the lane whose number differs from this one's in these bits."""
+    other = tirx.call_extern(ir.dtype_of(value), "__shfl_xor_sync", _ALL_LANES, value, flipped)
+    return let("other", other)
+
+
 def across_lanes(value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr] = tirx.Add) -> Expr:
     """Combines a value over each group of so many neighbouring lanes, and gives it to all."""
     for bit in range(lanes.bit_length() - 1):
         value = let("own", value)
-        other = tirx.call_extern(ir.dtype_of(value), "__shfl_xor_sync", _ALL_LANES, value, 1 << bit)
-        value = combine(value, let("other", other))
+        value = combine(value, from_other_lane(value, 1 << bit))
     return let("combined", value)
 
 

@@ -6,7 +6,6 @@ import pytest
 import tvm_attn
 from tests.support import assert_same_bits, check, offsets, operands
 
-pytestmark = pytest.mark.cpu_only
 BAD = {3: np.nan, 80: np.inf, 97: -np.inf, 148: np.nan}  # by key
 
 

@@ -1,5 +1,6 @@
 """The CUDA schedules: their machine code, their search spaces, and that a fault would show."""
 
+import dataclasses
 import functools
 import importlib.util
 import itertools
@@ -188,6 +189,18 @@ def test_any_point_of_the_search_space_is_right(spec, request):
             bench.build(point)  # which holds it to the definition
 
 
+# In the Hopper forward kernel, the ring of tasks lies at `address`, and that of q at `address_2`.
+# A barrier for "free" has a sum in its address. Without its waits, the first ring would never end.
+ARRIVAL = r"\w+_mbarrier_arrive_nocount_\w+\(\(address \+ \(\(uint\)\(%sstage.*;"
+WAIT = r"while \(1\) \{[^}]*\}\s+\w+_try_wait_\w+\(\S+ \(address_2 \+ \(\(uint\)\(%sstage.*\s+\}"
+RING_FAULTS = {
+    "task is there": ARRIVAL % "",
+    "task is done": ARRIVAL % r"\(",
+    "q is there": WAIT % "",
+    "q is used": WAIT % r"\(",
+}
+
+
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("op", "name", "target", "removed"),
@@ -200,19 +213,26 @@ def test_any_point_of_the_search_space_is_right(spec, request):
             SM80,
             r"__syncthreads\(\);(?=\s+for[^{]*\{[^{]*for[^{]*\{[^{]*if)",
         ),
-        ("attention", "float16", SM90, r"\w+_bar_sync_\w+\(\(uint\)1.*;"),
+        ("attention", "float16", SM90, r"\w+_cp_async_wait_group_\w+\(\);"),
+        *(("attention", "float16", SM90, x) for x in RING_FAULTS.values()),
         ("attention", "float16", SM90, r"\w+_wait_group_sync_aligned_1\(\);"),
         ("attention", "float16", SM90, r"\w+_mbarrier_arrive_nocount_\w+\(\(.*;"),
         ("attention_backward", "float32", SM80, r"while \(1\) \{\s+if \(!\(\(seen[^}]*\}[^}]*\}"),
         ("decode", "float32", SM80, r"__syncthreads\(\);"),
     ],
-    ids=["barrier", "copy", "inferred barrier", "queries", "product", "release", "turn", "merge"],
+    ids=[
+        *("barrier", "copy", "inferred barrier", "queries", *RING_FAULTS),
+        *("product", "release", "turn", "merge"),
+    ],
 )
 def test_the_emulator_catches_a_missing_wait(op, name, target, removed, tmp_path):
     if not emulated_driver():
         pytest.skip("a real GPU may hang on these")
     spec = spec_of(op, name, 32, target)
-    generated = build_cuda.build_module(spec, space_of(spec.family, target).default(spec))
+    decisions = space_of(spec.family, target).default(spec)
+    if removed in RING_FAULTS.values():  # Then q has one stage, and is read before any K.
+        decisions = dataclasses.replace(decisions, holds_queries=1)
+    generated = build_cuda.build_module(spec, decisions)
     broken, count = re.subn(removed, "", generated.source)
     assert count
     with using_gpu(target):

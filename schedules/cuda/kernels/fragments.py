@@ -17,6 +17,7 @@ from tvm_attn.schedules.cuda.kernels.tiles import Tile
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     WARP_INDEX,
+    from_other_lane,
     ptx,
     registers,
     result_of,
@@ -25,7 +26,7 @@ from tvm_attn.schedules.cuda.threads import (
 )
 
 QUAD = 4  # the lanes that share a row
-_LOG2_E = 1.4426950408889634
+LOG2_E = 1.4426950408889634
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
 
@@ -105,6 +106,18 @@ class Fragment:
                 packed(dtype, change(self[r, 2 * n]), change(self[r, 2 * n + 1])),
             )
 
+    def store_wide(self, r: Expr, out: Operand, start: Expr, dtype: str, exists: Expr) -> None:
+        """Stores a row in pieces of 16 bytes, if it exists. The whole warp calls this."""
+        chunks = out.width // 8
+        words = [packed(dtype, self[r, 2 * n], self[r, 2 * n + 1]) for n in range(chunks)]
+        words += words[-1:] * (-chunks % QUAD)
+        pieces = {n: _transposed(words[n : n + QUAD]) for n in range(0, chunks, QUAD)}
+        own = let("own", start + wide((LANE & 3) * 8))
+        with ir.when(exists):
+            for first, piece in pieces.items():
+                with ir.when(first + QUAD <= chunks or chunks - first > (LANE & 3)):
+                    ptx("st.global.v4.b32", tirx.address_of(out.data[own + first * 8]), *piece)
+
     def multiply(self, left: Tile, right: Tile, stage: Expr) -> None:
         """Sets the fragment to the warp's rows of `left` times the transpose of `right`."""
         row_tiles = self.rows // 2
@@ -143,7 +156,33 @@ def packed(dtype: str, low: Expr, high: Expr) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    return result_of("ex2.approx.ftz.f32", "float32", x * tirx.const(_LOG2_E, "float32"))
+    return exp2(x * tirx.const(LOG2_E, "float32"))
+
+
+def exp2(x: Expr) -> Expr:
+    return result_of("ex2.approx.ftz.f32", "float32", x)
+
+
+def left_factor(tile: Tile, stage: Expr) -> Buffer:
+    """Returns the warp's 16 rows of a tile, in four registers for each slice."""
+    held = registers("held", "uint32", tile.slices, 4)
+    with unrolled(tile.slices) as k:
+        row, chunk = along_rows(LANE)
+        _load(held, k, tile.address(stage, WARP_INDEX * 16 + row, 2 * k + chunk))
+    return held
+
+
+def _transposed(words: list[Expr]) -> list[Expr]:
+    """Gives lane n of a quad the n-th of each lane's four words."""
+    words = list(words)
+    for bit in (1, 2):
+        is_upper = (LANE & bit) != 0
+        for low in (n for n in range(QUAD) if not n & bit):
+            a, b = words[low], words[low + bit]
+            other = from_other_lane(tirx.Select(is_upper, a, b), bit)
+            words[low] = let("word", tirx.Select(is_upper, other, a))
+            words[low + bit] = let("word", tirx.Select(is_upper, b, other))
+    return words
 
 
 def _load(into: Buffer, m: Expr, address: Expr, form: str = "") -> None:

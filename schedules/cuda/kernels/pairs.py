@@ -116,11 +116,15 @@ class Pairs:
 
         If `scores` is given, it keeps what the score mod was called with.
         """
-        context, b = self.context, self.batch
         with x.each() as place:
             assign(x[place], self._logit(x[place]))
             if scores:
                 assign(scores[place], x[place])
+        self.modify(x, at, is_cut)
+
+    def modify(self, x: Fragment, at: Entries, is_cut: Expr) -> None:
+        """Applies the mods, the mask and the band to the scores in `x`."""
+        context, b = self.context, self.batch
         has_faults = ir.variable("has_faults", "int32")
         assign(has_faults, 0)
         if context.score_mod:

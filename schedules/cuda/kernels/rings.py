@@ -48,6 +48,10 @@ class Ring:
         self._wait(self._free(stage), number + self.stages)
         return stage
 
+    def fill(self, stage: Expr) -> None:
+        """Says that this feeder's part of a claimed stage is there."""
+        ptx("mbarrier.arrive.shared.b64", self.full(stage))
+
     def acquire(self, number: Expr) -> Expr:
         """Waits until a stage is full, and returns it."""
         stage = self.stage(number)
@@ -59,7 +63,11 @@ class Ring:
             ptx("mbarrier.arrive.shared.b64", self._free(self.stage(number)))
 
     def stage(self, number: Expr) -> Expr:
-        return let("stage", tirx.truncmod(number, self.stages))
+        return let("stage", tirx.truncmod(number, self.stages).astype("int32"))
+
+    def wrap(self, counter: Expr) -> None:
+        """Keeps a variable that counts the uses from overflowing, at the same stage and phase."""
+        assign(counter, tirx.truncmod(counter, 2 * self.stages))
 
     def full(self, stage: Expr) -> Expr:
         return self._barriers + u32(stage * 8)

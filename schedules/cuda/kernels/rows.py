@@ -128,19 +128,37 @@ def each_block(
             )
 
 
-class OwnRows:
-    """The rows of a block for which this thread holds sums."""
+class _Recomputed:
+    """Stands in for an array of registers, and works an element out wherever it is used."""
 
-    def __init__(self, rows: Rows, row_tiles: int) -> None:
+    def __init__(self, element: Callable[[Expr], Expr]) -> None:
+        self._element = element
+
+    def __getitem__(self, r: Expr) -> Expr:
+        return self._element(r)
+
+
+class OwnRows:
+    """The rows of a block for which this thread holds sums.
+
+    Their heads and queries stay in registers, unless they are `seldom_needed`.
+    """
+
+    def __init__(self, rows: Rows, row_tiles: int, seldom_needed: bool = False) -> None:
         self.rows = rows
         self.count = 2 * row_tiles
+        self.head: Buffer = _Recomputed(lambda r: rows.head_and_query(self.row(r))[0])
+        self.query: Buffer = _Recomputed(lambda r: rows.head_and_query(self.row(r))[1])
+        if not seldom_needed:
+            self._keep_places()
+        self._mask = MaskTile(self) if rows.states and stages_mask(rows.context.spec) else None
+
+    def _keep_places(self) -> None:
         self.head, self.query = (registers(x, "int64", self.count) for x in ("head", "query"))
         with unrolled(self.count) as r:
-            for known, value in zip(
-                (self.head, self.query), rows.head_and_query(self.row(r)), strict=True
-            ):
-                assign(known[r], value)
-        self._mask = MaskTile(self) if rows.states and stages_mask(rows.context.spec) else None
+            head, query = self.rows.head_and_query(self.row(r))
+            assign(self.head[r], head)
+            assign(self.query[r], query)
 
     def row(self, r: Expr) -> Expr:
         return WARP_INDEX * (self.count * 8) + row_of(LANE, r)
@@ -171,8 +189,11 @@ class Softmax:
         self.row_max, self.row_sum, self.factor = (
             registers(name, "float32", weighted.rows) for name in ("row_max", "row_sum", "factor")
         )
-        weighted.clear()
-        with unrolled(weighted.rows) as r:
+        self.clear()
+
+    def clear(self) -> None:
+        self.weighted.clear()
+        with unrolled(self.weighted.rows) as r:
             self.state(r).clear()
 
     def state(self, r: Expr) -> softmax.RowState:

@@ -95,20 +95,20 @@ def load(pairs: Sequence[tuple[Tile, Operand]], stage: Expr, threads: int, place
     with each_row(pairs[0][0].rows, threads) as row:
         indices, exists = place(row)
         for tile, operand in pairs:
-            start = let("start", operand.offset(*indices))
-            for chunk in each_chunk(tile):
-                column = chunk * CHUNK
-                is_real = exists
-                if tile.width % 16:
-                    column, is_real = (
-                        tirx.min(column, tile.width - CHUNK),
-                        tirx.all(exists, column < tile.width),
-                    )
-                copy(
-                    tile.address(stage, row, chunk),
-                    operand.data[start + column.astype("int64")],
-                    is_real,
-                )
+            load_row(tile, stage, row, operand, let("start", operand.offset(*indices)), exists)
+
+
+def load_row(
+    tile: Tile, stage: Expr, row: Expr, operand: Operand, start: Expr, exists: Expr
+) -> None:
+    """Starts copying this thread's chunks of the row that lies at `start` in the operand."""
+    for chunk in each_chunk(tile):
+        column = chunk * CHUNK
+        is_real = exists
+        if tile.width % 16:
+            is_real = tirx.all(exists, column < tile.width)
+            column = tirx.min(column, tile.width - CHUNK)
+        copy(tile.address(stage, row, chunk), operand.data[start + column.astype("int64")], is_real)
 
 
 def finish_loads() -> None:

@@ -14,8 +14,8 @@ from tvm_attn.schedules.cuda.kernels.fragments import (
     sum_registers,
     weight_registers,
 )
-from tvm_attn.schedules.cuda.kernels.tiles import ROW_BYTES, Tile
-from tvm_attn.schedules.cuda.threads import ptx, u32, unrolled, wide
+from tvm_attn.schedules.cuda.kernels.tiles import CHUNKS, ROW_BYTES, Tile
+from tvm_attn.schedules.cuda.threads import ptx, registers, u32, unrolled, wide
 
 GROUP = 128  # the threads of a warpgroup
 GROUP_ROWS = 64
@@ -44,8 +44,12 @@ def describe(tile: Tile, stage: Expr, row: Expr, chunk: Expr, is_transposed: boo
 
     Only a transposed factor crosses panels within one instruction.
     """
-    start = (tile.address(stage, row, chunk) & u32(0x3FFFF)) >> u32(4)
-    return ir.unsigned(descriptor(wide(start), tile.rows * ROW_BYTES if is_transposed else 16))
+    # All in the lower word, so that each further slice costs one addition.
+    fixed = descriptor(0, tile.rows * ROW_BYTES if is_transposed else 16)
+    upper, lower = divmod(fixed, 2**32)
+    first = ((tile.start & u32(0x3FFFF)) >> u32(4)) + u32(stage * (tile.bytes >> 4) + lower)
+    word = first + u32(((chunk >> 3) * tile.rows + row) * CHUNKS + (chunk & 7))
+    return ir.unsigned(wide(word) | ir.index(upper << 32))
 
 
 def start(sums: Fragment, dtype: str, slices: int, factors: Callable[[Expr], list[Expr]]) -> None:
@@ -78,6 +82,16 @@ def multiply(
     start(sums, left.dtype, left.slices, factors)
 
 
+def multiply_held(sums: Fragment, left: Buffer, right: Tile, stage: Expr) -> None:
+    """This is `multiply` with the left factor in registers, as `left_factor` gives them."""
+
+    def factors(part: Expr) -> list[Expr]:
+        a = [left[part, x] for x in range(4)]
+        return [*a, describe(right, stage, 0, 2 * part), part > 0, KEEP_SIGN, KEEP_SIGN, AS_STORED]
+
+    start(sums, right.dtype, right.slices, factors)
+
+
 def add_weighted(sums: Fragment, weights: Buffer, values: Tile, stage: Expr) -> None:
     """Starts adding `weights`, as `Fragment.round_into` leaves them, times a stage's rows."""
 
@@ -100,6 +114,17 @@ def wait(running: int, *used: Buffer) -> None:
 def pin(buffer: Buffer) -> None:
     with unrolled(int(buffer.shape[0])) as r, unrolled(int(buffer.shape[1])) as c:
         T.evaluate(T.cuda.func_call("pin", buffer[r, c], source_code=_PIN))
+
+
+def unhoisted(value: Expr) -> Expr:
+    """Returns an int32 that seems to change here, so no descriptor made of it leaves its loop.
+
+    Such descriptors would take two registers for each slice.
+    """
+    held = registers("held", "uint32", 1, 1)
+    ir.assign(held[0, 0], u32(value))
+    pin(held)
+    return ir.let("unhoisted", held[0, 0].astype("int32"))
 
 
 def share_writes(barrier: Expr, threads: int) -> None:

@@ -16,13 +16,20 @@ from tvm_attn.schedules.cuda.passes.launches import Launch, Outline, needed_by
 from tvm_attn.schedules.cuda.passes.placement import Placement
 from tvm_attn.schedules.cuda.passes.statements import Stmt
 from tvm_attn.schedules.cuda.passes.sums import summed_axes
-from tvm_attn.schedules.cuda.threads import AFRESH, BLOCK, FROM_HOST, TENSOR_MAPS, THREAD, barrier
+from tvm_attn.schedules.cuda.threads import (
+    AFRESH,
+    BLOCK,
+    FROM_HOST,
+    QUEUE_WORD,
+    TENSOR_MAPS,
+    THREAD,
+    barrier,
+)
 from tvm_attn.schedules.cuda.variants import Variant
 
 REPORT = tirx.Var("report", T.handle().ty)
 GRID_SIZE = tirx.Var("grid_size", "int64")
 _CHECKING_THREADS = 256
-_QUEUE_WORD = 2  # In the workspace's header, the next task's number follows the 64-bit status.
 _KERNEL_LAUNCH = 2  # TVM's calling convention of a `__global__` function
 
 
@@ -37,7 +44,7 @@ class DeviceFunction:
         kind = launch.grid["name"] if launch.grid else "checks" if launch.task is None else "tasks"
         self.name = f"tvm_attn_{getattr(kind, 'value', kind)}_{number}"
         callees = {st.callee(x) for x in st.find(launch.body, tirx.Evaluate)}
-        self.has_queue = ir.WAIT_FOR in callees
+        self.has_queue = bool(launch.grid["has_queue"]) if launch.grid else ir.WAIT_FOR in callees
         self._is_worker = any(x.var.name == ir.WORKER for x in st.find(launch.body, tirx.Bind))
         buffers = [x for block in st.find(launch.body, s_tir.SBlock) for x in block.alloc_buffers]
         body = self._per_thread(buffers) if launch.grid else self._shared(buffers)
@@ -116,7 +123,7 @@ class DeviceFunction:
         """Takes tasks in order, so the one that a task waits for is always running or done."""
         header, declaration = st.view(self.outline.parameters["workspace"], "uint32")
         taken = tirx.call_extern(
-            "uint32", "atomicAdd", tirx.address_of(header[_QUEUE_WORD]), tirx.const(1, "uint32")
+            "uint32", "atomicAdd", tirx.address_of(header[QUEUE_WORD]), tirx.const(1, "uint32")
         )
         first = st.only_if(THREAD.equal(0), tirx.BufferStore(slot, taken.astype("int64"), [0]))
         take = [barrier(), first, barrier()]

@@ -33,6 +33,7 @@ static inline half __float2half_rn(float value) { return value; }
 static inline void __syncthreads() { emu_barrier(0, 0, 0); }
 static inline int __syncthreads_or(int vote) { return emu_barrier(0, 0, vote); }
 static inline void __syncwarp() { emu_sync_warp(); }
+static inline int __any_sync(uint, int vote) { return emu_any(vote); }
 static inline uint64_t __cvta_generic_to_shared(const void *x) { return emu_shared_address(x); }
 
 namespace cooperative_groups {

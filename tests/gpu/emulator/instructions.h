@@ -105,6 +105,15 @@ uint64_t emu_shuffle(uint64_t value, int lane) {
   return result;
 }
 
+bool emu_any(bool vote) {
+  together<bool *>(&vote, [](bool **const *all) {
+    bool found = false;
+    for (int n = 0; n < WARP; n++) found |= **all[n];
+    for (int n = 0; n < WARP; n++) **all[n] = found;
+  });
+  return vote;
+}
+
 uint32_t emu_shared_address(const void *pointer) { return (const unsigned char *)pointer - block->shared; }
 
 unsigned char *emu_shared_at(uint32_t address, int size) { return shared_at(address, size); }
@@ -152,6 +161,13 @@ void emu_load(void **into, const void *address) {
   require((uintptr_t)address % 16 == 0, "a misaligned load");
   for (int n = 0; n < 4; n++) *(uint32_t *)into[n] = ((const uint32_t *)address)[n];
 }
+
+void emu_store(const void *address, void **from) {
+  require((uintptr_t)address % 16 == 0, "a misaligned store");
+  for (int n = 0; n < 4; n++) ((uint32_t *)address)[n] = *(uint32_t *)from[n];
+}
+
+uint32_t *emu_shared_word(uint32_t address) { return (uint32_t *)shared_at(address, 4); }
 
 void emu_store_shared(uint32_t address, void **from) {
   for (int n = 0; n < 4; n++) ((uint32_t *)shared_at(address, 16))[n] = *(uint32_t *)from[n];

@@ -11,13 +11,14 @@ import math
 from tvm import tirx
 
 from tvm_attn.kernels.common.context import Context
+from tvm_attn.kernels.common.softmax import output
 from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.int8.dynamic import SMALLEST_PEAK, bounded, scale_and_inverse
 from tvm_attn.kernels.int8.levels import nearest
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
 from tvm_attn.schedules.cuda.kernels import arithmetic
-from tvm_attn.schedules.cuda.kernels.forward_sm80 import each_finished_row, weigh
+from tvm_attn.schedules.cuda.kernels.forward_sm80 import close_row, weigh
 from tvm_attn.schedules.cuda.kernels.fragments import QUAD, Fragment
 from tvm_attn.schedules.cuda.kernels.int8.means import Means
 from tvm_attn.schedules.cuda.kernels.int8.quads import QuadRows
@@ -114,8 +115,9 @@ class _Block:
             weigh(own, sums, weights, origin)
             self._add_values(sums, weights, tile)
         sums.gather()
-        with each_finished_row(own.rows.context, own, sums) as (r, normalized):
-            out.store(own.offset(out.operand, r), lambda c: normalized(sums.weighted[r, c]))
+        with unrolled(own.count) as r, ir.when(own.exists(r)):
+            normalizer = close_row(own, sums, r)
+            out.store(own.offset(out.operand, r), lambda c: output(sums.weighted[r, c], normalizer))
 
     def _products(self, tile: HeldTile) -> Fragment:
         x = Fragment("weights", self.own.count, self.walk.packed.size // QUAD)
