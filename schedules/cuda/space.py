@@ -10,7 +10,7 @@ from typing import Self
 
 from tvm_attn.parameters import ALIGNMENT
 from tvm_attn.schedules.decisions import Candidates, Decisions
-from tvm_attn.spec import FLOAT8, INTEGER_FAMILIES, ITEM_BYTES, KernelSpec, cached_bytes
+from tvm_attn.spec import FLOAT8, INTEGER_FAMILIES, ITEM_BYTES, KernelSpec, Program, cached_bytes
 
 # The shared memory of a block. Every GPU from sm80 on has the first amount.
 SHARED_BYTES = {"cuda-sm80": 99 * 1024, "cuda-sm90": 227 * 1024}
@@ -21,6 +21,7 @@ BYTE_TERMS = 32  # One instruction sums so many products of bytes.
 # Sums may take so many of a thread's 255 registers. Addresses and operands take the rest.
 MOST_SUMS = 160
 _SPARE_REGISTERS = 80
+_MOST_LIGHT_OPERATIONS = 8
 # With so many warps, a warpgroup's sums and factors may take these registers.
 _MOST_WARPGROUP_REGISTERS = {4: 196, 8: 196, 12: 128}
 _MOST_TENSOR_COLUMNS = 256
@@ -55,6 +56,12 @@ def stages_mask(spec: KernelSpec) -> bool:
     """Whether a forward kernel reads its mask through shared memory."""
     is_forward = spec.family in ("forward", *INTEGER_FAMILIES)
     return is_forward and spec.mask not in (None, "float64") and not spec.mask_mod
+
+
+def _is_heavy(score_mod: Program) -> bool:
+    """Whether a score mod is more than a short function of the score, such as a softcap."""
+    ops = [x.op for x in score_mod]
+    return len(ops) > _MOST_LIGHT_OPERATIONS or not {"i", "j", "load"}.isdisjoint(ops)
 
 
 def _tiles_fit(spec: KernelSpec, key_rows: int, value_rows: int, more: int = 0) -> bool:
@@ -134,8 +141,8 @@ class TileDecisions(Decisions):
     def with_options(self, spec: KernelSpec) -> Self:
         """Returns the decisions for a kernel with options, from those of the plain kernel."""
         least = 32 if uses_warpgroups(spec) or uses_integer_cores(spec) else 16
-        takes_registers = spec.score_mod or spec.dropout or spec.mask == "float64"
-        if not (takes_registers or spec.mask_mod or spec.mask or spec.softcap):
+        takes_registers = _is_heavy(spec.score_mod) or spec.dropout or spec.mask == "float64"
+        if not (takes_registers or spec.score_mod or spec.mask_mod or spec.mask or spec.softcap):
             return self
         if spec.family == "backward":
             return replace(self, key_tile=max(self.key_tile // 2, least))
