@@ -1,11 +1,13 @@
 """What the 8-bit kernels do on integer tensor cores alone. `tests/ops` has the rest."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
 import tvm_attn
 from tests.gpu.faults import assert_caught
-from tests.gpu.machine import moving_arrays
+from tests.gpu.machine import emulated_driver, moving_arrays
 from tests.ops import test_dynamic, test_hidden_values, test_quantized
 from tests.support import assert_same_bits, normal, operands
 
@@ -18,12 +20,22 @@ def _on_gpu():
         yield
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize(("D", "Dv"), [(128, 128), (256, 256), (96, 72)])
 def test_head_sizes(D, Dv):
     sizes = {"B": 1, "L": 50, "S": 200, "D": D, "Dv": Dv}
     test_quantized.check(*test_quantized.problem(90, **sizes), causal=True, align="bottom_right")
     test_dynamic.check(*operands("bfloat16", **sizes), causal=True, align="bottom_right")
+
+
+def test_launches():
+    if not emulated_driver():
+        pytest.skip("only the emulator counts launches")
+    launches = ctypes.c_long.in_dll(emulated_driver(), "emu_launches")
+    for options, count in (({}, 3), ({"mask": np.arange(150) < 99}, 4)):
+        before = launches.value
+        tvm_attn.attention(*operands(), quantize="int8", **options)
+        assert launches.value - before == count
 
 
 def test_a_hidden_value_that_is_not_finite_changes_no_bit():

@@ -66,7 +66,7 @@ def check_any_layout(kind, seed):
         assert_same_bits(tvm_attn.attention(*inputs, mask=other, **options), expected)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @settings(max_examples=10, phases=["generate"])
 @given(st.integers(0, 2**32))
 def test_any_layout_of_a_mask(kind, seed):

@@ -39,6 +39,8 @@ def loops_with_products(code):
     """The innermost loops that multiply. An instruction takes 16 bytes."""
     jumps = ((re.search(r"BRA.*0x([0-9a-f]+)", x), n) for n, x in enumerate(code))
     spans = [(int(jump[1], 16) // 16, n) for jump, n in jumps if jump]
+    # A jump back from the rare code behind the kernel's end is no loop.
+    spans = [x for x in spans if not count("EXIT", code[slice(*x)])]
     spans = [x for x in spans if count("MMA", code[slice(*x)]) and count("EX2", code[slice(*x)])]
     shortest = min(stop - start for start, stop in spans)
     return [code[start:stop] for start, stop in spans if stop - start < 1.5 * shortest]
@@ -56,7 +58,7 @@ def test_softcap_adds_few_branches_and_keeps_the_tile(target, code_of):
     assert len(capped) - len(plain) <= 13 * count("MUFU.RCP", capped)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize(
     ("op", "name", "most"),
     [("quantized_attention", "uint8", 38), ("dynamic_attention", "float16", 31)],
