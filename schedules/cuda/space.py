@@ -219,6 +219,11 @@ def splits_on_tensor_cores(spec: KernelSpec) -> bool:
     )
 
 
+def _alters_scores(spec: KernelSpec) -> bool:
+    """That takes registers too."""
+    return bool(spec.mask or spec.softcap or spec.score_mod or spec.mask_mod)
+
+
 @dataclass(frozen=True)
 class SplitLayout:
     """How the warps of a block share a split on tensor cores.
@@ -255,22 +260,22 @@ class SplitLayout:
 
     def resident(self, spec: KernelSpec) -> int:
         """Returns the blocks that share a multiprocessor, whose 12 warps get 168 registers each."""
-        has_options = spec.mask or spec.softcap or spec.score_mod or spec.mask_mod
-        is_light = spec.value_dim <= 128 and self.key_tile <= 16 and not has_options
+        is_light = spec.value_dim <= 128 and self.key_tile <= 16 and not _alters_scores(spec)
         return max(12 * 32 // self.threads, 1) if is_light else 1
 
     def fits(self, spec: KernelSpec) -> bool:
         item = ITEM_BYTES[spec.dtype]
-        k, v, q = (
-            -(-size // (2 * PANEL)) * 2 * PANEL
-            for size in (spec.head_dim * item, spec.value_dim * item, spec.head_dim * 2)
-        )
+        panel = 2 * PANEL
+        k, q = (-(-spec.head_dim * n // panel) * panel for n in (item, 2))
+        v = -(-spec.value_dim * item // (panel * self.column_warps)) * panel * self.column_warps
         tiles = max(self.teams * self.stages * self.key_tile * (k + v), self.merged_bytes(spec))
         size = tiles + self.rows * q * (2 // item) + 2 * TILE_ALIGNMENT
         # A lane finds one key for its warp, and holds one key's scales.
         most_keys = 32 * (self.team if item > 1 else 1)
-        sums = (spec.value_dim // self.column_warps + self.key_tile) // 2
-        return size <= SHARED_BYTES[spec.target] and self.key_tile <= most_keys and sums < MOST_SUMS
+        # Its weights are held twice, as sums and as factors, beside the split's own state.
+        columns = v // item // self.column_warps if self.column_warps > 1 else spec.value_dim
+        held = columns // 2 + self.key_tile
+        return size <= SHARED_BYTES[spec.target] and self.key_tile <= most_keys and held < MOST_SUMS
 
 
 @dataclass(frozen=True)
@@ -303,15 +308,17 @@ class SplitDecisions(Decisions):
         return next(x for x in choices if x.fits(spec))
 
     def few_rows(self, spec: KernelSpec) -> SplitLayout:
-        columns = -(-spec.value_dim // _MOST_TENSOR_COLUMNS)
-        return SplitLayout(self.warps // columns, 1, columns, self.key_tile, self.stages)
+        columns = 1
+        if max(spec.head_dim, spec.value_dim) > _MOST_TENSOR_COLUMNS:
+            columns = 2 if spec.target == "cuda-sm90" else 4  # sm80 has room for one team only.
+        return SplitLayout(max(self.warps // columns, 1), 1, columns, self.key_tile, self.stages)
 
     def many_rows(self, spec: KernelSpec) -> SplitLayout:
         """Returns the largest block that fits. With wide heads, that may be the one of few rows."""
         few = self.few_rows(spec)
-        sizes = (4, 64), (4, 32), (4, 16), (2, 16)
+        sizes = [(4, 64)] * (not _alters_scores(spec)) + [(4, 32), (4, 16), (2, 16)]
         choices = (SplitLayout(1, warps, few.column_warps, keys, 2) for warps, keys in sizes)
-        return next((x for x in choices if x.fits(spec)), few)
+        return next((x for x in choices if x.threads <= 256 and x.fits(spec)), few)
 
     def fits(self, spec: KernelSpec) -> bool:
         if not splits_on_tensor_cores(spec):

@@ -128,14 +128,20 @@ def test_a_plan_for_many_sequences(on_sm90):
 
 
 @pytest.mark.sampled(1)
-@pytest.mark.parametrize(("target", "name"), [(SM80, "bfloat16"), (SM90, "float16")])
-def test_mla(target, name):
+@pytest.mark.parametrize(
+    ("target", "name", "size", "value_size"),
+    [(SM80, "bfloat16", 576, 512), (SM90, "float16", 576, 512), (SM90, "float16", 264, 200)],
+)
+def test_mla(target, name, size, value_size):
     queries, lengths = (1, 3), (300, 40)
-    q, k, _, *rest = test_paged.batch(numpy_dtype(name), queries, lengths, H=16, Hkv=1, D=576)
+    q, k, _, *rest = test_paged.batch(numpy_dtype(name), queries, lengths, H=16, Hkv=1, D=size)
     with moving_arrays(target):
-        out = test_paged.check(q, k, k[..., :512], *rest, scale=0.07)
-        v = k[..., :512].copy()
-        assert_same_bits(tvm_attn.paged_attention(q, k, v, *rest, scale=0.07), out)
+        out = test_paged.check(q, k, k[..., :value_size], *rest, scale=0.07)
+        k[rest[2][1, 39 // 16], 0, 39 % 16, 5::50] = np.nan  # Only the last query sees it.
+        for v in (k[..., :value_size], k[..., :value_size].copy()):
+            spoiled = tvm_attn.paged_attention(q, k, v, *rest, scale=0.07)
+            assert_same_bits(spoiled[:-1], out[:-1])
+            assert np.isnan(spoiled[-1]).all()
 
 
 @pytest.mark.parametrize("L", [1, 20])

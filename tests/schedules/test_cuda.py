@@ -140,6 +140,8 @@ def test_the_machine_code(spec, expected, disassembler, tmp_path):
     assert f"code for {CUDA_TARGETS[spec.target]}" in sass
     assert [name for name in expected if name not in sass] == []
     assert not re.search(r"\b(LDL|STL)\b", sass)
+    if spec in (spec_of("decode", x, 128, SM90) for x in ("float16", "int8")):
+        assert_a_short_split_loop(spec, sass)
     if "HGMMA" in expected:  # or `setmaxnreg` would wait for registers that the block never got
         assert re.search(r"for tvm_attn_warpgroups\w+\s.*\s.*Used 168 registers", report)
     if "HGMMA" in expected and not spec.score_mod:
@@ -148,11 +150,24 @@ def test_the_machine_code(spec, expected, disassembler, tmp_path):
         )
 
 
+def assert_a_short_split_loop(spec, sass):
+    """It counts the loop of few rows from its wait to its next copies, rare paths included."""
+    few = [x for x in sass.split("Function : ") if "HMMA" in x][-1]
+    code = re.findall(r"/\*[0-9a-f]{4,5}\*/\s+(.*?);", few)
+    first = next(n for n, x in enumerate(code) if "HMMA" in x)
+    start = max(n for n, x in enumerate(code[:first]) if "DEPBAR" in x)
+    stop = next(n for n, x in enumerate(code) if n > first and "LDGDEPBAR" in x)
+    products, most = {"float16": (32, 1100), "int8": (128, 1600)}[spec.dtype]
+    assert sum("HMMA" in x for x in code) == products and stop - start <= most
+
+
 def test_every_default_fits():
     for target, op, dtype in itertools.product(
         CUDA_TARGETS, ("attention", "attention_backward", "decode"), ("float16", "float32")
     ):
-        for sizes in itertools.product((1, 8, 64, 72, 128, 136, 192, 256, 1024), repeat=2):
+        for sizes in itertools.product(
+            (1, 8, 64, 72, 128, 136, 192, 256, 512, 576, 1024), repeat=2
+        ):
             spec = KernelSpec(op, dtype, *sizes, target)
             assert space_of(spec.family, target).default(spec).fits(spec), spec
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tvm import tirx
 
@@ -26,7 +26,8 @@ _SPLIT_MULTIPLE = 64
 _FEWEST_IN_A_RUN = 16
 
 
-class Splits(NamedTuple):
+@dataclass(frozen=True)
+class Splits:
     """A sequence's `keys` from `start` on are cut into splits of `size`."""
 
     start: Expr

@@ -9,7 +9,8 @@ Beside 8-bit caches, a query and a weight are each the sum of two bfloat16, whic
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tvm import tirx
 
@@ -34,7 +35,7 @@ from tvm_attn.schedules.cuda.kernels.fragments import (
 from tvm_attn.schedules.cuda.kernels.rows import OwnRows, Softmax
 from tvm_attn.schedules.cuda.kernels.split_kv import Split
 from tvm_attn.schedules.cuda.kernels.split_tiles import Scales, Side, Tiles, load_matrices
-from tvm_attn.schedules.cuda.kernels.tiles import CHUNK, Tile
+from tvm_attn.schedules.cuda.kernels.tiles import CHUNK, CHUNKS, Tile
 from tvm_attn.schedules.cuda.space import MMA_ROWS, SplitLayout
 from tvm_attn.schedules.cuda.threads import (
     LANE,
@@ -44,6 +45,7 @@ from tvm_attn.schedules.cuda.threads import (
     either,
     forget_thread,
     from_lane,
+    pipelined,
     ptx,
     registers,
     synchronize,
@@ -51,6 +53,9 @@ from tvm_attn.schedules.cuda.threads import (
     unrolled,
     wide,
 )
+
+_MOST_UNROLLED_LOADS = 16
+_LOADS_IN_A_PANEL = 4
 
 
 class _OwnRows(OwnRows):
@@ -80,6 +85,7 @@ class _Products:
         self._start_loads()
         self.own = _OwnRows(split, tirx.truncmod(kv.member, layout.row_warps) * MMA_ROWS)
         self.first_chunk = tirx.truncdiv(kv.member, layout.row_warps) * (2 * kv.v.loads)
+        self.v_panels = (kv.v.first + self.first_chunk) >> 3  # before this warp's columns
         self.sums = Softmax(Fragment.of("weighted", 1, 2 * kv.v.loads * kv.v.per_chunk))
 
     def attend(self) -> None:
@@ -173,7 +179,7 @@ class _Products:
         k = self.kv.k
         slices = k.per_chunk // CHUNK  # of 16 terms, in one load
         x.clear()
-        with unrolled(k.loads) as n:
+        with _each_load(k.loads) as n:
             row, chunk = along_rows(LANE)
             queries = [
                 [
@@ -186,7 +192,7 @@ class _Products:
             ]
             with unrolled(x.columns // 4) as m:
                 row, chunk = along_terms(LANE)
-                words = self.kv.load(stage, m * 16 + row, 2 * n + chunk)
+                words = self.kv.load(stage, m * 16 + row, 0, 2 * n + chunk)
                 for s, terms in enumerate(queries):
                     for half in range(2):
                         own = words[2 * half : 2 * half + 2]
@@ -210,8 +216,7 @@ class _Products:
 
     def _values(self, stage: Expr, m: Expr, n: Expr) -> list[Expr]:
         row, chunk = along_rows(LANE)
-        first = self.kv.v.first + self.first_chunk
-        return self.kv.load(stage, m * 16 + row, first + 2 * n + chunk, ".trans")
+        return self.kv.load(stage, m * 16 + row, self.v_panels, 2 * n + chunk, ".trans")
 
     def _column(self, c: Expr) -> Expr:
         return self.first_chunk * self.kv.v.per_chunk + self.kv.v.column(c)
@@ -229,11 +234,6 @@ class _Products:
             element = v.tensor.element
             stored = kv.view(element.storage)
 
-            def value_at(key: Expr, column: Expr) -> Expr:
-                chunk = v.first + tirx.truncdiv(column, v.per_chunk)
-                first = tirx.truncdiv(kv.offset(stage, key, chunk), v.item_bytes)
-                return stored[wide(first + tirx.truncmod(column, v.per_chunk))]
-
             # Entry (r, c) has the bit 2c + r.
             assign(found, 0)
             with logits.each() as (r, c):
@@ -243,17 +243,23 @@ class _Products:
                 bits = from_lane(let("bits", found), LANE & -QUAD | j >> 1 & 3)
                 hidden = let("hidden", bits >> u32((j >> 3) * 4 + (j & 1) * 2))
                 with unrolled(weighted.columns) as c:
-                    value = let("value", element.widen(value_at(j, self._column(c))))
+                    chunk = tirx.truncdiv(c, v.per_chunk // QUAD)
+                    first = kv.offset(stage, j, self.v_panels, chunk) >> v.item_bytes - 1
+                    value = stored[wide(first + (v.column(c) & v.per_chunk - 1))]
+                    value = let("value", element.widen(value))
                     with unrolled(weighted.rows) as r:
                         is_seen = (hidden >> u32(r) & u32(1)).equal(u32(0))
                         adds = tirx.all(is_seen, ir.is_nonfinite(value))
                         own = weighted[r, c]
                         assign(own, tirx.Select(adds, own + value, own))
             kv.meet()
-            width, threads = v.chunks * v.per_chunk, self.layout.team * WARP
-            with ir.loop("pass", self.layout.key_tile * width // threads) as n:
-                at = let("at", n.astype("int32") * threads + kv.member * WARP + LANE)
-                place = value_at(tirx.truncdiv(at, width), tirx.truncmod(at, width))
+            first = kv.offset(stage, 0, v.first // CHUNKS, 0)
+            size = self.layout.team * WARP * v.item_bytes
+            with ir.loop("pass", (v.stop - v.first) * 16 * self.layout.key_tile // size) as n:
+                at = (
+                    (first + n.astype("int32") * size >> v.item_bytes - 1) + kv.member * WARP + LANE
+                )
+                place = stored[wide(at)]
                 with ir.when(ir.is_nonfinite(let("value", element.widen(place)))):
                     assign(place, 0)
             kv.meet()
@@ -316,6 +322,18 @@ class _Products:
                     terms = (parts[x + d] * y for x, y in zip(starts, shares, strict=True))
                     total = functools.reduce(tirx.Add, terms)
                     assign(data[start + d], tirx.Select(d.equal(width), row_max, total))
+
+
+@contextmanager
+def _each_load(count: int) -> Iterator[Expr]:
+    """Unrolls a long row only by panels. The compiler would start too many loads, and spill."""
+    if count <= _MOST_UNROLLED_LOADS or count % _LOADS_IN_A_PANEL:
+        with unrolled(count) as n:
+            yield n
+        return
+    panels = ir.index(count // _LOADS_IN_A_PANEL)
+    with pipelined(panels, depth=3) as panel, unrolled(_LOADS_IN_A_PANEL) as n:
+        yield panel.astype("int32") * _LOADS_IN_A_PANEL + n
 
 
 def _add_product(side: Side, sums: Fragment, n: Expr, a: Sequence[Expr], b: Sequence[Expr]) -> None:

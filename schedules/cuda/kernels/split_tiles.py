@@ -14,7 +14,7 @@ from tvm_attn.kernels.common.cache import is_bad_scale
 from tvm_attn.kernels.common.kv import KVTensor
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS
-from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
 from tvm_attn.schedules.cuda.kernels import tiles
 from tvm_attn.schedules.cuda.kernels.fragments import Fragment, column_of
 from tvm_attn.schedules.cuda.kernels.split_kv import Split
@@ -37,7 +37,7 @@ from tvm_attn.schedules.cuda.threads import (
     unrolled,
     wide,
 )
-from tvm_attn.spec import FLOAT8, FLOAT_DTYPES, ITEM_BYTES
+from tvm_attn.spec import FLOAT8, ITEM_BYTES
 
 _AND_THEN_OR = 0xEA  # `lop3` takes the truth table of `a & b | c`.
 _ROWS_AT_ONCE = WARP // CHUNKS
@@ -57,6 +57,8 @@ class Side:
         self.stored_chunks = tensor.width // self.per_chunk
         # One `ldmatrix` takes two chunks of 16 keys, and each part of a row takes so many.
         self.loads = -(-self.stored_chunks // (2 * parts))
+        if parts > 1:  # Each part starts a panel.
+            self.loads += -self.loads % (CHUNKS // 2)
         self.chunks = 2 * parts * self.loads
         self.stop = first + -(-self.chunks // CHUNKS) * CHUNKS
 
@@ -112,7 +114,7 @@ class Tiles:
         first = 0 if layout.v_is_in_k else self.k.stop
         self.v = Side(context.v, spec.v_dtype, first, layout.column_warps)
         self._copied = [self.k] if layout.v_is_in_k else [self.k, self.v]
-        self._stage_bytes = self._copied[-1].stop // CHUNKS * layout.key_tile * ROW_BYTES
+        self._stage_bytes = max(self.k.stop, self.v.stop) // CHUNKS * layout.key_tile * ROW_BYTES
         size = max(layout.teams * layout.stages * self._stage_bytes, least_bytes)
         self._memory = ir.allocate("kv", (size,), "uint8", "shared")
         self._start = shared_address(self._memory[0])
@@ -126,13 +128,18 @@ class Tiles:
         count = int(self._memory.shape[0])
         return ir.view("viewed", tirx.address_of(self._memory[0]), 0, (count,), dtype)
 
-    def offset(self, stage: Expr, row: Expr, chunk: Expr) -> Expr:
-        before = (self.team * self.layout.stages + stage) * self._stage_bytes
-        return before + tiles.swizzled(row, chunk, self.layout.key_tile)
+    def offset(self, stage: Expr, row: Expr, panels: Expr, chunk: Expr) -> Expr:
+        """Returns the first byte of a chunk, which is counted after so many panels.
 
-    def load(self, stage: Expr, row: Expr, chunk: Expr, form: str = "") -> list[Expr]:
+        With the panels apart, all chunks of a row share a few registers for their addresses.
+        """
+        rows = self.layout.key_tile
+        before = (self.team * self.layout.stages + stage) * self._stage_bytes
+        return before + tiles.swizzled(row, chunk, rows) + panels * (rows * ROW_BYTES)
+
+    def load(self, stage: Expr, row: Expr, panels: Expr, chunk: Expr, form: str = "") -> list[Expr]:
         """Returns a lane's four words of the 32 chunks that the lanes name."""
-        return load_matrices(self._start + u32(self.offset(stage, row, chunk)), form)
+        return load_matrices(self._start + u32(self.offset(stage, row, panels, chunk)), form)
 
     def meet(self) -> None:
         """This is a barrier for all that share a tile."""
@@ -196,13 +203,15 @@ class Tiles:
         self._locate(walk)
 
     def _copy_row(self, side: Side, stage: Expr, row: Expr, start: Expr, exists: Expr) -> None:
+        own = THREAD & (CHUNKS - 1)
         for first in range(0, side.chunks, CHUNKS):
-            chunk = first + (THREAD & (CHUNKS - 1))
+            chunk = first + own
             stored, is_real = chunk, exists
             if first + CHUNKS > side.stored_chunks:
                 stored = tirx.min(chunk, side.stored_chunks - 1)
                 is_real = tirx.all(exists, chunk < side.stored_chunks)
-            address = self._start + u32(self.offset(stage, row, side.first + chunk))
+            panels = (side.first + first) // CHUNKS
+            address = self._start + u32(self.offset(stage, row, panels, own))
             tiles.copy(address, side.tensor.data[start + wide(stored * side.per_chunk)], is_real)
 
 
@@ -219,21 +228,20 @@ class Scales:
         self.kv = kv
         self.walk = walk
         self._sources = [x.tensor.scales for x in (kv.k, kv.v) if x.tensor.scales]
-        # Widening a scale would wait for its load, so each dtype has a register.
-        self._stored = [
-            {dtype: ir.variable("stored", ELEMENTS[dtype].storage) for dtype in FLOAT_DTYPES}
-            for _ in self._sources
-        ]
+        # Widening a scale would wait for its load, so it stays as it is stored until its use.
+        self._stored = [ir.variable("stored", "uint32") for _ in self._sources]
         self._load(walk.start)
 
     def take(self, origin: Expr) -> list[Expr]:
         """Returns this tile's scales of K and of V, and starts loading the next."""
         found = []
         for source, stored in zip(self._sources, self._stored, strict=True):
-            scale = tirx.const(1, "float32")
-            for dtype, held in stored.items():
-                is_meant = tirx.all(source.given, source.has_dtype(dtype))
-                scale = tirx.Select(is_meant, ELEMENTS[dtype].widen(held).astype("float32"), scale)
+            scale = tirx.reinterpret("float32", let("bits", stored))
+            for dtype in ("float16", "bfloat16"):
+                element = ELEMENTS[dtype]
+                own = element.widen(tirx.reinterpret(element.storage, stored.astype("uint16")))
+                scale = tirx.Select(source.has_dtype(dtype), own, scale)
+            scale = tirx.Select(source.given, scale, like(scale, 1))
             found.append(let("scale", scale))
         if found:
             self.kv.split.context.status.refuse(tirx.any(*map(is_bad_scale, found)))
@@ -257,5 +265,8 @@ class Scales:
             for source, stored in zip(self._sources, self._stored, strict=True):
                 offset = let("offset", source.offset(*place))
                 with ir.when(source.given):
-                    for (_, data), held in zip(source.cases(), stored.values(), strict=True):
-                        assign(held, data[offset])
+                    for element, data in source.cases():
+                        own = data[offset]
+                        own = own.astype("float32") if element.storage == "float64" else own
+                        bits = tirx.reinterpret(f"uint{own.ty.dtype.bits}", let("own", own))
+                        assign(stored, u32(bits))
