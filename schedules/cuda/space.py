@@ -111,8 +111,13 @@ class TileDecisions(Decisions):
         if not uses_tensor_cores(spec):
             return cls.without_tensor_cores(spec)
         if uses_warpgroups(spec):
-            key_tile = 128 if width <= 128 else 64
-            return cls(warps=8, row_tiles=1, key_tile=key_tile, stages=2, alternates=1)
+            # A narrow head spends most on its softmax, which a third warpgroup helps to hide.
+            preferred = (
+                cls(warps=12, row_tiles=1, key_tile=128, stages=3, alternates=1),
+                cls(warps=8, row_tiles=1, key_tile=128, stages=3, alternates=1, holds_queries=1),
+                *(cls(8, 1, key_tile=keys, stages=2, alternates=1) for keys in (128, 96, 80)),
+            )
+            return next(x for x in preferred if x.fits(spec))
         if spec.family == "backward":
             key_tile = 64 if width <= 64 else 32 if width <= 128 else 16
             return cls(warps=4, row_tiles=1, key_tile=key_tile, stages=2)
@@ -150,8 +155,8 @@ class TileDecisions(Decisions):
         keys = min(2 ** (self.key_tile.bit_length() - 1), 128)
         keys = max(keys // 2, least) if takes_registers else keys
         own = replace(self, warps=min(self.warps, 8), key_tile=keys, holds_queries=0)
-        # A mask takes its room from the stages first, and then from the tile.
-        while not own._has_room(spec) and own.stages > 2:
+        # A mask and the next task's q take room from the stages, and a mask then from the tile.
+        while not own._has_room(spec, 2 if uses_warpgroups(spec) else 1) and own.stages > 2:
             own = replace(own, stages=own.stages - 1)
         while not own._has_room(spec) and own.key_tile // 2 >= least:
             own = replace(own, key_tile=own.key_tile // 2)

@@ -30,12 +30,12 @@ _ALL_LANES = tirx.const(2**WARP - 1, "uint32")
 
 @contextmanager
 def grid(
-    name: str, count: Expr, threads: int, resident: int = 1, has_queue: bool = False
+    name: str, count: Expr, threads: int, resident: int = 1, has_queue: Expr = False
 ) -> Iterator[Expr]:
     """Opens a launch of `count` blocks, in which every thread runs the body.
 
-    The compiler leaves registers for `resident` blocks on a multiprocessor. A launch that
-    `has_queue` may call `next_in_queue`.
+    The compiler leaves registers for `resident` blocks on a multiprocessor. In the calls for
+    which `has_queue` holds, the body may call `next_in_queue`.
     """
     with ir.block(GRID, let("blocks", count)) as (task,):
         T.sblock_attr(

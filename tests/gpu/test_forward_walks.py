@@ -6,6 +6,7 @@ import pytest
 import tvm_attn
 from tests.gpu.faults import assert_caught
 from tests.gpu.machine import moving_arrays
+from tests.gpu.test_decoding import MEMSET, launches
 from tests.support import assert_same_bits, check, operands
 from tvm_attn.runtime.tensors import numpy_dtype
 
@@ -33,6 +34,14 @@ def test_a_rows_bits_do_not_depend_on_when_its_neighbours_rescale(sizes):
     for first, slope in enumerate((8, 60, 9000)):
         q[..., first::4, 0] = slope
     assert_same_bits(check(q, k, v)[0][..., 3::4, :], calm[..., 3::4, :])
+
+
+@pytest.mark.parametrize(("heads", "expected"), [(1, [1]), (4, [2]), (7, [MEMSET, 2])])
+def test_a_multiprocessor_gets_one_block(heads, expected):
+    """The emulator has two. Only a third round of tasks needs a queue, which a memset clears."""
+    with moving_arrays("cuda-sm90"), launches() as found:
+        check(*operands("float16", B=1, H=heads, Hkv=heads, L=100, S=100, D=128))
+    assert found == expected
 
 
 def assert_hidden_values_stay_out(sizes):

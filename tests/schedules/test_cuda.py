@@ -143,7 +143,9 @@ def test_the_machine_code(spec, expected, disassembler, tmp_path):
     if spec in (spec_of("decode", x, 128, SM90) for x in ("float16", "int8")):
         assert_a_short_split_loop(spec, sass)
     if "HGMMA" in expected:  # or `setmaxnreg` would wait for registers that the block never got
-        assert re.search(r"for tvm_attn_warpgroups\w+\s.*\s.*Used 168 registers", report)
+        threads = re.search(r"\((\d+), 1\) tvm_attn_warpgroups", generate(spec).source)
+        share = {"384": 168, "512": 128}[threads[1]]
+        assert re.search(rf"for tvm_attn_warpgroups\w+\s.*\s.*Used {share} registers", report)
     if "HGMMA" in expected and not spec.score_mod:
         assert re.search(r"DEPBAR.LE gsb0, 0x1(?:(?!DEPBAR.LE gsb0).)*MUFU.EX2", sass, re.S), (
             "p.v ends before the softmax"

@@ -36,8 +36,6 @@ from tvm_attn.schedules.cuda.threads import (
     ptx,
     registers,
     u32,
-    unrolled,
-    wide,
 )
 from tvm_attn.spec import KernelSpec
 
@@ -56,7 +54,8 @@ def forward(spec: KernelSpec, decisions: TileDecisions) -> tirx.PrimFunc:
         ]
         survey = Survey.take(context, decisions.rows, decisions.key_tile)
         order = Order(RowBlocks(context, decisions.rows))
-        with grid("warpgroups", order.blocks, decisions.warps * WARP + GROUP, has_queue=True):
+        threads = decisions.warps * WARP + GROUP
+        with grid("warpgroups", order.blocks, threads, has_queue=order.has_queue):
             scheduler = Scheduler(order, decisions.warps + 1 + _LOADING_WARPS, survey)
             block = _Block(context, decisions, scheduler, maps)
             # The shuffle tells the compiler that a whole warp takes one branch.
@@ -147,11 +146,12 @@ class _Block:
         with self.scheduler.each() as task:
             stage = self.queries.claim(number)
             with pipelined(ir.index(parts), 1) as part:
-                first = let("first", (warp * parts + part.astype("int32")) * WARP)
+                first = wgmma.unhoisted((warp * parts + part.astype("int32")) * WARP)
                 start = let("start", q.offset(*task.rows.place(first + LANE)[0]))
-                with unrolled(CHUNKS) as n:
-                    lane = let("lane", n * (WARP // CHUNKS) + (LANE >> 3))
-                    exists = wide(first + lane) < task.rows.count
+                # Unrolled, this would take more registers than a feeding thread has.
+                with pipelined(ir.index(CHUNKS), 1) as n:
+                    lane = let("lane", n.astype("int32") * (WARP // CHUNKS) + (LANE >> 3))
+                    exists = first + lane < task.rows.count.astype("int32")
                     tiles.load_row(tile, stage, first + lane, q, from_lane(start, lane), exists)
             tiles.finish_loads()
             ptx("fence.proxy.async.shared::cta")

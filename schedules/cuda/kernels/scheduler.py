@@ -49,6 +49,7 @@ class Order:
         self.tasks = tasks
         most = ir.quotient(args.threads, _WORKERS_PER_MULTIPROCESSOR)
         self.blocks = let("blocks", tirx.min(tasks.count, most))
+        self.has_queue = let("has_queue", tasks.count > 2 * self.blocks)
         heads = args.kv_heads * (1 if tasks.context.spec.is_packed else args.batch)
         self._of_a_head = let("of_a_head", ir.quotient(tasks.count, heads))
         wanted = ir.ceil_div(most * _SORTED_ROUNDS, self._of_a_head)
@@ -82,18 +83,21 @@ class Scheduler:
 
     def run(self) -> None:
         """Fills the slots until each has come back unspoiled. One thread runs this."""
-        number, drawn, idle = (ir.variable(x, "int32") for x in ("number", "drawn", "idle"))
+        # This thread has few registers, so it counts in shared memory.
+        counters = ir.allocate("counters", (3,), "int32", "shared")
+        number, drawn, idle = (counters[n] for n in range(3))
         for counter in (number, drawn, idle):
             assign(counter, 0)
         with ir.repeat_while(idle < _SLOTS):
             slot = self._ring.claim(number)
             kind, is_spoiled = self._slots[slot, _KIND], self._slots[slot, _IS_SPOILED]
-            with either(tirx.all(number >= _SLOTS, is_spoiled != 0)) as (again, anew):
+            repeats = let("repeats", tirx.all(number >= _SLOTS, is_spoiled != 0))
+            assign(is_spoiled, 0)
+            with either(repeats) as (again, anew):
                 with again:
                     assign(kind, _CAREFUL)
                 with anew:
                     self._draw(slot, drawn)
-            assign(is_spoiled, 0)
             assign(idle, tirx.Select(kind.equal(_NOTHING), idle + 1, 0))
             with ir.when(idle.equal(_SLOTS)):
                 assign(kind, _STOP)
@@ -128,7 +132,9 @@ class Scheduler:
             dealt = 2 * order.blocks
             assign(n, tirx.Select(drawn.equal(0), wide(BLOCK), dealt - 1 - wide(BLOCK)))
             with ir.when(drawn >= 2):
-                assign(n, dealt + next_in_queue(self.context.args))
+                assign(n, dealt)
+                with ir.when(order.has_queue):
+                    assign(n, dealt + next_in_queue(self.context.args))
             assign(drawn, drawn + 1)
             with ir.when(n < order.tasks.count):
                 task = order.tasks.task(order[n])
@@ -143,8 +149,13 @@ class Scheduler:
                     assign(slots[slot, field], value)
 
     def _rows(self, slot: Expr) -> Rows:
-        batch, kv_head, first_row, count, first_query = (
-            let("field", self._slots[slot, field]) for field in _FIELDS[_BATCH:]
+        first_row, first_query = (
+            let("first", self._slots[slot, x]) for x in (_FIRST_ROW, _FIRST_QUERY)
+        )
+        # These fit 32 bits, and then take one register each.
+        batch, kv_head, count = (
+            wide(let("field", self._slots[slot, x].astype("uint32")))
+            for x in (_BATCH, _KV_HEAD, _ROWS)
         )
         pairs = _TaskPairs(self.context, batch, kv_head, first_query)
         return Rows(pairs, first_row, count, self.survey)

@@ -44,7 +44,7 @@ class DeviceFunction:
         kind = launch.grid["name"] if launch.grid else "checks" if launch.task is None else "tasks"
         self.name = f"tvm_attn_{getattr(kind, 'value', kind)}_{number}"
         callees = {st.callee(x) for x in st.find(launch.body, tirx.Evaluate)}
-        self.has_queue = bool(launch.grid["has_queue"]) if launch.grid else ir.WAIT_FOR in callees
+        self.has_queue = ir.WAIT_FOR in callees
         self._is_worker = any(x.var.name == ir.WORKER for x in st.find(launch.body, tirx.Bind))
         buffers = [x for block in st.find(launch.body, s_tir.SBlock) for x in block.alloc_buffers]
         body = self._per_thread(buffers) if launch.grid else self._shared(buffers)
@@ -59,6 +59,13 @@ class DeviceFunction:
     def is_persistent(self) -> bool:
         """Whether it has to be launched with no more blocks than `args.threads`."""
         return self.has_queue or self._is_worker or self.placement.scratch_bytes > 0
+
+    @property
+    def needs_header(self) -> Expr:
+        """Whether it uses the workspace's header. That may depend on the call."""
+        if self.uses_status or self.has_queue or self.placement.scratch_bytes:
+            return True
+        return self.launch.grid["has_queue"] if self.launch.grid else False
 
     def _afresh(self, sequence: tirx.SeqStmt) -> Stmt:
         """Carries out `forget_thread`. The mask tells the compiler the number's range again."""

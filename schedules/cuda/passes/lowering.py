@@ -102,15 +102,14 @@ def _plan(
             functions.append(one)
         actions.append(action)
     scratch = max(x.placement.scratch_bytes for x in own)
-    has_header = scratch or any(x.uses_status or x.has_queue for x in own)
+    has_header = tirx.any(*(x.needs_header for x in own), False)
     asked = (
         x.var for x in outline.definitions if isinstance(x, tirx.Bind) and x.var.name == ir.NEEDED
     )
-    reserve = _call(
-        "reserve", args.threads * scratch + (HEADER_BYTES if has_header else 0), next(asked, 0)
-    )
-    if has_header and not variant.clears_status:
-        actions.insert(0, tirx.Evaluate(_call("clear_header")))
+    header = tirx.Select(has_header, ir.index(HEADER_BYTES), ir.index(0))
+    reserve = _call("reserve", args.threads * scratch + header, next(asked, 0))
+    if not variant.clears_status:
+        actions.insert(0, st.only_if(has_header, tirx.Evaluate(_call("clear_header"))))
     body = st.only_if(reserve.equal(0), *actions)
 
     def cleared(node: list[Stmt]) -> list[Stmt]:
