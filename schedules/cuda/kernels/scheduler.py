@@ -51,7 +51,8 @@ class Order:
         self.blocks = let("blocks", tirx.min(tasks.count, most))
         self.has_queue = let("has_queue", tasks.count > 2 * self.blocks)
         heads = args.kv_heads * (1 if tasks.context.spec.is_packed else args.batch)
-        self._of_a_head = let("of_a_head", ir.quotient(tasks.count, heads))
+        # After bad offsets there is no task.
+        self._of_a_head = let("of_a_head", tirx.max(ir.quotient(tasks.count, heads), ir.index(1)))
         wanted = ir.ceil_div(most * _SORTED_ROUNDS, self._of_a_head)
         self._sorted_heads = let("sorted_heads", tirx.min(wanted, heads))
 
