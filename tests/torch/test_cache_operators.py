@@ -81,6 +81,24 @@ def test_inductor_does_not_copy_a_cache():
         torch.testing.assert_close(out[b], exact[:, 0].float())
 
 
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_inductor_writes_the_layer_that_a_graph_picks(dynamic, request):
+    only_in_the_full_grid(request, not dynamic)
+
+    def layers(batch, capacity):
+        """The stacks are views too, so each layer has two offsets to add up."""
+        qkv, *caches, lengths = state(batch, capacity)
+        return qkv, *(torch.stack([x, -x, x / 2, x / 3])[1:] for x in caches), lengths
+
+    def step(qkv, k_caches, v_caches, lengths):
+        return [tvm_attn.decode_step(qkv, k_caches[n], v_caches[n], lengths) for n in (1, 2)]
+
+    function = compiled(step, "inductor", dynamic=dynamic)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        for sizes in ((2, 24), (3, 40)):
+            assert_same_effect(function, step, lambda sizes=sizes: layers(*sizes))
+
+
 def test_both_caches_may_be_views_of_one_tensor():
     def joined():
         qkv, *caches, lengths = state()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tvm_attn.ops import scalars
 from tvm_attn.ops.append import REACH_THE_CACHE, write_cache
-from tvm_attn.ops.autograd import common, flex
+from tvm_attn.ops.autograd import common, flex, inductor
 from tvm_attn.ops.autograd.common import Context
 from tvm_attn.ops.checks import NEEDS_GRADIENT
 from tvm_attn.ops.copy_slots import copy_slots
@@ -112,9 +112,11 @@ class Operator:
         return (result, result.new_empty(0)) if isinstance(result, Tensor) else result
 
     def _run_on_fakes(self, *values: Any) -> tuple[Tensor, Tensor] | None:
+        given = dict(zip(self._names, values, strict=False))
+        if self._writes:
+            inductor.keep_offsets(given[name] for name in _CACHE)
         if not self._fake:
             return None
-        given = dict(zip(self._names, values, strict=False))
         out, rows = self._fake(given)
         if not given["return_lse"]:
             return out, out.new_empty(0)
