@@ -1,5 +1,7 @@
 """A compiled model that keeps its KV cache between runs."""
 
+import copy
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -73,9 +75,25 @@ def test_a_batch_steps_in_place_and_a_plain_run_copies(pair):
     assert all(x.ctypes.data == cache.tensors[name].ctypes.data for name, x in before.items())
     assert model.get_inputs()[1].shape == ["past", "B", HEADS, D]
     assert_close(model.run(None, feeds | before), [out, *cache.tensors.values(), picked])
-    copy = model.new_cache()
-    assert_close(model.run(None, feeds | before, cache=copy), [out, picked])
-    assert len(copy) == 21 and not np.shares_memory(copy.tensors["k"], before["k"])
+    other = model.new_cache()
+    assert_close(model.run(None, feeds | before, cache=other), [out, picked])
+    assert len(other) == 21 and not np.shares_memory(other.tensors["k"], before["k"])
+
+
+@pytest.mark.parametrize("fork", [copy.copy, copy.deepcopy])
+def test_a_copy_goes_on_by_itself(pair, fork):
+    model, peer = pair
+    cache = model.new_cache()
+    model.run(None, feeds_for(model, 1, 5, 5), cache=cache)
+    past = {name: x.transpose(1, 2, 0, 3).copy() for name, x in cache.tensors.items()}
+    other = fork(cache)
+    model.run(None, feeds_for(model, 1, 1, 6), cache=cache)
+    cache.crop(2)
+    model.run(None, feeds_for(model, 1, 6, 8), cache=cache)
+    feeds = feeds_for(model, 1, 1, 6)
+    out, *_, picked = peer.run(None, feeds | past)
+    assert_close(model.run(None, feeds, cache=other), [out, picked])
+    assert (len(cache), len(other)) == (8, 6)
 
 
 def test_what_does_not_fit_the_cache(pair):

@@ -21,6 +21,15 @@ class ModelCache:
         """The number of tokens."""
         return max(map(len, self.tensors.values()), default=0)
 
+    def __copy__(self) -> ModelCache:
+        """Runs write a cache in place, so even a shallow copy gets tokens of its own."""
+        other = ModelCache(self.model)
+        other.tensors = {name: x.copy() for name, x in self.tensors.items()}
+        return other
+
+    def __deepcopy__(self, memo: dict[int, object]) -> ModelCache:
+        return self.__copy__()
+
     def crop(self, tokens: int) -> None:
         """Forget all but the first so many tokens."""
         if not 0 <= tokens <= len(self):
