@@ -288,3 +288,11 @@ def test_a_session_takes_options_twice_and_uses_their_threads():
         session = tvm_attn.onnx.session(layer(), options)
         assert isinstance(session, onnxruntime.InferenceSession) and len(session.report.fused) == 1
         assert_close(session.run(None, feeds), stock(layer()).run(None, feeds))
+
+
+def test_a_rewritten_model_points_to_its_original(tmp_path):
+    g = Graph()
+    x = g.input("x", [1, 2, "L", 32])
+    model = g.model(g.Attention(x, x, x, domain="tvm_attn.0123456789ab"))
+    with pytest.raises(ValueError, match="`tvm-attn rewrite`; compile the original model"):
+        tvm_attn.onnx.compile(model, tmp_path / "model.so")

@@ -17,6 +17,7 @@ from tvm_attn.onnx.frontend import files
 from tvm_attn.onnx.frontend.builder import Operand
 from tvm_attn.onnx.frontend.importer import Importer
 from tvm_attn.onnx.frontend.node import CONVERTERS
+from tvm_attn.onnx.ort.attributes import is_ours
 from tvm_attn.relax.backend.obstacles import Obstacles
 from tvm_attn.relax.graph import Value
 
@@ -26,6 +27,7 @@ _NARROW = (
     "compile takes no weights of 4 bits, or in blocks; "
     "`tvm-attn rewrite` runs such a model in ONNX Runtime, with this attention"
 )
+_REWRITTEN = "it comes from `tvm-attn rewrite`; compile the original model"
 
 
 class ThoroughImporter(Importer):
@@ -60,6 +62,8 @@ class ThoroughImporter(Importer):
         label = files.label(proto)
         if proto.op_type in _NARROW_OPERATORS or any(map(self._is_narrow, proto.input)):
             self.obstacles.add(label, _NARROW)
+        elif is_ours(proto):
+            self.obstacles.add(label, _REWRITTEN)
         elif self._lost.isdisjoint(files.names_read(proto)):
             try:
                 return super().add_node(proto)
