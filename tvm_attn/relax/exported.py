@@ -21,15 +21,25 @@ _SWAP = [0, 2, 1, 3]  # swaps heads and tokens
 
 
 def from_exported_program(program: ExportedProgram, **options: Any) -> tvm.IRModule:
-    """Import as TVM's function of this name does, but keep all of SDPA's arguments."""
+    """Import as TVM's function of this name does, but keep SDPA's arguments and type promotion."""
     import torch
     from tvm.relax.frontend import torch as frontend
 
+    from tvm_attn.relax import promotion
+
+    if not isinstance(program, torch.export.ExportedProgram):
+        kind = type(program).__name__
+        raise TypeError(f"program: got {kind}, expected the result of torch.export.export")
     if options.pop("run_ep_decomposition", True):
         table = torch.export.default_decompositions()
         table.pop(torch.ops.aten.scaled_dot_product_attention.default)
         program = program.run_decompositions(table)
-    converters = {
+    if written := [*program.graph_signature.buffers_to_mutate.values()]:
+        raise ValueError(
+            f"program: it writes the buffers {written}, but a Relax function keeps nothing between "
+            "runs; call eval() before exporting, or take such state as an input and return it"
+        )
+    converters = promotion.converters_for(program) | {
         "scaled_dot_product_attention.default": convert_sdpa,
         "cumsum.default": _convert_cumsum,
     }
@@ -43,7 +53,8 @@ def convert_sdpa(node: Node, importer: ExportedProgramImporter) -> Value:
     """Convert one SDPA node. It can also go into a `custom_convert_map` of your own."""
     given: dict[str, Any] = dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
     if given.get("dropout_p"):
-        raise ValueError(f"{node.name}: got dropout_p={given['dropout_p']}, expected 0")
+        problem = f"got dropout_p={given['dropout_p']}, expected 0"
+        raise ValueError(f"{node.name}: {problem}; call eval() before exporting")
     emit = importer.block_builder.emit
     operands = [importer.env[given[name]] for name in _ARGUMENTS[:3]]
     shapes = [shape_of(x) for x in operands]
