@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.relax.test_compile import compiled
 from tvm_attn.relax import from_exported_program
@@ -42,6 +43,43 @@ def test_integers_are_promoted_and_alpha_is_kept(tmp_path):
     x, n = torch.linspace(-2, 2, 9), torch.arange(-4, 14, 2)
     (out,) = model.run(None, {"x": x.numpy(), "n": n.numpy()})
     torch.testing.assert_close(torch.from_numpy(out), Mixed()(x, n))
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_resizing_reads_the_pixels_that_pytorch_reads(tmp_path):
+    ways = [
+        {"size": (7, 14)},
+        {"scale_factor": (1.1, 0.6)},
+        {"scale_factor": (2.1, 1.7)},
+        {"scale_factor": (1.7, 1.1), "mode": "bilinear"},
+        {"scale_factor": (1.1, 0.7), "mode": "bicubic"},
+        {"size": (7, 9), "mode": "bilinear", "antialias": True},
+    ]
+    resize = Calls(lambda x: [F.interpolate(x, **way) for way in ways])
+    x = torch.arange(48.0).sin().view(1, 2, 4, 6)
+    model = compiled(from_exported_program(torch.export.export(resize, (x,))), tmp_path)
+    outs = [torch.from_numpy(out) for out in model.run(None, {"x": x.numpy()})]
+    torch.testing.assert_close(outs, resize(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: F.interpolate(x, 3, mode="bilinear", antialias=True), "antialias"),
+        (lambda x: F.avg_pool2d(x, 2, divisor_override=3), "divisor_override"),
+    ],
+)
+def test_an_option_that_tvm_ignores_is_refused(function, cause):
+    with pytest.raises(ValueError, match=cause):
+        from_exported_program(torch.export.export(Calls(function), (torch.zeros(1, 1, 4, 4),)))
 
 
 def test_a_program_that_keeps_state_is_refused():

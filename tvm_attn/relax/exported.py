@@ -25,7 +25,7 @@ def from_exported_program(program: ExportedProgram, **options: Any) -> tvm.IRMod
     import torch
     from tvm.relax.frontend import torch as frontend
 
-    from tvm_attn.relax import promotion
+    from tvm_attn.relax import images, promotion
 
     if not isinstance(program, torch.export.ExportedProgram):
         kind = type(program).__name__
@@ -39,7 +39,9 @@ def from_exported_program(program: ExportedProgram, **options: Any) -> tvm.IRMod
             f"program: it writes the buffers {written}, but a Relax function keeps nothing between "
             "runs; call eval() before exporting, or take such state as an input and return it"
         )
-    converters = promotion.converters_for(program) | {
+    converters = {
+        **promotion.converters_for(program),
+        **images.CONVERTERS,
         "scaled_dot_product_attention.default": convert_sdpa,
         "cumsum.default": _convert_cumsum,
     }
