@@ -8,6 +8,7 @@ no operator on tensors takes.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch.export import ExportedProgram
@@ -41,7 +42,14 @@ def _family(node: Node) -> str:
 def _needs_help(node: Node) -> bool:
     if torch.Tag.pointwise not in getattr(node.target, "tags", ()) and _family(node) != "cat":
         return False
-    return bool(_promoted(node)) or node.kwargs.get("alpha", 1) != 1 or _rounds_by_number(node)
+    return bool(_promoted(node)) or _alpha(node) != 1 or _rounds_by_number(node)
+
+
+def _alpha(node: Node) -> float:
+    """The overloads that take a number have it as their third argument."""
+    if _family(node) not in _SCALED:
+        return 1
+    return cast(float, node.args[2] if len(node.args) > 2 else node.kwargs.get("alpha", 1))
 
 
 def _rounds_by_number(node: Node) -> bool:
@@ -56,7 +64,8 @@ def _computed_in(node: Node) -> torch.dtype:
     operands = [x.meta["val"] if isinstance(x, Node) else x for x in node.args]
     # A symbolic number would be specialized, and only its kind matters.
     kinds = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-    return torch.result_type(*(kinds.get(type(x), x) for x in operands))
+    left, right = (cast(torch.Tensor | float, kinds.get(type(x), x)) for x in operands)
+    return torch.result_type(left, right)
 
 
 def _promoted(node: Node) -> list[Node]:
@@ -101,13 +110,15 @@ def _convert(node: Node, importer: ExportedProgramImporter) -> Value:
         map_arg(x, unchanged if n == condition else converted) for n, x in enumerate(node.args)
     ]
     options = dict(map_arg(node.kwargs, unchanged))
-    if _family(node) in _SCALED and (alpha := options.pop("alpha", 1)) != 1:
+    if (alpha := _alpha(node)) != 1:
+        del arguments[2:]
+        options.pop("alpha", None)
         place = _SCALED[_family(node)]
         if isinstance(scaled := arguments[place], Node):
             value = importer.env[scaled]
             arguments[place] = stand_in(emit(value * relax.const(alpha, dtype_of(value))))
         else:
-            arguments[place] = scaled * alpha
+            arguments[place] = cast(float, scaled) * alpha
     if _rounds_by_number(node):
         arguments[1] = stand_in(relax.const(arguments[1], dtype))
     copy = scratch.create_node(node.op, node.target, tuple(arguments), options)
