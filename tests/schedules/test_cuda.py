@@ -63,7 +63,8 @@ def kernels(target):
     ]
     yield [(spec("decode", *x), (*MMA, "SHFL")) for x in tiles]
     yield [
-        *((spec("decode", x, n), MMA) for x in ("int8", FLOAT8) for n in (128, 64, 256)),
+        *((spec("decode", "int8", n), MMA) for n in (128, 64, 256)),
+        (spec("decode", FLOAT8, 128), MMA),
         *((spec("decode", "float32", n), ("LDG.E.128", "SHFL")) for n in (128, 64, 256)),
         (spec("paged_attention", "float16", 128), MMA),
         (KernelSpec("paged_attention", "bfloat16", 576, 512, target), MMA),

@@ -54,7 +54,7 @@ from tvm_attn.schedules.cuda.threads import (
     wide,
 )
 
-_MOST_UNROLLED_LOADS = 16
+_MOST_UNROLLED_LOADS = 16  # of queries
 _LOADS_IN_A_PANEL = 4
 
 
@@ -179,7 +179,7 @@ class _Products:
         k = self.kv.k
         slices = k.per_chunk // CHUNK  # of 16 terms, in one load
         x.clear()
-        with _each_load(k.loads) as n:
+        with _each_load(k.loads, slices * self.terms) as n:
             row, chunk = along_rows(LANE)
             queries = [
                 [
@@ -325,14 +325,18 @@ class _Products:
 
 
 @contextmanager
-def _each_load(count: int) -> Iterator[Expr]:
-    """Unrolls a long row only by panels. The compiler would start too many loads, and spill."""
-    if count <= _MOST_UNROLLED_LOADS or count % _LOADS_IN_A_PANEL:
+def _each_load(count: int, of_queries: int) -> Iterator[Expr]:
+    """Unrolls a long row only by panels. The compiler would start too many loads, and spill.
+
+    Each of the `count` loads of K takes so many `of_queries`.
+    """
+    if count * of_queries <= _MOST_UNROLLED_LOADS or count % _LOADS_IN_A_PANEL:
         with unrolled(count) as n:
             yield n
         return
+    depth = 3 if of_queries == 1 else 1
     panels = ir.index(count // _LOADS_IN_A_PANEL)
-    with pipelined(panels, depth=3) as panel, unrolled(_LOADS_IN_A_PANEL) as n:
+    with pipelined(panels, depth) as panel, unrolled(_LOADS_IN_A_PANEL) as n:
         yield panel.astype("int32") * _LOADS_IN_A_PANEL + n
 
 

@@ -26,6 +26,7 @@ from tvm_attn.schedules.cuda.threads import (
     WARP,
     WARP_INDEX,
     across_lanes,
+    forget_thread,
     from_lane,
     in_any_thread,
     ptx,
@@ -260,6 +261,7 @@ class Scales:
             return
         split = self.kv.split
         with ir.when(origin < self.walk.stop):
+            forget_thread()
             key, _ = split.key(origin + self.kv.first_key, LANE & (self.kv.layout.key_tile - 1))
             place = split.locate(key)
             for source, stored in zip(self._sources, self._stored, strict=True):
