@@ -137,9 +137,8 @@ def decode_step(
     if _start_at_once(call.device, finishing | append.arguments):
         append.write_back()
     else:
-        if finishing and not run_rows(
-            "rotary", call.real, call.device, math.prod(raw.shape), finishing
-        ):
+        elements = math.prod(raw.shape)
+        if finishing and not run_rows("rotary", call.real, call.device, elements, finishing):
             rotary.explain(inputs.get("active"))
         append.run(call.device)
     call.run(ready, written.with_axis(2), lse)
