@@ -26,6 +26,10 @@ _MOST_LIGHT_OPERATIONS = 8
 _MOST_WARPGROUP_REGISTERS = {4: 196, 8: 196, 12: 128}
 _MOST_TENSOR_COLUMNS = 256
 _MOST_SPLIT_COLUMNS = 576, 512  # of K and of V, which are MLA's
+_BACKWARD_REGISTERS = {"cuda-sm80": 208, "cuda-sm90": 224}  # Beyond these, a walk spills.
+_OPTION_REGISTERS = 32
+_BARRIER_BYTES = 128
+RECORD_FIELDS = 3  # the float32 that the backward pass keeps of a row
 
 
 def uses_tensor_cores(spec: KernelSpec) -> bool:
@@ -118,9 +122,12 @@ class TileDecisions(Decisions):
                 *(cls(8, 1, key_tile=keys, stages=2, alternates=1) for keys in (128, 96, 80)),
             )
             return next(x for x in preferred if x.fits(spec))
+        if (spec.target, spec.family) == ("cuda-sm90", "backward"):
+            return cls(warps=8, row_tiles=1, key_tile=128, stages=3)
         if spec.family == "backward":
-            key_tile = 64 if width <= 64 else 32 if width <= 128 else 16
-            return cls(warps=4, row_tiles=1, key_tile=key_tile, stages=2)
+            if width <= 64:
+                return cls(warps=4, row_tiles=2, key_tile=64, stages=2)
+            return cls(warps=8 if width <= 128 else 4, row_tiles=1, key_tile=32, stages=2)
         if width <= 64:
             return cls(warps=4, row_tiles=2, key_tile=64, stages=2)
         if width <= 128:
@@ -149,8 +156,6 @@ class TileDecisions(Decisions):
         takes_registers = _is_heavy(spec.score_mod) or spec.dropout or spec.mask == "float64"
         if not (takes_registers or spec.score_mod or spec.mask_mod or spec.mask or spec.softcap):
             return self
-        if spec.family == "backward":
-            return replace(self, key_tile=max(self.key_tile // 2, least))
         # The larger sizes of warpgroups leave no registers for an option.
         keys = min(2 ** (self.key_tile.bit_length() - 1), 128)
         keys = max(keys // 2, least) if takes_registers else keys
@@ -191,13 +196,8 @@ class TileDecisions(Decisions):
         streamed = self.stages * self.key_tile
         tile = self.key_tile
         if spec.family == "backward":
-            sums, held = max(spec.head_dim, spec.value_dim) // 2 + tile, self.rows + streamed
-            return (
-                self.row_tiles == 1
-                and tile <= 64
-                and sums <= MOST_SUMS
-                and _tiles_fit(spec, held, held)
-            )
+            walks = backward_walks(spec, self)
+            return bool(walks) and walks[0].row_tiles == self.row_tiles
         sums = self.row_tiles * (spec.value_dim + tile) // 2
         return sums <= MOST_SUMS and _tiles_fit(spec, self.rows + streamed, streamed)
 
@@ -281,6 +281,88 @@ class SplitLayout:
         columns = v // item // self.column_warps if self.column_warps > 1 else spec.value_dim
         held = columns // 2 + self.key_tile
         return size <= SHARED_BYTES[spec.target] and self.key_tile <= most_keys and held < MOST_SUMS
+
+
+@dataclass(frozen=True)
+class BackwardWalk:
+    """A launch of the backward pass. It streams K and V for dq, and else q and dout."""
+
+    gradients: tuple[str, ...]
+    warps: int
+    row_tiles: int
+    tile: int  # of the streamed tokens
+    stages: tuple[int, int]  # for each of the two streams
+
+    @property
+    def rows(self) -> int:
+        return self.warps * self.row_tiles * MMA_ROWS
+
+    @property
+    def products(self) -> int:
+        """All gradients need q.k, and all but dv need dout.v too."""
+        return 1 if self.gradients == ("dv",) else 2
+
+    @property
+    def kept(self) -> list[int]:
+        """The streams whose tiles are weighted and added to a gradient."""
+        return [int(name == "dv") for name in self.gradients]
+
+    def registers(self, spec: KernelSpec) -> int:
+        """Returns how many a thread needs for gradients, products, and weights in 16 bits."""
+        unit = PANEL if spec.target == "cuda-sm90" else MMA_ROWS
+        columns = sum(-(-(spec.head_dim, spec.value_dim)[n] // unit) * unit for n in self.kept)
+        keeps_more = bool(spec.softcap or spec.score_mod or spec.dropout)  # scores, or hashes
+        columns += self.tile * (self.products + keeps_more)
+        return self.row_tiles * (2 * columns + self.tile * len(self.kept)) // 4
+
+    def fits(self, spec: KernelSpec) -> bool:
+        is_hopper = spec.target == "cuda-sm90"
+        padded = [-(-width // PANEL) * PANEL for width in (spec.head_dim, spec.value_dim)]
+        most = _BACKWARD_REGISTERS[spec.target] - _OPTION_REGISTERS * _has_options(spec)
+        size = 2 * self.rows * sum(padded[: self.products])
+        size += 2 * self.tile * sum(x * n for x, n in zip(padded, self.stages, strict=True))
+        if "dq" not in self.gradients:
+            size += 4 * RECORD_FIELDS * self.tile * self.stages[0]
+        if is_hopper:  # A stream that is not kept is released early, and needs a stage less.
+            can_run = self.row_tiles == 1 and all(self.stages[n] > 1 for n in (0, *self.kept))
+        else:
+            can_run = self.stages[0] == self.stages[1] > 1
+        return (
+            can_run
+            and self.registers(spec) <= most
+            and size + TILE_ALIGNMENT + _BARRIER_BYTES <= SHARED_BYTES[spec.target]
+        )
+
+
+def _has_options(spec: KernelSpec) -> bool:
+    return bool(spec.mask or spec.dropout or spec.softcap or spec.score_mod or spec.mask_mod)
+
+
+def backward_walks(spec: KernelSpec, decisions: TileDecisions) -> list[BackwardWalk]:
+    """Returns the launches, each as large as fits and the decisions allow, or none at all."""
+    most = min(decisions.key_tile, 64) if _has_options(spec) else decisions.key_tile
+    tiles = [x for x in (128, 96, 64, 32, 16) if x <= most]
+    shapes = [(n, tile) for n in range(decisions.row_tiles, 0, -1) for tile in tiles]
+    shapes.sort(key=lambda shape: -shape[0] * shape[1])
+
+    def deepest(gradients: tuple[str, ...], shape: tuple[int, int]) -> list[BackwardWalk]:
+        walks = (
+            BackwardWalk(gradients, decisions.warps, *shape, (stages, stages - fewer))
+            for stages in range(decisions.stages, 1, -1)
+            for fewer in (0, 1)
+        )
+        return [walk for walk in walks if walk.fits(spec)][:1]
+
+    def largest(*launches: tuple[str, ...], least: int = 0) -> list[BackwardWalk]:
+        """These launches get the same tiles."""
+        found = ([x for one in launches for x in deepest(one, shape)] for shape in shapes)
+        return next((x for x in found if len(x) == len(launches) and x[0].tile >= least), [])
+
+    first = largest(("dq",))
+    # A `wgmma` of 16 columns is so slow that two walks with larger tiles beat one with such.
+    least = min(most, 32) if spec.target == "cuda-sm90" else 0
+    others = largest(("dk", "dv"), least=least) or largest(("dk",), ("dv",))
+    return first + others if first and others else []
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
 from tvm_attn.schedules.cuda import chain, split_loops
 from tvm_attn.schedules.cuda.kernels import copies, forward_sm80, forward_sm90, split_kv, step
-from tvm_attn.schedules.cuda.kernels.backward import backward
+from tvm_attn.schedules.cuda.kernels.backward.kernel import backward
 from tvm_attn.schedules.cuda.kernels.int8 import dynamic as dynamic_bytes
 from tvm_attn.schedules.cuda.kernels.int8 import static as static_bytes
 from tvm_attn.schedules.cuda.passes.sums import DOT_DEPTH
@@ -85,13 +85,10 @@ def _tiled(spec: KernelSpec, decisions: TileDecisions) -> Variant:
     threads = decisions.warps * WARP
     keys = decisions.key_tile
     if uses_tensor_cores(spec):
+        if spec.family == "backward":
+            return Variant(backward(spec, decisions), threads)
         decisions = decisions.with_options(spec)
-        if uses_warpgroups(spec):
-            kernel = forward_sm90.forward
-        elif spec.family == "backward":
-            kernel = backward
-        else:
-            kernel = forward_sm80.forward
+        kernel = forward_sm90.forward if uses_warpgroups(spec) else forward_sm80.forward
         return Variant(kernel(spec, decisions), threads)
     if spec.op == "linear":
         side = _LINEAR_PART.side

@@ -7,17 +7,23 @@ import pytest
 from tests.gpu.machine import emulated_driver
 from tvm_attn.compiler import build_cuda, records
 from tvm_attn.ops import call
+from tvm_attn.ops.lookup import find_kernel
 from tvm_attn.runtime.calling import NamedKernel
 from tvm_attn.runtime.device import DeviceKernel
 from tvm_attn.spec import KernelSpec
 
 
-def assert_caught(check, removed, folder):
-    """`check` has to pass, and to fail once the pattern `removed` is cut out of its kernel."""
+def assert_caught(check, removed, folder, only=None):
+    """`check` has to pass, and to fail once the pattern `removed` is cut out of its kernel.
+
+    If it calls several operators, `only` names the one to break.
+    """
     if not emulated_driver():
         pytest.skip("a real GPU may hang on these")
 
     def broken(op, dtype, dims, mask, softcap, target):
+        if only and op != only:
+            return find_kernel(op, dtype, dims, mask, softcap, target)
         spec = KernelSpec(op, dtype, *dims, target.tier, mask, softcap)
         generated = build_cuda.build_module(spec, records.decisions_for(spec))
         source, count = re.subn(removed, "", generated.source)
@@ -27,6 +33,7 @@ def assert_caught(check, removed, folder):
         return NamedKernel(op, DeviceKernel(folder / "broken.so", op))
 
     check()
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(AssertionError):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception) as caught:
         patch.setattr(call, "find_kernel", broken)
         check()
+    assert caught.type is AssertionError or "the emulator found" in str(caught.value)

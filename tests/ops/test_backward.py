@@ -85,8 +85,45 @@ def test_a_row_with_no_key_passes_nothing_on(dtype):
     options = {"causal": True, "align": "bottom_right"}
     expected = check(q, k, v, **options)
     q[:, :, :20] = np.nan
-    for one, other in zip(gradients(q, k, v, **options)[1], expected, strict=True):
+    out, lse = tvm_attn.attention(q, k, v, **options, return_lse=True)
+    dout = normal(out.shape, dtype, 7)
+    dout[:, :, :20] = np.inf
+    found = tvm_attn.attention_backward(dout, q, k, v, out, lse, **options)
+    for one, other in zip(found, expected, strict=True):
         assert np.array_equal(one, other)
+
+
+def test_a_pack_keeps_its_neighbours_nan_out(dtype):
+    cu_q, cu_k = offsets([70, 10, 20]), offsets([130, 70, 130])
+    q, k, v = (x[0].swapaxes(0, 1) for x in operands(dtype, B=1, L=100, S=330))
+    dout = normal(q.shape, dtype, 9)
+
+    def of_the_others():
+        results = tvm_attn.varlen_attention(q, k, v, cu_q, cu_k, return_lse=True)
+        found = tvm_attn.varlen_attention_backward(dout, q, k, v, *results, cu_q, cu_k)
+        pairs = zip(found, (cu_q, cu_k, cu_k), strict=True)
+        return [np.delete(x, slice(*cu[1:3]), axis=0) for x, cu in pairs]
+
+    expected = of_the_others()
+    q[70:80] = dout[70:80] = k[130:200] = v[130:200] = np.nan
+    list(map(assert_same_bits, of_the_others(), expected))
+
+
+def test_one_query_and_one_gradient_for_all_tokens(dtype):
+    q, k, v = operands(dtype)
+    q, dout = (np.broadcast_to(q[:, :, n : n + 1], q.shape) for n in range(2))
+    results = tvm_attn.attention(q, k, v, return_lse=True)
+    assert_right(tvm_attn.attention_backward(dout, q, k, v, *results), dout, q, k, v)
+
+
+@pytest.mark.parametrize("scale", [0.2, 30.3, 3e8])
+def test_a_key_that_takes_all_the_weight_gets_all_of_dout(dtype, scale):
+    """This fails if a large logit is rounded in one way for the lse, and now in another."""
+    q, k, v = operands(dtype, B=1, H=1, Hkv=1, L=128, S=256)
+    q[..., 0], k[..., 0], k[:, :, 5, 0] = 16, 0, 16
+    dout, (_, _, dv) = gradients(q, k, v, scale=scale)
+    exact = dout.astype("float64").sum(2)
+    np.testing.assert_allclose(dv[:, :, 5].astype("float64"), exact, rtol=2**-7, atol=1e-3)
 
 
 @pytest.mark.dtypes("float32", "bfloat16")

@@ -38,7 +38,7 @@ def spec_of(op, dtype, size, target, **options):
 
 def kernels(target):
     """Each with instructions that it has to have. The first of each list is always compiled."""
-    forward, tiles = (
+    products, tiles = (
         WGMMA if target == SM90 else MMA,
         list(itertools.product(("float16", "bfloat16"), (128, 64, 256, 32))),
     )
@@ -55,9 +55,9 @@ def kernels(target):
         "upload",
         "start_step",
     )
-    yield [(spec(op, *x), forward) for op in ("attention", "varlen_attention") for x in tiles]
+    yield [(spec(op, *x), products) for op in ("attention", "varlen_attention") for x in tiles]
     yield [
-        (spec(op, *x), MMA)
+        (spec(op, *x), products)
         for op in ("attention_backward", "varlen_attention_backward")
         for x in tiles
     ]
@@ -75,12 +75,12 @@ def kernels(target):
         for n in (128, 64)
     ]
     yield [
-        (spec("flex_attention", "float16", 128, **FLEX), forward),
-        (spec("attention_backward", "float16", 128, **FLEX), MMA),
+        (spec("flex_attention", "float16", 128, **FLEX), products),
+        (spec("attention_backward", "float16", 128, **FLEX), products),
     ]
     yield [
-        (spec(op, "bfloat16", 128, **x), y)
-        for op, y in (("attention", forward), ("attention_backward", MMA))
+        (spec(op, "bfloat16", 128, **x), products)
+        for op in ("attention", "attention_backward")
         for x in options
     ]
     yield [
@@ -144,9 +144,11 @@ def test_the_machine_code(spec, expected, disassembler, tmp_path):
     if spec in (spec_of("decode", x, 128, SM90) for x in ("float16", "int8")):
         assert_a_short_split_loop(spec, sass)
     if "HGMMA" in expected:  # or `setmaxnreg` would wait for registers that the block never got
-        threads = re.search(r"\((\d+), 1\) tvm_attn_warpgroups", generate(spec).source)
-        share = {"384": 168, "512": 128}[threads[1]]
-        assert re.search(rf"for tvm_attn_warpgroups\w+\s.*\s.*Used {share} registers", report)
+        walks = r"\((\d+), 1\) (tvm_attn_(?:warpgroups|d[qkv])\w+)"
+        threads, names = zip(*re.findall(walks, generate(spec).source), strict=True)
+        share = {"384": 168, "512": 128}[threads[0]]
+        for name in names:
+            assert re.search(rf"for {name}\s.*\s.*Used {share} registers", report)
     if "HGMMA" in expected and not spec.score_mod:
         assert re.search(r"DEPBAR.LE gsb0, 0x1(?:(?!DEPBAR.LE gsb0).)*MUFU.EX2", sass, re.S), (
             "p.v ends before the softmax"
@@ -187,6 +189,7 @@ def small_bench(spec):
         KernelSpec("attention", "bfloat16", 72, 40, SM90),
         KernelSpec("attention", "float32", 26, 44, SM80),
         KernelSpec("attention_backward", "bfloat16", 40, 24, SM80),
+        KernelSpec("attention_backward", "float16", 72, 40, SM90),
         KernelSpec("attention_backward", "float32", 26, 12, SM80),
         KernelSpec("decode", "float16", 96, 48, SM90),
         KernelSpec("decode", "int8", 96, 44, SM90),

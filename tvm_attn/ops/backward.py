@@ -10,7 +10,7 @@ from tvm_attn.ops import checks, scalars
 from tvm_attn.ops.arguments import operand
 from tvm_attn.ops.call import Call, packed_call, strided_call
 from tvm_attn.ops.checks import Tensor, Window
-from tvm_attn.ops.memory import clear, dense, dense_rows, placed
+from tvm_attn.ops.memory import clear, dense, placed
 from tvm_attn.ops.options import Options
 from tvm_attn.ops.results import hand_over
 from tvm_attn.parameters import TAKES_TURNS
@@ -112,7 +112,7 @@ class Backward:
         self.call = call
         dtype = call.query.dtype
         self.dout, self.out = (
-            dense_rows(self._input(name, x, dtype, "the output's", call.out_shape))
+            call.readable(self._input(name, x, dtype, "the output's", call.out_shape))
             for name, x in (("dout", dout), ("out", out))
         )
         self.lse = self._per_row("lse", lse)

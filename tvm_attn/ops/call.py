@@ -123,6 +123,12 @@ class Call:
         by_sequence = 0 if self.is_packed or view.shape[0] == 1 else strides[0]
         return by_sequence, strides[self.head_axis], strides[self.token_axis]
 
+    def readable(self, view: View) -> View:
+        """Returns an input, or a copy if need be. A GPU's copy engine cannot repeat one token."""
+        axis = self.token_axis
+        repeats = view.device and not view.strides[axis] and view.shape[axis] > 1
+        return copied(view) if repeats else dense_rows(view)
+
     def run(
         self,
         op: str,
@@ -140,9 +146,7 @@ class Call:
         strides = self.strides
         device = device_of(inputs)
         batch, heads, kv_heads, queries, keys = self.sizes
-        q, k, v = dense_rows(self.query), dense_rows(inputs["k"]), dense_rows(inputs["v"])
-        if device:  # The GPU's copy engine cannot repeat one key.
-            k, v = (x if x.strides[self.token_axis] or keys < 2 else copied(x) for x in (k, v))
+        q, k, v = map(self.readable, (self.query, inputs["k"], inputs["v"]))
         arguments = {
             "q": q.pointer,
             "k": k.pointer,

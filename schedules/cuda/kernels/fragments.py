@@ -95,17 +95,6 @@ class Fragment:
         with unrolled(self.rows) as r, unrolled(self.columns // 2) as c:
             assign(pairs[r, c], packed(dtype, self[r, 2 * c], self[r, 2 * c + 1]))
 
-    def store_row(
-        self, r: Expr, out: Operand, start: Expr, dtype: str, change: Callable[[Expr], Expr]
-    ) -> None:
-        words = ir.memory(out.pointer, "uint32")
-        first = let("first_word", (start >> 1) + wide(LANE & 3))
-        with unrolled(out.width // 8) as n:
-            assign(
-                words[first + wide(n * QUAD)],
-                packed(dtype, change(self[r, 2 * n]), change(self[r, 2 * n + 1])),
-            )
-
     def store_wide(self, r: Expr, out: Operand, start: Expr, dtype: str, exists: Expr) -> None:
         """Stores a row in pieces of 16 bytes, if it exists. The whole warp calls this."""
         chunks = out.width // 8

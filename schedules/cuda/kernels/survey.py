@@ -21,6 +21,7 @@ from tvm_attn.schedules.cuda.kernels.pairs import Pairs, Span
 from tvm_attn.schedules.cuda.threads import (
     THREAD,
     either,
+    from_host,
     grid,
     in_any_thread,
     pipelined,
@@ -61,7 +62,7 @@ class Survey:
     They take `bytes` of the call's memory, from the byte `start` on.
     """
 
-    def __init__(self, context: Context, rows: int, keys: int, start: Expr = 0) -> None:
+    def __init__(self, context: Context, rows: Expr, keys: int, start: Expr = 0) -> None:
         self.context = context
         self.rows = rows
         self.keys = keys
@@ -69,13 +70,13 @@ class Survey:
         source = context.blocks.states if context.blocks else context.mask and context.mask.tensor
         assert source
         self._sequences, self._heads = (
-            let("distinct", tirx.Select(stride.equal(0), tirx.min(count, ir.index(1)), count))
+            from_host("distinct", tirx.Select(stride.equal(0), tirx.min(count, ir.index(1)), count))
             for stride, count in zip(source.strides, (args.batch, args.kv_heads), strict=False)
         )
-        self._row_blocks = let("row_blocks", ir.ceil_div(args.queries * context.group, rows))
-        self._width = let("width", ir.round_up(ir.ceil_div(args.keys, keys), _IN_A_WORD))
+        self._row_blocks = from_host("row_blocks", ir.ceil_div(args.queries * context.group, rows))
+        self._width = from_host("width", ir.round_up(ir.ceil_div(args.keys, keys), _IN_A_WORD))
         self.bytes = let("tiles", self._sequences * self._heads * self._row_blocks * self._width)
-        self._start = start
+        self._start = from_host("start", ir.index(start))
 
     @classmethod
     def take(cls, context: Context, rows: int, keys: int, after: Expr = None) -> Survey | None:
@@ -115,10 +116,17 @@ class Survey:
 
     def of_rows(self, pairs: Pairs, first_row: Expr) -> RowSurvey:
         """Returns the part for the block of rows that starts at `first_row`."""
+        return RowSurvey(self, self._first_state(pairs, ir.quotient(first_row, self.rows)))
+
+    def of_keys(self, pairs: Pairs, first_key: Expr) -> KeySurvey:
+        """Returns the part for the tile of keys that starts at `first_key`."""
+        first = self._first_state(pairs, 0) + ir.quotient(first_key, self.keys)
+        return KeySurvey(self.context, let("first_state", first), self._width)
+
+    def _first_state(self, pairs: Pairs, row_block: Expr) -> Expr:
         b = tirx.min(pairs.batch, self._sequences - 1)
         head = b * self._heads + tirx.min(pairs.kv_head, self._heads - 1)
-        block = head * self._row_blocks + ir.quotient(first_row, self.rows)
-        return RowSurvey(self, let("first_state", self._start + block * self._width))
+        return let("first_state", self._start + (head * self._row_blocks + row_block) * self._width)
 
     def _tile(self, number: Expr) -> _Tile:
         rest, column = ir.divide(number, self._width)
@@ -162,6 +170,25 @@ class RowSurvey:
 
     def _number(self, origin: Expr) -> Expr:
         return let("number", self._first + ir.quotient(origin, self.shape[1]))
+
+
+class KeySurvey:
+    """The states of one tile of keys, each of which is named by the number of its block of rows."""
+
+    def __init__(self, context: Context, first: Expr, stride: Expr) -> None:
+        self._states = ir.memory(context.args.shared, "uint8")
+        self._first = first
+        self._stride = stride
+
+    def shows(self, block: Expr) -> Expr:
+        return self._has(block, _SHOWN)
+
+    def is_altered(self, block: Expr) -> Expr:
+        return self._has(block, _ALTERED)
+
+    def _has(self, block: Expr, bit: int) -> Expr:
+        state = self._states[self._first + block * self._stride].astype("int32")
+        return let("has", (state & bit) != 0)
 
 
 def _state(shown: Expr, altered: Expr) -> Expr:

@@ -276,6 +276,17 @@ bool emu_try_wait(uint32_t address, int parity) {
   return phase % 2 != parity;
 }
 
+void emu_bulk_copy(uint32_t address, const void *source, uint32_t size, uint32_t barrier) {
+  require(size % 16 == 0 && (uintptr_t)source % 16 == 0, "a misaligned copy");
+  for (uint32_t n = 0; n < size; n += 16) memset(shared_at(address + n, 16), 0xFF, 16);
+  const auto transfer = [=, &completed = memory_barrier(barrier)] {
+    memcpy(block->shared + address, source, size);
+    complete(completed, 0, -(int)size);
+  };
+  if (block->is_reversed) transfer();
+  else block->transfers.push_back(transfer);
+}
+
 void emu_tma(uint32_t address, const void *encoded, void **coordinates, uint32_t barrier) {
   const TensorMap map = *(const TensorMap *)encoded;
   require(address % 1024 == 0 && map.rows, "a misaligned tile, or no tensor map");

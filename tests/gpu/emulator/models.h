@@ -41,5 +41,6 @@ void emu_wgmma(void **sums, int count, void **a, uint64_t of_a, uint64_t of_b, b
 void emu_barrier_init(uint32_t address, int count);
 void emu_arrive(uint32_t address, int expected_bytes);
 bool emu_try_wait(uint32_t address, int parity);
+void emu_bulk_copy(uint32_t address, const void *source, uint32_t size, uint32_t barrier);
 void emu_tma(uint32_t address, const void *map, void **coordinates, uint32_t barrier);
 }

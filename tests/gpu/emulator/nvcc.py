@@ -65,6 +65,9 @@ _MODELS = {
     r"cp\.async\.bulk\.tensor\.4d\.shared::cluster\.global\.mbarrier::complete_tx::bytes": (
         "emu_tma({all})"
     ),
+    r"cp\.async\.bulk\.shared::cluster\.global\.mbarrier::complete_tx::bytes": (
+        "emu_bulk_copy({all})"
+    ),
     r"wgmma\.fence\.sync\.aligned|setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32": "__syncwarp()",
     r"fence\.proxy\.async\.shared::cta": "",
 }

@@ -108,14 +108,14 @@ static void set_strides(int64_t *strides, const View *view, Layout layout) {
   memcpy(strides, by_head(*view, layout).strides, 3 * sizeof *strides);
 }
 
-// The GPU's copy engine cannot repeat one key.
-static View open_keys(const View *view, Layout layout) {
+// The GPU's copy engine cannot repeat one token.
+static View readable(const View *view, Layout layout) {
   const int repeats = !view->strides[layout.token] && view->shape[layout.token] > 1;
   return on_gpu() && repeats ? copied(view, view->type) : dense_rows(view);
 }
 
 static void set_inputs(Forward *p, const Attention *a) {
-  const View q = dense_rows(&a->q), k = open_keys(&a->k, a->layout), v = open_keys(&a->v, a->layout);
+  const View q = readable(&a->q, a->layout), k = readable(&a->k, a->layout), v = readable(&a->v, a->layout);
   p->q = q.data;
   p->k = k.data;
   p->v = v.data;

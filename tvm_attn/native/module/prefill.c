@@ -85,7 +85,7 @@ static void run_backward(const Attention *a, const Forward *checked, const View 
   set_inputs(&p.forward, a);
   set_results(&p.forward, a, &out, &lse);
   recover_sums(&p.forward, a, &lse);
-  PUT(p.dout, by_head(dense_rows(dout), a->layout));
+  PUT(p.dout, by_head(readable(dout, a->layout), a->layout));
   PUT(p.dq, by_head(gradients[0], a->layout));
   PUT(p.dk, by_head(gradients[1], a->layout));
   PUT(p.dv, by_head(gradients[2], a->layout));
