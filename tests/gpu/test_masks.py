@@ -11,6 +11,7 @@ import tvm_attn
 from tests.gpu import arrays
 from tests.gpu.faults import assert_caught
 from tests.gpu.machine import emulated_driver, moving_arrays, using_gpu
+from tests.ops import test_backward
 from tests.support import assert_same_bits, check, guarded, normal, operands
 from tvm_attn import reference
 from tvm_attn.runtime.tensors import numpy_dtype
@@ -74,6 +75,17 @@ def test_any_layout_of_a_mask(kind, seed):
 
 
 @pytest.mark.parametrize("target", CUDA_TARGETS)
+@pytest.mark.sampled(0)
+def test_blocks_of_rows_share_the_survey_of_padding(target):
+    inputs = operands("float16", L=150, S=400)
+    mask = (np.arange(400) >= np.array([[0], [270]]))[:, None, None]
+    with moving_arrays(target):
+        for band in ({}, {"window": (60, 0), "align": "bottom_right"}):
+            check(*inputs, mask=mask, **band)
+            test_backward.check(*inputs, mask=mask, **band)
+
+
+@pytest.mark.parametrize("target", CUDA_TARGETS)
 @pytest.mark.sampled(1)
 def test_hidden_tiles_are_not_read(target):
     """Their keys lie on pages that cannot be read."""
@@ -92,7 +104,6 @@ def test_hidden_tiles_are_not_read(target):
     assert reference.distance(out, exact) <= limit
 
 
-@pytest.mark.parametrize("target", CUDA_TARGETS)
 @pytest.mark.parametrize(
     "removed",
     [
@@ -104,8 +115,9 @@ def test_hidden_tiles_are_not_read(target):
     ids=["copy", "before reading", "after reading", "vote"],
 )
 @pytest.mark.sampled(1)
-def test_the_emulator_catches_a_missing_wait(target, removed, tmp_path):
+def test_the_emulator_catches_a_missing_wait(removed, tmp_path):
+    """With two stages on sm80, the wait for K and V would cover the mask's copy too."""
     inputs, mask = operands("float16", B=1, L=40, S=400), normal((40, 400)) > 0
     mask[:, :128] = np.arange(128) != 99  # Few threads of the survey see that one.
-    with moving_arrays(target):
+    with moving_arrays("cuda-sm90"):
         assert_caught(lambda: check(*inputs, mask=mask), removed, tmp_path)

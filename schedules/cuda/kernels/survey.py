@@ -1,7 +1,7 @@
 """A launch before the walk finds out what a mask, or a block mask, does to each tile.
 
 The walk then skips the tiles that are hidden, and reads the mask only where it changes a score.
-Sequences and heads that share a mask share its survey too.
+Sequences, heads and queries that share a mask share its survey too.
 """
 
 from __future__ import annotations
@@ -73,8 +73,13 @@ class Survey:
             from_host("distinct", tirx.Select(stride.equal(0), tirx.min(count, ir.index(1)), count))
             for stride, count in zip(source.strides, (args.batch, args.kv_heads), strict=False)
         )
-        self._row_blocks = from_host("row_blocks", ir.ceil_div(args.queries * context.group, rows))
         self._width = from_host("width", ir.round_up(ir.ceil_div(args.keys, keys), _IN_A_WORD))
+        # If all queries have the same entries, as with padding, their rows count as one block.
+        are_alike = tirx.all(not context.blocks, source.strides[2].equal(0))
+        all_rows = args.queries * context.group
+        self._block_rows = let("block_rows", tirx.Select(are_alike, all_rows + 1, ir.index(rows)))
+        self._block_stride = from_host("stride", tirx.Select(are_alike, ir.index(0), self._width))
+        self._row_blocks = from_host("row_blocks", ir.ceil_div(all_rows, self._block_rows))
         self.bytes = let("tiles", self._sequences * self._heads * self._row_blocks * self._width)
         self._start = from_host("start", ir.index(start))
 
@@ -121,20 +126,21 @@ class Survey:
     def of_keys(self, pairs: Pairs, first_key: Expr) -> KeySurvey:
         """Returns the part for the tile of keys that starts at `first_key`."""
         first = self._first_state(pairs, 0) + ir.quotient(first_key, self.keys)
-        return KeySurvey(self.context, let("first_state", first), self._width)
+        return KeySurvey(self.context, let("first_state", first), self._block_stride)
 
     def _first_state(self, pairs: Pairs, row_block: Expr) -> Expr:
         b = tirx.min(pairs.batch, self._sequences - 1)
         head = b * self._heads + tirx.min(pairs.kv_head, self._heads - 1)
-        return let("first_state", self._start + (head * self._row_blocks + row_block) * self._width)
+        first = head * self._row_blocks * self._width + row_block * self._block_stride
+        return let("first_state", self._start + first)
 
     def _tile(self, number: Expr) -> _Tile:
         rest, column = ir.divide(number, self._width)
         rest, row_block = ir.divide(rest, self._row_blocks)
         b, kv_head = ir.divide(rest, self._heads)
         pairs = Pairs(self.context, self.context.sequence(b), kv_head)
-        first = let("first_row", row_block * self.rows)
-        queries = pairs.queries((first, tirx.min(first + self.rows, pairs.sequence.rows)))
+        first = let("first_row", row_block * self._block_rows)
+        queries = pairs.queries((first, tirx.min(first + self._block_rows, pairs.sequence.rows)))
         origin = let("origin", column * self.keys)
         stop = let("stop", tirx.min(origin + self.keys, pairs.band.stop(queries[1])))
         is_in_band = tirx.max(origin, pairs.band.start(queries[0])) < stop
