@@ -26,7 +26,17 @@ FIXES: dict[int, dict[str, tuple[str, ...]]] = {
         "a write into a slot that is in use is refused": ("write_cache",),
         "an int8 scale that a token's heads share is computed": ("write_cache",),
     },
+    3: {
+        "on a GPU, a hidden NaN or infinite value has no effect on the result": (
+            "attention",
+            "varlen_attention",
+            "flex_attention",
+            "decode",
+            "paged_attention",
+        ),
+    },
 }
+ON_A_GPU = "on a GPU, "  # A fix that starts so does not concern the CPU's kernels.
 ENTRY_SYMBOL = "__tvm_ffi_main"
 SCRATCH_SYMBOL = "tvm_attn_scratch_bytes"
 # A kernel's status says that it has refused its input, or that a mod has no value for a pair.

@@ -75,3 +75,4 @@ def test_info_names_the_fixes_that_a_bundle_predates():
     code = "from tvm_attn.cli.main import main; main(['info'])"
     printed, _ = run_python(code, TVM_ATTN_KERNELS=RELEASED)
     assert "It predates these fixes" in printed and "hidden" in printed
+    assert "on a GPU" not in printed

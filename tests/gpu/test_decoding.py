@@ -1,7 +1,6 @@
 """Decoding on a GPU: its launches, its wide and 8-bit caches, and its waits."""
 
 import ctypes
-import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,14 +8,12 @@ import pytest
 
 import tvm_attn
 from tests.gpu.arrays import asarray
+from tests.gpu.faults import planted
 from tests.gpu.machine import emulated_driver, moving_arrays, using_gpu
 from tests.ops import test_decode, test_paged
 from tests.ops.test_hidden_values import assert_contained
 from tests.support import assert_same_bits, check, normal, operands, paged, rotary_tables
-from tvm_attn.compiler import build_cuda, records
 from tvm_attn.ops import decoding, step
-from tvm_attn.runtime.calling import NamedKernel
-from tvm_attn.runtime.device import DeviceKernel
 from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.spec import CUDA_TARGETS, FLOAT8, KernelSpec
 
@@ -171,17 +168,6 @@ def test_a_hidden_value_reaches_no_row(on_sm90, name, L):
     ahead = np.arange(150) - np.arange(150 - L, 150)[:, None]
     seen, lengths = (ahead <= 0) & (ahead >= -30), np.array([150, 150])
     assert_contained(lambda v: tvm_attn.decode(q, k, v, lengths, window=(30, 0)), v, seen)
-
-
-def planted(spec, removed, folder):
-    """Returns the spec's kernel without the statements that match."""
-    if not emulated_driver():
-        pytest.skip("a real GPU may hang on these")
-    generated = build_cuda.build_module(spec, records.decisions_for(spec))
-    source, count = re.subn(removed, "", generated.source)
-    assert count
-    build_cuda.export(spec, generated._replace(source=source), folder / "broken.so")
-    return NamedKernel(spec.op, DeviceKernel(folder / "broken.so", spec.op))
 
 
 @pytest.mark.sampled(1)

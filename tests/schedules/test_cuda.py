@@ -177,6 +177,29 @@ def test_every_default_fits():
             assert space_of(spec.family, target).default(spec).fits(spec), spec
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("op", ["attention", "attention_backward", "decode"])
+@pytest.mark.parametrize("target", CUDA_TARGETS)
+def test_the_fullest_points_fit_the_shared_memory(target, op, size):
+    """A build counts the real bytes, and refuses too many."""
+    spec = KernelSpec(op, "float16", size, size, target)
+    space = space_of(spec.family, target)
+    points = [space(*x) for x in itertools.product(*space.candidates(target).values())]
+    points = [x for x in points if x.fits(spec)]
+    for warps in {x.warps for x in points}:
+        own = [x for x in points if x.warps == warps]
+        assert build_cuda.build_module(spec, max(own, key=lambda x: x.key_tile * x.stages)).names
+
+
+def test_a_build_refuses_too_much_shared_memory():
+    spec = KernelSpec("attention", "float16", 256, 256, SM80)
+    decisions = space_of(spec.family, SM80)(warps=8, row_tiles=1, key_tile=64, stages=4)
+    assert not decisions.fits(spec)
+    with pytest.raises(ValueError, match=r"\d+ bytes of shared memory, expected at most 101376"):
+        build_cuda.build_module(spec, decisions)
+
+
 def small_bench(spec):
     return Bench(spec, GpuMachine(spec.target), [Shape(1, 1, 1, 1, 1)])
 

@@ -100,9 +100,10 @@ def parse():
     kit.add_argument("-k", default="test_", help="only the tests that match, as in pytest")
     kit.add_argument("--dtype", nargs="+", default=["float16"], help="to tune")
     kit.add_argument("--head-dim", nargs="+", type=int, default=[64, 128, 256], help="to tune")
+    kit.add_argument("--points", type=int, default=100, help="the most for a kernel; default: 100")
     tiers = ["avx2", "avx512", "avx512_bf16", "amx"]
     kit.add_argument("--tier", nargs="+", default=tiers, help="that the GPU's host may have")
-    parser.set_defaults(points=None, shapes=[])
+    parser.set_defaults(shapes=[])
     options = parser.parse_intermixed_args()
     options.mode = options.steps.pop(0) if {*options.steps[:1]} & {"prepare", "rehearse"} else None
     if unknown := {*options.steps} - {*STEPS}:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,10 @@ def read(log):
 def _note(name, outcome):
     with open(os.environ[_LOG], "a") as file:
         print(json.dumps([name, outcome]), file=file)
+
+
+def pytest_configure():
+    sys.modules["tvm"] = None  # A rehearsal has to do without it too.
 
 
 def pytest_collection_modifyitems(items):

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import operator
 import os
+import random
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from dataclasses import astuple, replace
 from importlib.metadata import version
 from multiprocessing import get_context
 
@@ -45,7 +47,7 @@ def prepare(kit, steps, options):
             KernelSpec(op, dtype, size, size, options.target)
             for dtype, size, op in itertools.product(options.dtype, options.head_dim, _MAIN_OPS)
         )
-        jobs += [(x, point, ["tune"]) for x in tuned for point in _points(x)[: options.points]]
+        jobs += [(x, point, ["tune"]) for x in tuned for point in _points(x, options.points)]
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         sources = [*pool.map(_generate, itertools.repeat(kit.sources), *zip(*jobs, strict=True))]
     if on_cpu := [spec for spec in specs if not spec.is_cuda]:
@@ -102,11 +104,17 @@ def _collected(selection):
     return [line for line in printed.splitlines() if "::" in line]
 
 
-def _points(spec):
-    """Returns the decisions in use, and then every other point of the search space."""
-    space = space_of(spec.family, spec.target)
+def _points(spec, most):
+    """Returns the decisions in use, and then the other points of the search space.
+
+    If there are too many, those that differ least from the ones in use come first.
+    """
+    space, in_use = space_of(spec.family, spec.target), records.decisions_for(spec)
     every = itertools.starmap(space, itertools.product(*space.candidates(spec.target).values()))
-    return [*dict.fromkeys([records.decisions_for(spec), *(x for x in every if x.fits(spec))])]
+    others = [x for x in every if x.fits(spec) and x != in_use]
+    random.Random(0).shuffle(others)
+    others.sort(key=lambda x: sum(map(operator.ne, astuple(x), astuple(in_use))))
+    return [in_use, *others][:most]
 
 
 def _generate(folder, spec, point, steps):
