@@ -70,6 +70,14 @@ def test_a_step_is_three_launches(on_sm90, is_paged):
     assert len(found) == 3 and MEMSET not in found
 
 
+def test_a_step_starts_on_half_of_the_gpu(on_sm90):
+    """The emulator has room for four blocks. Another stream's kernel may be holding the rest."""
+    _, k, v = operands("float16", B=9, S=40)
+    with launches() as found:
+        tvm_attn.decode_step(normal((9, 8, 32), "float16"), k, v, np.arange(9))
+    assert found[0] == 2
+
+
 def test_a_step_does_without_its_starting_kernel(on_sm90, monkeypatch):
     """An older bundle does not have it."""
     cos, sin = rotary_tables(40, 16)

@@ -33,7 +33,9 @@ def start_step(args: Arguments) -> None:
     rotation = _Rotation(args)
     rows = args.batch * args.kv_heads
     wanted = tirx.max(rotation.tasks + 1, rows)
-    blocks = from_host("blocks", tirx.min(wanted, args.threads))
+    # No block starts until all have room, and `args.threads` of them fill the GPU. They would wait
+    # for any kernel on another stream, such as a receive that itself waits for this step's result.
+    blocks = from_host("blocks", tirx.min(wanted, ir.ceil_div(args.threads, 2)))
     with ir.tasks(blocks) as block:
 
         @contextmanager
