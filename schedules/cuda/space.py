@@ -359,8 +359,8 @@ def backward_walks(spec: KernelSpec, decisions: TileDecisions) -> list[BackwardW
         return next((x for x in found if len(x) == len(launches) and x[0].tile >= least), [])
 
     first = largest(("dq",))
-    # A `wgmma` of 16 columns is so slow that two walks with larger tiles beat one with such.
-    least = min(most, 32) if spec.target == "cuda-sm90" else 0
+    # Where dk and dv leave room for only 16 columns, `wgmma` is slow and a score mod spills.
+    least = min(most, 32) if spec.target == "cuda-sm90" or spec.score_mod else 0
     others = largest(("dk", "dv"), least=least) or largest(("dk",), ("dv",))
     return first + others if first and others else []
 

@@ -50,11 +50,9 @@ class Rows:
 
     def head_and_query(self, row: Expr) -> tuple[Expr, Expr]:
         """Returns a row's head and query. A row past the end stands for the last."""
-        group, first = self.context.group, self.queries[0]
-        # Counted from the block's first query, the division fits 32 bits.
-        row = let("row", self.first - first * group + tirx.min(wide(row), self.count - 1))
-        later = let("later", ir.narrow_quotient(row, group))
-        return let("head", (self.pairs.kv_head - later) * group + row), let("query", first + later)
+        return self.pairs.head_and_query(
+            let("row", self.first + tirx.min(wide(row), self.count - 1))
+        )
 
     def place(self, row: Expr) -> tuple[Sequence[Expr], Expr]:
         """Returns a row's indices in q, and whether it exists."""

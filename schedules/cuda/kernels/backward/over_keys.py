@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.tir import ir
-from tvm_attn.kernels.tir.ir import assign, let, like
+from tvm_attn.kernels.tir.ir import Expr, assign, let, like
 from tvm_attn.schedules.cuda.kernels.backward.gradients import TilePairs
 from tvm_attn.schedules.cuda.kernels.backward.records import ROW_MAX, counts
 from tvm_attn.schedules.cuda.kernels.backward.walks import Walks, add_tile, costliest_first
@@ -17,6 +17,15 @@ from tvm_attn.schedules.cuda.kernels.pairs import Pairs
 from tvm_attn.schedules.cuda.kernels.rows import OwnRows, Rows
 from tvm_attn.schedules.cuda.space import BackwardWalk
 from tvm_attn.schedules.cuda.threads import grid, in_any_lane, unrolled, wide
+
+
+class _Rows(Rows):
+    def head_and_query(self, row: Expr) -> tuple[Expr, Expr]:
+        """Counts from the block's first query, so that the division fits 32 bits and is no call."""
+        group, first = self.context.group, self.queries[0]
+        row = let("row", self.first - first * group + tirx.min(wide(row), self.count - 1))
+        later = let("later", ir.narrow_quotient(row, group))
+        return let("head", (self.pairs.kv_head - later) * group + row), let("query", first + later)
 
 
 class OverKeys:
@@ -40,7 +49,7 @@ class OverKeys:
                 task = blocks.task(costliest_first(n, blocks.count, heads, costs_rise=True))
                 with ir.when(task.rows > 0), ir.stage("rows"):
                     pairs = Pairs(context, task.sequence, task.kv_head)
-                    rows = Rows(pairs, task.first_row, task.rows, self.survey)
+                    rows = _Rows(pairs, task.first_row, task.rows, self.survey)
                     tokens = task.sequence.first_key, rows.keys[1]
                     yield rows, Course(rows.walk(plan.tile), pairs.batch, pairs.kv_head, *tokens)
 
