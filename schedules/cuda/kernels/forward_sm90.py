@@ -267,6 +267,7 @@ class _Worker:
                 self.block.queries.release(self.number)
 
     def _take_care(self, number: Expr) -> None:
+        """On a task's second walk, takes NaN and infinite values out of this tile of V."""
         workers = self.block.groups * GROUP
         with ir.when(self.task.is_careful):
             wgmma.wait(0, self.sums.weighted.values)
