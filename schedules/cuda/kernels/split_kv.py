@@ -79,6 +79,8 @@ class Split(Rows):
         self.is_final = results.is_final(loop, splits)
         first = let("first_row", block * loop.rows)
         count = let("count", tirx.min(pairs.sequence.rows - first, ir.index(loop.rows)))
+        if pairs.context.spec.is_packed:  # Beside a plan's state, its upper half would spill.
+            count = wide(let("count", u32(count)))
         super().__init__(pairs, first, count)
         edge = let("edge", splits.start + number * splits.size)
         start, stop = self.keys

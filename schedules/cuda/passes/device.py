@@ -39,7 +39,9 @@ class DeviceFunction:
         self.launch = launch
         self.placement = Placement()
         self.variant = variant
-        self.resident = launch.grid["resident"] if launch.grid else variant.resident
+        # The checks are a single block, which need leave no registers for another.
+        resident = variant.resident if launch.task is not None else 1
+        self.resident = launch.grid["resident"] if launch.grid else resident
         self.threads = variant.threads if launch.task is not None else _CHECKING_THREADS
         kind = launch.grid["name"] if launch.grid else "checks" if launch.task is None else "tasks"
         self.name = f"tvm_attn_{getattr(kind, 'value', kind)}_{number}"
