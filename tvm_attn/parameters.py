@@ -135,6 +135,10 @@ CUDA_PARAMETERS = _flat(
     *_scalars("pointer", "stream memory status report"),
 )
 ALIGNMENT = 16  # of the rows of q, k, v and their like on CUDA, if it divides their bytes
+# `cuda_entry.c` and the CUDA schedules have to agree on these.
+WORKERS_PER_MULTIPROCESSOR = 2  # On a GPU, `threads` counts so many for each multiprocessor.
+HEADER_BYTES = 256  # The workspace starts with a header, which holds the status and the queue.
+MOST_PASSED = 16  # The host may compute so many more arguments for a launch.
 
 # Operands are indexed by sequence, head and token. `sinks` is float64. Packed operands have a first
 # stride of 0, and `queries` and `keys` then count all tokens. Position p sees the keys from p -

@@ -6,9 +6,13 @@ The first launch clears the status, which would otherwise cost a memset that not
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
 from tvm_attn.schedules.cuda.threads import in_any_thread, result_of
@@ -43,3 +47,11 @@ def is_clear(args: ir.Arguments) -> Expr:
     """Reads the status at this point, and not as it was when the block started."""
     word = result_of("ld.relaxed.gpu.global.s64", "int64", args.status)
     return tirx.Not(in_any_thread(word != 0))
+
+
+@contextmanager
+def unless_refused(context: Context) -> Iterator[None]:
+    """Waits for the launches before. The body runs if none of them has refused the call."""
+    wait(context.spec.target)
+    with ir.when(is_clear(context.args) if context.spec.is_cached else True):
+        yield

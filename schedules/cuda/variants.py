@@ -18,16 +18,19 @@ from tvm_attn.kernels.rowwise.catalog import row_kernel
 from tvm_attn.kernels.rowwise.rows import RowTiling
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
-from tvm_attn.schedules.cuda import chain, split_loops
-from tvm_attn.schedules.cuda.kernels import copies, forward_sm80, forward_sm90, split_kv, step
+from tvm_attn.schedules.cuda import chain
+from tvm_attn.schedules.cuda.kernels import copies, forward_sm80, forward_sm90, step
 from tvm_attn.schedules.cuda.kernels.backward.kernel import backward
 from tvm_attn.schedules.cuda.kernels.int8 import dynamic as dynamic_bytes
 from tvm_attn.schedules.cuda.kernels.int8 import static as static_bytes
+from tvm_attn.schedules.cuda.kernels.split_kv import loops
+from tvm_attn.schedules.cuda.kernels.split_kv.kernel import split_kv
+from tvm_attn.schedules.cuda.kernels.split_kv.merge import merging_threads
 from tvm_attn.schedules.cuda.passes.sums import DOT_DEPTH
-from tvm_attn.schedules.cuda.space import (
-    MMA_ROWS,
-    RowDecisions,
-    SplitDecisions,
+from tvm_attn.schedules.cuda.space.limits import MMA_ROWS
+from tvm_attn.schedules.cuda.space.rows import RowDecisions
+from tvm_attn.schedules.cuda.space.split_kv import SplitDecisions
+from tvm_attn.schedules.cuda.space.tiled import (
     TileDecisions,
     uses_integer_cores,
     uses_tensor_cores,
@@ -66,10 +69,14 @@ def variants(spec: KernelSpec, *decisions: Decisions) -> list[Variant]:
         match one:
             case TileDecisions() if uses_integer_cores(spec):
                 found += _in_bytes(spec, one)
+            case TileDecisions() if uses_tensor_cores(spec):
+                found.append(_on_tensor_cores(spec, one))
+            case TileDecisions() if spec.op == "linear":
+                found.append(_linear(spec, one))
             case TileDecisions():
-                found.append(_tiled(spec, one))
+                found.append(_plain(spec, one))
             case SplitDecisions():
-                found[:0] = _split(spec, one)
+                found[:0] = _split(spec, one)  # The tiled kernel suits all calls, so it goes last.
             case RowDecisions() if spec.op in ("copy", "upload"):
                 found.append(Variant(ir.kernel(spec.op, getattr(copies, spec.op)), WARP))
             case RowDecisions() if spec.op == "start_step":
@@ -81,21 +88,24 @@ def variants(spec: KernelSpec, *decisions: Decisions) -> list[Variant]:
     return found
 
 
-def _tiled(spec: KernelSpec, decisions: TileDecisions) -> Variant:
+def _on_tensor_cores(spec: KernelSpec, decisions: TileDecisions) -> Variant:
+    threads = decisions.warps * WARP
+    if spec.family == "backward":
+        return Variant(backward(spec, decisions), threads)
+    forward = forward_sm90.forward if uses_warpgroups(spec) else forward_sm80.forward
+    return Variant(forward(spec, decisions.with_options(spec)), threads)
+
+
+def _linear(spec: KernelSpec, decisions: TileDecisions) -> Variant:
+    side = _LINEAR_PART.side
+    tiling = Tiling(side, strips=1, key_tile=side, key_group=side)
+    return Variant(linear(spec, tiling, _LINEAR_PART), decisions.warps * WARP)
+
+
+def _plain(spec: KernelSpec, decisions: TileDecisions) -> Variant:
+    """Returns the kernel that the CPU runs too, for the passes to deal out to a block's threads."""
     threads = decisions.warps * WARP
     keys = decisions.key_tile
-    if uses_tensor_cores(spec):
-        if spec.family == "backward":
-            return Variant(backward(spec, decisions), threads)
-        decisions = decisions.with_options(spec)
-        kernel = forward_sm90.forward if uses_warpgroups(spec) else forward_sm80.forward
-        return Variant(kernel(spec, decisions), threads)
-    if spec.op == "linear":
-        side = _LINEAR_PART.side
-        return Variant(
-            linear(spec, Tiling(side, strips=1, key_tile=side, key_group=side), _LINEAR_PART),
-            threads,
-        )
     # A strip takes a whole tile of keys at once, and all threads share its products.
     depth = DOT_DEPTH if spec.family in INTEGER_FAMILIES else 1
     tiling = Tiling(
@@ -118,19 +128,19 @@ def _in_bytes(spec: KernelSpec, decisions: TileDecisions) -> list[Variant]:
     if spec.family == "dynamic":
         return [Variant(dynamic_bytes.dynamic(spec, decisions), threads)]
     usual = Variant(static_bytes.quantized(spec, decisions), threads, static_bytes.fits_32_bits)
-    return [usual, _tiled(spec, TileDecisions.without_tensor_cores(spec))]
+    return [usual, _plain(spec, TileDecisions.without_tensor_cores(spec))]
 
 
 def _split(spec: KernelSpec, decisions: SplitDecisions) -> list[Variant]:
-    threads = split_kv.merging_threads(spec)
+    threads = merging_threads(spec)
     return [
         Variant(
-            split_kv.split_kv(spec, decisions, *own),
+            split_kv(spec, decisions, *own),
             threads,
             suits,
             resident=_MERGING_THREADS // threads,
             clears_status=True,
             overlaps=chain.overlaps(spec.target),
         )
-        for suits, own in split_loops.choices(spec, decisions)
+        for suits, own in loops.choices(spec, decisions)
     ]

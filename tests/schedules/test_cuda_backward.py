@@ -9,7 +9,8 @@ import pytest
 from tests.schedules.test_cuda import SM80, SM90, disassembler, generate, spec_of  # noqa: F401
 from tests.schedules.test_cuda_scores import count, loops_with_products
 from tvm_attn.compiler import build_cuda
-from tvm_attn.schedules.cuda.space import TileDecisions, backward_walks
+from tvm_attn.schedules.cuda.space.backward import backward_walks
+from tvm_attn.schedules.cuda.space.tiled import TileDecisions
 from tvm_attn.spec import CUDA_TARGETS, KernelSpec
 
 

@@ -11,7 +11,8 @@ import tvm_attn
 from tests.gpu.machine import moving_arrays
 from tests.schedules.test_cuda import SM80, SM90, disassembler, spec_of  # noqa: F401
 from tvm_attn.compiler import build_cuda
-from tvm_attn.schedules.cuda.space import SHARED_BYTES, TileDecisions
+from tvm_attn.schedules.cuda.space.limits import SHARED_BYTES
+from tvm_attn.schedules.cuda.space.tiled import TileDecisions
 from tvm_attn.spec import CUDA_TARGETS
 
 

@@ -1,14 +1,16 @@
 // The host's side of a CUDA kernel, which loads its code and follows `tvm_attn_plan`.
-// The build puts `cuda_driver.h` before this file. It defines NAMES (the device's functions) and
-// IMAGE (the file of their code). `guard.c` checks the arguments.
+// The build puts `cuda_driver.h` before this file. It defines NAMES (the device's functions), IMAGE
+// (the file of their code) and TYPES (a code for each parameter). `guard.c` checks the arguments.
 
 #include <pthread.h>
 #include <stdalign.h>
 #include <string.h>
 
-enum { MOST_VALUES = 160, WORKERS_PER_MULTIPROCESSOR = 2, HEADER_BYTES = 256 };
+enum { MOST_VALUES = 160 };
 // The device's code gets these arguments in place of the caller's first CUDA_COMMON.
 enum { THREADS, SHARED_BYTES, WORKSPACE, SHARED, STATUS, DEVICE_COMMON };
+_Static_assert(sizeof (int8_t[]){TYPES} - CUDA_COMMON + DEVICE_COMMON + MOST_PASSED <= MOST_VALUES,
+               "MOST_VALUES has no room for this kernel's arguments");
 
 typedef struct { int32_t type, padding; int64_t bits; } Value;
 // These are the driver's `CUlaunchAttribute` and `CUlaunchConfig`.

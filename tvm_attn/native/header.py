@@ -109,7 +109,7 @@ def _code_of(dtype: str) -> int:
 
 
 def cuda_driver() -> str:
-    """Returns the driver's declarations, and the places of every CUDA kernel's first arguments."""
+    """Returns the driver's declarations, and the constants of CUDA's calling convention."""
     functions = (f"F({name}, {types})" for name, types in cuda_api.FUNCTIONS.items())
     constants = {
         "CUDA_LIBRARY": f'"{cuda_api.LIBRARY}"',
@@ -121,6 +121,9 @@ def cuda_driver() -> str:
         **{f"CU_{name}": int(value) for name, value in cuda_api.Cu.__members__.items()},
         **{f"ARGUMENT_{name.upper()}": n for n, (name, _) in enumerate(CUDA_PARAMETERS)},
         "CUDA_COMMON": len(CUDA_PARAMETERS),
+        "WORKERS_PER_MULTIPROCESSOR": parameters.WORKERS_PER_MULTIPROCESSOR,
+        "HEADER_BYTES": parameters.HEADER_BYTES,
+        "MOST_PASSED": parameters.MOST_PASSED,
     }
     template = (FOLDER / "cuda_driver.h.in").read_text()
     return template.replace("// GENERATED\n", defines(constants))

@@ -14,16 +14,18 @@ from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, let
 from tvm_attn.schedules.cuda.kernels import nonfinite, tiles, wgmma
-from tvm_attn.schedules.cuda.kernels.forward_sm80 import Results, open_context, weigh
 from tvm_attn.schedules.cuda.kernels.fragments import Fragment, left_factor
 from tvm_attn.schedules.cuda.kernels.lazy_softmax import LazySoftmax
+from tvm_attn.schedules.cuda.kernels.results import Results
 from tvm_attn.schedules.cuda.kernels.rings import Ring, Stream, TensorMap, open_rings
 from tvm_attn.schedules.cuda.kernels.rows import OwnRows
 from tvm_attn.schedules.cuda.kernels.scheduler import Order, Scheduler, Taken
 from tvm_attn.schedules.cuda.kernels.survey import Survey
-from tvm_attn.schedules.cuda.kernels.tiles import CHUNKS, Tile
+from tvm_attn.schedules.cuda.kernels.tiles import CHUNKS, Tile, open_context
+from tvm_attn.schedules.cuda.kernels.weighing import weigh
 from tvm_attn.schedules.cuda.kernels.wgmma import GROUP, GROUP_ROWS
-from tvm_attn.schedules.cuda.space import PANEL, TileDecisions
+from tvm_attn.schedules.cuda.space.limits import PANEL
+from tvm_attn.schedules.cuda.space.tiled import TileDecisions
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     TEAM_BARRIER,

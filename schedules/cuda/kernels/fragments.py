@@ -5,7 +5,7 @@ Four neighbouring lanes share a row, each with two of every eight columns. Its r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tvm import tirx
@@ -33,6 +33,11 @@ PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 def row_of(lane: Expr, r: Expr) -> Expr:
     """Returns the row, within its warp, of a lane's register row r."""
     return r * 8 + (lane >> 2)
+
+
+def row_in_block(rows: int, r: Expr) -> Expr:
+    """Returns the block's row in this thread's register row r, if each thread has so many."""
+    return WARP_INDEX * (rows * 8) + row_of(LANE, r)
 
 
 def column_of(lane: Expr, c: Expr) -> Expr:
@@ -79,8 +84,7 @@ class Fragment:
         return self.values[place]
 
     def row(self, r: Expr) -> Expr:
-        """Returns the row within the block that register row r holds."""
-        return WARP_INDEX * (self.rows * 8) + row_of(LANE, r)
+        return row_in_block(self.rows, r)
 
     @contextmanager
     def each(self) -> Iterator[tuple[Expr, Expr]]:
@@ -131,12 +135,17 @@ class Fragment:
             _load(b, 0, values.address(stage, k * 16 + row, 2 * n + chunk), ".trans")
             self._add(values.dtype, n, lambda m: [a[x] for x in weight_registers(m, k)], b)
 
-    def _add(self, dtype: str, n: Expr, a: Callable[[Expr], list[Expr]], b: Buffer) -> None:
+    def add_product(
+        self, dtype: str, m: Expr, n: Expr, a: Sequence[Expr], b: Sequence[Expr]
+    ) -> None:
+        """Adds one `mma.sync` of 16 terms to the m-th 16 rows and the n-th 8 columns."""
         kind = PTX_TYPES[dtype]
+        sums = [self[x] for x in sum_registers(m, n)]
+        ptx(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32", *sums, *a, *b, *sums)
+
+    def _add(self, dtype: str, n: Expr, a: Callable[[Expr], list[Expr]], b: Buffer) -> None:
         with unrolled(self.rows // 2) as m, unrolled(2) as half:
-            sums = [self[x] for x in sum_registers(m, 2 * n + half)]
-            instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
-            ptx(instruction, *sums, *a(m), b[0, 2 * half], b[0, 2 * half + 1], *sums)
+            self.add_product(dtype, m, 2 * n + half, a(m), [b[0, 2 * half], b[0, 2 * half + 1]])
 
 
 def packed(dtype: str, low: Expr, high: Expr) -> Expr:
@@ -150,6 +159,13 @@ def exp(x: Expr) -> Expr:
 
 def exp2(x: Expr) -> Expr:
     return result_of("ex2.approx.ftz.f32", "float32", x)
+
+
+def load_matrices(address: Expr, form: str = "") -> list[Expr]:
+    """Returns a lane's four words of an `ldmatrix`, for which each lane names one chunk."""
+    words = registers("loaded", "uint32", 1, 4)
+    _load(words, 0, address, form)
+    return [words[0, n] for n in range(4)]
 
 
 def left_factor(tile: Tile, stage: Expr) -> Buffer:

@@ -16,7 +16,7 @@ from tvm_attn.parameters import ALIGNMENT
 from tvm_attn.schedules.cuda.kernels import tiles
 from tvm_attn.schedules.cuda.kernels.fragments import QUAD, column_of
 from tvm_attn.schedules.cuda.kernels.pairs import StagedMask
-from tvm_attn.schedules.cuda.space import uses_warpgroups
+from tvm_attn.schedules.cuda.space.tiled import uses_warpgroups
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     WARP,

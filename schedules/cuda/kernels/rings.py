@@ -10,7 +10,7 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.schedules.cuda.kernels.tiles import CHUNKS, Tile
-from tvm_attn.schedules.cuda.space import PANEL
+from tvm_attn.schedules.cuda.space.limits import PANEL
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     TENSOR_MAPS,

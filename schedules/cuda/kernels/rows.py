@@ -13,21 +13,13 @@ from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
-from tvm_attn.schedules.cuda.kernels.fragments import QUAD, Fragment, column_of, exp, row_of
+from tvm_attn.schedules.cuda.kernels.fragments import QUAD, Fragment, column_of, exp, row_in_block
 from tvm_attn.schedules.cuda.kernels.mask_rows import MaskTile
 from tvm_attn.schedules.cuda.kernels.pairs import Entries, Pair, Pairs, Span
 from tvm_attn.schedules.cuda.kernels.survey import Survey
 from tvm_attn.schedules.cuda.kernels.tiles import Place, Walk
-from tvm_attn.schedules.cuda.space import stages_mask
-from tvm_attn.schedules.cuda.threads import (
-    LANE,
-    WARP_INDEX,
-    across_lanes,
-    grid,
-    registers,
-    unrolled,
-    wide,
-)
+from tvm_attn.schedules.cuda.space.tiled import stages_mask
+from tvm_attn.schedules.cuda.threads import LANE, across_lanes, grid, registers, unrolled, wide
 
 
 class Rows:
@@ -161,7 +153,7 @@ class OwnRows:
             assign(self.query[r], query)
 
     def row(self, r: Expr) -> Expr:
-        return WARP_INDEX * (self.count * 8) + row_of(LANE, r)
+        return row_in_block(self.count, r)
 
     def exists(self, r: Expr) -> Expr:
         return wide(self.row(r)) < self.rows.count

@@ -15,21 +15,14 @@ from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, let
+from tvm_attn.parameters import WORKERS_PER_MULTIPROCESSOR
 from tvm_attn.schedules.cuda.kernels.pairs import Pairs, Span
 from tvm_attn.schedules.cuda.kernels.rings import Ring
 from tvm_attn.schedules.cuda.kernels.rows import Rows
 from tvm_attn.schedules.cuda.kernels.survey import Survey
-from tvm_attn.schedules.cuda.threads import (
-    BLOCK,
-    WARP,
-    either,
-    next_in_queue,
-    synchronize,
-    wide,
-)
+from tvm_attn.schedules.cuda.threads import BLOCK, WARP, either, next_in_queue, synchronize, wide
 
 _SLOTS = 2
-_WORKERS_PER_MULTIPROCESSOR = 2  # `args.threads` counts so many.
 _SORTED_ROUNDS = 6  # The last tasks, so many for each block, are taken by their cost.
 # What a slot holds. A worker marks a task as spoiled, and it then comes again as a careful one.
 _STOP, _NOTHING, _PLAIN, _CAREFUL = range(4)
@@ -47,7 +40,7 @@ class Order:
     def __init__(self, tasks: RowBlocks) -> None:
         args = tasks.context.args
         self.tasks = tasks
-        most = ir.quotient(args.threads, _WORKERS_PER_MULTIPROCESSOR)
+        most = ir.quotient(args.threads, WORKERS_PER_MULTIPROCESSOR)
         self.blocks = let("blocks", tirx.min(tasks.count, most))
         self.has_queue = let("has_queue", tasks.count > 2 * self.blocks)
         heads = args.kv_heads * (1 if tasks.context.spec.is_packed else args.batch)

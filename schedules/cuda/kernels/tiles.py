@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
-from tvm_attn.schedules.cuda.space import PANEL
+from tvm_attn.schedules.cuda.space.limits import PANEL
 from tvm_attn.schedules.cuda.threads import (
     THREAD,
     on_host,
@@ -21,6 +22,7 @@ from tvm_attn.schedules.cuda.threads import (
     u32,
     unrolled,
 )
+from tvm_attn.spec import KernelSpec
 
 CHUNK = 8  # the columns in 16 bytes
 CHUNKS = 8  # the chunks across a panel
@@ -45,6 +47,13 @@ def require_aligned(*operands: Operand) -> None:
         for stride in operand.strides:
             bits = bits | stride * size
         on_host("require_aligned", bits)
+
+
+def open_context(spec: KernelSpec, args: ir.Arguments) -> Context:
+    """Returns the context of a kernel that moves its rows in chunks of 16 bytes."""
+    context = Context(spec, args)
+    require_aligned(context.q, context.k, context.v, context.out)
+    return context
 
 
 class Tile:

@@ -14,12 +14,12 @@ from tvm.tirx.script import builder as T
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
+from tvm_attn.parameters import HEADER_BYTES, MOST_PASSED
 from tvm_attn.schedules.cuda.passes import statements as st
 from tvm_attn.schedules.cuda.passes.device import DeviceFunction
 from tvm_attn.schedules.cuda.passes.launches import Launch, Outline, needed_by
-from tvm_attn.schedules.cuda.passes.placement import HEADER_BYTES
 from tvm_attn.schedules.cuda.passes.statements import Stmt
-from tvm_attn.schedules.cuda.space import SHARED_BYTES
+from tvm_attn.schedules.cuda.space.limits import SHARED_BYTES
 from tvm_attn.schedules.cuda.threads import ON_HOST
 from tvm_attn.schedules.cuda.variants import Variant
 from tvm_attn.spec import CUDA_TARGETS
@@ -97,6 +97,7 @@ def _plan(
                 int(variant.overlaps),
                 int(variant.cooperates),
             )
+            assert len(one.passed) <= MOST_PASSED, "the host has no room for so many values"
             actions += [tirx.Evaluate(_call("pass", x)) for x in one.passed]
             action = tirx.Evaluate(_call("launch", *sizes))
             functions.append(one)

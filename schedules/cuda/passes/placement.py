@@ -9,13 +9,13 @@ from tvm import tirx
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr
+from tvm_attn.parameters import HEADER_BYTES
 from tvm_attn.schedules.cuda.passes import statements as st
 from tvm_attn.schedules.cuda.passes.statements import Stmt
-from tvm_attn.schedules.cuda.space import SHARED_BYTES, TILE_ALIGNMENT
+from tvm_attn.schedules.cuda.space.limits import SHARED_BYTES, TILE_ALIGNMENT
 from tvm_attn.schedules.cuda.threads import BLOCK
 
 # The workspace starts with a header, which has a status word and the queue of tasks.
-HEADER_BYTES = 256
 _MEMORY = tirx.decl_buffer((0,), "uint8", "memory", scope="shared.dyn", layout=None)
 
 

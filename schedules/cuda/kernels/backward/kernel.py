@@ -12,8 +12,9 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.schedules.cuda.kernels.backward.over_keys import OverKeys
 from tvm_attn.schedules.cuda.kernels.backward.over_queries import OverQueries
 from tvm_attn.schedules.cuda.kernels.backward.walks import Walks
-from tvm_attn.schedules.cuda.kernels.forward_sm80 import open_context
-from tvm_attn.schedules.cuda.space import TileDecisions, backward_walks
+from tvm_attn.schedules.cuda.kernels.tiles import open_context
+from tvm_attn.schedules.cuda.space.backward import backward_walks
+from tvm_attn.schedules.cuda.space.tiled import TileDecisions
 from tvm_attn.spec import KernelSpec
 
 

@@ -15,7 +15,7 @@ from tvm_attn.schedules.cuda.kernels.backward.walks import Walks, add_tile, cost
 from tvm_attn.schedules.cuda.kernels.backward.warps import Course, Source, Warps
 from tvm_attn.schedules.cuda.kernels.pairs import Pairs
 from tvm_attn.schedules.cuda.kernels.rows import OwnRows, Rows
-from tvm_attn.schedules.cuda.space import BackwardWalk
+from tvm_attn.schedules.cuda.space.backward import BackwardWalk
 from tvm_attn.schedules.cuda.threads import grid, in_any_lane, unrolled, wide
 
 

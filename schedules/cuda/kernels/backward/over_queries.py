@@ -19,7 +19,7 @@ from tvm_attn.schedules.cuda.kernels.backward.warps import Course, Source, Warps
 from tvm_attn.schedules.cuda.kernels.fragments import Fragment, column_of
 from tvm_attn.schedules.cuda.kernels.pairs import Entries, Pair, Pairs, Span
 from tvm_attn.schedules.cuda.kernels.tiles import Walk
-from tvm_attn.schedules.cuda.space import BackwardWalk
+from tvm_attn.schedules.cuda.space.backward import BackwardWalk
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     WARP,

@@ -14,7 +14,7 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.schedules.cuda.kernels.backward.walks import Walks
 from tvm_attn.schedules.cuda.kernels.fragments import QUAD, Fragment
-from tvm_attn.schedules.cuda.space import BackwardWalk
+from tvm_attn.schedules.cuda.space.backward import BackwardWalk
 from tvm_attn.schedules.cuda.threads import THREAD, WARP, from_host, unrolled, wide
 
 # Parts are made until a sequence has so many blocks, or so many parts of all KV heads together.

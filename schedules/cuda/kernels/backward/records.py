@@ -16,7 +16,7 @@ from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.schedules.cuda.kernels.fragments import LOG2_E, QUAD, column_of
 from tvm_attn.schedules.cuda.kernels.rows import OwnRows, Rows
 from tvm_attn.schedules.cuda.kernels.tiles import CHUNK
-from tvm_attn.schedules.cuda.space import RECORD_FIELDS
+from tvm_attn.schedules.cuda.space.backward import RECORD_FIELDS
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     THREAD,

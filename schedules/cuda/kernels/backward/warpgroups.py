@@ -14,7 +14,8 @@ from tvm_attn.schedules.cuda.kernels.backward.warps import Course, Source, Warps
 from tvm_attn.schedules.cuda.kernels.fragments import Fragment
 from tvm_attn.schedules.cuda.kernels.rings import Ring, TensorMap, open_rings
 from tvm_attn.schedules.cuda.kernels.wgmma import GROUP, GROUP_ROWS
-from tvm_attn.schedules.cuda.space import PANEL, BackwardWalk
+from tvm_attn.schedules.cuda.space.backward import BackwardWalk
+from tvm_attn.schedules.cuda.space.limits import PANEL
 from tvm_attn.schedules.cuda.threads import (
     TEAM_BARRIER,
     THREAD,

@@ -15,7 +15,7 @@ from tvm_attn.schedules.cuda.kernels import tiles
 from tvm_attn.schedules.cuda.kernels.backward.records import RecordTile
 from tvm_attn.schedules.cuda.kernels.fragments import Fragment
 from tvm_attn.schedules.cuda.kernels.tiles import Place, Tile, Walk
-from tvm_attn.schedules.cuda.space import RECORD_FIELDS, BackwardWalk
+from tvm_attn.schedules.cuda.space.backward import RECORD_FIELDS, BackwardWalk
 from tvm_attn.schedules.cuda.threads import (
     THREAD,
     WARP,

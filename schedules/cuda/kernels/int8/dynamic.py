@@ -18,7 +18,6 @@ from tvm_attn.kernels.int8.levels import nearest
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
 from tvm_attn.schedules.cuda.kernels import arithmetic
-from tvm_attn.schedules.cuda.kernels.forward_sm80 import close_row, weigh
 from tvm_attn.schedules.cuda.kernels.fragments import QUAD, Fragment
 from tvm_attn.schedules.cuda.kernels.int8.means import Means
 from tvm_attn.schedules.cuda.kernels.int8.quads import QuadRows
@@ -30,9 +29,11 @@ from tvm_attn.schedules.cuda.kernels.int8.tiles import (
     TileWalk,
     pack_row,
 )
+from tvm_attn.schedules.cuda.kernels.results import close_row
 from tvm_attn.schedules.cuda.kernels.rows import OwnRows, Rows, Softmax, each_block
 from tvm_attn.schedules.cuda.kernels.survey import Survey
-from tvm_attn.schedules.cuda.space import TileDecisions
+from tvm_attn.schedules.cuda.kernels.weighing import weigh
+from tvm_attn.schedules.cuda.space.tiled import TileDecisions
 from tvm_attn.schedules.cuda.threads import WARP, across_lanes, registers, unrolled
 from tvm_attn.spec import KernelSpec
 

@@ -18,7 +18,7 @@ from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.parameters import ALIGNMENT
 from tvm_attn.schedules.cuda.kernels import tiles
 from tvm_attn.schedules.cuda.kernels.fragments import QUAD
-from tvm_attn.schedules.cuda.space import byte_width
+from tvm_attn.schedules.cuda.space.tiled import byte_width
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     across_lanes,

@@ -18,7 +18,7 @@ from tvm_attn.schedules.cuda.kernels.int8.quads import QuadRows
 from tvm_attn.schedules.cuda.kernels.int8.tiles import HeldTile, PackedTiles, TileWalk, pack_row
 from tvm_attn.schedules.cuda.kernels.rows import OwnRows, Rows, Softmax, each_block
 from tvm_attn.schedules.cuda.kernels.survey import Survey
-from tvm_attn.schedules.cuda.space import TileDecisions
+from tvm_attn.schedules.cuda.space.tiled import TileDecisions
 from tvm_attn.schedules.cuda.threads import (
     WARP,
     across_lanes,

@@ -19,7 +19,8 @@ from tvm_attn.schedules.cuda.kernels import tiles
 from tvm_attn.schedules.cuda.kernels.fragments import QUAD, sum_registers, weight_registers
 from tvm_attn.schedules.cuda.kernels.int8.quads import QuadRows, low_bytes
 from tvm_attn.schedules.cuda.kernels.rows import Rows
-from tvm_attn.schedules.cuda.space import BYTE_TERMS, TileDecisions, byte_width
+from tvm_attn.schedules.cuda.space.limits import BYTE_TERMS
+from tvm_attn.schedules.cuda.space.tiled import TileDecisions, byte_width
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     THREAD,

@@ -21,7 +21,7 @@ from tvm_attn.kernels.tir.operands import Operand, Status
 from tvm_attn.parameters import ALIGNMENT
 from tvm_attn.schedules.cuda.kernels.fragments import Fragment, exp
 from tvm_attn.schedules.cuda.kernels.rows import Softmax
-from tvm_attn.schedules.cuda.kernels.split_kv import Split
+from tvm_attn.schedules.cuda.kernels.split_kv.split import Split
 from tvm_attn.schedules.cuda.threads import (
     THREAD,
     WARP,
@@ -243,7 +243,7 @@ def _merge_groups(split: Split, sums: Softmax, columns: Columns, own: tuple[Expr
     """Merges the groups' online softmaxes through shared memory, and stores the result."""
     group, groups = own
     width = columns.width
-    data = split.results.data
+    data = split.partials.data
     parts = ir.allocate("parts", (groups, width + 2), "float32", "shared")
     row_max, total = (ir.variable(x, "float32") for x in ("row_max", "total"))
     threads = groups * columns.lanes

@@ -16,10 +16,10 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
 from tvm_attn.schedules.cuda.kernels import tiles
-from tvm_attn.schedules.cuda.kernels.fragments import Fragment, column_of
-from tvm_attn.schedules.cuda.kernels.split_kv import Split
+from tvm_attn.schedules.cuda.kernels.fragments import Fragment, column_of, load_matrices
+from tvm_attn.schedules.cuda.kernels.split_kv.split import Split
 from tvm_attn.schedules.cuda.kernels.tiles import CHUNKS, ROW_BYTES, Walk
-from tvm_attn.schedules.cuda.space import SplitLayout
+from tvm_attn.schedules.cuda.space.split_kv import SplitLayout
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     THREAD,
@@ -30,7 +30,6 @@ from tvm_attn.schedules.cuda.threads import (
     from_lane,
     in_any_thread,
     ptx,
-    registers,
     result_of,
     shared_address,
     synchronize,
@@ -214,12 +213,6 @@ class Tiles:
             panels = (side.first + first) // CHUNKS
             address = self._start + u32(self.offset(stage, row, panels, own))
             tiles.copy(address, side.tensor.data[start + wide(stored * side.per_chunk)], is_real)
-
-
-def load_matrices(address: Expr, form: str = "") -> list[Expr]:
-    words = registers("loaded", "uint32", 4)
-    ptx(f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16", *(words[n] for n in range(4)), address)
-    return [words[n] for n in range(4)]
 
 
 class Scales:

@@ -14,11 +14,11 @@ from tvm import tirx
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
 from tvm_attn.parameters import TYPE_CODES
-from tvm_attn.schedules.cuda.kernels import split_products, streaming
-from tvm_attn.schedules.cuda.kernels.split_kv import Loop
-from tvm_attn.schedules.cuda.kernels.split_plan import MOST_RESULTS
-from tvm_attn.schedules.cuda.space import (
-    MMA_ROWS,
+from tvm_attn.schedules.cuda.kernels.split_kv import products, streaming
+from tvm_attn.schedules.cuda.kernels.split_kv.rule import MOST_RESULTS
+from tvm_attn.schedules.cuda.kernels.split_kv.split import Loop
+from tvm_attn.schedules.cuda.space.limits import MMA_ROWS
+from tvm_attn.schedules.cuda.space.split_kv import (
     SplitDecisions,
     SplitLayout,
     splits_on_tensor_cores,
@@ -65,7 +65,7 @@ def _streamed(rows: int, warps: int, depth: int) -> Loop:
 
 def _multiplied(spec: KernelSpec, *layouts: SplitLayout) -> list[Loop]:
     few, many = (
-        Loop(x.rows, x.threads, partial(split_products.attend, layout=x), resident=x.resident(spec))
+        Loop(x.rows, x.threads, partial(products.attend, layout=x), resident=x.resident(spec))
         for x in layouts
     )
     if many.rows == few.rows:

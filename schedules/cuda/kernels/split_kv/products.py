@@ -9,7 +9,7 @@ Beside 8-bit caches, a query and a weight are each the sum of two bfloat16, whic
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tvm import tirx
@@ -21,22 +21,23 @@ from tvm_attn.kernels.tir.ir import Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.schedules.cuda.kernels import tiles
 from tvm_attn.schedules.cuda.kernels.fragments import (
-    PTX_TYPES,
     QUAD,
     Fragment,
     along_rows,
     along_terms,
     exp,
+    load_matrices,
     packed,
     row_of,
-    sum_registers,
     weight_registers,
 )
+from tvm_attn.schedules.cuda.kernels.results import close_row
 from tvm_attn.schedules.cuda.kernels.rows import OwnRows, Softmax
-from tvm_attn.schedules.cuda.kernels.split_kv import Split
-from tvm_attn.schedules.cuda.kernels.split_tiles import Scales, Side, Tiles, load_matrices
+from tvm_attn.schedules.cuda.kernels.split_kv.split import Split
+from tvm_attn.schedules.cuda.kernels.split_kv.tiles import Scales, Tiles
 from tvm_attn.schedules.cuda.kernels.tiles import CHUNK, CHUNKS, Tile
-from tvm_attn.schedules.cuda.space import MMA_ROWS, SplitLayout
+from tvm_attn.schedules.cuda.space.limits import MMA_ROWS
+from tvm_attn.schedules.cuda.space.split_kv import SplitLayout
 from tvm_attn.schedules.cuda.threads import (
     LANE,
     THREAD,
@@ -198,7 +199,7 @@ class _Products:
                         own = words[2 * half : 2 * half + 2]
                         keys = k.widen(own[s]) if k.in_bytes else own
                         for a in terms:
-                            _add_product(k, x, 2 * m + half, a, keys)
+                            x.add_product(k.multiplied, 0, 2 * m + half, a, keys)
 
     def _add_weighted(self, x: Fragment, stage: Expr) -> None:
         v = self.kv.v
@@ -212,7 +213,7 @@ class _Products:
                     for a in zip(*pairs, strict=True):
                         for odd, values in enumerate(factors):
                             at = (2 * n + half) * len(factors) + odd
-                            _add_product(v, self.sums.weighted, at, a, values)
+                            self.sums.weighted.add_product(v.multiplied, 0, at, a, values)
 
     def _values(self, stage: Expr, m: Expr, n: Expr) -> list[Expr]:
         row, chunk = along_rows(LANE)
@@ -278,20 +279,13 @@ class _Products:
     def _store_partial(self) -> None:
         own = self.own
         with unrolled(own.count) as r, ir.when(own.exists(r)):
-            self._store_row(r, self.split.results.data, self.split.result(own.row(r)))
+            self._store_row(r, self.split.partials.data, self.split.result(own.row(r)))
 
     def _store_output(self) -> None:
         context, own, sums = self.context, self.own, self.sums
         words = ir.memory(context.out.pointer, "uint32")
         with unrolled(own.count) as r, ir.when(own.exists(r)):
-            state, factor = sums.state(r), sums.factor[r]
-            assign(factor, 1)
-            with ir.when(context.sinks.given):
-                sink = context.sinks.read(own.head[r], dtype=context.real)
-                state.absorb_sink(let("sink", sink), factor)
-            with ir.when(tirx.all(context.lse.given, self._column(0).equal(0))):
-                state.store_lse(context.args, own.offset(context.lse, r))
-            normalizer = let("normalizer", state.normalizer(factor))
+            normalizer = close_row(own, sums, r, stores_lse=self._column(0).equal(0))
             start = own.offset(context.out, r)
             with unrolled(sums.weighted.columns // 2) as c:
                 pair = (softmax.output(sums.weighted[r, 2 * c + n], normalizer) for n in range(2))
@@ -303,7 +297,7 @@ class _Products:
         """Merges the teams' online softmaxes where the tiles were, a warp for each row."""
         split, own, layout = self.split, self.own, self.layout
         width, stride = self.context.v.width, layout.merged_row(self.context.spec)
-        parts, data = self.kv.view("float32"), split.results.data
+        parts, data = self.kv.view("float32"), split.partials.data
         synchronize()
         with unrolled(own.count) as r, ir.when(own.exists(r)):
             self._store_row(r, parts, wide((own.row(r) * layout.teams + self.kv.team) * stride))
@@ -338,10 +332,3 @@ def _each_load(count: int, of_queries: int) -> Iterator[Expr]:
     panels = ir.index(count // _LOADS_IN_A_PANEL)
     with pipelined(panels, depth) as panel, unrolled(_LOADS_IN_A_PANEL) as n:
         yield panel.astype("int32") * _LOADS_IN_A_PANEL + n
-
-
-def _add_product(side: Side, sums: Fragment, n: Expr, a: Sequence[Expr], b: Sequence[Expr]) -> None:
-    """Adds 16 rows times 8 columns to the fragment's n-th 8 columns."""
-    kind = PTX_TYPES[side.multiplied]
-    own = [sums[x] for x in sum_registers(0, n)]
-    ptx(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32", *own, *a, *b, *own)

@@ -1,0 +1,1 @@
+"""Split-KV, for a cache and for any call with few rows and many keys."""
