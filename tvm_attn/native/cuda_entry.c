@@ -119,8 +119,8 @@ int tvm_attn_host_require_aligned(int64_t bits) {
   return 0;
 }
 
-// Describes K or V to the copy engine (TMA), in boxes of 64 columns. An axis that broadcasts gets
-// the size 1.
+// Describes an operand to the copy engine (TMA), in boxes of 64 columns. An axis that broadcasts
+// gets the size 1.
 int tvm_attn_host_map(int64_t n, void *address, int64_t rows, int64_t width, int64_t tokens,
                       int64_t heads, int64_t batch, int64_t by_token, int64_t by_head,
                       int64_t by_sequence) {

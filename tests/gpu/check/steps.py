@@ -16,7 +16,7 @@ from tvm_attn.runtime import cpu, driver
 from tvm_attn.spec import CUDA_TARGETS
 from tvm_attn.tuning.measure import CANDIDATES, TIMES
 
-SANITIZED = ("tests/gpu/test_tensor_cores.py",)
+SANITIZED = [f"tests/gpu/test_{x}.py" for x in ("tensor_cores", "forward_walks", "masks", "int8")]
 CPU_TESTS = "tests/ops/test_attention.py", "tests/ops/test_decode.py"
 _SANITIZERS = "memcheck", "racecheck", "synccheck"
 _PROGRAMS = "tests.gpu.check.programs"
@@ -59,10 +59,9 @@ class Steps:
         command = "compute-sanitizer", "--error-exitcode", "9", "--print-limit", "20", "--tool"
         return self._run_all(
             [
-                (f"{tool}-{target}", (*command, tool), ROOT / file, f"{target}-")
+                (f"{tool}-{file.stem}", (*command, tool), file, "test_")
                 for tool in _SANITIZERS
-                for target in CUDA_TARGETS
-                for file in SANITIZED
+                for file in map(ROOT.joinpath, SANITIZED)
             ]
         )
 

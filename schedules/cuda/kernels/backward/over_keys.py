@@ -46,6 +46,7 @@ class OverKeys:
         with grid("dq", blocks.count, team.threads) as n:
 
             def each_block() -> Iterator[tuple[Rows, Course]]:
+                """On Hopper this is emitted twice: for the feeder, and for the workers."""
                 task = blocks.task(costliest_first(n, blocks.count, heads, costs_rise=True))
                 with ir.when(task.rows > 0), ir.stage("rows"):
                     pairs = Pairs(context, task.sequence, task.kv_head)

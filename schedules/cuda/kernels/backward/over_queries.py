@@ -111,6 +111,7 @@ class OverQueries:
         with grid("_".join(plan.gradients), tasks, team.threads) as n:
 
             def each_sequence() -> Iterator[tuple[_Keys, Expr]]:
+                """On Hopper this is emitted twice: for the feeder, and for the workers."""
                 task = costliest_first(n, tasks, self.batch * layout[0], costs_rise=False)
                 # These fit 32 bits, and so take half the registers.
                 b, head, number = (
