@@ -21,7 +21,7 @@ def bench_on_cpu():
     from tvm_attn.cli.main import main
 
     groups = ["--group", "prefill", "decode", "backward", "--dtype", "bfloat16"]
-    return main(["bench", *groups, "--case", ",128", "--rounds", "2", "--json"])
+    return main(["bench", *groups, "--case", "1,32,8,", "--rounds", "2", "--json"])
 
 
 def bench_on_gpu(group):
