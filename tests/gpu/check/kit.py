@@ -1,14 +1,15 @@
 """The kit that travels to the GPU. It holds CUDA source, since TVM is too large to take along."""
 
+import gzip
 import hashlib
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 from tvm_attn import __version__
 from tvm_attn.compiler import bundling, link_cuda
+from tvm_attn.compiler.folders import write_whole
 from tvm_attn.parameters import REVISION
 from tvm_attn.runtime.bundle import MANIFEST, Entry
 from tvm_attn.runtime.recording import Shape
@@ -68,7 +69,7 @@ class Kit:
         library = work / source.file
         for suffix in (link_cuda.SOURCE, link_cuda.PLAN):
             part = library.with_suffix(suffix)
-            part.write_bytes((self.sources / part.name).read_bytes())
+            part.write_bytes(gzip.decompress((self.sources / f"{part.name}.gz").read_bytes()))
         try:
             link_cuda.link_parts(source.kernel, source.names, library)
         except RuntimeError as error:
@@ -86,7 +87,13 @@ def _export(folder, spec, shapes, sources, work):
     (folder / CANDIDATES).write_bytes(listing_of([exported]))
 
 
-def name_of(parts: Path):
-    """Kernels with the same code get the same name, and so are compiled once."""
-    content = (parts.with_suffix(x).read_bytes() for x in (link_cuda.SOURCE, link_cuda.PLAN))
-    return f"{hashlib.sha256(b''.join(content)).hexdigest()[:16]}.so"
+def store(parts, folder):
+    """Packs a kernel's parts into the folder, and returns the name of its library.
+
+    Kernels with the same code get the same name, and so are compiled once.
+    """
+    contents = {x: parts.with_suffix(x).read_bytes() for x in (link_cuda.SOURCE, link_cuda.PLAN)}
+    name = hashlib.sha256(b"".join(contents.values())).hexdigest()[:16]
+    for suffix, content in contents.items():
+        write_whole(folder / f"{name}{suffix}.gz", gzip.compress(content))
+    return f"{name}.so"

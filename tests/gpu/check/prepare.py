@@ -8,21 +8,22 @@ import random
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import astuple, replace
 from importlib.metadata import version
 from multiprocessing import get_context
+from pathlib import Path
 
 from tests.gpu.check import ROOT
-from tests.gpu.check.kit import INDEX, Source, name_of
+from tests.gpu.check.kit import INDEX, Source, store
 from tests.gpu.check.steps import CPU_TESTS, SANITIZED
 from tvm_attn import __version__
-from tvm_attn.compiler import build_cuda, bundling, catalog, link_cuda, records
+from tvm_attn.compiler import build_cuda, bundling, catalog, records
 from tvm_attn.runtime import recording
 from tvm_attn.schedules.spaces import space_of
 from tvm_attn.spec import KernelSpec
 
-_MOST_BYTES = 48 * 2**20
 _PACKAGES = "pytest", "hypothesis", "rich", "platformdirs", "filelock", "apache-tvm-ffi"
 _MAIN_OPS = "attention", "attention_backward", "decode"
 _SIZES = 64, 128, 256
@@ -49,7 +50,7 @@ def prepare(kit, steps, options):
         )
         jobs += [(x, point, ["tune"]) for x in tuned for point in _points(x, options.points)]
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        sources = [*pool.map(_generate, itertools.repeat(kit.sources), *zip(*jobs, strict=True))]
+        sources = [x.result() for x in [pool.submit(_generate, kit.sources, *x) for x in jobs]]
     if on_cpu := [spec for spec in specs if not spec.is_cuda]:
         bundling.write(kit.cpu_kernels, on_cpu, __version__, os.cpu_count(), print)
     if not kit.packages.exists():
@@ -59,8 +60,6 @@ def prepare(kit, steps, options):
     (kit.folder / INDEX).write_text(json.dumps(index))
     size = sum(path.stat().st_size for path in kit.folder.rglob("*") if path.is_file())
     print(f"{kit.folder} holds {len(sources)} CUDA kernels in {size / 2**20:.1f} MiB")
-    if size > _MOST_BYTES:
-        print("That is much to carry. Pack it, or prepare fewer steps at a time.")
 
 
 def _kernels_of(step, kit, options):
@@ -120,12 +119,10 @@ def _points(spec, most):
 def _generate(folder, spec, point, steps):
     decisions = [point] if point else [*map(records.decisions_for, spec.tuned_as())]
     generated = build_cuda.build_module(spec, *decisions)
-    parts = folder / str(os.getpid())
-    build_cuda.write_parts(generated, parts)
-    library = folder / name_of(parts)
-    for suffix in (link_cuda.SOURCE, link_cuda.PLAN):
-        parts.with_suffix(suffix).rename(library.with_suffix(suffix))
-    return Source(spec.as_json(), vars(decisions[0]), generated.names, library.name, steps)
+    with tempfile.TemporaryDirectory(prefix="tvm-attn-") as scratch:
+        build_cuda.write_parts(generated, Path(scratch, "kernel"))
+        library = store(Path(scratch, "kernel"), folder)
+    return Source(spec.as_json(), vars(decisions[0]), generated.names, library, steps)
 
 
 def _download(folder, python_version):
