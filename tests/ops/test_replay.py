@@ -1,5 +1,7 @@
 """A call with a known layout skips its checks, and still does all that the operator would."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -69,6 +71,8 @@ def test_new_addresses_and_contents(name, place, replays):
     for seed in range(5):
         expected = outcome(function.__wrapped__, *calls(seed)[name], place)
         assert outcome(function, *calls(seed)[name], place) == expected
+    if "TVM_ATTN_RECORD" in os.environ:
+        pytest.skip("a recorded call is never replayed")
     assert len(replays) >= 3 and replays[-1] is not replay._NOT_RUN
 
 

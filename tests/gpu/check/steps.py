@@ -32,11 +32,10 @@ class Steps:
         self.test_seconds = test_seconds
         self.index = kit.read()
         self.target = driver.gpu(0).target.tier
-        # With no compiler, a kernel that the bundles lack is an error.
+        # With no nvcc, a kernel that the bundles lack is an error.
         self.environment = os.environ | {
             "TVM_ATTN_KERNELS": os.pathsep.join(map(str, kit.bundles(work))),
             "NVCC": "none",
-            "CC": "none",
             "PYTHONUNBUFFERED": "1",
             "PYTHONDONTWRITEBYTECODE": "",  # Many short processes import the same modules.
         }
