@@ -109,7 +109,7 @@ def test_a_bad_step_changes_nothing_without_a_wait(table, lengths):
         host = operands("float16", B=4, L=1, S=16)
         out, k, v = map(asarray, (host[0][:2, :, 0].copy(), *host[1:]))
         qkv, table = asarray(normal((2, 8, 32), "float16")), asarray(np.array(table))
-        with pytest.raises(ValueError, match="an earlier call of the start_step kernel"):
+        with pytest.raises(ValueError, match="an earlier call of the decode_step kernel"):
             tvm_attn.decode_step(qkv, k, v, asarray(np.array(lengths)), page_table=table, out=out)
             tvm_attn.synchronize()
         np.testing.assert_equal([x.get() for x in (out, k, v)], [host[0][:2, :, 0], *host[1:]])

@@ -115,8 +115,8 @@ OPERATORS = {
         ),
     ),
     "scatter_elements": (
-        lambda x: op.scatter_elements(x, op.reshape(places, (1, 3, 1, 1)), op.exp(x), 3, "add"),
-        lambda x: x.scatter_add(3, torch.tensor(PLACES % 6).view(1, 3, 1, 1), x.exp()),
+        lambda x: op.scatter_elements(x, op.astype(x > -x, "int64"), op.tanh(x), 3, "add"),
+        lambda x: x.scatter_add(3, (x > 0).long(), x.tanh()),
     ),
     "sort": (lambda x: op.sort(x, 2), lambda x: x.sort(2).values),
     "TVM's own code": (lambda x: op.atan(x), torch.atan),

@@ -108,8 +108,9 @@ def raise_reported(gpu: driver.Gpu) -> None:
             cause = _CAUSES.get(op, "offsets that do not rise from 0 to the token count")
             if code == FAULTED:
                 cause = "a mod that indexes outside a tensor, or divides an integer by zero"
+            name = "decode_step" if op == "start_step" else op
             raise ValueError(
-                f"an earlier call of the {op} kernel on cuda:{gpu.index} got {cause}, and its "
+                f"an earlier call of the {name} kernel on cuda:{gpu.index} got {cause}, and its "
                 "result is not valid. With CUDA_LAUNCH_BLOCKING=1 that call names the value"
             )
 

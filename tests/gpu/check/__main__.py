@@ -86,28 +86,34 @@ def rehearse(steps, options):
 
 
 def parse():
-    parser = argparse.ArgumentParser("scripts/gpu-check", description=__doc__)
-    about = f"prepare or rehearse if wanted, and then any of {', '.join(STEPS)}; default: all"
-    parser.add_argument("steps", nargs="*", metavar="STEP", help=about)
-    parser.add_argument("--kit", type=Path, default=ROOT / ".gpu-check")
+    formatter = argparse.ArgumentDefaultsHelpFormatter
+    parser = argparse.ArgumentParser(
+        "scripts/gpu-check", description=__doc__, formatter_class=formatter
+    )
+    about = f"prepare or rehearse first if wanted, and then any of {', '.join(STEPS)}"
+    parser.add_argument("steps", nargs="*", metavar="STEP", default=[*STEPS], help=about)
+    parser.add_argument("--kit", type=Path, default=ROOT / ".gpu-check", help="the folder to carry")
     running = parser.add_argument_group("on the GPU")
-    running.add_argument("-o", "--output", type=Path, default=ROOT / "gpu-results")
-    running.add_argument("--minutes", type=float, default=9, help="for all steps; default: 9")
-    running.add_argument("--test-seconds", type=int, default=60, help="for each test; default: 60")
+    running.add_argument(
+        "-o", "--output", type=Path, default=ROOT / "gpu-results", help="for the results"
+    )
+    running.add_argument("--minutes", type=float, default=9, help="for all steps")
+    running.add_argument("--test-seconds", type=int, default=60, help="for each test")
     kit = parser.add_argument_group("for prepare")
-    kit.add_argument("--target", default="cuda-sm90", choices=("cuda-sm80", "cuda-sm90"))
+    targets = "cuda-sm80", "cuda-sm90"
+    kit.add_argument("--target", default="cuda-sm90", choices=targets, help="of the GPU")
     kit.add_argument("--python-version", default="3.12", help="of the machine with the GPU")
     kit.add_argument("-k", default="test_", help="only the tests that match, as in pytest")
     kit.add_argument("--dtype", nargs="+", default=["float16"], help="to tune")
     kit.add_argument("--head-dim", nargs="+", type=int, default=[64, 128, 256], help="to tune")
-    kit.add_argument("--points", type=int, default=100, help="the most for a kernel; default: 100")
+    kit.add_argument("--points", type=int, default=100, help="the most for a kernel")
     tiers = ["avx2", "avx512", "avx512_bf16", "amx"]
     kit.add_argument("--tier", nargs="+", default=tiers, help="that the GPU's host may have")
     parser.set_defaults(shapes=[])
     options = parser.parse_intermixed_args()
     options.mode = options.steps.pop(0) if {*options.steps[:1]} & {"prepare", "rehearse"} else None
     if unknown := {*options.steps} - {*STEPS}:
-        parser.error(f"got {', '.join(unknown)}, expected any of {', '.join(STEPS)}")
+        parser.error(f"got {', '.join(unknown)}, expected {about}")
     options.is_rehearsal = options.mode == "rehearse"
     return options
 
