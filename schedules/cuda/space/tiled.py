@@ -19,7 +19,8 @@ from tvm_attn.schedules.cuda.space.limits import (
 from tvm_attn.schedules.decisions import Candidates, Decisions
 from tvm_attn.spec import INTEGER_FAMILIES, ITEM_BYTES, KernelSpec, Program
 
-_SPARE_REGISTERS = 80
+# An 8-bit walk needs so many registers beside its sums and factors.
+_SPARE_REGISTERS = {"quantized": 80, "dynamic": 104}
 _MOST_LIGHT_OPERATIONS = 8
 # With so many warps, a warpgroup's sums and factors may take these registers.
 _MOST_WARPGROUP_REGISTERS = {4: 196, 8: 196, 12: 128}
@@ -136,7 +137,7 @@ class TileDecisions(Decisions):
     def resident(self, spec: KernelSpec) -> int:
         """Returns how many blocks of an 8-bit kernel have room in a multiprocessor's registers."""
         width = byte_width(spec.head_dim) // 8 + byte_width(spec.value_dim) // 2
-        wanted = self.row_tiles * (width + self.key_tile // 2) + _SPARE_REGISTERS
+        wanted = self.row_tiles * (width + self.key_tile // 2) + _SPARE_REGISTERS[spec.family]
         return max(2**16 // (32 * self.warps * wanted), 1)
 
     @property
