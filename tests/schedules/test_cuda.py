@@ -157,7 +157,7 @@ def assert_products_run_behind_the_softmax(spec, sass):
     events = re.findall(r"HGMMA|DEPBAR.LE gsb0, 0x\d|MUFU.EX2", sass)
     order = "".join({"A": "m", "2": "e"}.get(x[-1], x[-1]) for x in events)
     # The forward kernel has one more wait, in the branch of a task that is walked again.
-    assert re.search("m10e{16,}0" if spec.family == "forward" else "1e", order), order
+    assert re.search("m1e*0e{16,}0" if spec.family == "forward" else "1e", order), order
 
 
 def assert_a_short_split_loop(spec, sass):

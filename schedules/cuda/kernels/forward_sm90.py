@@ -247,11 +247,18 @@ class _Worker:
         weigh(self.own, self.sums, self.logits, origin, lambda: self._take_care(number))
         if not is_first:
             # This passes at once. Without a branch here, ptxas would wait before the softmax.
-            self.v.acquire(number - 1)
+            self.v.acquire(self._after_the_softmax(number - 1))
             wgmma.wait(0, self.sums.weighted.values, self.weights)
             self.v.release(number - 1)
             self.sums.rescale()
         self.logits.round_into(self.weights, self.block.q.dtype)
+
+    def _after_the_softmax(self, number: Expr) -> Expr:
+        """Returns the number, as no sum is negative. With dropout, ptxas needs this dependence."""
+        if not self.block.context.spec.dropout:
+            return number
+        total = self.sums.row_sum[0] + self.sums.row_sum[1]
+        return let("number", number + u32(total < 0))
 
     def _start_qk(self, stage: Expr) -> None:
         if self.held is not None:
