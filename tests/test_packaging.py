@@ -69,5 +69,6 @@ def test_an_installed_copy_runs_with_the_shipped_records(source, tmp_path, packa
 
 def test_an_installed_copy_has_the_c_files_for_whole_models(source):
     packed = set(zipfile.ZipFile(wheel(source)).namelist())
-    needed = {str(x.relative_to(ROOT)) for x in ROOT.glob("tvm_attn/**/*.[ch]*") if x.is_file()}
+    files = (x for x in ROOT.glob("tvm_attn/**/*.[ch]*") if x.is_file() and x.suffix != ".pyc")
+    needed = {str(x.relative_to(ROOT)) for x in files}
     assert {"tvm_attn/relax/backend/driver.c", "tvm_attn/native/attend.c"} <= needed <= packed
