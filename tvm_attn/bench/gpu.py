@@ -56,9 +56,8 @@ class Race:
         left_out = {}
         for name, backend in PEERS.items():
             try:
-                with warnings.catch_warnings(
-                    action="ignore"
-                ):  # Each back end warns as it declines.
+                # Each back end warns as it declines.
+                with warnings.catch_warnings(action="ignore"):
                     calls[name] = checked(gpu_cases.peer(backend, case, data))
             except RuntimeError as error:
                 left_out[name] = str(error)

@@ -18,9 +18,8 @@ _INT8_SCALE = 1 / 32
 _INT4_SCALE = 1 / 4
 _MOST_EXACT_PAIRS = 2**21
 _MOST_ELEMENTS = 2**27
-_MOST_DRAWS = (
-    1_000_003  # A larger tensor repeats them, since drawing would take longer than timing.
-)
+# A larger tensor repeats its draws, since drawing would take longer than timing.
+_MOST_DRAWS = 1_000_003
 # Each timed decoding problem reads this much, so that together they outgrow a CPU's caches.
 _UNCACHED_BYTES = 24 << 20
 

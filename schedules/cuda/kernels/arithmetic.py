@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tvm_attn.kernels.flex.operations import ON_FLOATS
 from tvm_attn.kernels.tir.ir import Expr, let, like
-from tvm_attn.schedules.cuda.kernels.fragments import exp
+from tvm_attn.schedules.cuda.kernels.fragments import exp, exp2
 from tvm_attn.schedules.cuda.threads import result_of
 
 _ONE = tirx.const(1, "float32")
@@ -28,7 +28,7 @@ def tanh(x: Expr, inner: Expr = _ONE, outer: Expr = _ONE) -> Expr:
     limit = tirx.max_value("float32")
     factor = tirx.max(tirx.min(inner * like(x, _TO_EXPONENT), limit), -limit)
     exponent = let("exponent", x * factor)
-    power = result_of("ex2.approx.ftz.f32", "float32", exponent)
+    power = exp2(exponent)
     far = let("far", outer - outer * inverse(power * like(x, 0.5) + like(x, 0.5)))
     square = let("square", exponent * exponent)
     *lower, series = (

@@ -12,6 +12,7 @@ from tvm import tirx
 from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, let, like
+from tvm_attn.schedules.cuda.kernels.arithmetic import fma
 from tvm_attn.schedules.cuda.kernels.fragments import LOG2_E, Fragment, exp2
 from tvm_attn.schedules.cuda.kernels.rows import Softmax
 from tvm_attn.schedules.cuda.threads import (
@@ -106,7 +107,7 @@ class LazySoftmax(Softmax):
         return row_max * -self._to_exponent
 
     def _exponent(self, r: Expr, logit: Expr) -> Expr:
-        return result_of("fma.rn.f32", "float32", logit, self._to_exponent, self._offset[r])
+        return fma(logit, self._to_exponent, self._offset[r])
 
 
 def _product(a: Expr, b: Expr) -> Expr:

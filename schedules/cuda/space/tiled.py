@@ -15,6 +15,7 @@ from tvm_attn.schedules.cuda.space.limits import (
     PANEL,
     SHARED_BYTES,
     TILE_ALIGNMENT,
+    alters_scores,
 )
 from tvm_attn.schedules.decisions import Candidates, Decisions
 from tvm_attn.spec import INTEGER_FAMILIES, ITEM_BYTES, KernelSpec, Program
@@ -148,7 +149,7 @@ class TileDecisions(Decisions):
         """Returns the decisions for a kernel with options, from those of the plain kernel."""
         least = 32 if uses_warpgroups(spec) or uses_integer_cores(spec) else 16
         takes_registers = _is_heavy(spec.score_mod) or spec.dropout or spec.mask == "float64"
-        if not (takes_registers or spec.score_mod or spec.mask_mod or spec.mask or spec.softcap):
+        if not (takes_registers or alters_scores(spec)):
             return self
         # The larger sizes of warpgroups leave no registers for an option.
         keys = min(2 ** (self.key_tile.bit_length() - 1), 128)

@@ -11,6 +11,7 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
 
 HIGHEST_WORD = 2**15 - 1
+ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
 # Levels cover at least this span, so that the inverse of their step is finite.
 _SMALLEST_SPAN = 2.0**-111
 
@@ -18,7 +19,7 @@ _SMALLEST_SPAN = 2.0**-111
 def nearest(value: Expr) -> Expr:
     """Rounds float32 with ties to even. The low 16 bits of each int32 hold the result."""
     lanes = value.ty.dtype.lanes
-    rounder = tirx.const(1.5 * 2**23, "float32")
+    rounder = tirx.const(ROUNDER, "float32")
     if lanes == 1:
         return tirx.reinterpret("int32", value + rounder)
     return tirx.reinterpret(f"int32x{lanes}", value + tirx.Broadcast(rounder, lanes))

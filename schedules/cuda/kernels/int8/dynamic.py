@@ -14,7 +14,7 @@ from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.common.softmax import output
 from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.int8.dynamic import SMALLEST_PEAK, bounded, scale_and_inverse
-from tvm_attn.kernels.int8.levels import nearest
+from tvm_attn.kernels.int8.levels import ROUNDER, nearest
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
 from tvm_attn.schedules.cuda.kernels import arithmetic
@@ -38,7 +38,7 @@ from tvm_attn.schedules.cuda.threads import WARP, across_lanes, registers, unrol
 from tvm_attn.spec import KernelSpec
 
 _K_SCALE, _IS_CENTRED, _V_SCALE = _TERMS = range(3)
-_ORIGIN = tirx.const(1.5 * 2**23, "float32")
+_ORIGIN = tirx.const(ROUNDER, "float32")
 _ORIGIN_BITS = 0x4B40_0000
 _HIGHEST_WEIGHT = 255
 

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.common.tasks import RowBlocks
+from tvm_attn.kernels.int8.levels import ROUNDER
 from tvm_attn.kernels.int8.static import output_level
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
@@ -32,7 +33,6 @@ from tvm_attn.spec import KernelSpec
 
 _TYPES = "u8.u8"
 _TOP = 255
-_ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
 _MOST_WEIGHT = (2**31 - 1) // _TOP  # in levels, for a whole row
 
 
@@ -126,7 +126,7 @@ class _Block:
 
     def _rounded(self, logits: Fragment, row_max: Buffer, factors: Buffer) -> Buffer:
         # No probability is negative, so its zero point only lowers the ceiling.
-        rounder = tirx.const(_ROUNDER, "float32")
+        rounder = tirx.const(ROUNDER, "float32")
         ceiling = let("ceiling", (_TOP - self.args.p_zero).astype("float32") + rounder)
         weights = registers("weights", "uint32", logits.rows, logits.columns // 4)
         with unrolled(logits.rows) as r:
