@@ -53,17 +53,21 @@ def main() -> None:
     caches = {x: onnxruntime.OrtValue.ortvalue_from_numpy(values.copy()) for x in names}
     runs = [(name, session, bound(session, caches)) for name, session in sessions]
     for tokens in arguments.tokens:
+        for _, _, binding in runs:
+            binding.bind_cpu_input("input_ids", np.array([[100]]))
+            binding.bind_cpu_input("attention_mask", np.ones((1, tokens), "int64"))
         times: dict[str, list[float]] = {name: [] for name in starts}
         end = time.perf_counter() + SECONDS
         while time.perf_counter() < end:
             for name, session, binding in runs:
-                binding.bind_cpu_input("input_ids", np.array([[100]]))
-                binding.bind_cpu_input("attention_mask", np.ones((1, tokens), "int64"))
                 start = time.perf_counter()
                 session.run_with_iobinding(binding)
                 times[name].append(1000 * (time.perf_counter() - start))
         stock, ours = map(statistics.median, times.values())
         print(f"{tokens} tokens: stock {stock:.2f} ms, tvm-attn {ours:.2f} ms, {stock / ours:.2f}")
+        expected, logits = (binding.copy_outputs_to_cpu()[0] for _, _, binding in runs[:2])
+        difference = np.linalg.norm(logits - expected) / np.linalg.norm(expected)
+        print(f"  The logits differ from stock's by {difference:.1e} of their norm.")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -16,6 +17,17 @@ from tvm_attn.runtime.tensors import numpy_dtype
 Forms = Mapping[str, Callable[[], Any]]  # the ways in which one contender can run one case
 INT8_SCALE = 1 / 32
 CHECKED_ROWS = 48
+_DRAWN = 1_000_003  # This is a prime, so that a million rows of any width all differ.
+
+
+def normal(
+    generator: np.random.Generator, shape: tuple[int, ...], dtype: str, on_levels: bool = False
+) -> np.ndarray:
+    """Returns unit-normal values. A large tensor repeats them, since drawing would take seconds."""
+    values = generator.standard_normal(min(math.prod(shape), _DRAWN), "float32")
+    if on_levels:  # Every dtype holds an int8 cache's levels exactly.
+        values = (values / INT8_SCALE).round().clip(-127, 127) * INT8_SCALE
+    return np.resize(values.astype(numpy_dtype(dtype)), shape)
 
 
 def lazily(prepare: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:
@@ -77,13 +89,10 @@ class Attention:
 
     def operands(self) -> Operands:
         batch, heads, kv_heads, queries, keys, width = self.shape
-        generator, dtype = np.random.default_rng(0), numpy_dtype(self.dtype)
+        generator = np.random.default_rng(0)
 
         def draw(*axes: int) -> np.ndarray:
-            values = generator.standard_normal((batch, *axes, width), "float32")
-            if self.quantized:  # whole levels, which every dtype holds exactly
-                values = (values / INT8_SCALE).round().clip(-127, 127) * INT8_SCALE
-            return values.astype(dtype, copy=False)
+            return normal(generator, (batch, *axes, width), self.dtype, self.quantized)
 
         q, k, v = draw(heads, queries), draw(kv_heads, keys), draw(kv_heads, keys)
         mask = np.arange(keys) < self.lengths()[:, None, None, None] if self.padded else None
@@ -127,17 +136,23 @@ class Attention:
     def errors(self, samples: Mapping[Any, np.ndarray]) -> dict[Any, float]:
         """Each sample's error, as a share of what the accuracy rule allows."""
         data, options = self.operands(), self.sample_options()
-        operands = self.sample(data.q), data.k[-1:], data.v[-1:]
+        q = self.sample(data.q)
+        # A head group becomes rows of one head, so that K and V are not repeated.
+        _, heads, kv_heads, *_, width = self.shape
+        shape = 1, kv_heads, -1, width
+        if "mask" in options:
+            options["mask"] = np.tile(options["mask"], (heads // kv_heads, 1))
+        operands = q.reshape(shape), data.k[-1:], data.v[-1:]
         exact, limit = reference.result_and_limit(reference.attention, *operands, **options)
+        exact = exact.reshape(q.shape)
         return {name: reference.distance(one, exact) / limit for name, one in samples.items()}
 
     def sample_options(self) -> dict[str, Any]:
         """Returns the options with which the reference computes the checked rows alone."""
         *_, queries, keys, _ = self.shape
-        seen = np.arange(keys) < self.lengths()[-1]
-        if self.causal:
-            seen = seen & (np.arange(keys) <= self.sampled_rows()[:, None] + keys - queries)
-        return {"mask": seen}
+        rows = self.sampled_rows()[:, None]
+        last = rows + keys - queries if self.causal else np.full_like(rows, keys)
+        return {"mask": np.arange(keys) <= np.minimum(last, self.lengths()[-1] - 1)}
 
     def sampled_rows(self) -> np.ndarray:
         queries = self.shape[3]

@@ -19,12 +19,13 @@ if TYPE_CHECKING:
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PEER = "sdpa"
-_SENTENCES = 8
+_SEQUENCES = 8
 _SHORT_PROMPT = 64
-_PROMPTS, _SHORTEST_PROMPT, _NEW_TOKENS = 16, 200, 16
+_NEW_TOKENS = 16
 # `sdpa` scores every query of a step against every sequence's keys, so small steps suit it.
 _BATCHING = {"max_batch_tokens": 256, "num_blocks": 128}
 _PACKED_TOKENS = 256
+_WARM_UP_TOKENS = 300  # These make two packed sequences, and so compile the kernels for packing.
 # These are relative, in the Euclidean norm.
 _ALLOWED_DIFFERENCE = {"float32": 1e-3, "bfloat16": 0.1, "int8": 0.1}
 
@@ -37,6 +38,7 @@ class Model:
     tokens: int
     window: int | None = None
     quantized: bool = False  # our attention runs in 8 bits, and the peer's in `dtype`
+    is_long: bool = False  # a run takes many seconds, so the case gets fewer rounds
     group: str = "models"
 
     @property
@@ -64,12 +66,13 @@ def models(dtype: str) -> list[Model | OnnxModel]:
     if dtype == "int8":
         return [Model("float32", ENCODER, "encode", 512, quantized=True)]
     cases = [Model(dtype, ENCODER, "encode", tokens) for tokens in (128, 512)]
-    for task in ("prefill", "decode"):
-        cases += [Model(dtype, GENERATOR, task, tokens) for tokens in (2048, 8191)]
+    cases += [Model(dtype, GENERATOR, "decode", tokens) for tokens in (512, 8191)]
+    cases.append(Model(dtype, GENERATOR, "prefill", 512))
+    cases.append(Model(dtype, GENERATOR, "prefill", 4096, is_long=True))
     if dtype == "float32":  # In bfloat16, each of these takes many minutes on most CPUs.
-        cases.append(Model(dtype, GENERATOR, "prefill", 4096, window=512))
-        cases.append(Model(dtype, GENERATOR, "packed fine-tuning", 2048))
-        cases.append(Model(dtype, GENERATOR, "generate_batch", 2000))
+        cases.append(Model(dtype, GENERATOR, "prefill", 8191, window=512, is_long=True))
+        cases.append(Model(dtype, GENERATOR, "packed fine-tuning", 4096, is_long=True))
+        cases.append(Model(dtype, GENERATOR, "generate_batch", 1000, is_long=True))
     return [*cases, *onnx_models.cases(dtype)]
 
 
@@ -91,8 +94,11 @@ def _forms(implementation: str, case: Model, threads: int) -> Forms:
         kind = transformers.MistralForCausalLM
         settings["sliding_window"] = case.window
     model = kind.from_pretrained(case.model, **settings)
-    tokens = torch.randint(1000, 20000, (_SENTENCES, case.tokens))
-    return {case.task: _TASKS[case.task](model, tokens)}
+    tokens = torch.randint(1000, 20000, (_SEQUENCES, case.tokens))
+    task = _TASKS[case.task]
+    if case.is_long:
+        task(model, tokens[:, :_WARM_UP_TOKENS])()
+    return {case.task: task(model, tokens)}
 
 
 def _encode(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
@@ -146,13 +152,12 @@ def _fine_tune(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
 
 
 def _generate_batch(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
-    """Greedy answers to prompts of evenly spread lengths, in no order."""
+    """Greedy answers to prompts whose lengths are spread evenly up to the given one."""
     import torch
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
-    lengths = torch.linspace(_SHORTEST_PROMPT, tokens.shape[1], _PROMPTS).long()
-    prompts = [torch.randint(1000, 20000, (int(n),)).tolist() for n in lengths]
-    prompts = [prompts[n] for n in torch.randperm(_PROMPTS)]
+    lengths = (1 + torch.randperm(len(tokens))) * tokens.shape[1] // len(tokens)
+    prompts = [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
     greedy = GenerationConfig(max_new_tokens=_NEW_TOKENS, do_sample=False, eos_token_id=-1)
 
     def run() -> Tensor:

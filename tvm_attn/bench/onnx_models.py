@@ -48,9 +48,15 @@ class OnnxModel:
 def cases(dtype: str) -> list[OnnxModel]:
     if dtype != "float32" or not all(map(importlib.util.find_spec, NEEDS)):
         return []
-    shapes = (8, 128), (1, 512), (8, 512)
-    plain = [OnnxModel(route, *shape) for route in ("session", "relax") for shape in shapes]
-    return [*plain, OnnxModel("relax", 1, 512, stored="int8")]
+    return [
+        OnnxModel("session", 1, 16),
+        OnnxModel("session", 8, 128),
+        *(
+            OnnxModel(route, 1, 512, stored=stored)
+            for route in ("session", "relax")
+            for stored in ("float32", "int8")
+        ),
+    ]
 
 
 def forms(route: str, case: OnnxModel, threads: int) -> Forms:
@@ -62,6 +68,8 @@ def forms(route: str, case: OnnxModel, threads: int) -> Forms:
     path = hf_hub_download(repository, file if case.stored == "float32" else _QUANTIZED)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    # Idle threads that went on spinning would slow down the next contender.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if route == "relax":
         tvm_attn.set_num_threads(threads)
         with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import statistics
@@ -27,6 +28,7 @@ GROUPS: dict[str, tuple[Callable[[str], Sequence[Any]], Sequence[Contender]]] = 
 }
 _PEER_ALLOWANCE = 100  # a peer's check only shows that it did the same job
 _CONTENDING = 1.3  # a form this much slower than its contender's best is not timed again
+_ROUNDS_FOR_A_LONG_ONE = 5  # a long case gets one round in place of so many
 _SETTLE_SECONDS = 0.03  # for the last contender's threads to stop spinning
 
 
@@ -41,6 +43,10 @@ class Result:
     ratio: float | None = None  # the fastest peer's time over ours
     gflops: float | None = None
     share_of_limit: float | None = None
+
+    def note(self, contender: str, form: str, seconds: float) -> None:
+        if seconds < self.seconds.get(contender, math.inf):
+            self.seconds[contender], self.forms[contender] = seconds, form
 
 
 def run(chosen: Iterable[Any], threads: int, rounds: int, limits: Limits) -> list[Result]:
@@ -70,15 +76,21 @@ def _race(
     case: Any, processes: dict[Contender, ProcessPoolExecutor], threads: int, rounds: int
 ) -> Result:
     result = Result(case.group, case.name, case.stored)
-    right = _check(case, processes, threads, result)
+    prepared = _prepare(case, processes, threads)
+    right = _check(case, prepared, result)
+    if isinstance(case, models.Model) and case.is_long:
+        # Its checked run followed a short one and had the machine to itself, so it is a round.
+        for contender, own in prepared.items():
+            for form in right[contender.name]:
+                result.note(contender.name, form, own.seconds[form])
+        rounds = math.ceil(rounds / _ROUNDS_FOR_A_LONG_ONE) - 1
     for _ in range(rounds):
         for contender, process in processes.items():
             name, times = contender.name, {}
             for form in right[name]:
                 time.sleep(_SETTLE_SECONDS)
-                times[form] = seconds = process.submit(worker.best_time, form).result()
-                if seconds < result.seconds.get(name, float("inf")):
-                    result.seconds[name], result.forms[name] = seconds, form
+                times[form] = process.submit(worker.best_time, form).result()
+                result.note(name, form, times[form])
             right[name] = [f for f in times if times[f] <= _CONTENDING * min(times.values())]
             if len(right[name]) < len(times):
                 process.submit(worker.keep, *right[name]).result()
@@ -89,18 +101,29 @@ def _race(
     return result
 
 
+def _prepare(
+    case: Any, processes: dict[Contender, ProcessPoolExecutor], threads: int
+) -> dict[Contender, worker.Prepared]:
+    """An operator's contenders prepare side by side, since compiling takes only one core."""
+    futures = {}
+    for contender, process in processes.items():
+        futures[contender] = process.submit(worker.prepare, contender, case, threads)
+        if case.group == "models":
+            futures[contender].result()
+    return {contender: future.result() for contender, future in futures.items()}
+
+
 def _check(
-    case: Any, processes: dict[Contender, ProcessPoolExecutor], threads: int, result: Result
+    case: Any, prepared: dict[Contender, worker.Prepared], result: Result
 ) -> dict[str, list[str]]:
     """Each contender's forms that give the right result. A fault of ours ends the run."""
     samples: dict[tuple[str, str], Any] = {}
     faults: dict[tuple[str, str], str] = {}
-    for contender, process in processes.items():
-        prepared = process.submit(worker.prepare, contender, case, threads).result()
-        samples |= {(contender.name, form): x for form, x in prepared.samples.items()}
-        faults |= {(contender.name, form): why for form, why in prepared.failures.items()}
-    right: dict[str, list[str]] = {contender.name: [] for contender in processes}
-    ours = {contender.name for contender in processes if not contender.is_peer}
+    for contender, own in prepared.items():
+        samples |= {(contender.name, form): x for form, x in own.samples.items()}
+        faults |= {(contender.name, form): why for form, why in own.failures.items()}
+    right: dict[str, list[str]] = {contender.name: [] for contender in prepared}
+    ours = {contender.name for contender in prepared if not contender.is_peer}
     for (name, form), error in case.errors(samples).items():
         if error <= (1 if name in ours else _PEER_ALLOWANCE):
             right[name].append(form)

@@ -12,7 +12,7 @@ import numpy as np
 import tvm_attn
 from tvm_attn import reference
 from tvm_attn.bench.batch import Batch, Tokens
-from tvm_attn.bench.cases import CHECKED_ROWS, Forms
+from tvm_attn.bench.cases import CHECKED_ROWS, Forms, normal
 from tvm_attn.bench.contenders import OURS, PAGED_PEERS, Contender
 from tvm_attn.runtime.tensors import numpy_dtype
 
@@ -44,8 +44,7 @@ class Serving:
         generator = np.random.default_rng(0)
 
         def draw(*axes: int) -> np.ndarray:
-            values = generator.standard_normal((*axes, width), "float32")
-            return values.astype(numpy_dtype(self.dtype), copy=False)
+            return normal(generator, (*axes, width), self.dtype)
 
         q = draw(sum(self.counts), heads)
         k = draw(len(self.counts), kv_heads, self.keys)
@@ -72,16 +71,20 @@ class Serving:
         """Each sample's error, as a share of what the accuracy rule allows."""
         batch, rows = self.batch(), self._sampled_rows()
         new = batch.new_tokens()
+        sequences, positions = new.sequences[rows], new.positions[rows]
         heads, kv_heads, width = self.heads
 
         def definition(q: np.ndarray, **options: Any) -> tuple[np.ndarray]:
             out = []
-            for query, b, position in zip(q, new.sequences[rows], new.positions[rows], strict=True):
+            for b in np.unique(sequences):
                 # A head group becomes rows of one head, so that K and V are not repeated.
-                folded = query.reshape(1, kv_heads, -1, width)
-                k, v = (x[b : b + 1, :, : position + 1] for x in (batch.k, batch.v))
-                out.append(reference.attention(folded, k, v, **options)[0].reshape(heads, -1))
-            return (np.stack(out),)
+                folded = q[sequences == b].swapaxes(0, 1).reshape(1, kv_heads, -1, width)
+                last = np.tile(positions[sequences == b], heads // kv_heads)
+                seen = np.arange(self.keys) <= last[:, None]
+                k, v = batch.k[b : b + 1], batch.v[b : b + 1]
+                result, _ = reference.attention(folded, k, v, mask=seen, **options)
+                out.append(result.reshape(heads, -1, v.shape[3]).swapaxes(0, 1))
+            return (np.concatenate(out),)
 
         exact, limit = reference.result_and_limit(definition, batch.q[rows])
         return {name: reference.distance(one, exact) / limit for name, one in samples.items()}

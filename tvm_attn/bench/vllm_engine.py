@@ -131,8 +131,9 @@ def main() -> None:
     spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         engines = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(2)]
-        for engine, with_plugin in zip(engines, (False, True), strict=True):
-            engine.submit(_start, with_plugin, options).result()
+        stock, ours = engines
+        for start in (stock.submit(_start, False, options), ours.submit(_start, True, options)):
+            start.result()
         runs = _take_turns(engines, [[prompt] for prompt in prompts], 1)
         _report(f"Prefill of {options.tokens} tokens", runs, is_decoding=False)
         for about, batch in (("their own prompts", prompts), ("a shared prefix", sharing)):

@@ -19,6 +19,7 @@ _forms: dict[str, Callable[[], Any]] = {}
 
 class Prepared(NamedTuple):
     samples: dict[str, np.ndarray]  # of each form that ran
+    seconds: dict[str, float]  # that this run took
     failures: dict[str, str]
 
 
@@ -26,10 +27,12 @@ def prepare(contender: Contender, case: Any, threads: int) -> Prepared:
     """Run each form once, which also warms it up."""
     keep()
     _forms.update(contender.forms(case, threads))
-    prepared = Prepared({}, {})
+    prepared = Prepared({}, {}, {})
     for name, run in _forms.items():
         try:
+            start = time.perf_counter()
             result = run()
+            prepared.seconds[name] = time.perf_counter() - start
             views = [describe("result", x) for x in (result if type(result) is tuple else [result])]
             prepared.samples[name] = case.sample(*(view.numpy() for view in views))
         except Exception as error:  # each library has its own way to refuse a case
