@@ -19,6 +19,7 @@ import onnxruntime
 import tvm_attn.onnx
 
 SECONDS = 5  # for each length
+PROMPT = np.arange(1000, 1064)[None]
 
 
 def bound(
@@ -31,6 +32,17 @@ def bound(
         binding.bind_ortvalue_input(name, cache)
         binding.bind_ortvalue_output(name.replace("past_key_values", "present"), cache)
     return binding
+
+
+def fill(session: onnxruntime.InferenceSession, caches: dict[str, onnxruntime.OrtValue]) -> None:
+    """Repeats a short prompt's keys and values. Random ones would amplify rounding errors."""
+    binding = bound(session, caches)
+    binding.bind_cpu_input("input_ids", PROMPT)
+    binding.bind_cpu_input("attention_mask", np.ones_like(PROMPT))
+    session.run_with_iobinding(binding)
+    for cache in caches.values():
+        slots = np.arange(cache.shape()[2]) % PROMPT.size
+        cache.update_inplace(cache.numpy().take(slots, 2))
 
 
 def main() -> None:
@@ -47,10 +59,11 @@ def main() -> None:
     starts = {"stock": onnxruntime.InferenceSession, "tvm-attn": tvm_attn.onnx.session}
     sessions = [(name, starts[name](path, options)) for name in (*starts, *reversed(starts))]
 
-    shape = 1, decoder["num_key_value_heads"], max(arguments.tokens), decoder["head_size"]
-    values = np.random.default_rng(0).standard_normal(shape, "float32")
+    capacity = max(*arguments.tokens, PROMPT.size)
+    shape = 1, decoder["num_key_value_heads"], capacity, decoder["head_size"]
     names = [x.name for x in sessions[0][1].get_inputs() if x.name.startswith("past_key_values")]
-    caches = {x: onnxruntime.OrtValue.ortvalue_from_numpy(values.copy()) for x in names}
+    caches = {x: onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(shape, "f4")) for x in names}
+    fill(sessions[0][1], caches)
     runs = [(name, session, bound(session, caches)) for name, session in sessions]
     for tokens in arguments.tokens:
         for _, _, binding in runs:

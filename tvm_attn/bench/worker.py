@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import time
 from collections.abc import Callable
@@ -37,6 +38,8 @@ def prepare(contender: Contender, case: Any, threads: int) -> Prepared:
             prepared.samples[name] = case.sample(*(view.numpy() for view in views))
         except Exception as error:  # each library has its own way to refuse a case
             prepared.failures[name] = f"{type(error).__name__}: {error}"
+    if case.group == "models":  # Training leaves gigabytes free, which the next contender needs.
+        ctypes.CDLL(None).malloc_trim(0)
     return prepared
 
 
