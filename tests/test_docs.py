@@ -12,13 +12,40 @@ from tests.support import ROOT
     "page",
     [
         "README.md",
-        *(f"docs/{x}.md" for x in ("flex", "pytorch", "quantized", "training")),
+        *(f"docs/{x}.md" for x in ("api", "flex", "pytorch", "quantized", "training")),
     ],
 )
 def test_the_first_example_runs(page):
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1], names)
     assert names["out"].shape[:2] == (1, 8) and np.isfinite(np.asarray(names["out"])).all()
+
+
+def test_every_link_has_its_target():
+    def prose(page):
+        return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", prose(target).lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+                assert anchor in anchors, (page.name, file)
+
+
+@pytest.mark.hub
+@pytest.mark.sampled(0)
+def test_every_example_of_transformers_runs():
+    names = {}
+    for block in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.S
+    ):
+        exec(block, names)
+    assert "Paris" in names["tokenizer"].decode(names["tokens"][0])
+    assert names["batch"]["position_ids"].eq(0).sum() == 2
+    assert all(x.grad.isfinite().all() for x in names["model"].parameters())
 
 
 def test_the_flex_drop_ins_example_runs(request):

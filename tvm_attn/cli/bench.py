@@ -26,7 +26,7 @@ _LIBRARIES = ("tvm-attn", "torch", "onnxruntime", "openvino", "transformers", "v
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    about = "default: all but models, which downloads two and takes minutes"
+    about = "default: all but models, which downloads SmolLM2 and MiniLM"
     common.add_list(parser, "--group", about, choices=list(race.GROUPS))
     common.add_dtypes(parser, _DTYPES, "default: all")
     parser.add_argument("--case", default="", help="only the cases whose name holds this text")
