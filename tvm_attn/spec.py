@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-from tvm_attn.tiers import TIERS, tier_for
+from tvm_attn.tiers import TIERS, tier_for, without_tiles
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 FLOAT8 = "float8_e4m3fn"
@@ -149,6 +149,11 @@ class KernelSpec:
         return self.target in CUDA_TARGETS
 
     @property
+    def uses_tiles(self) -> bool:
+        """Whether the kernel has AMX instructions, which Linux has to permit."""
+        return self.target in TIERS and TIERS[self.target].tiles and not self.modelled
+
+    @property
     def real(self) -> str:
         return real_of(self.dtype)
 
@@ -229,9 +234,15 @@ class KernelSpec:
         is_uniform = not (self.mixed or self.value_dtype)
         family = "forward" if self.is_cached and is_uniform else self.family
         tier = code_tier(self.target, family, self.dtype)
-        if tier == "amx" and self.op in ("linear", "probabilities"):  # which multiply in float32
-            tier = "avx512_bf16"
+        if tier in TIERS and self.op in ("linear", "probabilities"):  # which multiply in float32
+            tier = without_tiles(tier)
         return replace(self, target=tier)
+
+    def with_fallback(self) -> list[KernelSpec]:
+        """Returns the kernel, after the one that runs in its place if Linux refuses AMX."""
+        if not self.uses_tiles:
+            return [self]
+        return [replace(self, target=without_tiles(self.target)).on_lowest_tier(), self]
 
     def tuned_as(self) -> list[KernelSpec]:
         """Returns the kernels whose tuning records shape this one.

@@ -102,6 +102,11 @@ def with_fallbacks(name: str) -> list[Tier]:
     return [tier, *with_fallbacks(tier.falls_back_to)] if tier.falls_back_to else [tier]
 
 
+def without_tiles(name: str) -> str:
+    """Returns the tier that takes this one's place where Linux refuses AMX."""
+    return next(tier.name for tier in with_fallbacks(name) if not tier.tiles)
+
+
 def needed_flags(name: str) -> list[str]:
     """Returns all that a CPU must have to run a tier, as Linux names it."""
     return [flag for tier in with_fallbacks(name) for flag in tier.cpu_flags.split()]

@@ -6,15 +6,26 @@
 }>, align 64
 
 declare void @llvm.x86.ldtilecfg(ptr)
+declare void @llvm.x86.sttilecfg(ptr)
 declare void @llvm.x86.tilerelease()
 
-define linkonce_odr i32 @tvm_attn_tiles_begin() {
+; `%callers` has room for a layout.
+define linkonce_odr i32 @tvm_attn_tiles_begin(ptr %callers) {
+  call void @llvm.x86.sttilecfg(ptr %callers)
   call void @llvm.x86.ldtilecfg(ptr @tiles.layout)
   ret i32 0
 }
 
-define linkonce_odr i32 @tvm_attn_tiles_end() {
+; A thread that had no layout has palette 0. Its tiles are released, so the OS need not save them.
+define linkonce_odr i32 @tvm_attn_tiles_end(ptr %callers) {
+  %palette = load i8, ptr %callers
+  %had_none = icmp eq i8 %palette, 0
+  br i1 %had_none, label %release, label %restore
+release:
   call void @llvm.x86.tilerelease()
+  ret i32 0
+restore:
+  call void @llvm.x86.ldtilecfg(ptr %callers)
   ret i32 0
 }
 

@@ -9,35 +9,47 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
+from tvm.s_tir.schedule import LoopRV
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
 from tvm_attn.schedules.x86.microkernels import repeated, substitute
 
 ROWS = 16
+_LAYOUT_BYTES = 64
 _PRODUCT, _PASSES = "tvm_attn.tile_product", "tvm_attn.tile_passes"
+_EXPANDED = "tvm_attn.uses_tiles"
 _SHARED, _OWN = 4, 6  # the first registers of the operands; the sums take those below
 _MULTIPLY = {"float32": "tdpbf16ps", "int32": "tdpbsud"}
+_Node = TypeVar("_Node")
 
 
-def mark(sch: s_tir.Schedule, rows: Any, passes: Any) -> None:
+def mark(sch: s_tir.Schedule, rows: LoopRV, passes: LoopRV) -> None:
     """Mark the outermost loop of a product, and the loop that runs it beside its epilogue."""
     sch.annotate(rows, _PRODUCT, 1)
     sch.annotate(passes, _PASSES, 1)
 
 
 def configured(work: tirx.Stmt) -> tirx.Stmt:
-    """Each thread sets up its tiles, and releases them so that the OS need not save them."""
-    return tirx.SeqStmt([_call("tvm_attn_tiles_begin"), work, _call("tvm_attn_tiles_end")])
+    """Give a thread's tiles their layout for this work, if it has a product.
+
+    The thread then gets its own layout back, since other libraries load theirs only once.
+    """
+    if not _find(work, tirx.For, lambda loop: _EXPANDED in loop.annotations):
+        return work
+    callers = tirx.decl_buffer((_LAYOUT_BYTES,), "uint8", "layout", scope="local", layout=None)
+    begin = _call("tvm_attn_tiles_begin", callers.data)
+    end = _call("tvm_attn_tiles_end", callers.data)
+    return tirx.SeqStmt([tirx.AllocBuffer(callers), begin, work, end])
 
 
 def if_permitted(body: tirx.Stmt) -> tirx.Stmt:
-    """For callers without Python, where nothing has asked the OS yet."""
+    """Whoever chose the kernel has asked Linux already, except on a remote machine that tunes."""
     is_permitted = tirx.call_extern("int32", "tvm_attn_tiles_permitted").equal(1)
     return tirx.IfThenElse(is_permitted, body, tirx.Evaluate(tirx.tvm_throw_last_error()))
 
@@ -60,7 +72,9 @@ def expand(passes: tirx.For, is_modelled: bool) -> tirx.Stmt:
     body = tvm_ffi.structural_map(
         passes.body, (tirx.For, lambda loop: step if _PRODUCT in loop.annotations else loop)
     )
-    rest = tirx.For(counter, passes.min, passes.extent, passes.kind, body)
+    rest = tirx.For(
+        counter, passes.min, passes.extent, passes.kind, body, annotations={_EXPANDED: 1}
+    )
     return tirx.SeqStmt([start(ir.index(0)), rest])
 
 
@@ -120,7 +134,7 @@ class _Product:
         first = entry.source[index(at[0] * ROWS, at[1] * ROWS, at[2])]
         return self._issue(name, register, tirx.address_of(first), stride)
 
-    def _issue(self, name: str, *operands: Any) -> tirx.Stmt:
+    def _issue(self, name: str, *operands: int | Expr) -> tirx.Stmt:
         operands = tuple(tirx.const(x, "int8") if isinstance(x, int) else x for x in operands)
         if self.is_modelled:
             return _call(f"tvm_attn_{name}", *operands)
@@ -131,11 +145,13 @@ def _call(name: str, *arguments: Expr) -> tirx.Stmt:
     return tirx.Evaluate(tirx.call_extern("int32", name, *arguments))
 
 
-def _find(node: Any, kind: type, suits: Callable[[Any], bool] = lambda _: True) -> list[Any]:
+def _find(
+    node: tirx.Stmt | Expr, kind: type[_Node], suits: Callable[[_Node], bool] = lambda _: True
+) -> list[_Node]:
     """Innermost first."""
-    found: list[Any] = []
+    found: list[_Node] = []
 
-    def note(one: Any) -> Any:
+    def note(one: _Node) -> _Node:
         found.append(one)
         return one
 

@@ -41,14 +41,13 @@ def generate(
     function = routines[0].schedule.mod["main"]
     args = ir.Arguments(**{parameter.name: parameter for parameter in function.params})
     scratch = _Scratch(args)
-    has_tiles = TIERS[spec.target].tiles and not spec.modelled
     phases: list[list[tirx.Stmt]] = []
     for routine in routines:
         if not routine.joins:
             phases.append([])
         phases[-1].append(_flattened(routine, args, scratch, target, spec.modelled))
-    body = tirx.stmt_seq(*(_on_threads(bodies, scratch, has_tiles) for bodies in phases))
-    if has_tiles:
+    body = tirx.stmt_seq(*(_on_threads(bodies, scratch, spec.uses_tiles) for bodies in phases))
+    if spec.uses_tiles:
         body = amx.if_permitted(body)
     for source in (*_llvm_sources(spec), f"@{SCRATCH_SYMBOL} = constant i64 {scratch.bytes}\n"):
         body = tirx.AttrStmt(ir.index(0), "pragma_import_llvm", source, body)

@@ -1,5 +1,6 @@
 // Preloaded, this runs AMX instructions for a CPU that traps on them, as Intel's manual defines them.
-// It ends the process where the hardware would fault. AMX_REFUSED makes the OS refuse permission.
+// It ends the process where the hardware would fault. AMX_REFUSED makes the OS refuse permission,
+// and C code reads AMX_CPUINFO in place of /proc/cpuinfo.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -22,9 +23,9 @@ typedef union {
 
 #define PER_THREAD static __thread __attribute__((tls_model("initial-exec")))
 PER_THREAD Row tiles[8][16];
-PER_THREAD int is_configured;
+PER_THREAD uint8_t layout[64];  // Its first byte is 0 while the thread has none.
 static int is_permitted;
-long products, configured_threads;
+long products, configured_threads, requests;
 
 static void require(int holds, const char *what) {
   if (holds) return;
@@ -34,10 +35,21 @@ static void require(int holds, const char *what) {
 
 long intercept(long, long, long, long, long, long, long) __asm__("syscall");
 long intercept(long number, long a, long b, long c, long d, long e, long f) {
-  if (number == SYS_arch_prctl && a == 0x1023 && b == 18)
-    return (is_permitted = !getenv("AMX_REFUSED")) - 1;
-  return ((long (*)(long, ...))dlsym(RTLD_NEXT, "syscall"))(number, a, b, c, d, e, f);
+  if (number != SYS_arch_prctl || a != 0x1023 || b != 18)
+    return ((long (*)(long, ...))dlsym(RTLD_NEXT, "syscall"))(number, a, b, c, d, e, f);
+  requests++;
+  return (is_permitted = !getenv("AMX_REFUSED")) - 1;
 }
+
+FILE *fopen(const char *path, const char *mode) {
+  char *text = getenv("AMX_CPUINFO");
+  if (text && !strcmp(path, "/proc/cpuinfo")) return fmemopen(text, strlen(text), "r");
+  return ((FILE *(*)(const char *, const char *))dlsym(RTLD_NEXT, "fopen"))(path, mode);
+}
+
+// With these two, a test plays another library that uses tiles. They also run on real hardware.
+void load_layout(const void *bytes) { __asm__ volatile("ldtilecfg (%0)" ::"r"(bytes) : "memory"); }
+void store_layout(void *bytes) { __asm__ volatile("sttilecfg (%0)" ::"r"(bytes) : "memory"); }
 
 static float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? 0 : x; }
 
@@ -60,13 +72,18 @@ static void multiply(Row *sums, const Row *left, const Row *right, int in_bytes)
     }
 }
 
-static void configure(const uint8_t *layout) {
+static void configure(const uint8_t *given) {
+  require(given[0] <= 1, "an unknown palette");
+  __atomic_add_fetch(&configured_threads, given[0] - layout[0], __ATOMIC_RELAXED);
+  memset(tiles, 0, sizeof tiles);
+  memset(layout, 0, sizeof layout);
+  if (given[0]) memcpy(layout, given, sizeof layout);
+}
+
+static int has_whole_tiles(void) {
   uint8_t expected[64] = {1};
   for (int tile = 0; tile < 8; tile++) expected[16 + 2 * tile] = 64, expected[48 + tile] = 16;
-  require(!memcmp(layout, expected, 64), "a layout other than eight whole tiles");
-  memset(tiles, 0, sizeof tiles);
-  __atomic_add_fetch(&configured_threads, !is_configured, __ATOMIC_RELAXED);
-  is_configured = 1;
+  return !memcmp(layout, expected, sizeof layout);
 }
 
 static void on_illegal_instruction(int signal, siginfo_t *info, void *context) {
@@ -93,13 +110,12 @@ static void on_illegal_instruction(int signal, siginfo_t *info, void *context) {
     address += has_base ? state[named[base | (~code[1] >> 2 & 8)]] : second == 5 ? (greg_t)next : 0;
   }
   state[REG_RIP] = (greg_t)next;
-  if (prefix_and_opcode == 0x049 && mode != 3) return configure((const uint8_t *)address);
-  require(is_permitted && is_configured, "tiles that are not permitted or not configured");
+  if (prefix_and_opcode == 0x049)  // `tilerelease` or `ldtilecfg`
+    return configure(mode == 3 ? (const uint8_t[64]){0} : (const uint8_t *)address);
+  if (prefix_and_opcode == 0x149) return (void)memcpy(address, layout, sizeof layout);
+  require(is_permitted, "tiles that are not permitted");
+  require(has_whole_tiles(), "a layout other than eight whole tiles");
   switch (prefix_and_opcode) {
-    case 0x049:
-      __atomic_sub_fetch(&configured_threads, 1, __ATOMIC_RELAXED);
-      is_configured = 0;
-      break;
     case 0x349:
       memset(tiles[first], 0, sizeof tiles[first]);
       break;

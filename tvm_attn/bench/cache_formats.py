@@ -20,7 +20,7 @@ from rich.console import Console
 from rich.table import Table
 
 import tvm_attn
-from tvm_attn.runtime.cpu import cpu_name, current_target
+from tvm_attn.runtime.cpu import cpu_name, permitted_tier
 from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.spec import FLOAT8, INT4, INT4_GROUPS
 
@@ -145,7 +145,7 @@ def main() -> None:
         by_shape["prefill"] = speedups(PREFILL, CHUNK)
         rows |= {name: [f"{x:.2f}" for x in own] for name, own in by_shape.items()}
     names = [" + ".join(dict.fromkeys(formats)) for formats in FORMATS]
-    machine = f"{cpu_name()}, tier {current_target().tier}, {tvm_attn.get_num_threads()} threads"
+    machine = f"{cpu_name()}, tier {permitted_tier()}, {tvm_attn.get_num_threads()} threads"
     table = Table("", *names, title=machine, caption="Speeds are relative to float16's.")
     for name, own in rows.items():
         table.add_row(name, *own)

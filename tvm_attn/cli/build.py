@@ -64,7 +64,8 @@ def _all_specs(options: argparse.Namespace, tiers: list[str]) -> list[KernelSpec
         if options.op or options.dtype or options.head_dim or options.recorded or options.spec:
             raise ValueError("--no-kernels: got it beside flags that choose kernels")
         return []
-    specs = dict.fromkeys(spec for tier in tiers for spec in _specs(options, tier))
+    chosen = (spec for tier in tiers for spec in _specs(options, tier))
+    specs = dict.fromkeys(one for spec in chosen for one in spec.with_fallback())
     if not specs or (not options.spec and {spec.op for spec in specs} == {"copy", "upload"}):
         raise ValueError("--op and --dtype: these functions have no kernel in these dtypes")
     return list(specs)

@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from tvm_attn.compiler.catalog import FUNCTIONS
-from tvm_attn.runtime.cpu import cpu_name, current_target
+from tvm_attn.runtime.cpu import cpu_name, permitted_tier
 from tvm_attn.runtime.threads import get_num_threads
 from tvm_attn.spec import CUDA_TARGETS, FLOAT_DTYPES, MAX_HEAD_DIM, SCALED_DTYPES
 
@@ -55,7 +55,7 @@ def add_kernel_filters(parser: argparse.ArgumentParser, dtypes: str, head_dims: 
 
 
 def machine() -> Report:
-    return {"cpu": cpu_name(), "tier": current_target().tier, "threads": get_num_threads()}
+    return {"cpu": cpu_name(), "tier": permitted_tier(), "threads": get_num_threads()}
 
 
 def describe_machine(report: Report) -> str:

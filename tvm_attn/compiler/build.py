@@ -9,7 +9,7 @@ import tvm
 from tvm_attn.compiler.folders import PACKAGE
 from tvm_attn.compiler.link import guard_options, link
 from tvm_attn.parameters import COMMON_PARAMETERS, PARAMETERS
-from tvm_attn.runtime.cpu import supported_tiers
+from tvm_attn.runtime.cpu import present_tiers
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.x86.lowering import generate, llvm_target
 from tvm_attn.schedules.x86.routines import routines
@@ -44,7 +44,7 @@ def build_module(spec: KernelSpec, *decisions: Decisions) -> tvm.runtime.Module:
 
 def instruction_tier(spec: KernelSpec) -> str:
     """Returns the tier whose instructions the code may use: this CPU's, for a modelled spec."""
-    return supported_tiers()[-1] if spec.modelled else spec.target
+    return present_tiers()[-1] if spec.modelled else spec.target
 
 
 def export(module: tvm.runtime.Module, path: Path, *options: str) -> None:

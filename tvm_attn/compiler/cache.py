@@ -21,7 +21,7 @@ from tvm_attn.compiler.link import NoCompiler as NoCompiler
 from tvm_attn.compiler.link import link
 from tvm_attn.compiler.workers import SHARED, Workers
 from tvm_attn.native import LAUNCHER_OPTIONS, LAUNCHER_SOURCE
-from tvm_attn.runtime.cpu import supported_tiers
+from tvm_attn.runtime.cpu import present_tiers
 from tvm_attn.runtime.forks import no_fork
 from tvm_attn.runtime.library import Launcher
 from tvm_attn.schedules.decisions import Decisions
@@ -44,7 +44,7 @@ def kernel_file(
         job = functools.partial(_compile, spec, decisions, identity)
         return workers.make(f"{spec.name}.so", job)
 
-    host = supported_tiers()[-1] if spec.modelled else None
+    host = present_tiers()[-1] if spec.modelled else None
     if spec.is_cuda:
         host = nvcc.version(nvcc.command())
     return _cached(f"{spec.name}-{_key(spec, decisions, host, identity)}.so", make)

@@ -1,19 +1,14 @@
 // One fused attention as a packed function for the Relax VM, with its kernel inside.
-// "site.h" defines FUNCTION, SITE_WORDS, INPUTS, ON_CUDA and CPU_FITS.
+// "site.h" defines FUNCTION, SITE_WORDS, INPUTS and ON_CUDA.
 
 #include "site.h"
 
 #include "attend.c"
+#include "builds.c"
 
 #include <tvm/ffi/c_api.h>
 
-__asm__(".pushsection .rodata\n"
-        "kernel_start: .incbin \"kernel.so\"\n"
-        "kernel_end:\n"
-        ".popsection");
-extern const char kernel_start[] __attribute__((visibility("hidden")));
-extern const char kernel_end[] __attribute__((visibility("hidden")));
-
+EMBED_BUILDS(kernel_builds);
 static Kernel kernel;
 static char load_failure[sizeof message];
 
@@ -36,8 +31,7 @@ static Runner runner_on(DLDevice device) { return on_tvm_threads(&kernel, device
 #endif
 
 static void load(void) {
-  const char *failure = "this CPU lacks instructions that the kernel was built for";
-  if (CPU_FITS) failure = load_kernel(&kernel, kernel_start, kernel_end - kernel_start);
+  const char *failure = load_best(&kernel, &kernel_builds);
   if (failure) strcpy(load_failure, failure);
 }
 

@@ -14,12 +14,13 @@ from typing import Any
 from tvm_attn.parameters import PARAMETERS, REVISION, arguments_of
 from tvm_attn.runtime.bundle import Bundle
 from tvm_attn.runtime.calling import NamedKernel, OlderKernel, Run
-from tvm_attn.runtime.cpu import Target, current_target
+from tvm_attn.runtime.cpu import Target, current_target, runs
 from tvm_attn.runtime.device import Device, DeviceKernel
 from tvm_attn.runtime.forks import no_fork
 from tvm_attn.runtime.library import ALL_THREADS, Kernel
 from tvm_attn.runtime.recording import recorder
 from tvm_attn.spec import KernelSpec
+from tvm_attn.tiers import without_tiles
 
 _IN_WHEEL = Path(__file__).parent.parent / "bundle"
 
@@ -109,7 +110,7 @@ def _kernel(spec: KernelSpec, tier: str, needed: frozenset[str]) -> NamedKernel:
 
 def _from_bundle(spec: KernelSpec, tier: str, needed: frozenset[str]) -> NamedKernel | None:
     for bundle in bundles():
-        found = bundle.best_for(spec, tier)
+        found = _best_in(bundle, spec, tier)
         taken = arguments_of(spec.op, bundle.revision)
         if found is None or not needed <= {argument.name for argument in taken}:
             continue
@@ -120,12 +121,24 @@ def _from_bundle(spec: KernelSpec, tier: str, needed: frozenset[str]) -> NamedKe
     return None
 
 
+def _best_in(bundle: Bundle, spec: KernelSpec, tier: str) -> KernelSpec | None:
+    found = bundle.best_for(spec, tier)
+    return bundle.best_for(spec, without_tiles(tier)) if found and _is_refused(found) else found
+
+
+def _is_refused(spec: KernelSpec) -> bool:
+    """This is where a call asks Linux for AMX."""
+    return spec.uses_tiles and not runs(spec.target)
+
+
 def _compiled(spec: KernelSpec, tier: str) -> Run:
     if not all(map(importlib.util.find_spec, ("tvm_attn.compiler", "tvm"))):
         raise MissingKernel(_missing(spec, tier))
     with no_fork:
         from tvm_attn.compiler import cache
 
+    if _is_refused(spec):
+        spec = spec.with_fallback()[0]
     try:
         launcher = None if spec.is_cuda else cache.launcher()
         with cache.kernel_file(spec) as path:
@@ -150,7 +163,7 @@ def _missing(spec: KernelSpec, tier: str) -> str:
     if is_wheel:
         command.append("--wheel")
     problem = f"no bundle has the kernel {spec.name}"
-    if any(bundle.best_for(spec, tier) for bundle in bundles()):
+    if any(_best_in(bundle, spec, tier) for bundle in bundles()):
         problem += " with this call's options, which are newer than the bundle"
     return (
         f"{problem}, and there is no compiler here. Where tvm-attn is installed whole, add it, "

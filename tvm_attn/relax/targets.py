@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import tvm
 
-from tvm_attn.runtime.cpu import TILE_REQUEST, Target, current_target
-from tvm_attn.spec import TARGETS, KernelSpec, on_x86
+from tvm_attn.runtime.cpu import Target, current_target
+from tvm_attn.spec import TARGETS, on_x86
 from tvm_attn.tiers import TIERS
 
 _CUDA = {"cuda-sm90": range(90, 91), "cuda-sm80": range(80, 1000)}
@@ -43,21 +43,8 @@ def implied_by(module: tvm.IRModule) -> Target:
     return resolve(target or "host")
 
 
-def cpu_fits(spec: KernelSpec) -> str:
-    """Returns a C expression for whether this CPU runs the kernel.
-
-    It tests AMX by asking Linux for it, which only a CPU with AMX grants.
-    """
-    features = _features(spec.target) if spec.target in TIERS and not spec.modelled else []
-    tests = (
-        f"!syscall{TILE_REQUEST}" if x == "amx-tile" else f'__builtin_cpu_supports("{x}")'
-        for x in features
-    )
-    return " && ".join(["1", *tests])
-
-
 def _features(name: str) -> list[str]:
-    """Returns the features of a tier, as C compilers and LLVM name them."""
+    """Returns the features of a tier, as LLVM names them."""
     tier = TIERS[name]
     needs = {"avx2": tier.vector_bytes >= 32, "avx512bw": tier.vector_bytes >= 64}
     vnni = "avx512vnni" if tier.vector_bytes >= 64 else "avxvnni"

@@ -68,11 +68,10 @@ def _library(site: Site, target: Target) -> tvm.runtime.Module:
         "SITE_WORDS": ", ".join(f"{word % 2**64}u" for word in site.words()),
         "INPUTS": 3 + len(site.extras),
         "ON_CUDA": int(spec.is_cuda),
-        "CPU_FITS": targets.cpu_fits(spec),
         # Each object has its own launcher, and several are linked together.
         **{f"tvm_attn_{x}": f"{site.name}_{x}" for x in ("call", "parallel_launch")},
     }
-    files = {"site.h": header.defines(definitions).encode(), "kernel.so": native.kernel_code(spec)}
+    files = {"site.h": header.defines(definitions).encode(), "kernel_builds": native.builds(spec)}
     with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
         path = Path(folder, f"{site.name}.o")
         path.write_bytes(native.build(FOLDER / "vm.c", "-c", files=files))

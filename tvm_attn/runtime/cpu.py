@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tvm_attn.tiers import TIERS, needed_flags
+from tvm_attn.tiers import TIERS, needed_flags, without_tiles
 
 # The system call that asks Linux for AMX: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
 _ARCH_PRCTL = 158
@@ -57,14 +57,20 @@ def tiers_for(flags: Set[str]) -> list[str]:
     return [tier for tier in TIERS if flags >= set(needed_flags(tier))]
 
 
+def present_tiers() -> list[str]:
+    """Returns the tiers whose instructions this CPU has, lowest first. It asks Linux nothing."""
+    return list(filter(_has, TIERS))
+
+
 def supported_tiers() -> list[str]:
     return list(filter(runs, TIERS))
 
 
 def runs(tier: str) -> bool:
-    """Whether this CPU runs the tier.
+    """Whether this CPU runs the tier. For AMX, this asks Linux.
 
-    Linux is asked for AMX only when that tier is in question, since it cannot be given back.
+    A process cannot give that permission back, and then needs larger signal stacks. So a library
+    call asks only when it has an AMX kernel to run.
     """
     return _has(tier) and (not TIERS[tier].tiles or _may_use_tiles())
 
@@ -81,24 +87,37 @@ def _may_use_tiles() -> bool:
 
 def require_tier(tier: str, source: str) -> str:
     """Returns `tier` if this CPU runs it. Otherwise the error names the `source` of the wish."""
-    if not runs(tier):
+    if not runs(_require_instructions(tier, source)):
+        raise ValueError(f"{source}: {tier!r} needs a permission that the operating system refused")
+    return tier
+
+
+def _require_instructions(tier: str, source: str) -> str:
+    if not _has(tier):
         problem = "needs instructions that this CPU lacks" if tier in TIERS else "is not a tier"
-        if _has(tier):
-            problem = "needs a permission that the operating system refused"
-        supported = ", ".join(supported_tiers())
-        raise ValueError(f"{source}: {tier!r} {problem}; expected one of {supported}")
+        present = ", ".join(present_tiers())
+        raise ValueError(f"{source}: {tier!r} {problem}; expected one of {present}")
     return tier
 
 
 def current_target() -> Target:
-    """Returns the best tier, or the one that TVM_ATTN_TARGET named at the first call."""
+    """Returns the best tier, or the one that TVM_ATTN_TARGET named at the first call.
+
+    It may be `amx` though Linux will refuse that, since nothing has asked yet.
+    """
     global _selected
     if _selected is None:
         forced = os.environ.get("TVM_ATTN_TARGET", "").strip()
         _selected = Target(
-            require_tier(forced, "TVM_ATTN_TARGET") if forced else supported_tiers()[-1]
+            _require_instructions(forced, "TVM_ATTN_TARGET") if forced else present_tiers()[-1]
         )
     return _selected
+
+
+def permitted_tier() -> str:
+    """Returns the tier that calls really get, for a report or a search. It may ask for AMX."""
+    tier, modelled = current_target()
+    return tier if modelled or runs(tier) else without_tiles(tier)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tvm_attn.compiler import cache
 from tvm_attn.parameters import PARAMETERS
-from tvm_attn.runtime.cpu import cpu_name, current_target
+from tvm_attn.runtime.cpu import cpu_name, permitted_tier
 from tvm_attn.runtime.library import Kernel
 from tvm_attn.runtime.threads import get_num_threads
 from tvm_attn.spec import KernelSpec
@@ -19,7 +19,7 @@ class LocalMachine:
     def __init__(self) -> None:
         self.cpu = cpu_name()
         self.threads = get_num_threads()
-        self.tier = current_target().tier
+        self.tier = permitted_tier()
 
     def load(self, spec: KernelSpec, library: Path) -> Candidate:
         kernel = Kernel(library, PARAMETERS[spec.op], cache.launcher())

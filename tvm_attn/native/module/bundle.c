@@ -19,16 +19,17 @@ __attribute__((constructor)) static void find_folder(void) {
   pthread_atfork(NULL, NULL, renew_lock);
 }
 
-static int can_run(int target) {
+static int suits(int target) {
   if (on_gpu()) {
     const int major = current_gpu()->major;
     return target == TARGET_CUDA_SM90 ? major == 9 : target == TARGET_CUDA_SM80 && major >= 8;
   }
-  const char *forced = getenv("TVM_ATTN_TARGET");
-  const int best = forced && *forced ? tier_named(forced) : TIER_COUNT - 1;
-  if (best == ABSENT) VALUE_ERROR("TVM_ATTN_TARGET: '%s' is not a tier", forced);
-  return target <= best && cpu_runs(target);
+  const int best = highest_allowed();
+  if (best == ABSENT) VALUE_ERROR("%s", message);
+  return target <= best && cpu_has(target);
 }
+
+static int can_run(int target) { return suits(target) && (on_gpu() || cpu_runs(target)); }
 
 static Text format_text(int op, int type) {
   const int is_cached = op == OP_DECODE || op == OP_PAGED_ATTENTION;
@@ -37,7 +38,7 @@ static Text format_text(int op, int type) {
 
 __attribute__((noreturn)) static void refuse_missing(const Spec *spec) {
   int target = TARGET_COUNT - 1;
-  while (target >= 0 && !can_run(target)) target--;
+  while (target >= 0 && !suits(target)) target--;
   if (target < 0) VALUE_ERROR("got tensors on a GPU before sm80, expected sm80 or later");
   Text options = {""};
   if (spec->mask != ABSENT) APPEND(options, ",\"mask\":\"%s\"", dtype_text(DTYPES[spec->mask]).text);

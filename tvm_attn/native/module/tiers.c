@@ -23,18 +23,33 @@ static void find_tiers(void) {
   if (file) fclose(file);
 }
 
-// Linux is asked for AMX only when that tier is in question, since it cannot be given back.
+static int cpu_has(int tier) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, find_tiers);
+  return tier >= 0 && tier < TIER_COUNT && has_tier[tier];
+}
+
+static int may_use_tiles;
+static void ask_for_tiles(void) { may_use_tiles = !syscall(TILE_REQUEST); }
+
+// For AMX this asks Linux, which cannot be undone. So it is only for a kernel that is to run.
 static int cpu_runs(int tier) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  static atomic_int may_use_tiles;
-  pthread_once(&once, find_tiers);
-  if (tier < 0 || tier >= TIER_COUNT || !has_tier[tier]) return 0;
-  if (tier == TARGET_AMX && !may_use_tiles) may_use_tiles = !syscall(TILE_REQUEST);
-  return tier != TARGET_AMX || may_use_tiles;
+  if (tier != TARGET_AMX || !cpu_has(tier)) return cpu_has(tier);
+  pthread_once(&once, ask_for_tiles);
+  return may_use_tiles;
 }
 
 static int tier_named(const char *name) {
   for (int tier = 0; tier < TIER_COUNT; tier++)
     if (!strcmp(name, TARGETS[tier])) return tier;
   return ABSENT;
+}
+
+// Returns the highest tier that TVM_ATTN_TARGET allows, or else ABSENT with a `message`.
+static int highest_allowed(void) {
+  const char *forced = getenv("TVM_ATTN_TARGET");
+  const int tier = forced && *forced ? tier_named(forced) : TIER_COUNT - 1;
+  if (tier == ABSENT) (void)FAILURE("TVM_ATTN_TARGET: '%s' is not a tier", forced);
+  return tier;
 }

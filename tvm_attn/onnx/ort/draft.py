@@ -52,7 +52,8 @@ class Draft:
         """
         model = self.source.model
         nodes = [x for x in files.nodes_of(model.graph) if is_ours(x)]
-        specs = {spec for x in nodes for target in targets for spec in kernels_of(x, target)}
+        chosen = (spec for x in nodes for target in targets for spec in kernels_of(x, target))
+        specs = {one for spec in chosen for one in spec.with_fallback()}
         names = sorted(x.name for x in specs)
         domain = f"{DOMAIN}.{hashlib.sha256(repr((names, mark)).encode()).hexdigest()[:12]}"
         for node in nodes:

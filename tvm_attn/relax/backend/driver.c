@@ -2,13 +2,9 @@
 // that it was made for. The loader calls the functions that are not static; they never change.
 
 #include "attend.c"
+#include "builds.c"
 
 #include <sys/mman.h>
-
-#include "targets.h"
-
-#include "module/words.c"
-#include "module/tiers.c"
 
 enum { ADD, SUB, MUL, FLOORDIV, FLOORMOD, MIN, MAX, EQUAL, LESS, LOAD, REQUIRE, ALLOCATE, PAUSE };
 enum { CALL = PAUSE + 1, CALL_PACKED, ATTEND, COPY, TRIM };
@@ -21,19 +17,8 @@ typedef struct { void *memory; int64_t bytes; } Slot;
 
 static const char NO_MEMORY[] = "out of memory", TOO_LARGE[] = "a size is too large";
 
-// A kernel has one build for each tier that changes its code, with the lowest first. Offsets count
-// from this table.
-typedef struct { int64_t count; struct { int64_t tier, offset, bytes; } builds[]; } Builds;
-
-// The loader has checked that this CPU runs the lowest tier.
 const char *tvm_attn_model_load(Kernel *kernel, const void *table, int64_t bytes) {
-  const Builds *all = table;
-  const char *forced = getenv("TVM_ATTN_TARGET");
-  const int best = all->count > 1 && forced && *forced ? tier_named(forced) : TIER_COUNT - 1;
-  if (best == ABSENT) return FAILURE("TVM_ATTN_TARGET: '%s' is not a tier", forced);
-  int64_t n = all->count - 1;
-  while (n && (all->builds[n].tier > best || !cpu_runs(all->builds[n].tier))) n--;
-  return load_kernel(kernel, (const char *)table + all->builds[n].offset, all->builds[n].bytes);
+  return load_best(kernel, table);
 }
 
 // Slots are mapped, because `free` would often keep their memory in the process.

@@ -20,7 +20,7 @@ from tvm_attn.runtime.cpu import Target
 from tvm_attn.schedules.x86.lowering import generate, llvm_target
 from tvm_attn.schedules.x86.model import register_tile, schedule_group
 from tvm_attn.spec import LINEAR_DIMS, NO_DIMS, KernelSpec
-from tvm_attn.tiers import TIERS
+from tvm_attn.tiers import without_tiles
 
 
 class Kernels:
@@ -31,7 +31,9 @@ class Kernels:
         self._is_shared = len(targets) > 1
 
     def attention(self, site: Site) -> dict[str, bytes]:
-        specs = dict.fromkeys(map(site.spec, self.targets))
+        specs = dict.fromkeys(
+            x for target in self.targets for x in site.spec(target).with_fallback()
+        )
         return {build.instruction_tier(x): native.kernel_code(x) for x in specs}
 
     def fused(self, group: Group) -> dict[str, bytes]:
@@ -54,8 +56,8 @@ class Kernels:
         real = "float64" if dtype.endswith("64") else "float32"
         if in_bytes:
             op, real = "quantized_attention", "uint8"
-        specs = (
-            KernelSpec(op, real, *dims, _without_tiles(tier), modelled=modelled).on_lowest_tier()
+        specs = (  # A model's products have no schedule for AMX.
+            KernelSpec(op, real, *dims, without_tiles(tier), modelled=modelled).on_lowest_tier()
             for tier, modelled in self.targets
         )
         return list(dict.fromkeys(specs))
@@ -87,11 +89,6 @@ class Kernels:
                 build.export(tirx.build(sch.mod, llvm_target(tier)), path)
 
         return cache.built("legalized", (function.script(), tier, _sources()), make)
-
-
-def _without_tiles(tier: str) -> str:
-    """A model's products have no schedule for AMX."""
-    return str(TIERS[tier].falls_back_to) if TIERS[tier].tiles else tier
 
 
 @functools.cache

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 import tvm_attn
-from tvm_attn.native import header
 from tvm_attn.relax import native
 from tvm_attn.relax.backend.kept_cache import with_tokens_first
 from tvm_attn.relax.backend.model import Model
@@ -20,12 +19,12 @@ from tvm_attn.relax.backend.program import Program
 from tvm_attn.relax.fusion import Fusion
 from tvm_attn.relax.graph import Binding, Value
 from tvm_attn.relax.site import Site
-from tvm_attn.runtime.cpu import Target, current_target, supported_tiers
+from tvm_attn.runtime.cpu import Target, current_target, present_tiers
 from tvm_attn.runtime.model import container
 from tvm_attn.runtime.model.index import add_index
 from tvm_attn.runtime.report import Report
 from tvm_attn.spec import on_x86
-from tvm_attn.tiers import TIERS
+from tvm_attn.tiers import TIERS, without_tiles
 
 _DRIVER = Path(__file__).with_name("driver.c")
 
@@ -70,7 +69,7 @@ def write(model: Model, output: Output, keep_cache: bool) -> Report:
     fusion = Fusion(model.label, adopt)
     model = dataclasses.replace(model, function=fusion.rewrite(model.function))
     plan = Plan()
-    driver = native.build(_DRIVER, "-s", files={"targets.h": header.targets().encode()})
+    driver = native.build(_DRIVER, "-s")
     plan.blobs.add(np.frombuffer(driver, np.uint8))
     manifest = Program(plan, output.targets, model.obstacles).build(model, fusion)
     for side, ports in (("inputs", model.inputs), ("outputs", model.outputs)):
@@ -82,7 +81,7 @@ def write(model: Model, output: Output, keep_cache: bool) -> Report:
     manifest |= {
         "version": tvm_attn.__version__,
         "machine": platform.machine(),
-        "tier": supported_tiers()[-1] if lowest.modelled else lowest.tier,
+        "tier": present_tiers()[-1] if lowest.modelled else without_tiles(lowest.tier),
         "driver": len(driver),
         "labels": plan.labels,
         "cache": model.cache,

@@ -201,7 +201,7 @@ class Program:
         self.plan.emit("call_packed", words)
 
     def _kernel(self, identity: Hashable, code: Callable[[], dict[str, bytes]]) -> int:
-        """Adds the kernel's builds, and their table, which is `Builds` in `driver.c`."""
+        """Adds the kernel's builds, and their table, which is `Builds` in `native/builds.c`."""
         if identity not in self._numbers:
             blobs = self.plan.blobs
             builds = [

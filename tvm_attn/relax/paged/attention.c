@@ -1,9 +1,10 @@
 // The attention that TVM's paged cache asks for, as calls of this library's kernels.
-// "cache.h" defines TYPE, HEAD_DIM and CPU_FITS.
+// "cache.h" defines TYPE and HEAD_DIM.
 
 #include "cache.h"
 
 #include "entry/entry.c"
+#include "builds.c"
 
 #include <tvm/ffi/c_api.h>
 
@@ -11,15 +12,9 @@ __attribute__((weak)) int TVMBackendParallelLaunch(Share, void *, int);
 #define TVM_LAUNCH TVMBackendParallelLaunch
 #include "tvm_team.c"
 
-#define EMBED(name)                                                                           \
-  __asm__(".pushsection .rodata\n" #name "_start: .incbin \"" #name ".so\"\n" #name "_end:\n" \
-          ".popsection");                                                                     \
-  extern const char name##_start[] __attribute__((visibility("hidden")));                     \
-  extern const char name##_end[] __attribute__((visibility("hidden")));                       \
-  static Kernel name
-EMBED(paged_kernel);
-EMBED(masked_kernel);
-
+EMBED_BUILDS(paged_builds);
+EMBED_BUILDS(masked_builds);
+static Kernel paged_kernel, masked_kernel;
 static char load_failure[sizeof message];
 // TVM's lse for a row with no keys. Its merge would make NaN of two rows at -inf.
 static const float NO_KEYS = -5e4;
@@ -182,11 +177,8 @@ static void run_masked(const Request *r, const Decode *all, const int32_t *start
 }
 
 static void load(void) {
-  const char *failure = "this CPU lacks instructions that the kernels were built for";
-  if (CPU_FITS)
-    failure = load_kernel(&paged_kernel, paged_kernel_start, paged_kernel_end - paged_kernel_start);
-  if (!failure)
-    failure = load_kernel(&masked_kernel, masked_kernel_start, masked_kernel_end - masked_kernel_start);
+  const char *failure = load_best(&paged_kernel, &paged_builds);
+  if (!failure) failure = load_best(&masked_kernel, &masked_builds);
   if (failure) strcpy(load_failure, failure);
 }
 

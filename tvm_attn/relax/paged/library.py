@@ -19,7 +19,7 @@ from tvm.tirx.script import builder as T
 from tvm_attn.kernels.tir import ir
 from tvm_attn.native import header
 from tvm_attn.parameters import TYPE_CODES
-from tvm_attn.relax import native, targets
+from tvm_attn.relax import native
 from tvm_attn.runtime.cpu import Target
 from tvm_attn.spec import KernelSpec
 
@@ -46,15 +46,11 @@ def build(dtype: str, head_dim: int, target: Target) -> Library:
     plain = KernelSpec("paged_attention", dtype, head_dim, head_dim, target.tier)
     paged = replace(plain, modelled=target.modelled).on_lowest_tier()
     masked = replace(paged, op="decode", mask="bool")
-    constants = {
-        "TYPE": TYPE_CODES[dtype],
-        "HEAD_DIM": head_dim,
-        "CPU_FITS": targets.cpu_fits(paged),
-    }
+    constants = {"TYPE": TYPE_CODES[dtype], "HEAD_DIM": head_dim}
     files = {
         "cache.h": header.defines(constants).encode(),
-        "paged_kernel.so": native.kernel_code(paged),
-        "masked_kernel.so": native.kernel_code(masked),
+        "paged_builds": native.builds(paged),
+        "masked_builds": native.builds(masked),
     }
     source = _FOLDER / "attention.c"
     digest = hashlib.sha256(b"".join([source.read_bytes(), *files.values()]))

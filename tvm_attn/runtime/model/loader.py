@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvm_attn.runtime import memory_library
-from tvm_attn.runtime.cpu import runs, supported_tiers
+from tvm_attn.runtime.cpu import present_tiers, runs
 from tvm_attn.runtime.dlpack import aligned_empty
 from tvm_attn.runtime.model import container
 from tvm_attn.runtime.model.cache import ModelCache
@@ -58,7 +58,7 @@ class Model:
     def __init__(self, path: Path) -> None:
         self._content, self._manifest = content, manifest = container.read(path)
         if manifest["machine"] != platform.machine() or not runs(manifest["tier"]):
-            here = f"{platform.machine()}, {supported_tiers()[-1]}"
+            here = f"{platform.machine()}, {present_tiers()[-1]}"
             problem = f"it is for {manifest['machine']}, {manifest['tier']}, and this CPU is {here}"
             raise ValueError(f"{path}: {problem}; compile it with another --target")
         try:

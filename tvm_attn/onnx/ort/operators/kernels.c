@@ -38,9 +38,8 @@ static const char *load_once(const Embedded *embedded) {
 
 // A node calls this when it is made, so a session that cannot run does not start.
 static const Kernel *embedded_kernel(const Spec *spec) {
-  const char *forced = getenv("TVM_ATTN_TARGET");
-  const int best = forced && *forced ? tier_named(forced) : TIER_COUNT - 1;
-  if (best == ABSENT) VALUE_ERROR("TVM_ATTN_TARGET: '%s' is not a tier", forced);
+  const int best = highest_allowed();
+  if (best == ABSENT) VALUE_ERROR("%s", message);
   const Embedded *lowest = NULL;
   for (const Embedded *x = EMBEDDED; x->code; x++) {
     if (!computes(x, spec)) continue;
