@@ -1,4 +1,4 @@
-"""Turns each Relax operator into fusable tensors, or else hands it to TVM's own definition."""
+"""Lowers each Relax operator by an expansion or a rule, or else by TVM's own definition."""
 
 from __future__ import annotations
 
@@ -6,21 +6,18 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax, tirx, topi
 
-from tvm_attn.kernels.model.nodes import REDUCTIONS, arithmetic_of
-from tvm_attn.kernels.model.operations import OPERATIONS
-from tvm_attn.relax import sizes, views
+from tvm_attn.kernels.model.nodes import arithmetic_of
+from tvm_attn.relax import sizes
 from tvm_attn.relax.backend.expansions import EXPANSIONS
 from tvm_attn.relax.backend.plan import Word
-from tvm_attn.relax.backend.products import product
-from tvm_attn.relax.backend.tensors import Axis, Dims, Tensor, Tensors, whole_axis
+from tvm_attn.relax.backend.rules import RULES
+from tvm_attn.relax.backend.tensors import Dims, Tensor, Tensors
 from tvm_attn.relax.builder import Builder
 from tvm_attn.relax.fusion import Fusion
 from tvm_attn.relax.graph import (
-    Attrs,
     Binding,
     Unfusable,
     Value,
@@ -31,9 +28,6 @@ from tvm_attn.relax.graph import (
     shape_of,
 )
 from tvm_attn.relax.site import PLACEHOLDER
-
-_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten")
-_DIVISIONS = ("divide", "mod", "floor_mod")
 
 _ATTENTION = ("nn.attention", "nn.attention_bias", "nn.attention_var_len")
 # TVM's code for these takes addresses from the data, and does not check them.
@@ -130,28 +124,10 @@ class Lowering:
             return self.read_sizes(self.of(call.args[0]))
         if name in EXPANSIONS and EXPANSIONS[name].applies(call):
             return self._expanded(lambda b: EXPANSIONS[name].emit(b, call))
-        rule = getattr(self, f"_{name.removeprefix('nn.')}", None)
-        is_known = rule or name in (*OPERATIONS, *REDUCTIONS, *_RESHAPES)
-        if not is_known:
+        if name not in RULES:
             return self._legalized(call)
         shape = self.dims(var)
-        dtype = dtype_of(var)
-        args = [self.of(x) for x in call.args]
-        if rule:
-            return rule(shape, dtype, call.attrs, *args)
-        if name in _RESHAPES:
-            return tensors.reshape(args[0], shape)
-        if name in REDUCTIONS:
-            wide = tensors.astype(args[0], "uint8" if dtype == "bool" else dtype)
-            reduced = tensors.reduce(name, wide, _axes(call.attrs, wide))
-            return tensors.reshape(tensors.astype(reduced, dtype), shape)
-        if (
-            name in _DIVISIONS
-            and "int" in dtype
-            and not (args[1].op == "number" and args[1].attrs[0])
-        ):
-            args[1] = tensors.elementwise("divisor", args[1:])
-        return tensors.elementwise(name, args, shape, dtype)
+        return RULES[name](tensors, shape, dtype_of(var), call.attrs, *map(self.of, call.args))
 
     def _foreign(self, var: Value, call: Value) -> Any:
         """Lowers a call of attention, or of a function that TVM has defined."""
@@ -250,171 +226,10 @@ class Lowering:
         self.values[plain] = tensor
         return plain
 
-    # The rules. Each takes the result's shape and dtype, the attributes and the arguments.
-
-    def _astype(self, _shape: Dims, dtype: str, _attrs: Attrs, x: Tensor) -> Tensor:
-        return self.tensors.astype(x, dtype)
-
-    def _add(self, shape: Dims, _dtype: str, _attrs: Attrs, *terms: Tensor) -> Tensor:
-        for x, other in (terms, terms[::-1]):
-            if x.op == "erf" and x.shape == shape and (other.op, other.attrs) == ("number", (1,)):
-                return self.tensors.elementwise("one_plus_erf", x.inputs)  # as in GELU
-        return self.tensors.elementwise("add", terms, shape)
-
-    def _power(self, shape: Dims, dtype: str, _attrs: Attrs, x: Tensor, exponent: Tensor) -> Tensor:
-        tensors = self.tensors
-        if exponent.op == "number" and exponent.attrs[0] in (2, 3):
-            square = tensors.elementwise("multiply", [x, x], shape)
-            return (
-                square if exponent.attrs[0] == 2 else tensors.elementwise("multiply", [square, x])
-            )
-        real = dtype if "float" in dtype else "float64"
-        operands = [tensors.astype(one, real) for one in (x, exponent)]
-        return tensors.astype(tensors.elementwise("power", operands, shape), dtype)
-
-    def _permute_dims(self, shape: Dims, _dtype: str, attrs: Attrs, x: Tensor) -> Tensor:
-        return self.tensors.permute(x, views.permutation(attrs, len(shape)))
-
-    def _broadcast_to(self, shape: Dims, _dtype: str, _attrs: Attrs, x: Tensor, _: Any) -> Tensor:
-        self.tensors.require_sizes(shape)
-        return self.tensors.broadcast(x, shape, may_stretch=True)
-
-    def _strided_slice(
-        self, shape: Dims, _dtype: str, _attrs: Attrs, x: Tensor, *cuts: Any
-    ) -> Tensor:
-        axes: list[Axis] = [whole_axis(n) for n in range(len(shape))]
-        if x.op == "constant" and all(isinstance(n, int) for cut in cuts for n in cut):
-            spans = {axis: slice(*span) for axis, *span in zip(*cuts, strict=True)}
-            part = x.content[tuple(spans.get(n, slice(None)) for n in range(len(shape)))]
-            if part.shape == shape:  # A slice of a weight stays a constant, and so is packed too.
-                return self.tensors.constant(part)
-        self.tensors.require_sizes(shape)
-        for axis, start, stop, stride in zip(*cuts, strict=True):
-            axes[axis] = (axis, start, stride)
-            size = x.shape[axis]
-            inside = self.plan.compute("less", stop, self.plan.compute("add", size, 1))
-            self.plan.require(inside, f"it needs {stop} entries of an axis that has {size}")
-        return self.tensors.view(x, shape, axes)
-
-    def _arange(
-        self, shape: Dims, dtype: str, _attrs: Attrs, start: Word, _: Word, stride: Word
-    ) -> Tensor:
-        return self.tensors.astype(
-            self.tensors.make("arange", "int64", shape, (), (start, stride)), dtype
-        )
-
-    def _shape_to_tensor(self, shape: Dims, dtype: str, _attrs: Attrs, words: list[Word]) -> Tensor:
-        return self.tensors.make("sizes", dtype, shape, (), tuple(words))
-
-    def _concat(self, shape: Dims, dtype: str, attrs: Attrs, pieces: list[Tensor]) -> Tensor:
-        axis = int(attrs.axis) % len(shape)
-        problem = f"cannot join {[list(x.shape) for x in pieces]} along axis {axis}"
-        for piece in pieces:
-            for n in set(range(len(shape))) - {axis}:
-                self.plan.require_equal(piece.shape[n], shape[n], problem)
-        is_appended = axis == 0 and pieces[0].storage.op == "given"
-        return self.tensors.make(
-            "appended" if is_appended else "concat", dtype, shape, pieces, (axis,)
-        )
-
-    def _take(self, shape: Dims, _dtype: str, attrs: Attrs, x: Tensor, index: Tensor) -> Tensor:
-        axis = int(attrs.axis) % len(x.shape)
-        added = len(index.shape) - 1
-        size = x.shape[axis]
-        is_fixed = (index.op, index.shape) == ("number", ())  # One fixed entry needs no gather.
-        if is_fixed and isinstance(size, int) and -size <= index.attrs[0] < size:
-            walked = [whole_axis(n - (n > axis)) for n in range(len(x.shape))]
-            walked[axis] = (None, index.attrs[0] % size, 0)
-            return self.tensors.view(x, shape, walked)
-        axes = [None if n == axis else n + added * (n > axis) for n in range(len(x.shape))]
-        index = self.tensors.reshape(index, index.shape + (1,) * (len(x.shape) - axis - 1))
-        return self.tensors.gather(x, shape, axes, [index])
-
-    def _gather_elements(
-        self, shape: Dims, _dtype: str, attrs: Attrs, x: Tensor, index: Tensor
-    ) -> Tensor:
-        axes = [None if n == int(attrs.axis) % len(shape) else n for n in range(len(shape))]
-        for n in (n for n in axes if n is not None):
-            is_inside = self.plan.compute("less", shape[n], self.plan.compute("add", x.shape[n], 1))
-            self.plan.require(
-                is_inside, f"the indices {list(shape)} outgrow the data {list(x.shape)}"
-            )
-        return self.tensors.gather(x, shape, axes, [index])
-
-    def _gather_nd(
-        self, shape: Dims, _dtype: str, attrs: Attrs, x: Tensor, index: Tensor
-    ) -> Tensor:
-        batch = int(attrs.batch_dims)
-        *lead, depth = index.shape
-        assert isinstance(depth, int)
-        for ours, theirs in zip(x.shape[:batch], lead, strict=False):
-            self.plan.require_equal(ours, theirs, "the data and the indices differ in their batch")
-        spread = (*lead, *[1] * (len(shape) - len(lead)))
-        walked = [whole_axis(n) for n in range(len(lead))]
-        parts = [self.tensors.view(index, spread, [*walked, (None, n, 0)]) for n in range(depth)]
-        axes = [*range(batch), *[None] * depth, *range(len(lead), len(shape))]
-        return self.tensors.gather(x, shape, axes, parts)
-
-    def _mean(self, shape: Dims, dtype: str, attrs: Attrs, x: Tensor) -> Tensor:
-        tensors = self.tensors
-        axes = _axes(attrs, x)
-        real = arithmetic_of(dtype)
-        count = self.plan.product([x.shape[n] for n in axes])
-        divisor = tensors.size(count)
-        total = tensors.reduce("sum", tensors.astype(x, real), axes)
-        mean = tensors.elementwise("divide", [total, tensors.astype(divisor, real)])
-        return tensors.reshape(tensors.astype(mean, dtype), shape)
-
-    def _softmax(self, _shape: Dims, dtype: str, attrs: Attrs, x: Tensor) -> Tensor:
-        tensors = self.tensors
-        axes = [int(attrs.axis) % len(x.shape)]
-        x = tensors.astype(x, arithmetic_of(dtype))
-        shifted = tensors.elementwise("subtract", [x, tensors.reduce("max", x, axes)])
-        weights = tensors.elementwise("exp", [shifted])
-        shares = tensors.elementwise("divide", [weights, tensors.reduce("sum", weights, axes)])
-        return tensors.astype(shares, dtype)
-
-    def _quantize(self, shape: Dims, dtype: str, attrs: Attrs, x: Tensor, *pair: Tensor) -> Tensor:
-        tensors = self.tensors
-        scale, zero = self._pair(shape, attrs, pair)
-        limits = np.iinfo(dtype)
-        levels = tensors.elementwise("divide", [tensors.astype(x, "float32"), scale])
-        levels = tensors.elementwise("add", [tensors.elementwise("round", [levels]), zero])
-        low, high = (tensors.number(limit, "float32", ()) for limit in (limits.min, limits.max))
-        # NaN takes the lowest level, as in ONNX Runtime. Its cast would differ from CPU to CPU.
-        is_above = tensors.elementwise("greater", [levels, low], dtype="bool")
-        levels = tensors.elementwise("where", [is_above, levels, low], dtype="float32")
-        levels = tensors.elementwise("minimum", [levels, high])
-        return tensors.astype(levels, dtype)
-
-    def _dequantize(
-        self, shape: Dims, dtype: str, attrs: Attrs, x: Tensor, *pair: Tensor
-    ) -> Tensor:
-        tensors = self.tensors
-        scale, zero = self._pair(shape, attrs, pair)
-        levels = tensors.elementwise("subtract", [tensors.astype(x, "float32"), zero])
-        return tensors.astype(tensors.elementwise("multiply", [levels, scale]), dtype)
-
-    def _pair(self, shape: Dims, attrs: Attrs, pair: tuple[Tensor, ...]) -> list[Tensor]:
-        """Returns a scale and a zero point in float32, along their axis."""
-        after = (1,) * (len(shape) - 1 - int(attrs.axis) % len(shape)) if shape else ()
-        spread = (
-            self.tensors.reshape(x, () if x.shape in ((), (1,)) else x.shape + after) for x in pair
-        )
-        return [self.tensors.astype(x, "float32") for x in spread]
-
-    def _matmul(self, shape: Dims, dtype: str, _attrs: Attrs, x: Tensor, w: Tensor) -> Tensor:
-        return product(self.tensors, shape, dtype, x, w)
-
 
 def _is_whole(function: tirx.PrimFunc) -> bool:
     """Whether the function runs without TVM's runtime."""
     return isinstance(function, tirx.PrimFunc) and "call_packed" not in function.script()
-
-
-def _axes(attrs: Attrs, x: Tensor) -> list[int]:
-    rank = len(x.shape)
-    return [*range(rank)] if attrs.axis is None else [int(n) % rank for n in attrs.axis]
 
 
 def _cumsum(builder: relax.BlockBuilder, call: Value) -> Value:
