@@ -21,7 +21,7 @@ from tvm_attn.parameters import ALIGNMENT
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.runtime.device import Device, has_reports
 from tvm_attn.runtime.journal import JOURNAL, Journal, Launch, journaling
-from tvm_attn.runtime.tensors import View, describe
+from tvm_attn.runtime.tensors import Tensor, View, describe
 from tvm_attn.runtime.views import address_of
 
 P = ParamSpec("P")
@@ -43,7 +43,7 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         if (torch and not is_plain_eager(torch)) or JOURNAL.get():
             return function(*arguments, **options)
         settings: list[object] = [*options]
-        tensors: list[Any] = []
+        tensors: list[Tensor] = []
         addresses: list[int] = []
         plain = torch and torch.Tensor
         values: tuple[Any, ...] = (*arguments, *options.values()) if options else arguments
@@ -68,11 +68,12 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         settings.append(len(tensors))
         # A model's layers make the same call in a row, and PyTorch's guards tell that fastest.
         last_settings, has_last_layout, replay = layouts.last
-        if not (settings == last_settings and has_last_layout(*tensors)) or (
-            replay.device and replay.device is not _torch_tensors().device_of("q", tensors[0])
-        ):
+        is_last = settings == last_settings and has_last_layout(*tensors)
+        # The guards know nothing of streams.
+        if not is_last or (device := replay.device_of(tensors)) is not replay.device:
             replay = layouts.find(settings, tensors)
-        if replay and (result := replay.run(tensors, addresses)) is not _NOT_RUN:
+            device = replay.device_of(tensors) if replay else None
+        if replay and (result := replay.run(device, tensors, addresses)) is not _NOT_RUN:
             return result
         if replay is False:
             return function(*arguments, **options)
@@ -95,7 +96,7 @@ class _Layouts:
         self._replays: dict[Hashable, Replay | Literal[False] | None] = {}
         self.last: tuple[list[object] | None, Any, Any] = None, None, None
 
-    def find(self, settings: list[object], tensors: list[Any]) -> Replay | Literal[False] | None:
+    def find(self, settings: list[object], tensors: list[Tensor]) -> Replay | Literal[False] | None:
         key = _layout(settings, tensors)
         if key is None:
             return False
@@ -110,7 +111,7 @@ class _Layouts:
         return replay
 
     def learn(
-        self, settings: list[object], journal: Journal, tensors: list[Any], result: Any
+        self, settings: list[object], journal: Journal, tensors: list[Tensor], result: object
     ) -> None:
         self.last = None, None, None
         key = _layout(settings, tensors)
@@ -120,7 +121,7 @@ class _Layouts:
             self._replays[key] = False
 
 
-def _layout(settings: list[object], tensors: list[Any]) -> Hashable:
+def _layout(settings: list[object], tensors: list[Tensor]) -> Hashable:
     """Returns None for a call with a tensor that needs a gradient, or is unusual."""
     layout = settings.copy()
     for x in tensors:
@@ -161,7 +162,7 @@ class Replay:
     block for all temporaries.
     """
 
-    def __init__(self, journal: Journal, tensors: list[Any], result: Any) -> None:
+    def __init__(self, journal: Journal, tensors: list[Tensor], result: Any) -> None:
         if not journal.is_repeatable or not journal.launches:
             raise _NotRepeatable
         views = [describe("a tensor", x) for x in tensors]
@@ -193,9 +194,12 @@ class Replay:
                 self._scratch_bytes += size + -size % _SCRATCH_ALIGNMENT
         self._launches = [(x.run, x.words, _patches(x, blocks)) for x in journal.launches]
 
-    def run(self, given: list[Any], addresses: list[int]) -> Any:
+    def device_of(self, given: list[Tensor]) -> Device | None:
+        """Returns the call's GPU with its current stream, or None for the CPU."""
+        return self._torch.device_of("q", given[0]) if self._starts_with_torch else None
+
+    def run(self, device: Device | None, given: list[Tensor], addresses: list[int]) -> Any:
         """Returns the call's result, or _NOT_RUN if it has to take the whole path."""
-        device = self._torch.device_of("q", given[0]) if self._starts_with_torch else None
         if device or self.device:
             if not self._suits_gpu(device, addresses):
                 return _NOT_RUN
@@ -236,7 +240,7 @@ class Replay:
         return is_aligned_alike and not has_reports(device.gpu) and not device.waits
 
 
-def _number_of(tensor: object, tensors: list[Any]) -> int:
+def _number_of(tensor: object, tensors: list[Tensor]) -> int:
     for number, one in enumerate(tensors):
         if one is tensor:
             return number
