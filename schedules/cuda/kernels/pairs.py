@@ -69,6 +69,12 @@ class Pairs:
     def head_and_query(self, row: Expr) -> tuple[Expr, Expr]:
         return self.context.head_and_query(self.kv_head, row)
 
+    def head_and_query_from(self, first_query: Expr, row: Expr) -> tuple[Expr, Expr]:
+        """Counts from a query shortly before, so that the division fits 32 bits and is no call."""
+        group = self.context.group
+        query = let("query", first_query + ir.narrow_quotient(row - first_query * group, group))
+        return let("head", (self.kv_head - query) * group + row), query
+
     def queries(self, rows: Span) -> tuple[Expr, Expr]:
         """Returns the first and the last query of these rows."""
         first, last = (

@@ -156,17 +156,14 @@ class Scheduler:
 
 
 class _TaskPairs(Pairs):
-    """Counts rows from a task's first query, so that 32 bits are enough to divide them."""
+    """Counts rows from a task's first query."""
 
     def __init__(self, context: Context, batch: Expr, kv_head: Expr, first_query: Expr) -> None:
         super().__init__(context, context.sequence(batch), kv_head)
         self._first_query = first_query
 
     def head_and_query(self, row: Expr) -> tuple[Expr, Expr]:
-        group = self.context.group
-        later = ir.narrow_quotient(row - self._first_query * group, group)
-        query = let("query", self._first_query + later)
-        return let("head", (self.kv_head - query) * group + row), query
+        return self.head_and_query_from(self._first_query, row)
 
     def queries(self, rows: Span) -> tuple[Expr, Expr]:
         return self.head_and_query(rows[0])[1], self.head_and_query(rows[1] - 1)[1]

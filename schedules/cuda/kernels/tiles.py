@@ -76,11 +76,11 @@ class Tile:
 
 
 @contextmanager
-def each_row(rows: int, threads: int, rank: Expr = THREAD) -> Iterator[Expr]:
+def each_row(rows: int, threads: int) -> Iterator[Expr]:
     """Gives a thread's rows. Eight threads share one, so that they read 128 bytes in one piece."""
     stride = threads // CHUNKS
     with unrolled(-(-rows // stride)) as n:
-        row = let("row", n * stride + (rank >> 3))
+        row = let("row", n * stride + (THREAD >> 3))
         with ir.when(rows % stride == 0 or row < rows):
             yield row
 

@@ -21,11 +21,8 @@ from tvm_attn.schedules.cuda.threads import grid, in_any_lane, unrolled, wide
 
 class _Rows(Rows):
     def head_and_query(self, row: Expr) -> tuple[Expr, Expr]:
-        """Counts from the block's first query, so that the division fits 32 bits and is no call."""
-        group, first = self.context.group, self.queries[0]
-        row = let("row", self.first - first * group + tirx.min(wide(row), self.count - 1))
-        later = let("later", ir.narrow_quotient(row, group))
-        return let("head", (self.pairs.kv_head - later) * group + row), let("query", first + later)
+        row = let("row", self.first + tirx.min(wide(row), self.count - 1))
+        return self.pairs.head_and_query_from(self.queries[0], row)
 
 
 class OverKeys:
