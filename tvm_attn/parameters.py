@@ -11,32 +11,6 @@ from typing import NamedTuple
 
 # A bundle holds this number. It rises with each release that adds an argument or mends a kernel.
 REVISION = 3
-# What the kernels of a revision mend, and in which operators.
-FIXES: dict[int, dict[str, tuple[str, ...]]] = {
-    2: {
-        "a hidden NaN or infinite value has no effect on the result": (
-            "attention",
-            "varlen_attention",
-            "flex_attention",
-            "dynamic_attention",
-            "decode",
-        ),
-        "a huge hidden key costs the other rows no precision": ("dynamic_attention",),
-        "a shared prefix or a shard merges rightly beside huge logits": ("decode",),
-        "a write into a slot that is in use is refused": ("write_cache",),
-        "an int8 scale that a token's heads share is computed": ("write_cache",),
-    },
-    3: {
-        "on a GPU, a hidden NaN or infinite value has no effect on the result": (
-            "attention",
-            "varlen_attention",
-            "flex_attention",
-            "decode",
-            "paged_attention",
-        ),
-    },
-}
-ON_A_GPU = "on a GPU, "  # A fix that starts so does not concern the CPU's kernels.
 ENTRY_SYMBOL = "__tvm_ffi_main"
 SCRATCH_SYMBOL = "tvm_attn_scratch_bytes"
 # A kernel's status says that it has refused its input, or that a mod has no value for a pair.
@@ -67,6 +41,27 @@ def dlpack_type(dtype: str) -> tuple[int, int]:
         return 10, 8
     kind = dtype.rstrip("0123456789")
     return _DLPACK_CODES[kind], int(dtype.removeprefix(kind) or 8)
+
+
+class Fix(NamedTuple):
+    """A fault that the kernels of a revision no longer have."""
+
+    revision: int
+    text: str
+    ops: tuple[str, ...]
+    is_gpu_only: bool = False
+
+
+_FORWARD_OPS = ("attention", "varlen_attention", "flex_attention", "decode")
+_HIDDEN_VALUES = "a hidden NaN or infinite value has no effect on the result"
+FIXES = (
+    Fix(2, _HIDDEN_VALUES, (*_FORWARD_OPS, "dynamic_attention")),
+    Fix(2, "a huge hidden key costs the other rows no precision", ("dynamic_attention",)),
+    Fix(2, "a shared prefix or a shard merges rightly beside huge logits", ("decode",)),
+    Fix(2, "a write into a slot that is in use is refused", ("write_cache",)),
+    Fix(2, "an int8 scale that a token's heads share is computed", ("write_cache",)),
+    Fix(3, f"on a GPU, {_HIDDEN_VALUES}", (*_FORWARD_OPS, "paged_attention"), is_gpu_only=True),
+)
 
 
 class Parameter(NamedTuple):

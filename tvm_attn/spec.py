@@ -17,6 +17,9 @@ INT4_GROUPS = 4  # A 4-bit row has so many scales,
 INT4_MULTIPLE = 32  # and its width is a multiple of this.
 INTEGER_CACHES = ("int8", INT4)
 SCALED_DTYPES = (*INTEGER_CACHES, FLOAT8)  # A cache of such a dtype has scales.
+# A computed scale maps the largest magnitude to this. In 4 bits, that is half a step beyond the
+# outermost level.
+HIGHEST_LEVELS = {"int8": 127, FLOAT8: 448, INT4: 8}
 CACHE_DTYPES = (*FLOAT_DTYPES, *SCALED_DTYPES)
 INDICES = ("int32", "int64")
 # In a mod, "float" is the dtype of the kernel's sums, and "double" is float64.

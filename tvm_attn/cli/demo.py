@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
@@ -15,6 +15,9 @@ from tvm_attn.bench.cases import Attention
 from tvm_attn.bench.contenders import OPERATORS
 from tvm_attn.cli import common
 from tvm_attn.cli.common import Report
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _BATCH = 1
 _HEADS = 16
@@ -80,7 +83,7 @@ def _run_model(name: str, prompt: str) -> Report:
     return {"model": name, "runs": runs, "same": runs[NAME]["output"] == runs["eager"]["output"]}
 
 
-def _generate(model: Any, tokenizer: Any, prompt: str) -> str:
+def _generate(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str) -> str:
     if tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
         prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
@@ -89,7 +92,7 @@ def _generate(model: Any, tokenizer: Any, prompt: str) -> str:
     return str(tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))
 
 
-def _embed(model: Any, tokenizer: Any) -> str:
+def _embed(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> str:
     inputs = tokenizer(list(_SENTENCES), padding=True, return_tensors="pt")
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
     sums = (encoder(**inputs).last_hidden_state * inputs.attention_mask[..., None]).sum(1)

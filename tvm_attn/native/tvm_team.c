@@ -1,15 +1,13 @@
 // Runs kernels on TVM's threads, which the rest of a Relax model uses too. The file that includes
 // this defines TVM_LAUNCH as TVM's function that starts them.
 
-typedef struct { void (*body)(void *); void *data; } Work;
-
-static int do_work(int id, Group *group, void *work) {
-  ((Work *)work)->body(((Work *)work)->data);
+static int work_on_tvm_thread(int id, Group *group, void *work) {
+  do_work(work);
   return 0;
 }
 
 static void tvm_team(void (*body)(void *), void *data, unsigned threads, unsigned flags) {
-  TVM_LAUNCH(do_work, &(Work){body, data}, threads);
+  TVM_LAUNCH(work_on_tvm_thread, &(Work){body, data}, threads);
 }
 
 static int count_threads(int id, Group *group, void *count) {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import Ints, NumpyView, View
 from tvm_attn.spec import NO_DIMS, Program
-from tvm_attn.tracing.trace import Mod, fault, trace
+from tvm_attn.tracing.trace import Mod, ModFunction, fault, trace
 from tvm_attn.tracing.values import is_compiled
 
 _PICTURE = {SHOWS: "██", SHOWS | HIDES: "░░", HIDES: "  "}
@@ -43,7 +42,7 @@ class BlockMask:
     `shape` is (B, H, L, S), with 1 for a batch or heads that share the mask.
     """
 
-    def __init__(self, mask_mod: Callable[..., Any] | None, shape: Ints, block_size: Ints) -> None:
+    def __init__(self, mask_mod: ModFunction | None, shape: Ints, block_size: Ints) -> None:
         self.mask_mod = mask_mod
         self.shape = shape
         self.block_size = block_size
@@ -178,7 +177,7 @@ def _is_same(old: Any, new: object) -> bool:
 
 
 def create_block_mask(
-    mask_mod: Callable[..., Any],
+    mask_mod: ModFunction,
     B: int | None,
     H: int | None,
     L: int,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
+from tvm_attn.tracing.trace import ModFunction
 
 _MOST_PREFIX_SPLITS = 16
 _SMALLEST_PREFIX_SPLIT = 512
@@ -42,8 +42,8 @@ def decode(
     return_lse: bool = False,
     out: Tensor | None = None,
     beam_table: Tensor | None = None,
-    score_mod: Callable[..., Any] | None = None,
-    mask_mod: Callable[..., Any] | None = None,
+    score_mod: ModFunction | None = None,
+    mask_mod: ModFunction | None = None,
     causal: bool = True,
 ) -> Any:
     """Attention of each sequence's last tokens to its cached keys.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tvm_attn.ops import checks, refusals, scalars
@@ -16,6 +15,7 @@ from tvm_attn.parameters import FAULTED, FEWEST_DECODE_ROWS, SERIAL_WORK
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import real_of
+from tvm_attn.tracing.trace import ModFunction
 
 
 class Partial(NamedTuple):
@@ -51,8 +51,8 @@ class Decoding:
         softcap: float | None = None,
         sinks: Tensor | None = None,
         partition_size: int | None = None,
-        score_mod: Callable[..., Any] | None = None,
-        mask_mod: Callable[..., Any] | None = None,
+        score_mod: ModFunction | None = None,
+        mask_mod: ModFunction | None = None,
     ) -> None:
         self.cache = cache
         self.rows = rows

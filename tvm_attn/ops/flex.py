@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from tvm_attn.ops import scalars
@@ -11,6 +10,7 @@ from tvm_attn.ops.dispatch import autograd_for, uncompiled
 from tvm_attn.ops.flex_call import flex_call
 from tvm_attn.ops.forward import run_for_caller
 from tvm_attn.ops.options import Options
+from tvm_attn.tracing.trace import ModFunction
 from tvm_attn.tracing.values import is_compiled
 
 
@@ -19,7 +19,7 @@ def flex_attention(
     k: Tensor,
     v: Tensor,
     *,
-    score_mod: Callable[..., Any] | None = None,
+    score_mod: ModFunction | None = None,
     block_mask: Any = None,
     scale: float | None = None,
     partition_size: int | None = None,
@@ -55,7 +55,7 @@ def _for_caller(
     k: Tensor,
     v: Tensor,
     options: Options,
-    score_mod: Callable[..., Any] | None,
+    score_mod: ModFunction | None,
     block_mask: Any,
     split: int,
     return_lse: bool,
@@ -72,7 +72,7 @@ def flex_in_parts(
     k: Tensor,
     v: Tensor,
     options: Options,
-    score_mod: Callable[..., Any] | None,
+    score_mod: ModFunction | None,
     block_mask: Any,
     split: int,
 ) -> Any:
@@ -94,7 +94,7 @@ def _in_parts(
     k: Tensor,
     v: Tensor,
     options: Options,
-    score_mod: Callable[..., Any] | None,
+    score_mod: ModFunction | None,
     block_mask: Any,
     split: int,
 ) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, cast
 
 from tvm_attn.ops.call import Call, strided_call
@@ -13,7 +13,7 @@ from tvm_attn.ops.mods import Mods, take
 from tvm_attn.ops.options import Options
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import Ints, View
-from tvm_attn.tracing.trace import trace
+from tvm_attn.tracing.trace import ModFunction, trace
 
 
 class FlexCall(Call):
@@ -77,7 +77,7 @@ def flex_call(
     k: Tensor,
     v: Tensor,
     options: Options,
-    score_mod: Callable[..., Any] | None = None,
+    score_mod: ModFunction | None = None,
     block_mask: Any = None,
 ) -> FlexCall:
     call = cast(FlexCall, strided_call(q, k, v, options, kind=FlexCall))

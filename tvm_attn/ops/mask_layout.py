@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tvm_attn.ops import checks
@@ -14,7 +14,7 @@ from tvm_attn.ops.memory import require_device
 from tvm_attn.parameters import HIDES, MOST_POSITIONS, SHOWS
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import Ints, View, describe
-from tvm_attn.tracing.trace import Mod
+from tvm_attn.tracing.trace import Mod, ModFunction
 
 
 class SortedMod:
@@ -23,7 +23,7 @@ class SortedMod:
     The mark is on the mod, since PyTorch passes that on when it copies a mask.
     """
 
-    def __init__(self, mask_mod: Callable[..., Any]) -> None:
+    def __init__(self, mask_mod: ModFunction) -> None:
         self.mask_mod = mask_mod
 
     def __call__(self, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:

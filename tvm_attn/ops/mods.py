@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +13,7 @@ from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import Ints, View
 from tvm_attn.spec import Program
-from tvm_attn.tracing.trace import Mod, ModIndexError, fault, trace
+from tvm_attn.tracing.trace import Mod, ModFunction, ModIndexError, fault, trace
 
 
 class Captures:
@@ -49,8 +47,8 @@ class Mods:
         inputs: dict[str, View],
         real: str,
         extents: Ints,
-        score_mod: Callable[..., Any] | None,
-        mask_mod: Callable[..., Any] | None = None,
+        score_mod: ModFunction | None,
+        mask_mod: ModFunction | None = None,
     ) -> None:
         if max(extents) > MOST_POSITIONS:
             raise ValueError(f"q, k: got sizes {extents}, expected at most 2^30 each with a mod")
@@ -66,7 +64,7 @@ class Mods:
         if mask_mod is not None:
             self.set_mask(self._traced("mask_mod", mask_mod, real))
 
-    def _traced(self, name: str, mod: Callable[..., Any] | Mod, real: str) -> Mod:
+    def _traced(self, name: str, mod: ModFunction | Mod, real: str) -> Mod:
         """A compiled graph has traced its mods already."""
         return mod if isinstance(mod, Mod) else trace(name, mod, real, self.is_torch)
 

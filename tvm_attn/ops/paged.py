@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from tvm_attn.ops import checks, scalars
@@ -16,6 +15,7 @@ from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.results import finish, make_output
 from tvm_attn.runtime.tensors import View
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
+from tvm_attn.tracing.trace import ModFunction
 
 
 @replayed
@@ -36,8 +36,8 @@ def paged_attention(
     sinks: Tensor | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
-    score_mod: Callable[..., Any] | None = None,
-    mask_mod: Callable[..., Any] | None = None,
+    score_mod: ModFunction | None = None,
+    mask_mod: ModFunction | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Any:

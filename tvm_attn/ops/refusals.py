@@ -14,12 +14,11 @@ from tvm_attn.ops.kv_cache import KVCache
 from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.runtime.calling import Arguments
 from tvm_attn.runtime.tensors import View
-from tvm_attn.spec import FLOAT8, INT4
+from tvm_attn.spec import FLOAT8, HIGHEST_LEVELS, INT4
 
 _Places = tuple[np.ndarray | int, ...]  # an index for each axis of a table
 _CAPACITY = "the cache's capacity"
 _CHANGED = "got values that changed during the call, expected fixed ones"
-_HIGHEST_LEVELS = {"int8": 127, FLOAT8: 448, INT4: 8}
 
 
 def explain_read(cache: KVCache, arguments: Arguments) -> NoReturn:
@@ -94,7 +93,7 @@ def _explain_magnitude(
             f"{name}: got NaN or infinity in {token}, expected finite values for {cache}"
         )
     size = f"a vector of length {largest:g}" if dtype == INT4 else f"{largest:g}"
-    reach = _HIGHEST_LEVELS[dtype] * float(np.finfo(np.float16).max)
+    reach = HIGHEST_LEVELS[dtype] * float(np.finfo(np.float16).max)
     if scale_dtype == "float16" and largest > reach:
         raise ValueError(
             f"{name}: got {size} in {token}, expected at most {reach:g}, "

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.runtime.tensors import dtype_name
 from tvm_attn.spec import FLOAT_DTYPES
 
 LAYOUTS = ("bhld", "blhd")
@@ -52,10 +53,10 @@ def output_scale(value: object, dtype: str) -> float:
 def result_dtype(dtype: object, source: str) -> str:
     """Names the result's dtype: a float input's own, or for integers the one asked for."""
     allowed = (source,) if source in FLOAT_DTYPES else FLOAT_DTYPES
-    name = allowed[0] if dtype is None else getattr(dtype, "__name__", str(dtype))
-    if name.removeprefix("torch.") not in allowed:
+    name = allowed[0] if dtype is None else dtype_name(dtype)
+    if name not in allowed:
         raise TypeError(f"dtype: got {dtype!r}, expected {' or '.join(allowed)} for {source} input")
-    return name.removeprefix("torch.")
+    return name
 
 
 def flag(name: str, value: object) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +28,7 @@ from tvm_attn.runtime.cpu import Target
 from tvm_attn.runtime.device import Device
 from tvm_attn.runtime.tensors import View, describe
 from tvm_attn.spec import INDICES, NO_DIMS, SCALED_DTYPES
+from tvm_attn.tracing.trace import ModFunction
 
 
 @replayed
@@ -59,8 +59,8 @@ def decode_step(
     out: Tensor | None = None,
     qkv_scale: Tensor | None = None,
     out_scale: float | None = None,
-    score_mod: Callable[..., Any] | None = None,
-    mask_mod: Callable[..., Any] | None = None,
+    score_mod: ModFunction | None = None,
+    mask_mod: ModFunction | None = None,
 ) -> Any:
     """Add the bias, rotate q and k, append k and v to the cache, and attend. Returns `[B,H,D]`.
 

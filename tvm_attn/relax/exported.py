@@ -10,6 +10,7 @@ from tvm import relax, tirx
 
 from tvm_attn.relax import sizes
 from tvm_attn.relax.graph import Value, as_shape, constant, dtype_of, reshape, shape_of
+from tvm_attn.runtime.tensors import dtype_name
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -93,5 +94,5 @@ def convert_sdpa(node: Node, importer: ExportedProgramImporter) -> Value:
 def _convert_cumsum(node: Node, importer: ExportedProgramImporter) -> Value:
     """PyTorch sums bools and narrow integers in int64, and TVM's converter keeps their dtype."""
     x, axis = node.args
-    dtype = str(node.meta["val"].dtype).removeprefix("torch.")
+    dtype = dtype_name(node.meta["val"].dtype)
     return importer.block_builder.emit(relax.op.cumsum(importer.env[x], axis, dtype))

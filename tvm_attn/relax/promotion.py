@@ -17,6 +17,7 @@ from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from tvm_attn.relax.graph import Value, as_shape, dtype_of, reshape
+from tvm_attn.runtime.tensors import dtype_name
 
 Converter = Callable[[Node, ExportedProgramImporter], Value]
 
@@ -87,7 +88,7 @@ def _is_integer_but_not(value: object, dtype: torch.dtype) -> bool:
 def _convert(node: Node, importer: ExportedProgramImporter) -> Value:
     """Hands TVM's converter a copy of the node, since the program belongs to the caller."""
     emit, scratch = importer.block_builder.emit, Graph()
-    dtype, promoted = str(_computed_in(node)).removeprefix("torch."), _promoted(node)
+    dtype, promoted = dtype_name(_computed_in(node)), _promoted(node)
 
     def stand_in(value: Value) -> Node:
         placeholder = scratch.placeholder("operand")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_attn import parameters
-from tvm_attn.parameters import ARGUMENTS, FIXES, ON_A_GPU, REVISION, parameters_of
+from tvm_attn.parameters import ARGUMENTS, FIXES, REVISION, parameters_of
 from tvm_attn.runtime import cpu
 from tvm_attn.runtime.device import DeviceKernel
 from tvm_attn.runtime.library import Kernel, Launcher
@@ -106,13 +106,11 @@ class Bundle:
 
     def missed_fixes(self) -> list[str]:
         """Returns the faults of these kernels that later revisions have mended."""
-        on_gpu = [spec for spec in self.entries if spec.is_cuda]
         return [
-            fix
-            for revision, fixes in FIXES.items()
-            for fix, ops in fixes.items()
-            if revision > self.revision
-            and any(x.op in ops for x in (on_gpu if fix.startswith(ON_A_GPU) else self.entries))
+            fix.text
+            for fix in FIXES
+            if fix.revision > self.revision
+            and any(x.op in fix.ops and (x.is_cuda or not fix.is_gpu_only) for x in self.entries)
         ]
 
     def check_files(self) -> None:

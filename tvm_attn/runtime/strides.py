@@ -11,6 +11,11 @@ Ints = tuple[int, ...]
 BEYOND_NUMPY = ("bfloat16", "float8_e4m3fn")
 
 
+def dtype_name(dtype: object) -> str:
+    """Returns the name of a dtype of torch or NumPy, or of a scalar type such as `np.float32`."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
 @functools.lru_cache
 def in_elements(dtype: np.dtype, strides: tuple[int, ...]) -> tuple[str, tuple[int, ...], bool]:
     """Returns the dtype's name, the strides in elements, and whether those are exact."""

@@ -15,7 +15,7 @@ import numpy as np
 from tvm_attn.runtime import dlpack
 from tvm_attn.runtime.cuda_tensors import ForeignView
 from tvm_attn.runtime.dlpack import Tensor
-from tvm_attn.runtime.strides import Ints, dense_strides, numpy_dtype, overlaps_itself
+from tvm_attn.runtime.strides import Ints, dense_strides, dtype_name, numpy_dtype, overlaps_itself
 from tvm_attn.runtime.views import DLPackView, NumpyView, View
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "View",
     "dense_strides",
     "describe",
+    "dtype_name",
     "numpy_dtype",
     "overlap",
     "overlaps_itself",

@@ -11,13 +11,14 @@ from torch.autograd import forward_ad
 
 from tvm_attn.runtime import driver
 from tvm_attn.runtime.journal import note_allocation
+from tvm_attn.runtime.strides import dtype_name
 from tvm_attn.runtime.views import Device, View
 
 NO_GRADIENT = (
     "this result of tvm_attn has no backward pass and no forward-mode derivative; attention, "
     "varlen_attention, flex_attention and the projected layer have a backward pass"
 )
-_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
+_DTYPES = {dtype_name(d): d for d in vars(torch).values() if type(d) is torch.dtype}
 _is_jit_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _guards: Any = torch._C._dynamo.guards

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from tvm_attn.runtime.tensors import dtype_name
 from tvm_attn.spec import FLOAT_KINDS
 from tvm_attn.tracing.graph import (
     Node,
@@ -43,11 +43,11 @@ def _rounding(op: str) -> Function:
     return lambda x: operation(op, 1, "float")(x) if node(x).kind in FLOAT_KINDS else node(x)
 
 
-def _sign(x: Any) -> Node:
+def _sign(x: object) -> Node:
     return as_kind(sub(greater(x, 0), less(x, 0)), node(x).kind)
 
 
-def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Node:
+def _divide(a: object, b: object, *, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "trunc":
         return mul(floor_divide(absolute(a), absolute(b)), mul(_sign(a), _sign(b)))
     if rounding_mode not in (None, "floor"):
@@ -55,30 +55,32 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Node:
     return (floor_divide if rounding_mode else true_divide)(a, b)
 
 
-def _clamp(x: Any, min: Any = None, max: Any = None, a_min: Any = None, a_max: Any = None) -> Node:
+def _clamp(
+    x: object, min: object = None, max: object = None, a_min: object = None, a_max: object = None
+) -> Node:
     for bound, is_past in ((min, less), (a_min, less), (max, greater), (a_max, greater)):
         x = x if bound is None else where(is_past(x, bound), bound, x)  # a tie keeps x's gradient
     return node(x)
 
 
-def _gelu(x: Any, approximate: str = "none") -> Node:
+def _gelu(x: object, approximate: str = "none") -> Node:
     if approximate == "none":
         return mul(x, cdf(x))
     return mul(x, sigmoid(mul(add(x, mul(power(x, 3), 0.044715)), math.sqrt(8 / math.pi))))
 
 
-def _log_sigmoid(x: Any) -> Node:
+def _log_sigmoid(x: object) -> Node:
     x = node(x)
     return sub(minimum(x, 0), log1p(exp(negative(absolute(x)))))
 
 
-def _softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Node:
+def _softplus(x: object, beta: object = 1.0, threshold: object = 20.0) -> Node:
     scaled = mul(x, beta)
     smooth = true_divide(negative(_log_sigmoid(negative(scaled))), beta)
     return where(greater(scaled, threshold), x, smooth)
 
 
-def _fmod(a: Any, b: Any) -> Node:
+def _fmod(a: object, b: object) -> Node:
     """This remainder has the sign of `a`, as in C."""
     a, b = promoted((a, b), "int")
     if a.kind != "int":
@@ -87,24 +89,24 @@ def _fmod(a: Any, b: Any) -> Node:
     return where(mul(unequal(rest, 0), unequal(less(a, 0), less(b, 0))), sub(rest, b), rest)
 
 
-def _dtype_name(dtype: Any) -> str:
+def _named(dtype: object) -> str:
     for kind, name in ((bool, "bool"), (int, "int64"), (float, "float64")):
         if dtype is kind:
             return name
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    name = dtype_name(dtype)
     return name if name in ("cpu", "bfloat16") else np.dtype(name).name
 
 
-def _to(x: Any, *targets: Any, dtype: Any = None, **placement: Any) -> Node:
+def _to(x: object, *targets: object, dtype: object = None, **placement: object) -> Node:
     """`Tensor.to` also takes a device, or a tensor to be like."""
     for target in (*targets, dtype):
         target = target if isinstance(target, type) else getattr(target, "dtype", target)
-        if target is not None and _dtype_name(target) != "cpu":
-            x = cast(x, _dtype_name(target))
+        if target is not None and _named(target) != "cpu":
+            x = cast(x, _named(target))
     return node(x)
 
 
-def _filled(like: Any, fill_value: Any, dtype: Any = None, **placement: Any) -> Node:
+def _filled(like: object, fill_value: object, dtype: object = None, **placement: object) -> Node:
     return _to(fill_value, dtype) if dtype else as_kind(fill_value, node(like).kind)
 
 
@@ -193,7 +195,7 @@ def unknown(name: str) -> TraceError:
     )
 
 
-def call(name: str, *arguments: Any, **options: Any) -> Node:
+def call(name: str, *arguments: object, **options: object) -> Node:
     if name not in FUNCTIONS:
         raise unknown(name)
     if "input" in options and name != "where":

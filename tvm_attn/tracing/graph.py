@@ -44,12 +44,12 @@ def load(table: View, indices: tuple[Node, ...]) -> Node:
     return Node("load", kind_of(table.dtype), *indices, detail=table)
 
 
-def node(value: Any) -> Node:
+def node(value: object) -> Node:
     """A traced value, a number, or a tensor with one element."""
     if type(value) is Node:
         return value
-    if hasattr(type(value), "as_node"):
-        found: Node = value.as_node()
+    if as_node := getattr(type(value), "as_node", None):
+        found: Node = as_node(value)
         return found
     if isinstance(value, bool | np.bool_):
         return Node("number", "bool", detail=int(value))
@@ -70,7 +70,7 @@ def node(value: Any) -> Node:
     return load(table, (node(0),) * len(table.shape))
 
 
-def as_kind(value: Any, kind: str) -> Node:
+def as_kind(value: object, kind: str) -> Node:
     x = node(value)
     if x.kind == kind:
         return x
@@ -79,12 +79,12 @@ def as_kind(value: Any, kind: str) -> Node:
     return Node("ne", "bool", x, as_kind(0, x.kind)) if kind == "bool" else Node("cast", kind, x)
 
 
-def cast(value: Any, dtype: str) -> Node:
+def cast(value: object, dtype: str) -> Node:
     x = as_kind(value, kind_of(dtype))
     return x if dtype in ("bool", "int64", "float64") else Node("narrow", x.kind, x, detail=dtype)
 
 
-def promoted(values: tuple[Any, ...], lowest: str) -> list[Node]:
+def promoted(values: tuple[object, ...], lowest: str) -> list[Node]:
     nodes = list(map(node, values))
     kind = max(lowest, *(x.kind for x in nodes), key=KINDS.index)
     return [as_kind(x, kind) for x in nodes]
@@ -93,7 +93,7 @@ def promoted(values: tuple[Any, ...], lowest: str) -> list[Node]:
 def operation(op: str, count: int, lowest: str, on_bools: str = "") -> Callable[..., Node]:
     """An operation on `count` values of one kind, at least `lowest`, that gives that kind."""
 
-    def apply(*values: Any) -> Node:
+    def apply(*values: object) -> Node:
         if len(values) != count:
             raise TypeError(f"it takes {count} values here, and got {len(values)}")
         nodes = promoted(values, lowest)
@@ -105,16 +105,16 @@ def operation(op: str, count: int, lowest: str, on_bools: str = "") -> Callable[
     return apply
 
 
-def comparison(op: str, swaps: bool = False) -> Callable[[Any, Any], Node]:
+def comparison(op: str, swaps: bool = False) -> Callable[[object, object], Node]:
     return lambda a, b: Node(op, "bool", *promoted((b, a) if swaps else (a, b), "int"))
 
 
-def where(condition: Any, input: Any, other: Any) -> Node:
+def where(condition: object, input: object, other: object) -> Node:
     choices = promoted((input, other), "bool")
     return Node("where", choices[0].kind, as_kind(condition, "bool"), *choices)
 
 
-def power(base: Any, exponent: Any) -> Node:
+def power(base: object, exponent: object) -> Node:
     x, y = promoted((base, exponent), "int")
     if isinstance(exponent, int) and 1 <= exponent <= _MOST_FACTORS:
         return functools.reduce(_times, [x] * exponent)

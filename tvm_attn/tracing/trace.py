@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +21,8 @@ CAPTURED = "'s tensor "  # in the name of a mod's input
 # The time to compile a mod grows faster than its size, and fastest with its reads of tensors.
 MOST_OPERATIONS = 512
 MOST_READS = 64
+
+ModFunction = Callable[..., object]  # a mod as the caller writes it
 
 
 class ModIndexError(ValueError, IndexError):
@@ -78,7 +81,7 @@ class Mod:
         return faults
 
 
-def trace(name: str, function: Any, real: str, is_torch: bool) -> Mod:
+def trace(name: str, function: object, real: str, is_torch: bool) -> Mod:
     """`name` is "score_mod" or "mask_mod"."""
     if not callable(function):
         raise TypeError(f"{name}: got {type(function).__name__}, expected a function")
@@ -91,7 +94,7 @@ def trace(name: str, function: Any, real: str, is_torch: bool) -> Mod:
         raise
 
 
-def _trace(name: str, function: Any, real: str, is_torch: bool) -> Mod:
+def _trace(name: str, function: ModFunction, real: str, is_torch: bool) -> Mod:
     token = values.dialect.set((real, is_torch))
     try:
         if name == "score_mod":

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tvm_attn.runtime.tensors import View, describe
+from tvm_attn.runtime.tensors import Tensor, View, describe
 from tvm_attn.tracing import functions, graph
 from tvm_attn.tracing.graph import Node, TraceError
 
@@ -47,7 +47,7 @@ class Traced:
     def _kind(self) -> str:
         return self._node.kind
 
-    def where(self, condition: Any, other: Any) -> Traced:
+    def where(self, condition: object, other: object) -> Traced:
         return call("where", condition, self, other)
 
     def __getattr__(self, name: str) -> Callable[..., Traced]:
@@ -55,19 +55,31 @@ class Traced:
             raise functions.unknown(f".{name}")
         return functools.partial(call, name, self)
 
-    def __getitem__(self, indices: Any) -> Traced:
+    def __getitem__(self, indices: object) -> Traced:
         raise TraceError("got more indices than a tensor has axes, expected one for each axis")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *values: Any, **options: Any) -> Traced:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *values: object, **options: object
+    ) -> Traced:
         suffix = "" if method == "__call__" else f".{method}"
         return call(ufunc.__name__ + suffix, *values, **options)
 
-    def __array_function__(self, function: Any, types: Any, values: Any, options: Any) -> Traced:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        values: Sequence[object],
+        options: Mapping[str, object],
+    ) -> Traced:
         return call(function.__name__, *values, **options)
 
     @classmethod
     def __torch_function__(
-        cls, function: Any, types: Any, values: Any = (), options: Any = None
+        cls,
+        function: Callable[..., object],
+        types: object,
+        values: Sequence[object] = (),
+        options: Mapping[str, object] | None = None,
     ) -> Traced:
         name = function.__name__.removeprefix("special_")
         if name == "__getitem__":
@@ -91,17 +103,17 @@ class Traced:
 
     __int__ = __float__ = __index__
 
-    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
         self.__index__()
 
     __hash__ = __index__  # a set or a dict would never find it
 
 
-def call(name: str, *values: Any, **options: Any) -> Traced:
+def call(name: str, *values: object, **options: object) -> Traced:
     return Traced(functions.call(name, *values, **options))
 
 
-def method(name: str, *values: Any, **options: Any) -> Traced:
+def method(name: str, *values: object, **options: object) -> Traced:
     """Calls a tensor's method by name. One that would work in place returns a new value."""
     if name == "where":
         return call(name, values[1], values[0], *values[2:], **options)
@@ -132,7 +144,7 @@ class Table(Traced):
 
     __slots__ = ("_indices", "_tensor")
 
-    def __init__(self, tensor: Any, indices: tuple[Node, ...] = ()) -> None:
+    def __init__(self, tensor: Tensor, indices: tuple[Node, ...] = ()) -> None:
         self._tensor, self._indices = tensor, indices
 
     @property
@@ -160,7 +172,7 @@ class Table(Traced):
     def __iter__(self) -> Any:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, indices: Any) -> Traced:
+    def __getitem__(self, indices: object) -> Traced:
         indices = indices if isinstance(indices, tuple) else (indices,)
         if is_compiled():
             return _recorded_element(self._tensor, indices)
@@ -175,7 +187,7 @@ def is_compiled() -> bool:
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
-def _recorded_element(array: Any, indices: tuple[Any, ...]) -> Any:
+def _recorded_element(array: Tensor, indices: tuple[object, ...]) -> Any:
     """Indexes a captured array in a form that the compiler records, and keeps its library."""
     as_tensor = sys.modules["torch"].as_tensor
     indices = tuple(as_tensor(x) if isinstance(x, np.ndarray) else x for x in indices)
@@ -183,11 +195,11 @@ def _recorded_element(array: Any, indices: tuple[Any, ...]) -> Any:
     return element.numpy() if isinstance(array, np.ndarray) else element
 
 
-def _view(tensor: Any) -> View:
+def _view(tensor: Tensor) -> View:
     return describe("a captured tensor", tensor)
 
 
-def _index(value: Any) -> Node:
+def _index(value: object) -> Node:
     is_part = value is None or value is Ellipsis or isinstance(value, slice)
     if is_part or (index := graph.node(value)).kind != "int":
         got = repr(value) if is_part else f"a {index.kind}"
@@ -195,7 +207,7 @@ def _index(value: Any) -> Node:
     return index
 
 
-def capture(array: Any) -> Table:
+def capture(array: Tensor) -> Table:
     """Lets a mod index an array. It is not copied, so each call sees its values of that time."""
     if isinstance(array, Table):
         return array

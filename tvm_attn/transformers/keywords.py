@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from tvm_attn.transformers.block_sparse import COUNTS
@@ -45,7 +43,7 @@ _HARMLESS = {
 } | {COUNTS}
 
 
-def refuse_unknown(layer: nn.Module, options: dict[str, Any], has_mask: bool) -> None:
+def refuse_unknown(layer: nn.Module, options: dict[str, object], has_mask: bool) -> None:
     """Raises if a tensor among the options might change the result."""
     for name, value in options.items():
         if name in _HARMLESS or not _holds_tensor(value):
@@ -81,7 +79,7 @@ def declared_mask(
     return MaskContents(Visibility(batch, queries, queries, query.device, right=0), query.dtype)
 
 
-def _holds_tensor(value: Any) -> bool:
+def _holds_tensor(value: object) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, (tuple, list)):

@@ -71,7 +71,7 @@ class LazyTensor(Tensor):
     def __torch_function__(
         cls,
         func: Callable[..., Any],
-        types: Any,
+        types: object,
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
@@ -88,7 +88,7 @@ class LazyTensor(Tensor):
         args, kwargs = tree_map_only(LazyTensor, written, (args, kwargs))
         return func(*args, **kwargs)
 
-    def lazy_part(self, index: Any) -> LazyTensor | None:
+    def lazy_part(self, index: object) -> LazyTensor | None:
         """`self[index]`, if that needs no values."""
         return None
 

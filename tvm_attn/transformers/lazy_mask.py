@@ -6,8 +6,6 @@ expect `eager`'s floats. Most only pass the mask on, and then the kernels get it
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -48,7 +46,7 @@ class LazyMask(LazyTensor):
 
     contents: MaskContents
 
-    def lazy_part(self, index: Any) -> LazyMask | None:
+    def lazy_part(self, index: object) -> LazyMask | None:
         """`mask[:, :, queries, keys]`, if the index is of that kind."""
         if not isinstance(index, tuple) or len(index) != 4:
             return None

@@ -11,7 +11,7 @@ import copy
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 import tvm_attn
+from tvm_attn.tracing.trace import ModFunction
 from tvm_attn.vllm import logger
 from tvm_attn.vllm.cache import PagedCache, Scales
 
@@ -208,7 +209,7 @@ def _batches(step: cpu_attn.CPUAttentionMetadata) -> Iterator[_Batch]:
         first = last
 
 
-def _alibi(slopes: torch.Tensor) -> Callable[..., Any]:
+def _alibi(slopes: torch.Tensor) -> ModFunction:
     table = tvm_attn.capture(slopes)
     return lambda score, b, h, i, j: score + table[h] * (j - i)
 

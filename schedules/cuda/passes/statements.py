@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tvm
 import tvm_ffi
@@ -12,7 +12,9 @@ from tvm import s_tir, tirx
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr
 
-Stmt = Any
+Stmt: TypeAlias = tirx.Stmt
+Node: TypeAlias = "Stmt | Expr"
+Kind = type | tuple[type, ...]
 Load = tvm.ir.TensorLoad
 
 
@@ -30,21 +32,21 @@ class Nest(NamedTuple):
     extents: list[Expr]
 
 
-def find(node: Any, kind: Any) -> list[Any]:
-    found: list[Any] = []
+def find(node: Node, kind: Kind) -> list[Node]:
+    found: list[Node] = []
     tvm_ffi.structural_walk(node, (kind, found.append))
     return found
 
 
-def rewrite(node: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+def rewrite(node: Node, kind: Kind, change: Callable[[Node], Node]) -> Node:
     return tvm_ffi.structural_map(node, (kind, change))
 
 
-def substitute(node: Any, values: Mapping[Any, Any]) -> Any:
+def substitute(node: Node, values: Mapping[tirx.Var, Expr]) -> Node:
     return rewrite(node, tirx.Var, lambda var: values.get(var, var))
 
 
-def accesses(node: Any) -> list[Access]:
+def accesses(node: Node) -> list[Access]:
     return [
         Access(x.source, list(x.indices), False)
         if isinstance(x, Load)

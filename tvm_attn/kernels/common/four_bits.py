@@ -18,11 +18,11 @@ from tvm import tirx
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let, like
-from tvm_attn.spec import INT4_GROUPS, INT4_MULTIPLE
+from tvm_attn.spec import HIGHEST_LEVELS, INT4, INT4_GROUPS, INT4_MULTIPLE
 
 IN_A_WORD = 8
 MIDDLE = 7.5
-HIGHEST_LEVEL = 8  # A group's largest magnitude lies half a step beyond the outermost nibble.
+HIGHEST_LEVEL = HIGHEST_LEVELS[INT4]
 
 # It emits a loop whose iterations may run side by side, and have all ended after it.
 Each = Callable[[Expr], AbstractContextManager[Expr]]
@@ -83,12 +83,12 @@ def rotate(row: Buffer, spare: Buffer, width: Expr, each: Each = _each_column) -
         assign(spare[half + n], second)
 
 
-def rotate_back(row: Buffer, spare: Buffer, width: Expr, each: Each = _each_column) -> None:
-    with _each_stage(row, spare, width, each) as (half, n):
+def rotate_back(row: Buffer, spare: Buffer, width: Expr) -> None:
+    with _each_stage(row, spare, width, _each_column) as (half, n):
         first, second = _butterfly(row[n], row[half + n])
         assign(spare[2 * n], first)
         assign(spare[2 * n + 1], second)
-    with each(width) as d:
+    with _each_column(width) as d:
         assign(row[d], _with_sign(row[d], d))
 
 

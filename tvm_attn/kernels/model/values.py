@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
@@ -22,7 +21,7 @@ from tvm_attn.kernels.tir.operands import Status
 from tvm_attn.parameters import COMMON_PARAMETERS
 
 # An index holds expressions and integers. None stands for a column that is still to come.
-Index = Sequence[Any]
+Index = Sequence[Expr]
 _PARTIAL_SUMS = 32
 _COMBINE = {"sum": operator.add, "prod": operator.mul, "max": maximum, "min": minimum}
 
@@ -65,7 +64,7 @@ class Values:
                 self._after_product.add(n)
         is_vectorized = all(vectorizes(node.op, node.dtype) for node in group.nodes)
         self._columns = ir.row if is_vectorized else functools.partial(ir.loop, "column")
-        self._known: dict[tuple[Any, ...], Expr] = {}
+        self._known: dict[Hashable, Expr] = {}
 
     def size(self, extent: Extent) -> Expr:
         return getattr(self.args, extent) if isinstance(extent, str) else extent
@@ -73,8 +72,8 @@ class Values:
     def count(self, extents: Sequence[Extent]) -> Expr:
         return ir.index(math.prod(map(self.size, extents)))
 
-    def unflatten(self, number: Expr, extents: Sequence[Extent]) -> list[Any]:
-        index: list[Any] = []
+    def unflatten(self, number: Expr, extents: Sequence[Extent]) -> list[Expr]:
+        index: list[Expr] = []
         for n, extent in reversed([*enumerate(extents)]):
             if extent == 1 or all(x == 1 for x in extents[:n]):
                 index.insert(0, 0 if extent == 1 else number)
@@ -138,7 +137,7 @@ class Values:
             0 if size == 1 else x for x, size in zip(index, self.nodes[place].shape, strict=True)
         ]
 
-    def _prepare(self, place: int, index: Index, seen: set[Any]) -> None:
+    def _prepare(self, place: int, index: Index, seen: set[Hashable]) -> None:
         """Compute whatever is the same for the whole row."""
         node = self.nodes[place]
         index = self._settled(place, index)
@@ -156,7 +155,7 @@ class Values:
                 self._prepare(source, index, seen)
 
     def _viewed(self, node: Node, index: Index) -> Index:
-        def moved(axis: int | None, start: Extent, stride: Extent) -> Any:
+        def moved(axis: int | None, start: Extent, stride: Extent) -> Expr:
             if axis is None:
                 return self.size(start)
             if index[axis] is None or (start, stride) == (0, 1):
@@ -225,7 +224,7 @@ class Values:
         return total
 
 
-def _identity(place: Any) -> Any:
+def _identity(place: Expr) -> Hashable:
     return place if place is None or isinstance(place, int) else ("object", id(place))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_attn.kernels.tir.ir import Expr, is_nan, like
-from tvm_attn.spec import FLOAT8, INT4, INT4_GROUPS
+from tvm_attn.spec import FLOAT8, HIGHEST_LEVELS, INT4, INT4_GROUPS
 
 
 def _in_lanes(dtype: str, value: Expr) -> str:
@@ -112,7 +112,7 @@ class Integer(Element):
 class Int8(Integer):
     def narrow(self, value: Expr) -> Expr:
         """Rounds to the nearest level from -127 to 127, with ties to even. NaN becomes 0."""
-        limit = like(value, 127)
+        limit = like(value, HIGHEST_LEVELS["int8"])
         rounder = like(value, 1.5 * 2**23)
         clamped = tirx.max(tirx.min(value, limit), -limit)
         number = tirx.Select(is_nan(value), like(value, 0), clamped)
@@ -125,8 +125,8 @@ ELEMENTS = {
     "float32": Element("float32", "float32"),
     "float16": Element("float16", "float32"),
     "bfloat16": BFloat16("uint16", "float32"),
-    "int8": Int8("int8", "float32", highest_level=127),
-    FLOAT8: Float8("int8", "float32", highest_level=448, unit=256),
+    "int8": Int8("int8", "float32", highest_level=HIGHEST_LEVELS["int8"]),
+    FLOAT8: Float8("int8", "float32", highest_level=HIGHEST_LEVELS[FLOAT8], unit=256),
     # `kernels/common/four_bits.py` reads and writes these.
     INT4: Integer("uint8", "float32", groups=INT4_GROUPS, columns=2),
     "uint8": Element("uint8", "int32"),

@@ -1,5 +1,10 @@
 // The entry's back end for the CPU.
 
+// A host that lends its threads passes this to each, since its callbacks take only one pointer.
+typedef struct { void (*body)(void *); void *data; } Work;
+
+static void do_work(const Work *work) { work->body(work->data); }
+
 static void do_nothing(void) {}
 
 static void *allocate_on_cpu(int64_t bytes) {

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from tvm_attn.onnx.frontend.builder import sizes_array
+from tvm_attn.onnx.frontend.builder import Operand, sizes_array
 from tvm_attn.onnx.frontend.node import Node
 from tvm_attn.relax import sizes
 from tvm_attn.relax.sizes import Size, expression
@@ -51,7 +51,7 @@ _COMPARISONS: dict[str, Callable[[Size, Size], Any]] = {
 
 def fold(node: Node, opsets: Mapping[str, int]) -> list[np.ndarray] | None:
     """Returns the node's outputs, or None if only a run can compute them."""
-    inputs: list[Any] = node.inputs
+    inputs: list[Operand] = node.inputs
     kind = node.proto.op_type
     if not all(x is None or isinstance(x, np.ndarray) for x in inputs):
         return None
@@ -85,7 +85,7 @@ def fold(node: Node, opsets: Mapping[str, int]) -> list[np.ndarray] | None:
 def _moved(node: Node, opsets: Mapping[str, int], count: int) -> list[np.ndarray]:
     """Runs a node that only moves elements on the sizes' indices, which are plain numbers."""
     table: list[Size] = []
-    inputs: list[Any] = list(node.inputs)
+    inputs: list[Operand] = list(node.inputs)
     for n, array in enumerate(inputs[:count]):
         inputs[n] = np.arange(len(table), len(table) + array.size).reshape(array.shape)
         table += array.reshape(-1).tolist()
@@ -94,7 +94,7 @@ def _moved(node: Node, opsets: Mapping[str, int], count: int) -> list[np.ndarray
 
 
 def _evaluate(
-    proto: onnx.NodeProto, opsets: Mapping[str, int], inputs: list[Any]
+    proto: onnx.NodeProto, opsets: Mapping[str, int], inputs: list[Operand]
 ) -> list[np.ndarray]:
     copy = onnx.NodeProto(op_type=proto.op_type, output=proto.output, attribute=proto.attribute)
     copy.input.extend("" if x is None else f"input {n}" for n, x in enumerate(inputs))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 import tvm
+from numpy.typing import ArrayLike
 from onnx import helper
 from tvm import relax, tirx
 
@@ -133,13 +134,13 @@ class Exporter:
             for operand in () if value in self.names else operands(self.values.get(value)):
                 self._collect_nearby(operand, seen)
 
-    def _node(self, kind: str, *inputs: str, **attributes: Any) -> str:
+    def _node(self, kind: str, *inputs: str, **attributes: object) -> str:
         if not onnx.defs.has(kind, self.opset) or self.opset < _SINCE.get(kind, 0):
             raise Unfusable(f"it needs {kind}, for which opset {self.opset} is too old")
         self.nodes.append(helper.make_node(kind, inputs, [name := next(self.fresh)], **attributes))
         return name
 
-    def _constant(self, array: Any, dtype: str | None = None) -> str:
+    def _constant(self, array: ArrayLike, dtype: str | None = None) -> str:
         self.weights.append(
             onnx.numpy_helper.from_array(np.asarray(array, dtype), next(self.fresh))
         )

@@ -25,6 +25,7 @@ from tvm_attn.ops.paged import paged_attention
 from tvm_attn.ops.replay import replayed
 from tvm_attn.ops.step import decode_step, step_dtype
 from tvm_attn.parameters import UNBOUNDED
+from tvm_attn.runtime.tensors import dtype_name
 from tvm_attn.runtime.torch_tensors import NO_GRADIENT
 
 Given = dict[str, Any]  # A call's arguments by name.
@@ -198,7 +199,7 @@ def _attended(given: Given) -> Tensor:
     """Returns the empty output for q, which has the head size of V's cache."""
     q = given["q"]
     cache = given["v_cache"]
-    dtype = str(cache.dtype).removeprefix("torch.")
+    dtype = dtype_name(cache.dtype)
     return q.new_empty((*q.shape[:-1], *(columns_of(dtype, x) for x in cache.shape[-1:])))
 
 
@@ -218,7 +219,7 @@ def _stepped(given: Given) -> tuple[Tensor, tuple[int, ...]]:
         return torch.empty_like(qkv), qkv.shape[:-1]
     batch, all_heads, width = qkv.shape
     rows = batch, max(all_heads - 2 * cache.shape[1], 0)
-    dtype = step_dtype(*(str(x.dtype).removeprefix("torch.") for x in (qkv, cache)))
+    dtype = step_dtype(*(dtype_name(x.dtype) for x in (qkv, cache)))
     dtype = dtype if given["out_scale"] is None else "int8"
     return qkv.new_empty((*rows, width), dtype=getattr(torch, dtype)), rows
 

@@ -13,6 +13,7 @@ from tvm_attn.ops.autograd.common import Results
 from tvm_attn.ops.autograd.mod_graphs import R, Recorded, with_mods
 from tvm_attn.ops.mask_layout import MaskLayout, layout_of
 from tvm_attn.ops.options import Options
+from tvm_attn.tracing.trace import ModFunction
 
 
 def attend(
@@ -20,7 +21,7 @@ def attend(
     k: Tensor,
     v: Tensor,
     options: Options,
-    score_mod: Callable[..., Any] | None,
+    score_mod: ModFunction | None,
     block_mask: Any,
     partition_size: int,
     eagerly: Callable[[], Results],
@@ -37,7 +38,7 @@ def attend(
 
 
 def list_blocks(
-    mask_mod: Callable[..., Any],
+    mask_mod: ModFunction,
     settings: block_lists.Settings,
     eagerly: Callable[[], list[Tensor]],
 ) -> list[Tensor]:

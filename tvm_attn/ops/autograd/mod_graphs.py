@@ -18,7 +18,7 @@ from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.nn.attention.flex_attention import BlockMask
 from torch.utils import _pytree as pytree
 
-from tvm_attn.runtime.tensors import View
+from tvm_attn.runtime.tensors import View, dtype_name
 from tvm_attn.tracing import values
 from tvm_attn.tracing.trace import Mod, trace
 from tvm_attn.tracing.values import Table, Traced
@@ -77,7 +77,7 @@ class _Body(fx.Interpreter):
         if target is not pytorchs_operator:
             return target(*args, **kwargs)
         score, _, _, graph, _, _, options, captured, _ = args
-        real = str(score.dtype).removeprefix("torch.")
+        real = dtype_name(score.dtype)
         return _ModGraph(graph, real).trace(options["name"], captured), None, None
 
 
@@ -139,5 +139,5 @@ def _has_traced(args: Any, kwargs: Any) -> bool:
 
 def _table(tensor: Tensor) -> Table:
     """The view has no address, since the tensor may be fake. The operator gets the tensor."""
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_name(tensor.dtype)
     return Table(View.of(tensor, 0, tuple(tensor.shape), tensor.stride(), dtype, None))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,7 +49,7 @@ class Tensors:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.all = list[Tensor]()
-        self._made: dict[Any, Tensor] = {}
+        self._made: dict[Hashable, Tensor] = {}
 
     def make(
         self,

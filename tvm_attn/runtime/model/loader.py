@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tvm_attn.runtime import memory_library
 from tvm_attn.runtime.cpu import present_tiers, runs
@@ -104,7 +105,7 @@ class Model:
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
+        input_feed: Mapping[str, ArrayLike],
         run_options: object = None,
         *,
         cache: ModelCache | None = None,
@@ -149,7 +150,7 @@ class Model:
             for n, name in enumerate(output_names)
         ]
 
-    def _with_past(self, feeds: Mapping[str, Any], cache: ModelCache) -> dict[str, Any]:
+    def _with_past(self, feeds: Mapping[str, ArrayLike], cache: ModelCache) -> dict[str, ArrayLike]:
         """An empty cache takes its other sizes from the feeds, or starts from a past among them."""
         if len(cache):
             if twice := [x for x in feeds if x in cache.tensors]:
@@ -172,7 +173,7 @@ class Model:
                 empty[one["name"]] = np.empty((0, *shape), numpy_dtype(one["dtype"]))
         return empty | dict(feeds)
 
-    def _feed(self, feeds: Mapping[str, Any], registers: np.ndarray) -> list[np.ndarray]:
+    def _feed(self, feeds: Mapping[str, ArrayLike], registers: np.ndarray) -> list[np.ndarray]:
         """Puts the inputs' sizes and addresses into their registers."""
         names = [x["name"] for x in self._manifest["inputs"]]
         if feeds.keys() != set(names):

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from tvm_attn.ops.autograd.attention import forward_operator
 from tvm_attn.ops.lookup import MissingKernel, find_kernel, target_of
+from tvm_attn.runtime.tensors import dtype_name
 from tvm_attn.spec import FLOAT_DTYPES, MAX_HEAD_DIM
 from tvm_attn.torch.switch.choice import Left, count_taken
 from tvm_attn.torch.switch.unfused import inputs_of
@@ -75,7 +76,7 @@ def _is_plain_compilation(*tensors: Tensor | None) -> bool:
 
 def _require_kernels(q: Tensor, v: Tensor, mask: Tensor | None) -> None:
     """A graph cannot go back to PyTorch as it runs, so its kernels have to exist now."""
-    dtype, mask_dtype = (x if x is None else str(x.dtype).removeprefix("torch.") for x in (q, mask))
+    dtype, mask_dtype = (x if x is None else dtype_name(x.dtype) for x in (q, mask))
     dims = int(q.shape[-1]), int(v.shape[-1])
     if dtype not in FLOAT_DTYPES or max(dims) > MAX_HEAD_DIM:
         raise Left("the kernels do not take this dtype or head size")

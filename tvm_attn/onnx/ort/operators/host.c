@@ -149,10 +149,8 @@ static void run_tasks(void (*task)(void *, size_t), void *data, size_t count, in
   for (size_t n = 0; n < count; n++) task(data, n);
 }
 
-typedef struct { void (*body)(void *); void *data; } Work;
-
-static void do_work(void *work, size_t share) { ((Work *)work)->body(((Work *)work)->data); }
+static void work_on_session_thread(void *work, size_t share) { do_work(work); }
 
 static void session_team(void (*body)(void *), void *data, unsigned threads, unsigned flags) {
-  run_tasks(do_work, &(Work){body, data}, threads, 1);
+  run_tasks(work_on_session_thread, &(Work){body, data}, threads, 1);
 }
