@@ -4,7 +4,7 @@ from itertools import pairwise, starmap
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tvm_attn
@@ -182,6 +182,59 @@ def test_a_pack_equals_its_sequences(dtype, lengths, causal):
         )
         parts = [x.swapaxes(0, 1)[None] for x in parts]
         assert_right(parts[4:], *parts[:4], **options)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(
+    ("L", "S", "band"),
+    [
+        (1, 1024, {}),
+        (30, 1700, {"window": (600, 0), "align": "bottom_right"}),
+        (30, 1700, {"causal": True, "align": "top_left"}),
+        (130, 3201, {"causal": True, "align": "bottom_right"}),
+    ],
+)
+def test_split_keys(dtype, L, S, band, set_threads):
+    q, k, v = operands(dtype, H=2, Hkv=1, L=L, S=S)
+    expected = check(q, k, v, **band)
+    check(q, k[:1], v, **band)
+    dout, results = normal(q.shape, dtype, 7), tvm_attn.attention(q, k, v, **band, return_lse=True)
+    for threads in (1, 7):
+        set_threads(threads)
+        found = tvm_attn.attention_backward(*(x[1:] for x in (dout, q, k, v, *results)), **band)
+        list(map(assert_same_bits, found, (x[1:] for x in expected)))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.sampled(1)
+@settings(max_examples=12)
+@given(
+    st.tuples(st.integers(1, 250), st.integers(1, 400)),
+    st.tuples(st.integers(0, 150), st.integers(0, 50)),
+    st.sampled_from(["top_left", "bottom_right"]),
+    st.sampled_from([1, 2]),
+)
+def test_a_window_that_moves_along_many_tasks(dtype, set_threads, lengths, window, align, k_batch):
+    set_threads(7)
+    q, k, v = operands(dtype, 2, 5, 1, *lengths)
+    check(q, k[:k_batch], v, window=window, align=align)
+
+
+@pytest.mark.cpu_only
+def test_each_sequence_of_a_pack_has_its_own_splits(dtype):
+    cu_q, cu_k = offsets([20, 150, 0, 3, 9]), offsets([1600, 90, 1100, 2500, 0])
+    q, k, v = (x[0].swapaxes(0, 1) for x in operands(dtype, 1, 4, 2, cu_q[-1], cu_k[-1]))
+    dout = normal(q.shape, dtype, 9)
+    out, lse = tvm_attn.varlen_attention(q, k, v, cu_q, cu_k, return_lse=True)
+    dq, dk, dv = tvm_attn.varlen_attention_backward(dout, q, k, v, out, lse, cu_q, cu_k)
+    for rows, keys in zip(*(starmap(slice, pairwise(cu)) for cu in (cu_q, cu_k)), strict=True):
+        inputs, found = (dout[rows], q[rows], k[keys], v[keys]), (dq[rows], dk[keys], dv[keys])
+        dense = [x.swapaxes(0, 1)[None] for x in (*found, *inputs)]
+        assert_right(dense[:3], *dense[3:])
+        cu = (offsets([len(x)]) for x in inputs[1:3])
+        alone = tvm_attn.varlen_attention_backward(*inputs, out[rows], lse[:, rows], *cu)
+        list(map(assert_same_bits, alone, found))
 
 
 def test_bad_arguments():

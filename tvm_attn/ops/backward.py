@@ -137,6 +137,8 @@ class Backward:
             _, self.lse, self.row_max = call.run_in_parts(call.forward_op())
             return
         lse = self.lse.numpy()
+        if lse.min() >= -LARGEST_EXACT_LSE and lse.max() <= LARGEST_EXACT_LSE:
+            return  # This look is the quicker one, and all other threads wait for it.
         has_lost_sum = np.isfinite(lse) & (np.abs(lse) > LARGEST_EXACT_LSE)
         if has_lost_sum.any():
             _, self.lse, self.row_max = call.run_in_parts(call.forward_op())
@@ -165,9 +167,11 @@ class Backward:
         loads = [x for x in mod.program if x.op == "load"]
         for n in numbers:
             self.table_gradients[n] = self._zeros(mod.tables[n].shape)
-            # Only a table indexed by b or h itself is sure to keep sequences or heads apart.
+            # Only an index that is b, h or j itself is sure to keep sequences, heads or keys apart.
             indices = {mod.program[m].op for m in loads[n].operands}
-            self._share("b" not in indices, "h" not in indices, "task")
+            self._share(
+                "b" not in indices, "h" not in indices, "tile" if "j" in indices else "task"
+            )
         return self.table_gradients
 
     def run(self) -> None:
@@ -212,7 +216,7 @@ class Backward:
         return clear(self.call.query.empty(shape, self.call.real))
 
     def _share(self, batch: bool, heads: bool, wait_point: str) -> None:
-        """Makes tasks that add to the same elements go in order. On a GPU they add atomically."""
+        """Says which tasks may add to the same elements. On a GPU they add atomically."""
         if self.call.query.device:
             return
         self._shares_batch |= batch

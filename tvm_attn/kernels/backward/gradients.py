@@ -11,7 +11,8 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tvm_attn.kernels.backward.key_gradients import KeyGradient, TileSums
-from tvm_attn.kernels.backward.ordering import DONE, Chains, Turn
+from tvm_attn.kernels.backward.learned import MASK, Copies, Copy, learned_gradients
+from tvm_attn.kernels.backward.ordering import DONE, Queue, Turn
 from tvm_attn.kernels.backward.probabilities import Normalizers
 from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.common.tasks import KeyRange
@@ -23,25 +24,35 @@ from tvm_attn.kernels.prefill.step import Step
 from tvm_attn.kernels.prefill.tiles import Tile, each_tile
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block, let
-from tvm_attn.kernels.tir.operands import Operand
-from tvm_attn.parameters import TAKES_TURNS
-from tvm_attn.spec import FLOAT_KINDS, KernelSpec
+from tvm_attn.kernels.tir.operands import Operand, SharedMemory
+from tvm_attn.spec import KernelSpec
 
 
 def backward(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
     def body(args: ir.Arguments) -> None:
         context = Context(spec, args)
-        status = context.status
-        chains = Chains(context, tiling)
-        dk = KeyGradient(context, "dk", spec.head_dim, ir.round_up(chains.tasks * 2, 16))
-        dv = KeyGradient(context, "dv", spec.value_dim, dk.stop)
-        status.need_shared(dv.stop * 4)
-        tasks = status.if_clear(chains.tasks)
-        chains.reset(tasks)
+        shared = SharedMemory(args, context.status)
+        queue = Queue(context, tiling, shared)
+        dk = KeyGradient(context, "dk", spec.head_dim, shared)
+        dv = KeyGradient(context, "dv", spec.value_dim, shared)
+        learned = learned_gradients(context)
+        # A GPU adds to those gradients atomically.
+        copies = Copies(queue, learned, shared) if learned and not spec.is_cuda else None
+        shared.require()
+        tasks = context.status.if_clear(queue.tasks)
+        queue.reset(tasks)
+        if copies:
+            copies.clear()
         with ir.tasks(tasks) as task:
-            turn = Turn(chains, task)
+            turn = Turn(queue, task)
             with ir.when(turn.has_work), ir.stage("rows"):
-                _Task(Rows(turn.task, tiling), turn, dk, dv).run()
+                copy = Copy(copies, turn) if copies else None
+                addresses = copy.addresses if copy else {n: x.address for n, x in learned.items()}
+                _Task(Rows(turn.task, tiling), turn, dk, dv, addresses).run(copy)
+        if queue.splits:
+            queue.splits.merge()
+        if copies:
+            copies.add_up()
 
     return ir.kernel(spec.op, body)
 
@@ -49,9 +60,12 @@ def backward(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
 class _Task:
     """A task sums dq for its rows, and adds its part of dk and dv to each tile in its turn."""
 
-    def __init__(self, rows: Rows, turn: Turn, dk: KeyGradient, dv: KeyGradient) -> None:
+    def __init__(
+        self, rows: Rows, turn: Turn, dk: KeyGradient, dv: KeyGradient, learned: dict[int, Expr]
+    ) -> None:
         self.rows = rows
         self.turn = turn
+        self.learned = learned  # The gradients of a mask and of tables have these addresses.
         self.context = rows.context
         context = rows.context
         real = rows.context.real
@@ -69,32 +83,34 @@ class _Task:
         self.dq = ir.allocate("dq_sums", (*rows.shape, context.q.width), real)
         self.delta = ir.allocate("delta", rows.shape, real)
 
-    def run(self) -> None:
+    def run(self, copy: Copy | None) -> None:
         rows = self.rows
         turn = self.turn
-        order = self.context.args.takes_turns
-        # The first and the last of a chain write every key's gradient, seen or not.
-        ends = (x for sums in (self.dk, self.dv) for x in (sums.is_first, sums.is_last))
-        walks_all = let("walks_all", tirx.any(*ends))
+        # A task writes the keys for which it is the first or the last, whether it sees them or not.
+        ends = [x for sums in (self.dk, self.dv) for x in (sums.firsts, sums.lasts)]
         start, stop = rows.visible_keys()
-        start = ir.opaque("start", tirx.Select(walks_all, ir.index(0), start))
-        stop = ir.opaque("stop", tirx.Select(walks_all, rows.sequence.keys, stop))
-        with ir.when(order.equal(TAKES_TURNS["task"])):
-            turn.wait(DONE)
+        for keys in ends:
+            has_any = keys.start < keys.stop
+            start = ir.opaque("start", tirx.Select(has_any, tirx.min(start, keys.start), start))
+            stop = ir.opaque("stop", tirx.Select(has_any, tirx.max(stop, keys.stop), stop))
         with each_tile(rows, KeyRange(start, stop)) as tile:
             passed = let("passed", ir.quotient(tile.origin, self.rows.tiling.key_tile) + 1)
-            with ir.when(order.equal(TAKES_TURNS["tile"])):
-                turn.wait(passed)
+            if copy:
+                copy.wait(passed)
             with ir.loop("strip", rows.strips) as s:
                 self._visit(tile, s)
-            with ir.when(tirx.any(walks_all, tile.loaded.has_run)):
+            end = tile.origin + tile.count
+            has_end = (tirx.max(x.start, tile.origin) < tirx.min(x.stop, end) for x in ends)
+            with ir.when(tirx.any(tile.loaded.has_run, *has_end)):
                 turn.wait(passed)
                 for sums in (self.dk, self.dv):
                     with ir.when(tirx.Not(tile.loaded.has_run)):
                         sums.clear(tile)
                     sums.hand_on(tile)
                 turn.passed(passed)
-        turn.wait(DONE)
+        if copy:
+            copy.wait(turn.reach)
+        turn.wait(turn.reach)
         turn.passed(DONE)
 
     def _visit(self, tile: Tile, s: Expr) -> None:
@@ -112,7 +128,11 @@ class _Task:
                 with ir.stage("visible"):
                     self._step(step)
         with ir.when(tile.is_last), ir.stage("finish"):
-            self._finish(s)
+            with ir.when(self.turn.splits.equal(1)):
+                self._finish(s)
+            if splits := self.turn.queue.splits:
+                with ir.when(self.turn.splits > 1):
+                    splits.store(self.rows, self.turn.place.split, s, self.dq)
 
     def _load_across(self, tile: Tile) -> None:
         if self.products.is_narrow:
@@ -179,10 +199,10 @@ class _Task:
                     assign(kept[i, j], p[i, j] * factor(i))
         ds = self._logit_gradients(step, p, kept)
         self.dv.add(step, kept)
-        if context.mask:
-            _add_to_mask(step, ds)
+        if MASK in self.learned:
+            _add_to_mask(step, ds, self.learned[MASK])
         if context.score_mod:
-            _through_mod(step, ds)
+            _through_mod(step, ds, self.learned)
         if context.spec.softcap:
             with ir.each("key", step.count) as j, ir.row(strip) as i:
                 assign(ds[i, j], context.score.chain(ds[i, j], step.scores[j, i]))
@@ -228,15 +248,16 @@ class _Task:
         return ds
 
 
-def _add_to_mask(step: Step, ds: Buffer) -> None:
+def _add_to_mask(step: Step, ds: Buffer, address: Expr) -> None:
     rows = step.rows
     s = step.s
     dmask = Operand(step.context.args, "dmask", [step.context.real])
+    total = ir.memory_at(address, step.context.real)
     with ir.when(dmask.given), ir.each("row", rows.real_rows(s)) as i:
         place = rows.sequence.batch, rows.head[s, i], rows.query[s, i], step.first
         start = let("start", dmask.offset(*place))
         with ir.each("key", step.count) as j:
-            ir.add_to(dmask.data[start + j * dmask.strides[3]], ds[i, j])
+            ir.add_to(total[start + j * dmask.strides[3]], ds[i, j])
 
 
 class _TableGradient(NamedTuple):
@@ -247,21 +268,19 @@ class _TableGradient(NamedTuple):
     places: Buffer
 
 
-def _through_mod(step: Step, ds: Buffer) -> None:
+def _through_mod(step: Step, ds: Buffer, addresses: dict[int, Expr]) -> None:
     """Convert the logits' gradients to the scores', and add to those of the captured tensors."""
     mod = step.score_mod.mod
     real = step.context.real
     strip = step.strip
-    addresses = ir.memory(step.context.args.table_gradients, "int64")
-    loads = [n for n, x in enumerate(mod.program) if x.op == "load"]
     tables = {
         n: _TableGradient(
-            address=let("address", addresses[ir.index(m)]),
+            address=address,
             gradients=ir.allocate("of", (strip,), real),
             places=ir.allocate("of", (strip,), "int64"),
         )
-        for m, n in enumerate(loads)
-        if mod.program[n].kind in FLOAT_KINDS
+        for n, address in addresses.items()
+        if n != MASK
     }
     with ir.loop("key", step.count) as j:
         at_row = step.score_mod.at_key(step.first + j)
@@ -277,6 +296,6 @@ def _through_mod(step: Step, ds: Buffer) -> None:
         for address, gradients, places in tables.values():
             with ir.when(address != 0):
                 table = ir.memory_at(address, real)
-                # A pair that does not use its load may point into another chain's part.
+                # A pair that does not use its load may point into another task's part.
                 with ir.each("row", strip) as i, ir.when(tirx.Not(gradients[i].equal(zero))):
                     ir.add_to(table[places[i]], gradients[i])

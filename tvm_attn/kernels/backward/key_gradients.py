@@ -11,22 +11,22 @@ from tvm_attn.kernels.prefill.step import Step
 from tvm_attn.kernels.prefill.tiles import Tile
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block, let
-from tvm_attn.kernels.tir.operands import Operand
+from tvm_attn.kernels.tir.operands import Operand, SharedMemory
 
 
 class KeyGradient:
-    """This is dk or dv. In 16 bits, its sums wait in shared memory as float32, from `start` on."""
+    """This is dk or dv. In 16 bits, its sums wait in shared memory as float32."""
 
-    def __init__(self, context: Context, name: str, width: int, start: Expr) -> None:
+    def __init__(self, context: Context, name: str, width: int, shared: SharedMemory) -> None:
         self.context = context
         self.name = name
         args = context.args
         self.result = Operand(args, name, [context.spec.dtype], width)
-        self.start = start
         self.is_narrow = context.spec.dtype != context.real
         keys = args.kv_heads * args.keys * (1 if context.spec.is_packed else args.batch)
-        self.stop = let("stop", start + keys * width if self.is_narrow else start)
-        self.held = ir.memory(args.shared, context.real) if self.is_narrow else self.result.data
+        self.held = self.result.data
+        if self.is_narrow:
+            self.held = shared.take("held", keys * width, context.real)
 
     def held_at(self, tile: Tile, j: Expr) -> Expr:
         """Returns where the sums of the tile's key j lie in `held`."""
@@ -40,7 +40,7 @@ class KeyGradient:
             + sequence.first_key
             + tile.origin
         )
-        return self.start + (key + j) * self.result.width
+        return (key + j) * self.result.width
 
 
 class TileSums:
@@ -62,7 +62,7 @@ class TileSums:
         if products.is_narrow:
             self._entries = ir.allocate("narrow_rows", self.rows.shape, products.element.storage)
         self.sums = ir.allocate("key_sums", (rows.tiling.key_tile, self.columns), context.real)
-        self.is_first, self.is_last = turn.ends(gradient.result)
+        self.firsts, self.lasts = turn.ends(gradient.result)
 
     def load_row(self, s: Expr, i: Expr, source: Operand, start: Expr, counts: Expr) -> None:
         """Load row i of strip s. If it does not count, it becomes zeros, whatever it holds."""
@@ -110,11 +110,13 @@ class TileSums:
         with ir.each("key", tile.count) as j:
             held = let("held", gradient.held_at(tile, j))
             total = self.sums
-            with ir.when(self.is_first), ir.row(self.width) as d:
+            is_first = let("is_first", tile.origin + j < self.firsts.stop)
+            is_last = let("is_last", tile.origin + j >= self.lasts.start)
+            with ir.when(is_first), ir.row(self.width) as d:
                 assign(total[j, d], total[j, d] * self.scale)
-            with ir.when(tirx.Not(self.is_first)), ir.row(self.width) as d:
+            with ir.when(tirx.Not(is_first)), ir.row(self.width) as d:
                 assign(total[j, d], total[j, d] * self.scale + gradient.held[held + d])
-            with ir.when(self.is_last):
+            with ir.when(is_last):
                 result.store_row(tile.offset(result, j), self.width, lambda d: total[j, d])
-            with ir.when(tirx.Not(self.is_last)), ir.row(self.width) as d:
+            with ir.when(tirx.Not(is_last)), ir.row(self.width) as d:
                 assign(gradient.held[held + d], total[j, d])

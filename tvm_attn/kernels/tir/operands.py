@@ -11,7 +11,7 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.dtypes import ELEMENTS, Element
 from tvm_attn.kernels.tir.ir import Arguments, Buffer, Expr
 from tvm_attn.parameters import REFUSED, TYPE_CODES
-from tvm_attn.spec import SCALED_DTYPES
+from tvm_attn.spec import ITEM_BYTES, SCALED_DTYPES
 
 
 def floats(real: str) -> tuple[str, ...]:
@@ -133,3 +133,22 @@ class Status:
         size = ir.let(ir.NEEDED, size)
         with ir.when(tirx.all(self.is_clear, size > self._shared_bytes)):
             ir.assign(self._word[ir.index(0)], -size)
+
+
+class SharedMemory:
+    """This deals out the memory that all tasks share, in parts that start on a cache line."""
+
+    def __init__(self, args: Arguments, status: Status) -> None:
+        self._pointer = args.shared
+        self._status = status
+        self._bytes = ir.index(0)
+
+    def take(self, name: str, count: Expr, dtype: str) -> Buffer:
+        """Returns a flat part. It can be used after `require`, if the status is then clear."""
+        part = ir.view(name, self._pointer, self._bytes, (2**62,), dtype)
+        size = ir.round_up(count * (8 if dtype == "int64" else ITEM_BYTES[dtype]), 64)
+        self._bytes = ir.let("taken", self._bytes + size)
+        return part
+
+    def require(self) -> None:
+        self._status.need_shared(self._bytes)
