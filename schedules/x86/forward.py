@@ -9,8 +9,6 @@ from __future__ import annotations
 from tvm import s_tir, tirx
 
 from tvm_attn.kernels.common.tiling import Tiling
-from tvm_attn.kernels.int8.dynamic import dynamic
-from tvm_attn.kernels.int8.static import quantized
 from tvm_attn.schedules.x86 import microkernels
 from tvm_attn.schedules.x86.dots import dot_for
 from tvm_attn.schedules.x86.prefetch import prefetcher
@@ -26,11 +24,6 @@ from tvm_attn.schedules.x86.primitives import (
 from tvm_attn.schedules.x86.products import arrange_across_keys, schedule_logits, schedule_product
 from tvm_attn.schedules.x86.space import ForwardDecisions
 from tvm_attn.spec import INTEGER_FAMILIES, KernelSpec
-
-
-def schedule_integer(spec: KernelSpec, decisions: ForwardDecisions) -> s_tir.Schedule:
-    kernel = quantized if spec.family == "quantized" else dynamic
-    return schedule_tiled(kernel(spec, tiling_for(spec, decisions)), spec, decisions)
 
 
 def tiling_for(spec: KernelSpec, decisions: ForwardDecisions) -> Tiling:

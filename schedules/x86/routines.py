@@ -9,13 +9,14 @@ from tvm import s_tir, tirx
 from tvm_attn.kernels.common.splits import SplitRule
 from tvm_attn.kernels.decode.phases import Phases
 from tvm_attn.kernels.decode.plan import FewRowTiling, Loops
+from tvm_attn.kernels.int8.static import quantized
 from tvm_attn.kernels.rowwise.catalog import row_kernel
 from tvm_attn.kernels.rowwise.rows import RowTiling
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.x86.backward import schedule_backward
 from tvm_attn.schedules.x86.dots import dot_for
 from tvm_attn.schedules.x86.few_rows import VectorProducts
-from tvm_attn.schedules.x86.forward import schedule_integer, schedule_tiled, tiling_for
+from tvm_attn.schedules.x86.forward import schedule_tiled, tiling_for
 from tvm_attn.schedules.x86.primitives import spread_tasks_and_rows, vector_lanes
 from tvm_attn.schedules.x86.space import (
     FEW_ROW_STRIP,
@@ -48,8 +49,9 @@ def routines(spec: KernelSpec, own: Decisions, *more: Decisions) -> list[Routine
             return [_plain(function, vector_lanes(spec) * own.vectors)]
         case BackwardDecisions():
             return [Routine(schedule_backward(spec, own), shrinks_sums=True)]
-        case IntegerDecisions():
-            return [Routine(schedule_integer(spec, own), shrinks_sums=True)]
+        case IntegerDecisions() if spec.family == "quantized":
+            function = quantized(spec, tiling_for(spec, own))
+            return [Routine(schedule_tiled(function, spec, own), shrinks_sums=True)]
         case DecodeDecisions():
             return _attention(spec, own.for_tiled_walk(spec), own)
     decoding = next(iter(more), None)
@@ -63,10 +65,11 @@ def _attention(
     tiling = tiling_for(spec, tiled)
     lanes = vector_lanes(spec)
     keys = decoding.partition if decoding else _PARTITION
-    splits = SplitRule(keys, most_splits=256, most_results=2**15, keys_per_row=32)
+    splits = SplitRule(keys, most_splits=256, most_results=2**15)
     few_rows = _few_row_tiling(spec, decoding, tiling.strip) if decoding else None
     phases = Phases(spec, Loops(splits, tiling, few_rows))
-    found = [_plain(phases.plan(), lanes)]
+    found = [_plain(phases.centres(), lanes)] if spec.family == "dynamic" else []
+    found.append(_plain(phases.plan(), lanes))
     found.append(Routine(schedule_tiled(phases.tiled_tasks(), spec, tiled), shrinks_sums=True))
     if decoding and few_rows:
         function = phases.few_row_tasks(lambda x: VectorProducts(x, few_rows, decoding))

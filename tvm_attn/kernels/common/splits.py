@@ -17,6 +17,9 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, let
 
 _FREE_ROWS = 16  # The partial results of so few rows cost next to nothing.
+_KEYS_PER_ROW = 32  # Each further row asks for so many keys in a split,
+_LONG_SPLIT = 1024  # until a split has so many. Its partial results then take little time,
+_KEYS_PER_RESULT = 8  # and it grows only as fast as their memory requires.
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,6 @@ class SplitRule:
     keys: int  # A split has so many keys, unless a limit below asks for more.
     most_splits: int
     most_results: int  # This limits rows times splits, for one KV head.
-    keys_per_row: int = 0  # A split has at least so many keys for each row past the free ones.
 
     def limit(self, rows: Expr) -> Expr:
         """Returns the most splits for a sequence that has so many rows for each KV head."""
@@ -53,7 +55,8 @@ class Splits:
         asked = asked_size(context)
         self._start = let("start", band.start(0))
         self.keys = let("keys", tirx.max(band.stop(sequence.queries - 1) - self._start, 0))
-        fewest = let("fewest", (sequence.rows - _FREE_ROWS) * rule.keys_per_row)
+        long_split = tirx.max(sequence.rows * _KEYS_PER_RESULT, ir.index(_LONG_SPLIT))
+        fewest = let("fewest", tirx.min((sequence.rows - _FREE_ROWS) * _KEYS_PER_ROW, long_split))
         share = let("share", ir.ceil_div(self.keys, rule.limit(sequence.rows)))
         own = tirx.max(share, ir.index(rule.keys))
         own = ir.ceil_div(evened(self.keys, tirx.max(own, fewest)), key_tile) * key_tile

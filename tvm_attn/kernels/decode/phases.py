@@ -6,7 +6,7 @@
 3. `merge` finishes the rows that have partial results.
 
 The context's parts make it `attention`, `varlen_attention`, `flex_attention`, `decode` or
-`paged_attention`.
+`paged_attention`. With `quantize`, `centres` comes before them.
 """
 
 from __future__ import annotations
@@ -22,9 +22,10 @@ from tvm_attn.kernels.decode.partials import Partials
 from tvm_attn.kernels.decode.plan import Column, Loops, Plan
 from tvm_attn.kernels.decode.step import FewRowProducts
 from tvm_attn.kernels.int8.cached import CachedIntegerProducts
+from tvm_attn.kernels.int8.dynamic import DynamicProducts, find_centres
 from tvm_attn.kernels.prefill.finish import finish_strip
 from tvm_attn.kernels.prefill.forward import attend
-from tvm_attn.kernels.prefill.products import RealProducts
+from tvm_attn.kernels.prefill.products import Products, RealProducts
 from tvm_attn.kernels.prefill.rows import Rows
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, let
@@ -37,6 +38,9 @@ class Phases:
     def __init__(self, spec: KernelSpec, loops: Loops) -> None:
         self.spec = spec
         self.loops = loops
+
+    def centres(self) -> tirx.PrimFunc:
+        return self._function(lambda plan: find_centres(plan.context))
 
     def plan(self) -> tirx.PrimFunc:
         return self._function(Plan.write)
@@ -84,5 +88,11 @@ def _tiled_tasks(plan: Plan) -> None:
                     weighted = accumulator.weighted
                     partials.store(task, task.kv_head, row, state, lambda d: weighted[s, i, d])
 
-        products = CachedIntegerProducts if context.spec.has_integer_cache else RealProducts
-        attend(products(rows), finish)
+        attend(_products(rows), finish)
+
+
+def _products(rows: Rows) -> Products:
+    spec = rows.context.spec
+    if spec.family == "dynamic":
+        return DynamicProducts(rows)
+    return CachedIntegerProducts(rows) if spec.has_integer_cache else RealProducts(rows)

@@ -17,6 +17,7 @@ from tvm_attn.kernels.common.splits import SplitRule, Splits, asked_size
 from tvm_attn.kernels.common.tasks import TASKS_PER_THREAD, Task, even_block, evened
 from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.common.tokens import Sequence
+from tvm_attn.kernels.int8.dynamic import centres_bytes
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
@@ -24,6 +25,9 @@ from tvm_attn.parameters import FEWEST_DECODE_ROWS, SERIAL_WORK
 from tvm_attn.spec import ITEM_BYTES
 
 MERGED_ELEMENTS = 2**14  # Merging so many is worth a task, and waking a thread.
+_LOADING_ROWS = 8  # Copying a tile takes as long as the steps of so many rows.
+_ENOUGH_ROWS = 128  # With so many in a task, that copy hardly counts.
+_MIXED_ROUNDS = 3  # The tasks of several heads are mixed, up to about so many for each thread.
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,8 @@ class Plan:
         self.loops = loops
         self._words = ir.memory(context.args.shared, "int64")
         self._start = context.tree.words if context.tree else 0
+        if context.spec.family == "dynamic":
+            self._start = ir.quotient(centres_bytes(context), 8)
         self.bytes = let("plan_bytes", (self._start + (context.args.batch + 1) * len(Column)) * 8)
         # A partial result holds the weighted values, the row's maximum and its sum.
         self.result_size = context.v.width + 2
@@ -116,8 +122,12 @@ class Plan:
         route = Route(context, sequence, self.loops)
         size = let("task_rows", self.at(sequence.batch, Column.TASK_ROWS))
         heads = let("task_heads", self.at(sequence.batch, Column.TASK_HEADS))
-        number, block = ir.divide(number, let("blocks", ir.ceil_div(sequence.rows, size)))
-        head_block, split = ir.divide(number, route.splits.count)
+        blocks = let("blocks", ir.ceil_div(sequence.rows, size))
+        if column == Column.TILED_TASKS:
+            walk, block = self._mixed(number, blocks, kv_heads * route.splits.count)
+        else:
+            walk, block = ir.divide(number, blocks)
+        head_block, split = ir.divide(walk, route.splits.count)
         first_row = let("first_row", block * size)
         first_head = let("kv_head", head_block * heads)
         return PlannedTask(
@@ -132,6 +142,19 @@ class Plan:
             route=route,
         )
 
+    def _mixed(self, number: Expr, blocks: Expr, walks: Expr) -> tuple[Expr, Expr]:
+        """Returns a task's walk, which is a split of a KV head, and its block of rows.
+
+        Under `causal`, the last head's costly blocks would start too late for many threads to end
+        together. So a few walks run side by side: as few as that takes, since each needs cache.
+        """
+        tasks = _MIXED_ROUNDS * (self.context.args.threads - 1)
+        side_by_side = ir.opaque("side_by_side", tirx.max(ir.quotient(tasks, blocks), 1))
+        earlier, number = ir.divide(number, side_by_side * blocks)
+        first = let("first_walk", earlier * side_by_side)
+        block, walk = ir.divide(number, tirx.min(side_by_side, walks - first))
+        return let("walk", first + walk), block
+
     def write(self) -> None:
         """Check the call, plan it, and ask for the memory and the threads that it needs."""
         context = self.context
@@ -141,11 +164,10 @@ class Plan:
         status.need_shared(self.bytes)
         cost = self._check_and_weigh()
         with ir.when(status.is_clear):
-            share = let("share", ir.quotient(cost, args.threads * TASKS_PER_THREAD))
             for column in Column:
                 assign(self.at(0, column), 0)
             with ir.loop("sequence", args.batch) as b:
-                self._plan_sequence(context.sequence(b), share)
+                self._plan_sequence(context.sequence(b), cost)
         results = self.total(Column.RESULTS) * self.result_size
         status.need_shared(self.bytes + results * ITEM_BYTES[context.real])
         tasks = self.total(Column.TILED_TASKS) + self.total(Column.FEW_ROW_TASKS)
@@ -169,8 +191,9 @@ class Plan:
                 assign(cost, cost + rows * keys)
         return let("cost", cost)
 
-    def _plan_sequence(self, sequence: Sequence, share: Expr) -> None:
-        """`share` is the most that one task should cost."""
+    def _plan_sequence(self, sequence: Sequence, cost: Expr) -> None:
+        """`cost` is the whole call's."""
+        share = let("share", ir.quotient(cost, self.context.args.threads * TASKS_PER_THREAD))
         b = sequence.batch
         loops = self.loops
         kv_heads = self.context.args.kv_heads
@@ -181,6 +204,9 @@ class Plan:
         heads = self.at(b, Column.TASK_HEADS)
         assign(size, even_block(sequence.rows, most_rows, loops.tiled))
         assign(heads, 1)
+        # With far more keys than queries, all rows cost about the same, `causal` or not.
+        with ir.when(tirx.all(route.is_tiled, 4 * sequence.queries < route.splits.keys)):
+            self._widen(size, sequence, route.splits, cost)
         if few := loops.few_rows:
             with ir.when(tirx.Not(route.is_tiled)):
                 assign(size, evened(sequence.rows, few.strip * few.strips))
@@ -196,6 +222,24 @@ class Plan:
         }
         for column, count in own.items():
             assign(self.at(b + 1, column), self.at(b, column) + count)
+
+    def _widen(self, size: Expr, sequence: Sequence, splits: Splits, cost: Expr) -> None:
+        """Give tasks of one cost more rows, if the threads then end sooner.
+
+        Small tasks spend much of their time copying tiles, and large ones may leave threads idle.
+        """
+        tiling = self.loops.tiled
+        rows = ir.opaque("rows", tirx.max(sequence.rows, 1))
+        walks = ir.opaque("walks", ir.ceil_div(cost * splits.count, rows * splits.keys))
+
+        def duration(size: Expr) -> Expr:
+            rounds = ir.ceil_div(walks * ir.ceil_div(rows, size), self.context.args.threads)
+            return ir.opaque("duration", rounds * (tirx.min(size, rows) + _LOADING_ROWS))
+
+        with ir.loop("strips", min(_ENOUGH_ROWS // tiling.strip, tiling.strips)) as n:
+            wider = ir.opaque("wider", (n + 1) * tiling.strip)
+            with ir.when(wider > size), ir.when(duration(wider) < duration(size)):
+                assign(size, wider)
 
     def _heads_in_a_task(self, few: FewRowTiling, rows: Expr, most_rows: Expr) -> Expr:
         """With several KV heads, a task waits for cold memory less often and reads whole pages."""

@@ -36,18 +36,28 @@ UNKNOWN = -_ALIKE  # No magnitude is like this one.
 
 
 def dynamic(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
+    """Returns the kernel without split-KV, in which every task walks all of its rows' keys."""
+
     def body(args: ir.Arguments) -> None:
         context = Context(spec, args)
-        status = context.status
-        heads = let("heads", args.batch * args.kv_heads)
-        status.need_shared(heads * 2 * spec.head_dim * 4)
-        with ir.tasks(status.if_clear(heads)) as n:
-            _average_keys(context, ir.quotient(n, args.kv_heads), ir.remainder(n, args.kv_heads))
+        find_centres(context)
         blocks = RowBlocks.for_threads(context, tiling, tiling.strips)
-        with each_block(blocks, tiling, status.if_clear(blocks.count)) as rows:
-            attend(_DynamicProducts(rows))
+        with each_block(blocks, tiling, context.status.if_clear(blocks.count)) as rows:
+            attend(DynamicProducts(rows))
 
     return ir.kernel(spec.op, body)
+
+
+def centres_bytes(context: Context) -> Expr:
+    """The centres lie at the start of shared memory."""
+    return context.args.batch * context.args.kv_heads * 2 * context.k.width * 4
+
+
+def find_centres(context: Context) -> None:
+    args = context.args
+    context.status.need_shared(centres_bytes(context))
+    with ir.tasks(context.status.if_clear(args.batch * args.kv_heads)) as n:
+        _average_keys(context, ir.quotient(n, args.kv_heads), ir.remainder(n, args.kv_heads))
 
 
 def _centres_of(context: Context, b: Expr, kv_head: Expr) -> Buffer:
@@ -181,7 +191,7 @@ def scale_and_inverse(magnitude: Expr, levels: int) -> tuple[Expr, Expr]:
     return tirx.Select(is_tiny, zero, scale), tirx.Select(is_tiny, zero, inverse)
 
 
-class _DynamicProducts(IntegerProducts):
+class DynamicProducts(IntegerProducts):
     def __init__(self, rows: Rows) -> None:
         super().__init__(rows, Zeros(MIDDLE, MIDDLE, MIDDLE))
         self.centres = _centres_of(self.context, rows.sequence.batch, rows.task.kv_head)
