@@ -13,6 +13,10 @@ from typing import NamedTuple
 REVISION = 3
 ENTRY_SYMBOL = "__tvm_ffi_main"
 SCRATCH_SYMBOL = "tvm_attn_scratch_bytes"
+# A CPU kernel and the launcher each have a pointer of this name, which is null unless a call is
+# traced. The function gets an event's number, a counter's address and a count.
+OBSERVER_SYMBOL = "tvm_attn_observer"
+EVENTS = {"launch": 0, "join": 1, "task": 2, "wait": 3, "publish": 4}
 # A kernel's status says that it has refused its input, or that a mod has no value for a pair.
 REFUSED = 1
 FAULTED = 2

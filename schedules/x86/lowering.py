@@ -195,7 +195,8 @@ def _take_tasks(loop: tirx.For, queue: ir.Buffer, worker: tirx.Var) -> tirx.Stmt
     body = tvm_ffi.structural_map(
         loop.body, (tirx.Bind, lambda x: tirx.Bind(x.var, worker) if x.var.name == ir.WORKER else x)
     )
-    one_task = tirx.SeqStmt([tirx.Bind(loop.loop_var, task[_ZERO]), body, take])
+    start = tirx.Evaluate(tirx.call_extern("int32", "tvm_attn_start_task"))
+    one_task = tirx.SeqStmt([start, tirx.Bind(loop.loop_var, task[_ZERO]), body, take])
     return tirx.SeqStmt(
         [tirx.AllocBuffer(task), take, tirx.While(task[_ZERO] < loop.extent, one_task)]
     )

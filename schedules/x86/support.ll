@@ -1,3 +1,23 @@
+; A traced call reports its tasks here. The events are those of `EVENTS` in parameters.py.
+@tvm_attn_observer = global ptr null
+
+define linkonce_odr i32 @tvm_attn_report(i64 %event, ptr %counter, i64 %count) {
+entry:
+  %observer = load ptr, ptr @tvm_attn_observer
+  %is_traced = icmp ne ptr %observer, null
+  br i1 %is_traced, label %report, label %done, !prof !{!"branch_weights", i32 1, i32 2000}
+report:
+  call void %observer(i64 %event, ptr %counter, i64 %count)
+  br label %done
+done:
+  ret i32 0
+}
+
+define linkonce_odr i32 @tvm_attn_start_task() {
+  call i32 @tvm_attn_report(i64 2, ptr null, i64 0)
+  ret i32 0
+}
+
 ; TensorIR has no atomics on the CPU.
 define linkonce_odr i64 @tvm_attn_take_task(ptr %next) {
   %task = atomicrmw add ptr %next, i64 1 monotonic
@@ -16,6 +36,7 @@ declare i32 @sched_yield()
 
 define linkonce_odr i32 @tvm_attn_wait_for(ptr %counter, i64 %least) {
 entry:
+  call i32 @tvm_attn_report(i64 3, ptr %counter, i64 %least)
   br label %look
 look:
   %count = load atomic i64, ptr %counter acquire, align 8
@@ -29,6 +50,7 @@ done:
 }
 
 define linkonce_odr i32 @tvm_attn_publish(ptr %counter, i64 %count) {
+  call i32 @tvm_attn_report(i64 4, ptr %counter, i64 %count)
   store atomic i64 %count, ptr %counter release, align 8
   ret i32 0
 }

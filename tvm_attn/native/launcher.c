@@ -117,13 +117,25 @@ static void run_on_pool(Job *job) {
   while (job->finished < count) sched_yield();
 }
 
+// A traced call is planned for all its threads, but the caller runs every task itself, in order.
+enum { LAUNCH, JOIN };  // as in `EVENTS` in parameters.py
+void (*tvm_attn_observer)(int64_t event, void *counter, int64_t count);
+
+static void run_traced(Job *job) {
+  tvm_attn_observer(LAUNCH, NULL, job->group.count);
+  job->group.count = 1;
+  run_share(job, 0);
+  tvm_attn_observer(JOIN, NULL, 0);
+}
+
 int tvm_attn_parallel_launch(Share share, void *closure, int requested) {
   (void)requested;
   const int64_t threads = current_call->threads, most = words.most_threads;
   const OpenMP team = current_call->openmp;
   words.most_threads = 0;
   Job job = {share, closure, {NULL, (int32_t)(most && most < threads ? most : threads)}, 0, 0, 0, NULL};
-  if (job.group.count == 1) run_share(&job, 0);
+  if (tvm_attn_observer) run_traced(&job);
+  else if (job.group.count == 1) run_share(&job, 0);
   else if (team && TEAM_HAS_ANY_SIZE) team(run_on_team, &job, job.group.count, 0);
   // OpenMP would stop the threads that a smaller team leaves out. So it wakes them all, which is
   // worth while only if most of them get work.

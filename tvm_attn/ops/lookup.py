@@ -62,6 +62,10 @@ def _open(folder: Path) -> Bundle:
     return bundle
 
 
+def loaded_cpu_kernels() -> list[Kernel]:
+    return [kernel.run for kernel in _loaded.values() if isinstance(kernel.run, Kernel)]
+
+
 def target_of(device: Device | None) -> Target:
     return device.gpu.target if device else current_target()
 

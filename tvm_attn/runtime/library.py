@@ -41,7 +41,7 @@ class Launcher:
     """The loaded `launcher.c`. All kernels share one, and so share its threads."""
 
     def __init__(self, path: Path) -> None:
-        library = ctypes.CDLL(str(path))
+        self.library = library = ctypes.CDLL(str(path))
         self.parallel_launch = _address(library.tvm_attn_parallel_launch)
         self.call = library.tvm_attn_call
         self.call.restype = ctypes.c_int64
@@ -52,6 +52,7 @@ class Kernel:
 
     def __init__(self, path: Path, parameters: Sequence[Parameter], launcher: Launcher) -> None:
         library = ctypes.CDLL(str(path))
+        self.libraries = library, launcher.library
         launch_hook = ctypes.c_void_p.in_dll(library, "__TVMBackendParallelLaunch")
         launch_hook.value = launcher.parallel_launch
         types = [FFI_TYPES[kind] for _, kind in (*COMMON_PARAMETERS, *parameters)]
