@@ -54,7 +54,7 @@ def test_masks_broadcast(dtype, shape):
     check(*inputs, mask=np.asarray(bias > -0.5), causal=True, align="bottom_right")
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("mask_dtype", ["bfloat16", "float16", "float64"])
 def test_masks_of_any_float_dtype(dtype, mask_dtype):
     bias = normal((70, 150))

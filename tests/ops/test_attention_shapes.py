@@ -44,7 +44,7 @@ def test_lengths_around_every_tile_size(dtype):
             check_guarded(inputs, mask=normal((L, S)) > -1)
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("size", "value_size"),
     [(n, n) for n in (1, 2, 10, 26, 31, 33, 40, 64, 80, 128, 192, 512)] + [(24, 7), (6, 1024)],

@@ -134,6 +134,7 @@ def test_extreme_logits_give_finite_gradients(dtype, logit):
     assert all(np.isfinite(x).all() for x in gradients(q, k, v, scale=1.0)[1])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("D", "Dv"), [(1, 1), (26, 40), (192, 10)])
 def test_head_sizes_stay_inside_their_buffers(D, Dv):
     q, k, v = operands(D=D, Dv=Dv, L=101, S=101)

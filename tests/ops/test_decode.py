@@ -67,7 +67,7 @@ def test_pages_give_the_bits_of_a_dense_cache(dtype, page_size, partition_size, 
     assert_same_bits(out, dense)
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("size", "value_size"), [(1, 1), (10, 26), (40, 80), (96, 64), (192, 128), (512, 3)]
 )

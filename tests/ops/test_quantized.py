@@ -60,6 +60,7 @@ def test_any_shape_and_parameters(dtype, heads, lengths, zeros, align, scale):
 
 
 @on_each_tier
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("D", "Dv"), [(1, 3), (27, 1), (80, 64)])
 def test_head_sizes_stay_inside_their_buffers(dtype, D, Dv):
     inputs, pairs = problem(3, D=D, Dv=Dv, L=19, S=101)

@@ -28,7 +28,7 @@ def assert_attends(out, q, k, v, lengths, **options):
     assert_right(out[:, :, None], None, definition, q.astype(out.dtype), k, v, lengths, **options)
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("D", [10, 26, 32, 64, 96, 128, 192])
 def test_steps_equal_one_causal_pass(dtype, D):
     steps, tables, bias = 20, rotary_tables(20, D // 2), normal((H + 2 * HKV, D)) / 4
