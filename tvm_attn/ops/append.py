@@ -134,7 +134,10 @@ class Append:
             arguments[f"computes_{name}"] = True
             arguments[f"shares_{name}"] = cache.kv_heads > 1 and not by_head
         self.arguments: Arguments = arguments
-        self._cache, self._tokens, self._computed, self._written = cache, tokens, computed, written
+        self._cache = cache
+        self._tokens = tokens
+        self._computed = computed
+        self._written = written
         self._new = {"k": k, "v": v} if v else {"k": k}
 
     def run(self, device: Device | None) -> None:

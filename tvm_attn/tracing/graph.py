@@ -31,7 +31,10 @@ class Node:
     __slots__ = ("detail", "kind", "op", "operands")
 
     def __init__(self, op: str, kind: str, *operands: Node, detail: Any = None) -> None:
-        self.op, self.kind, self.operands, self.detail = op, kind, operands, detail
+        self.op = op
+        self.kind = kind
+        self.operands = operands
+        self.detail = detail
 
 
 def kind_of(dtype: str) -> str:

@@ -33,7 +33,9 @@ class Mod:
     """`captures` has the value of each number, and the table of each load, in program order."""
 
     def __init__(self, name: str, program: Program, captures: list[Any]) -> None:
-        self.name, self.program, self.captures = name, program, captures
+        self.name = name
+        self.program = program
+        self.captures = captures
         self.tables = [x for x in captures if isinstance(x, View)]
 
     def words(self, tables: list[View]) -> np.ndarray:

@@ -196,7 +196,9 @@ class _Batch(NamedTuple):
 
 def _batches(step: cpu_attn.CPUAttentionMetadata) -> Iterator[_Batch]:
     """A step is one call, unless only some of its sequences are causal, as in diffusion models."""
-    offsets, lengths, table = step.query_start_loc, step.seq_lens, step.block_table
+    offsets = step.query_start_loc
+    lengths = step.seq_lens
+    table = step.block_table
     if step.dynamic_causal is None:
         yield _Batch(slice(step.num_actual_tokens), offsets, lengths, table, step.causal)
         return

@@ -73,7 +73,9 @@ def _head_of(args: Arguments, row: Expr) -> tuple[Expr, Heads]:
 
 def _check_places(append: Append, claims: Claims, rotation: _Rotation) -> None:
     """One block clears the status, checks the lengths and positions, and claims the new slots."""
-    args, status, cache = append.args, append.status, append.cache
+    args = append.args
+    status = append.status
+    cache = append.cache
     status.clear()
     synchronize()
     room = tirx.Select(args.pages > 0, args.keys, ir.index(0))

@@ -37,7 +37,9 @@ def with_tokens_first(model: Model) -> Model:
     parameters = list(function.params)
     graph = Graph(old_bindings, set(function.body.body.fields))
     results = list(function.body.body.fields)
-    inputs, outputs, cache = list(model.inputs), list(model.outputs), []
+    inputs = list(model.inputs)
+    outputs = list(model.outputs)
+    cache = []
     first: list[Binding] = []
     replaced: dict[Value, list[Binding]] = {}
     for place, result in enumerate(results):

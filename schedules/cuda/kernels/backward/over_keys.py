@@ -33,7 +33,9 @@ class OverKeys:
         self.survey = walks.survey(plan.rows, plan.tile)
 
     def launch(self) -> None:
-        context, args, plan = self.context, self.context.args, self.plan
+        context = self.context
+        args = self.context.args
+        plan = self.plan
         if self.survey:
             self.survey.launch()
         sizes = args.batch, args.kv_heads, args.keys

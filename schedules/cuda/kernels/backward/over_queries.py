@@ -101,7 +101,9 @@ class OverQueries:
             self._add_parts(self.parts)
 
     def _walk(self, plan: BackwardWalk) -> None:
-        context, args, walks = self.context, self.context.args, self.walks
+        context = self.context
+        args = self.context.args
+        walks = self.walks
         operands = context.q, walks.tensors["dout"]
         sizes = args.batch, args.heads, args.queries
         team = walks.team(plan, Source(operands, context.spec, sizes, walks.records.memory))
@@ -133,7 +135,9 @@ class OverQueries:
                     self._add_queries(team, keys, part, sums)
 
     def _each_head(self, keys: _Keys, part: Expr) -> Iterator[Course]:
-        pairs, group, size = keys.pairs, self.context.group, self.size
+        pairs = keys.pairs
+        group = self.context.group
+        size = self.size
         sequence = pairs.sequence
         states = self.survey and self.survey.of_keys(pairs, keys.span[0])
         start, stop = keys.seen_by(*keys.span)

@@ -90,7 +90,9 @@ class _Products:
         self.sums = Softmax(Fragment.of("weighted", 1, 2 * kv.v.loads * kv.v.per_chunk))
 
     def attend(self) -> None:
-        split, sums, kv = self.split, self.sums, self.kv
+        split = self.split
+        sums = self.sums
+        kv = self.kv
         with kv.each_stage(self.walk) as (origin, stage):
             scales = self.scales.take(origin)
             x = Fragment.of("weights", 1, self.layout.key_tile)
@@ -224,7 +226,9 @@ class _Products:
 
     def _set_aside_nonfinite(self, logits: Fragment, stage: Expr) -> None:
         """Adds each NaN or infinite value to the rows that see it, and puts 0 in its place."""
-        kv, v, weighted = self.kv, self.kv.v, self.sums.weighted
+        kv = self.kv
+        v = self.kv.v
+        weighted = self.sums.weighted
         found = ir.variable("found", "uint32")
         assign(found, 0)
         with unrolled(logits.columns // 4) as m, unrolled(v.loads) as n:
@@ -282,7 +286,9 @@ class _Products:
             self._store_row(r, self.split.partials.data, self.split.result(own.row(r)))
 
     def _store_output(self) -> None:
-        context, own, sums = self.context, self.own, self.sums
+        context = self.context
+        own = self.own
+        sums = self.sums
         words = ir.memory(context.out.pointer, "uint32")
         with unrolled(own.count) as r, ir.when(own.exists(r)):
             normalizer = close_row(own, sums, r, stores_lse=self._column(0).equal(0))
@@ -295,7 +301,9 @@ class _Products:
 
     def _merge_teams(self) -> None:
         """Merges the teams' online softmaxes where the tiles were, a warp for each row."""
-        split, own, layout = self.split, self.own, self.layout
+        split = self.split
+        own = self.own
+        layout = self.layout
         width, stride = self.context.v.width, layout.merged_row(self.context.spec)
         parts, data = self.kv.view("float32"), split.partials.data
         synchronize()
