@@ -50,6 +50,7 @@ def schedule_backward(spec: KernelSpec, decisions: BackwardDecisions) -> s_tir.S
         value_multiple=decisions.value_rows if dot else 1,  # `tensorize` takes only whole tiles.
         depth=depth,
         depths=depths,
+        weighs_early=depths > 1,
         prefetch=prefetcher(decisions.prefetch),
     )
     kernel = probabilities if spec.op == "probabilities" else backward

@@ -11,6 +11,7 @@ from tvm import s_tir, tirx
 from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.schedules.x86 import microkernels
 from tvm_attn.schedules.x86.dots import dot_for
+from tvm_attn.schedules.x86.narrow import narrow_vectors
 from tvm_attn.schedules.x86.prefetch import prefetcher
 from tvm_attn.schedules.x86.primitives import (
     allow_in_place,
@@ -42,6 +43,9 @@ def tiling_for(spec: KernelSpec, decisions: ForwardDecisions) -> Tiling:
         head_multiple=lanes * depth,
         depth=depth,
         depths=depths,
+        narrow_strip=narrow_vectors(decisions.vectors) * lanes,
+        # Only AMX has a unit of its own for the products. On Zen 3 this gains nothing.
+        weighs_early=depths > 1,
         prefetch=prefetcher(decisions.prefetch),
     )
 

@@ -17,7 +17,7 @@ from tvm import s_tir, tirx
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.parameters import SCRATCH_SYMBOL
-from tvm_attn.schedules.x86 import amx, microkernels, names
+from tvm_attn.schedules.x86 import amx, microkernels, names, narrow
 from tvm_attn.schedules.x86.routines import Routine
 from tvm_attn.spec import KernelSpec, on_x86
 from tvm_attn.tiers import TIERS
@@ -106,6 +106,7 @@ def _flattened(
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.FlattenBuffer(),
         _rewrite((tirx.Bind, tirx.Evaluate), concealer.reveal),
+        _rewrite((tirx.Bind, tirx.For), narrow.Narrower().expand),
         _rewrite(tirx.For, lambda loop: amx.expand(microkernels.expand(loop), is_modelled)),
         _rewrite(tirx.Var, lambda var: renamed.get(var, var)),
     )

@@ -16,6 +16,7 @@ from tvm_attn.kernels.tir.ir import Expr
 
 _TRANSPOSE = "tvm_attn.transpose"
 _PACK = "tvm_attn.pack"
+_FENCE = "tvm_attn.fence"
 _PEEL = "tvm_attn.peel"
 _VECTORIZE = "tvm_attn.vectorize"
 _Node = TypeVar("_Node")  # It is a statement or an expression.
@@ -36,6 +37,11 @@ def peel_remainder(sch: s_tir.Schedule, loop: LoopRV) -> None:
     sch.annotate(loop, _PEEL, 1)
 
 
+def fence(sch: s_tir.Schedule, loop: LoopRV) -> None:
+    """Mark a loop that needs all registers. LLVM would load what follows it early, and spill it."""
+    sch.annotate(loop, _FENCE, 1)
+
+
 def vectorize(sch: s_tir.Schedule, loop: LoopRV, lanes: int) -> None:
     """Mark a loop of any length to run in whole vectors, and what is left over singly."""
     sch.annotate(loop, _VECTORIZE, lanes)
@@ -49,6 +55,8 @@ def expand(loop: tirx.For) -> tirx.Stmt:
         return _packed(loop, int(loop.annotations[_PACK]))
     if _VECTORIZE in loop.annotations:
         return _vectorized(loop, int(loop.annotations[_VECTORIZE]))
+    if _FENCE in loop.annotations:
+        return tirx.SeqStmt([loop, tirx.Evaluate(tirx.call_extern("int32", "tvm_attn_fence"))])
     if _PEEL in loop.annotations and int(loop.extent) > 1:
         last = ir.index(int(loop.extent) - 1)
         rest = tirx.For(loop.loop_var, loop.min, last, loop.kind, loop.body)

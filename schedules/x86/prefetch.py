@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -50,25 +51,48 @@ class Prefetcher:
         for column in range(0, width, _LINE_BITS // data.ty.dtype.dtype.bits):
             self.element(data[start + column])
 
-    def __call__(self, step: Step, g: Expr) -> None:
-        """With a tiled step's group of keys g, fetch a few of the rows that are needed next."""
+    def __call__(self, step: Step) -> Callable[[Expr], None]:
+        """Returns a function that, with a group of keys, fetches some rows that are needed next."""
         context = step.context
         rows = step.rows
         tile = step.tile
-        tiling = step.tiling
         s = step.s
-        key = ir.variable("ahead")  # The strips share out the group's keys.
-        assign(key, s)
-        with ir.repeat_while(key < tiling.key_group):
-            for tensor in (context.k, context.v):
-                self.row(tensor, tile.offset_ahead(tensor, g * tiling.key_group + key))
-            assign(key, key + rows.strips)
-        share = math.ceil(step.strip * tiling.key_group / tiling.key_tile)
-        with ir.loop("ahead", tirx.min(step.strip - g * share, ir.index(share))) as n:
-            with ir.when(tirx.all(tile.is_first, s + 1 < rows.strips)):
-                self.row(context.q, rows.offset(context.q, s + 1, g * share + n))
-            with ir.when(tile.is_last):
-                self.row(context.out, rows.offset(context.out, s, g * share + n))
+        groups = let("groups", ir.ceil_div(step.count, step.tiling.key_group))
+        keys = _share(step.tiling.key_tile - tile.fetched, (rows.strips - s) * groups)
+        queries = _share(ir.index(step.strip), groups)
+        tile_end = tile.origin + step.tiling.key_tile
+        ends = let("ends", tirx.any(tile.is_last, rows.band.stop(rows.last_query(s)) <= tile_end))
+
+        def fetch(g: Expr) -> None:
+            with ir.loop("ahead", tirx.min(step.tiling.key_tile - tile.fetched, keys)):
+                for tensor in (context.k, context.v):
+                    self.row(tensor, tile.offset_ahead(tensor, tile.fetched))
+                assign(tile.fetched, tile.fetched + 1)
+            left = tirx.min(step.strip - g * queries, queries)
+            with ir.when(tirx.any(tile.is_first, ends)), ir.loop("ahead", left) as n:
+                self._query_rows(step, g * queries + n, ends)
+
+        return fetch
+
+    def _query_rows(self, step: Step, i: Expr, ends: Expr) -> None:
+        """Fetch row i of the strip that begins next, and of this one if it `ends` with the step."""
+        rows = step.rows
+        has_next = step.s + 1 < rows.strips
+        with ir.when(tirx.all(step.tile.is_first, has_next)):
+            for operand in rows.inputs:
+                self.row(operand, rows.offset(operand, step.s + 1, i))
+        with ir.when(ends):
+            self.row(rows.result, rows.offset(rows.result, step.s, i))
+        if task := rows.next_task:
+            with ir.when(tirx.all(step.tile.is_last, tirx.Not(has_next))):
+                head, query = step.context.head_and_query(task.kv_head, task.first_row + i)
+                place = task.sequence.batch, head, task.sequence.first_query + query
+                for operand in rows.inputs:
+                    self.row(operand, operand.offset(*place))
+
+
+def _share(total: Expr, parts: Expr) -> Expr:
+    return ir.opaque("share", ir.narrow_quotient(total + parts - 1, parts))
 
 
 def prefetcher(decision: int) -> Prefetcher | None:

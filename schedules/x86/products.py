@@ -5,7 +5,7 @@ from __future__ import annotations
 from tvm import s_tir
 from tvm.s_tir.schedule import LoopRV
 
-from tvm_attn.schedules.x86 import amx, microkernels
+from tvm_attn.schedules.x86 import amx, microkernels, narrow
 from tvm_attn.schedules.x86.dots import Dot, intrinsic
 from tvm_attn.schedules.x86.primitives import (
     allow_in_place,
@@ -53,6 +53,8 @@ def schedule_product(
     sch.vectorize(sch.get_loops(clear)[-1])
     if dot:
         sch.tensorize(lane, intrinsic(dot))
+    narrow.mark(sch, runs, vector)
+    microkernels.fence(sch, runs)
     microkernels.peel_remainder(sch, tiles)
 
 

@@ -31,6 +31,12 @@ define linkonce_odr i32 @tvm_attn_keep_loads() {
   ret i32 0
 }
 
+; LLVM moves no load across this either, but vectors stay in their registers.
+define linkonce_odr i32 @tvm_attn_fence() {
+  call void asm sideeffect "", "~{memory}"()
+  ret i32 0
+}
+
 ; The task waited for is running, but may share this core.
 declare i32 @sched_yield()
 

@@ -64,6 +64,29 @@ def test_logits_that_keep_rising_or_falling(dtype, L):
         check(*operands(dtype, L=L, S=700), mask=bias)
 
 
+@pytest.mark.parametrize("jump", [3, 6, 100])
+def test_a_late_jump_in_one_rows_logits_leaves_the_other_rows_bits(dtype, L, jump):
+    """The row's maximum moves after the larger two, and no mask makes the step a careful one."""
+    q, k, v = operands(dtype, L=L, S=1200)
+    q[..., 0] = k[..., 0] = 0
+    k[:, :, 600, 0] = D**0.5
+    calm, _ = check(q, k, v)
+    q[0, 1, 1, 0] = jump + 3
+    out, _ = check(q, k, v)
+    out[0, 1, 1] = calm[0, 1, 1]
+    assert_same_bits(out, calm)
+
+
+@pytest.mark.dtypes("float32")
+def test_weights_end_far_above_the_subnormal_numbers(dtype, L):
+    q, k, _ = operands(dtype, L=L)
+    bias = -np.arange(150, dtype=np.float32)
+    exact = reference.probabilities(q, k, mask=bias)[0]
+    found = tvm_attn.attention_probabilities(q, k, mask=bias)
+    np.testing.assert_allclose(found[exact > 2.0**-99], exact[exact > 2.0**-99], rtol=1e-4)
+    assert not found[exact < 2.0**-101].any()
+
+
 def test_a_nan_query_spoils_its_row_alone(dtype, L):
     q, k, v = operands(dtype, L=L)
     q[1, 2, 1, 5] = np.nan

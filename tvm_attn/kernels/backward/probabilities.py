@@ -71,11 +71,29 @@ class Normalizers:
         return counts
 
     def probabilities(self, step: Step) -> Buffer:
-        logits = step.logits()
+        """Returns a step's probabilities. q.k's epilogue computes them if no logit is altered."""
+        context = step.context
         s = step.s
-        with ir.each("key", step.padded) as j, ir.row(step.strip) as i:
-            bounded = Lse.bounded(logits[i, j], self.row_max[s, i], self.log_sum[s, i])
-            assign(logits[i, j], softmax.weight(bounded, self.log_sum[s, i]))
+
+        def convert(logits: Buffer, first: Expr, count: Expr) -> None:
+            with ir.each("key", count) as j, ir.row(step.strip) as i:
+                logit = logits[i, first + j]
+                bounded = Lse.bounded(logit, self.row_max[s, i], self.log_sum[s, i])
+                weight = softmax.weight(bounded, self.log_sum[s, i], context.has_short_results)
+                assign(logit, weight)
+
+        if not step.tiling.weighs_early or context.score_mod or context.spec.softcap:
+            logits = step.logits()
+            convert(logits, 0, step.padded)
+            return logits
+
+        def convert_group(logits: Buffer, first: Expr) -> None:
+            with ir.when(tirx.Not(step.may_hide)):
+                convert(logits, first, step.tiling.key_group)
+
+        logits = step.logits(convert_group)
+        with ir.when(step.may_hide):
+            convert(logits, 0, step.padded)
         return logits
 
 

@@ -44,6 +44,8 @@ class Context:
         self.out = Operand(args, "out", out_dtypes, spec.value_dim)
         self.out_scale = args.out_scale.astype(spec.real) if spec.is_cached else None
         self.lse = Operand(args, "lse", [spec.real])
+        # Results of 16 bits or fewer allow a shorter exponential.
+        self.has_short_results = not spec.is_cached and spec.dtype != spec.real
         self.sinks = Operand(args, "sinks", ["float64"])
 
         # The KV source.

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_attn.kernels.tir import ir
-from tvm_attn.kernels.tir.functions import exp_nonpositive
+from tvm_attn.kernels.tir.functions import flushed_exp
 from tvm_attn.kernels.tir.ir import Expr
 from tvm_attn.kernels.tir.operands import Operand
 
 
-def weight(logit: Expr, row_max: Expr) -> Expr:
+def weight(logit: Expr, row_max: Expr, is_short: bool = False) -> Expr:
     """Returns a logit's weight. For an older maximum, that is the factor of the older sums."""
-    return exp_nonpositive(logit - row_max)
+    return flushed_exp(logit - row_max, is_short)
 
 
 def merge(old: Expr, factor: Expr, new: Expr) -> Expr:
@@ -44,7 +44,7 @@ class RowState:
         new_max: Expr,
         new_sum: Expr,
         factor: Expr,
-        exp: Callable[[Expr], Expr] = exp_nonpositive,
+        exp: Callable[[Expr], Expr] = flushed_exp,
     ) -> None:
         """Take in weights that are relative to `new_max`. `factor` gets the older sums' scale."""
         ir.assign(factor, exp(self.row_max - new_max))

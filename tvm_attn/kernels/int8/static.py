@@ -15,10 +15,10 @@ from tvm_attn.kernels.common.softmax import Accumulator
 from tvm_attn.kernels.common.tasks import RowBlocks
 from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.int8.products import IntegerProducts, Levels, Zeros
-from tvm_attn.kernels.prefill.forward import online_softmax
 from tvm_attn.kernels.prefill.rows import Rows, each_block
 from tvm_attn.kernels.prefill.step import Step
 from tvm_attn.kernels.prefill.tiles import Tile, each_tile
+from tvm_attn.kernels.prefill.weights import OnlineSoftmax
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.functions import nearest_even
 from tvm_attn.kernels.tir.ir import Expr, assign, block, is_nan, let
@@ -121,7 +121,7 @@ def _weigh(
             with tile.loaded.first_time():
                 products.load_keys(tile)
             with ir.stage("visible"):
-                online_softmax(step, sums, step.logits(), kept.weight)
+                OnlineSoftmax(step, sums, kept.weight)
             assign(kept.slot, step.slot.astype("int32"))
             assign(kept.keys, step.padded.astype("int32"))
             with ir.row(step.strip) as i:
@@ -135,6 +135,7 @@ def _multiply(
     strip = products.rows.strip
     multiple = products.tiling.key_multiple
     slot, keys = (ir.round_up(x.astype("int64"), multiple) for x in (kept.slot, kept.keys))
+    products.rows.announce(s)
     with ir.when(keys > 0):
         with tile.loaded.first_time():
             products.load_values(tile)

@@ -21,8 +21,9 @@ from tvm_attn.kernels.prefill.products import Products, RealProducts
 from tvm_attn.kernels.prefill.rows import Rows, each_block
 from tvm_attn.kernels.prefill.step import Step
 from tvm_attn.kernels.prefill.tiles import each_tile
+from tvm_attn.kernels.prefill.weights import OnlineSoftmax
 from tvm_attn.kernels.tir import ir
-from tvm_attn.kernels.tir.ir import Buffer, Entry, Expr, assign, block
+from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, block
 from tvm_attn.spec import KernelSpec
 
 Finish = Callable[[Rows, Accumulator, Expr], None]
@@ -47,43 +48,18 @@ def attend(products: Products, finish: Finish = finish_strip) -> None:
                     with tile.loaded.first_time():
                         products.load_keys(tile)
                         products.load_values(tile)
-                    logits = step.logits()
+                    weights = ir.allocate("weights", weights_shape, context.real)
+                    update = OnlineSoftmax(step, accumulator, lambda i, j: weights[i, j])
                     if nonfinite:
                         with ir.when(step.may_hide), searched.first_time():
                             products.set_aside(nonfinite)
-                    weights = ir.allocate("weights", weights_shape, context.real)
-                    factor = online_softmax(step, accumulator, logits, lambda i, j: weights[i, j])
                     if context.spec.dropout:  # The row's sum counts the dropped keys too.
                         _drop_out(step, weights)
-                    _add_values(step, accumulator, weights, factor)
+                    _add_values(step, accumulator, weights, update.factor)
                     if nonfinite:
-                        products.add_back(nonfinite, step, logits, weights, accumulator)
+                        products.add_back(nonfinite, step, update.logits, weights, accumulator)
             with ir.when(tile.is_last), ir.stage("finish"):
                 finish(rows, accumulator, s)
-
-
-def online_softmax(step: Step, accumulator: Accumulator, logits: Buffer, weight: Entry) -> Buffer:
-    """Store the logits' weights, and return the factors that rescale the rows' older sums."""
-    s = step.s
-    strip = step.strip
-    keys = step.padded
-    real = step.context.real
-    new_max = ir.allocate("new_max", (strip,), real, "local")
-    new_sum = ir.allocate("new_sum", (strip,), real, "local")
-    # Were this local, TVM would shrink it to one lane in a kernel that does not read it again.
-    factor = ir.allocate("factor", (strip,), real)
-    with ir.stage("softmax"):
-        with block("max", strip, keys, reduces=True) as (i, j):
-            ir.reduce_into(
-                new_max[i], accumulator.row_max[s, i], tirx.max(new_max[i], logits[i, j])
-            )
-        with block("exp", strip, keys) as (i, j):
-            assign(weight(i, j), softmax.weight(logits[i, j], new_max[i]))
-        with block("sum", strip, keys, reduces=True) as (i, j):
-            ir.reduce_into(new_sum[i], 0, new_sum[i] + weight(i, j))
-    with ir.stage("state"), block("absorb", strip) as (i,):
-        accumulator.state(s, i).absorb(new_max[i], new_sum[i], factor[i])
-    return factor
 
 
 def _drop_out(step: Step, weights: Buffer) -> None:

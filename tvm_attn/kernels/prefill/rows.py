@@ -19,7 +19,8 @@ class Rows:
     """This holds the head and the query of each row, by strip and by row within the strip.
 
     The heads that share a KV head alternate along the rows, so they share each tile of K and V.
-    Filler rows past the end repeat the last one, so no load or store needs a guard.
+    Filler rows past the end repeat the last one, so no load or store needs a guard. A narrow strip
+    repeats its first `narrow_strip` rows instead, so that its products can copy their sums.
     """
 
     # This is a guess at the task that this thread takes next, for prefetching.
@@ -30,6 +31,9 @@ class Rows:
         self.context = task.context
         self.sequence = task.sequence
         self.tiling = tiling
+        # A strip reads these tensors as it begins, and writes that one as it ends.
+        self.inputs = [self.context.q]
+        self.result = self.context.out
         self.strip = tiling.strip
         self.shape = (tiling.strips, tiling.strip)
         self.strips = let("strips", ir.ceil_div(task.rows, self.strip))
@@ -37,6 +41,8 @@ class Rows:
         self.head = ir.allocate("head", self.shape, "int64")
         self.query = ir.allocate("query", self.shape, "int64")
         self._count_out()
+        if tiling.narrow_strip:
+            self._repeat_narrow_strip()
         if blocks := self.context.blocks:
             self.block_row = ir.allocate("block_row", self.shape, "int64")
             with ir.loop("strip", self.strips) as s, ir.loop("row", self.strip) as i:
@@ -56,6 +62,14 @@ class Rows:
     def real_rows(self, s: Expr) -> Expr:
         """Returns how many rows of strip `s` are not filler."""
         return tirx.min(self.task.rows - s * self.strip, ir.index(self.strip))
+
+    def is_narrow(self, s: Expr) -> Expr:
+        return self.task.rows - s * self.strip <= self.tiling.narrow_strip
+
+    def announce(self, s: Expr) -> None:
+        """Tell the lowering whether the products that follow are those of a narrow strip."""
+        if self.tiling.narrow_strip:
+            let(ir.NARROW, self.is_narrow(s))
 
     def offset(self, operand: Operand, s: Expr, i: Expr) -> Expr:
         """Returns where a row starts in a tensor that is laid out as q is."""
@@ -109,6 +123,13 @@ class Rows:
             advanced = let("advanced", member + has_next.astype("int64"))
             assign(query, query + advanced.equal(group).astype("int64"))
             assign(member, tirx.Select(advanced.equal(group), ir.index(0), advanced))
+
+    def _repeat_narrow_strip(self) -> None:
+        narrow = self.tiling.narrow_strip
+        s = let("last_strip", tirx.max(self.strips - 1, 0))
+        with ir.when(self.is_narrow(s)), ir.loop("row", self.strip - narrow) as i:
+            assign(self.query[s, narrow + i], self.query[s, i])
+            assign(self.head[s, narrow + i], self.head[s, i])
 
 
 @contextmanager

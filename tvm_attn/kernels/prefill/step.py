@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 from tvm import tirx
 
@@ -21,7 +22,8 @@ class Step:
 
     It takes only the `count` keys that any of its rows may see. The first of them has the index
     `slot` in the tile, and the index `first` in the sequence. The products run on to `padded` keys,
-    which is `count` rounded up to what the schedule needs.
+    which is `count` rounded up to what the schedule needs. `may_hide` is false if no logit can be
+    -inf because of a band, a mask or a mod.
     """
 
     def __init__(self, products: Products, s: Expr, tile: Tile, keeps_scores: bool = False) -> None:
@@ -52,14 +54,19 @@ class Step:
             shown, self._is_masked = mask.scan(entry, self.strip, self.count, is_neutral)
         self.padded = ir.round_up(self.count, tiling.key_multiple)
         self.is_visible = tirx.all(self.count > 0, shown)
+        self._head, self._tail = self._seen_by_all()
+        is_cut = tirx.any(self._head > 0, self._tail < self.padded)
+        is_screened = self._screen.hides if self._screen else False
+        self.may_hide = tirx.any(is_cut, self._is_masked, is_screened, bool(self.context.score_mod))
+        rows.announce(s)
 
-    def logits(self) -> Buffer:
+    def logits(self, epilogue: Callable[[Buffer, Expr], None] | None = None) -> Buffer:
         """Returns the logits by row and key. Hidden pairs and the padding have -inf.
 
-        This also sets `may_hide`, which is false if there is sure to be no such entry.
+        `epilogue` gets them with the first key of each group, before any mask or mod.
         """
         context = self.context
-        logits = self._scores()
+        logits = self._scores(epilogue)
         if self.keeps_scores and (context.score_mod or context.spec.softcap):
             # These are the logits before the mod and the masks, by key and row.
             self.scores = ir.allocate("scores", (self.tiling.key_tile, self.strip), context.real)
@@ -76,9 +83,7 @@ class Step:
                 self._apply_mask(context.mask, logits)
         if self._screen:
             self._screen.apply(logits, self.slot, self.count)
-        is_cut = self._apply_band(logits)
-        is_screened = self._screen.hides if self._screen else False
-        self.may_hide = tirx.any(is_cut, self._is_masked, is_screened, bool(context.score_mod))
+        self._apply_band(logits)
         may_fault = self._may_fault()
         if may_fault is not False:
             with ir.when(may_fault):
@@ -111,16 +116,17 @@ class Step:
             assign(count, count - 1)
         return let("keys", count)
 
-    def _scores(self) -> Buffer:
+    def _scores(self, epilogue: Callable[[Buffer, Expr], None] | None) -> Buffer:
         context = self.context
         products = self.products
         strip = self.strip
         group = self.tiling.key_group
         keys = self.tiling.key_tile + self.tiling.spare_keys
         logits = ir.allocate("logits", (strip, keys), context.real)
+        prefetch = self.tiling.prefetch(self) if self.tiling.prefetch else None
         with ir.loop("key_group", ir.ceil_div(self.count, group)) as g:
-            if self.tiling.prefetch:
-                self.tiling.prefetch(self, g)
+            if prefetch:
+                prefetch(g)
             with ir.stage("logits"):
                 qk = ir.allocate("qk", (strip, group), products.sum_dtype, "local")
                 multiply(
@@ -133,6 +139,8 @@ class Step:
                 with block("score", strip, group) as (i, j):
                     product = products.real_qk(qk[i, j], self.s, i, self.slot + g * group + j)
                     assign(logits[i, g * group + j], context.score.logit(product))
+            if epilogue:
+                epilogue(logits, g * group)
         return logits
 
     def _apply_mask(self, mask: Mask, logits: Buffer) -> None:
@@ -147,20 +155,21 @@ class Step:
             with block("add_mask", self.strip, self.count) as (i, j):
                 assign(logits[i, j], mask.apply(logits[i, j], bias[i, j]))
 
-    def _apply_band(self, logits: Buffer) -> Expr:
-        """Hide the keys outside each row's band, and return whether the step may have any.
-
-        They lie at the step's two ends, since every row sees the keys between.
-        """
+    def _seen_by_all(self) -> tuple[Expr, Expr]:
+        """Returns the start and the stop of the step's keys that lie in every row's band."""
         rows = self.rows
-        s = self.s
-        band = self.rows.band
-        head = let("head", ir.clamp(band.start(rows.last_query(s)) - self.first, 0, self.padded))
-        stop = tirx.min(band.stop(rows.first_query(s)) - self.first, self.count)
-        tail = let("tail", tirx.max(stop, head))
+        start = rows.band.start(rows.last_query(self.s)) - self.first
+        head = let("head", ir.clamp(start, 0, self.padded))
+        stop = tirx.min(rows.band.stop(rows.first_query(self.s)) - self.first, self.count)
+        return head, let("tail", tirx.max(stop, head))
+
+    def _apply_band(self, logits: Buffer) -> None:
+        """Hide the keys outside each row's band, which lie at the step's two ends."""
+        rows = self.rows
+        head = self._head
+        tail = self._tail
         with ir.stage("band"), block("hide", self.strip, head + self.padded - tail) as (i, n):
             j = tirx.Select(n < head, n, n - head + tail)
-            seen = tirx.all(j < self.count, band.sees(rows.query[s, i], self.first + j))
+            seen = tirx.all(j < self.count, rows.band.sees(rows.query[self.s, i], self.first + j))
             logit = logits[i, j]
             assign(logit, tirx.Select(seen, logit, ir.like(logit, -math.inf)))
-        return tirx.any(head > 0, tail < self.padded)

@@ -31,6 +31,9 @@ class Tile:
         self.is_last = number.equal(tiles - 1)
         self.count = let("tile_keys", tirx.min(stop - origin, ir.index(rows.tiling.key_tile)))
         self.loaded = ir.Once("loaded")
+        if rows.tiling.prefetch:
+            self.fetched = ir.variable("fetched")  # So many of the next tile's keys are on the way.
+            ir.assign(self.fetched, 0)
 
     def offset(self, operand: Operand, j: Expr) -> Expr:
         """Returns where key j's row starts. Keys past the walk's last stand for that one."""

@@ -32,6 +32,8 @@ _FORMATS = {
         series=tuple(math.log(2) ** n / math.factorial(n) for n in range(1, 13)),
     ),
 }
+# This fit is within 3e-6, which a 16-bit result does not show.
+_SHORT_SERIES = (0.693124193, 0.240240986, 0.0559064256, 0.00958285311)
 # The series gives the normal tail beyond x, divided by t * exp(-x^2 / 2), in powers of t = 1 / (1 +
 # _TAIL_SLOPE * x).
 _TAIL_SLOPE = 0.28
@@ -59,22 +61,27 @@ def _polynomial(coefficients: tuple[float, ...], x: Expr) -> Expr:
     return value
 
 
-def _split_exp(x: Expr, base: float = math.e) -> tuple[Expr, Expr, Expr]:
-    """Returns (power, r, series) with base^x = power * (1 + r * series), for x <= 0.
+def _split_exp(x: Expr, base: float = math.e, lift: int = 0) -> tuple[Expr, Expr]:
+    """Returns (power, r) with base^x = power * 2^(r + lift), if that is finite.
 
-    NaN stays NaN.
+    `power` is a power of two, or 0 where it would be subnormal. NaN stays NaN in r.
     """
     form = _FORMATS[dtype_of(x)]
     log2e = like(x, math.log2(base))
+    bias = form.exponent_bias - lift
     # At the floor the exponent field is zero, so -inf gives exactly 0.
-    floor = like(x, -form.exponent_bias / math.log2(base))
+    floor = like(x, -bias / math.log2(base))
     x = tirx.Select(floor > x, floor, x)
     # Adding this rounds to an integer and leaves the biased exponent in the low bits.
-    rounder = like(x, 1.5 * 2.0**form.mantissa_bits + form.exponent_bias)
+    rounder = like(x, 1.5 * 2.0**form.mantissa_bits + bias)
     rounded = x * log2e + rounder
     r = x * log2e + (rounder - rounded)
     exponent = tirx.reinterpret(form.integer, rounded) << form.mantissa_bits
-    return tirx.reinterpret(dtype_of(x), exponent), r, _polynomial(form.series, r)
+    return tirx.reinterpret(dtype_of(x), exponent), r
+
+
+def _exp2m1(r: Expr) -> Expr:
+    return r * _polynomial(_FORMATS[dtype_of(r)].series, r)
 
 
 def nearest_even(x: Expr) -> Expr:
@@ -84,8 +91,21 @@ def nearest_even(x: Expr) -> Expr:
 
 
 def exp_nonpositive(x: Expr, base: float = math.e) -> Expr:
-    power, r, series = _split_exp(x, base)
-    return power * (r * series + like(x, 1))
+    power, r = _split_exp(x, base)
+    return power * (_exp2m1(r) + like(x, 1))
+
+
+def flushed_exp(x: Expr, is_short: bool = False) -> Expr:
+    """Returns e^x for x below 80, but 0 under 2^-100, or in float64 under 2^-967.
+
+    Its product with any ordinary value is then no subnormal number either. Intel CPUs take over a
+    hundred cycles for each of those. `is_short` suits float32 whose results end in 16 bits or less.
+    """
+    form = _FORMATS[dtype_of(x)]
+    lift = form.mantissa_bits + 4
+    power, r = _split_exp(x, lift=lift)
+    series = (1, *(_SHORT_SERIES if is_short else form.series))
+    return power * _polynomial(tuple(term * 2.0**lift for term in series), r)
 
 
 def exp(x: Expr, base: float = math.e) -> Expr:
@@ -121,8 +141,8 @@ def log1p(x: Expr) -> Expr:
 
 
 def expm1(x: Expr) -> Expr:
-    power, r, series = _split_exp(let("negative", like(x, 0) - tirx.abs(x)))
-    rest = let("rest", power * (r * series))
+    power, r = _split_exp(let("negative", like(x, 0) - tirx.abs(x)))
+    rest = let("rest", power * _exp2m1(r))
     below = let("below", rest + opaque("whole", power - like(x, 1)))
     return tirx.Select(x > like(x, 0), (like(x, 0) - below) / (rest + power), below)
 
@@ -132,10 +152,13 @@ def tanh(x: Expr) -> Expr:
 
     A large softcap works there.
     """
-    power, r, series = _split_exp(tirx.abs(x) * like(x, -2))
-    expm1 = power * (r * series) + (power - like(x, 1))
-    magnitude = (like(x, 0) - expm1) / (like(x, 2) + expm1)
-    return tirx.Select(x < like(x, 0), like(x, 0) - magnitude, magnitude)
+    integer = _FORMATS[dtype_of(x)].integer
+    bits = tirx.reinterpret(integer, x)
+    sign = tirx.min_value(integer)
+    power, r = _split_exp(tirx.reinterpret(dtype_of(x), bits | sign), math.e**2)
+    expm1 = power * _exp2m1(r) + (power - like(x, 1))
+    magnitude = tirx.abs(expm1 / (like(x, 2) + expm1))
+    return tirx.reinterpret(dtype_of(x), tirx.reinterpret(integer, magnitude) | (bits & sign))
 
 
 def sigmoid(x: Expr) -> Expr:

@@ -32,6 +32,7 @@ NEEDED = "needed_bytes"
 WAIT_FOR = "tvm_attn_wait_for"
 PUBLISH = "tvm_attn_publish"
 ADDED = "added"
+NARROW = "tvm_attn_is_narrow"
 
 
 def index(value: Expr) -> Expr:

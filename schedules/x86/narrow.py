@@ -1,0 +1,73 @@
+"""A second form of each product, for a last strip whose few rows fill only some of its vectors.
+
+The other vectors repeat those rows, so they get a copy of the sums and all else runs as usual.
+"""
+
+from __future__ import annotations
+
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.s_tir.schedule import LoopRV
+
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Expr
+from tvm_attn.schedules.x86.microkernels import substitute
+from tvm_attn.schedules.x86.primitives import largest_divisor
+
+_TERMS = "tvm_attn.terms"
+_VECTORS = "tvm_attn.vectors"
+
+
+def narrow_vectors(vectors: int) -> int:
+    """Returns the vectors of a narrow strip, or 0 if a strip is too small to have that form."""
+    return largest_divisor(vectors, vectors - 1) if vectors > 1 else 0
+
+
+def mark(sch: s_tir.Schedule, terms: LoopRV, vectors: LoopRV) -> None:
+    """Mark a product's outermost loop over terms, and its loop over a strip's vectors."""
+    if narrow_vectors(int(sch.get(vectors).extent)):
+        sch.annotate(terms, _TERMS, 1)
+        sch.annotate(vectors, _VECTORS, 1)
+
+
+class Narrower:
+    """This visits a routine in order, and so knows what the kernel has last said of its strip."""
+
+    def __init__(self) -> None:
+        self.is_narrow: Expr | None = None
+
+    def expand(self, node: tirx.Bind | tirx.For) -> tirx.Stmt:
+        if isinstance(node, tirx.Bind):
+            if node.var.name == ir.NARROW:
+                self.is_narrow = node.var
+            return node
+        if self.is_narrow is None or _TERMS not in node.annotations:
+            return node
+        once = substitute(node.body, {node.loop_var: ir.index(0)})
+        narrow = tirx.SeqStmt(
+            [
+                tvm_ffi.structural_map(node, (tirx.For, _first_vectors)),
+                tvm_ffi.structural_map(once, (tirx.For, _copies)),
+            ]
+        )
+        return tirx.IfThenElse(self.is_narrow, narrow, node)
+
+
+def _first_vectors(loop: tirx.For) -> tirx.For:
+    if _VECTORS not in loop.annotations:
+        return loop
+    vectors = ir.index(narrow_vectors(int(loop.extent)))
+    return tirx.For(loop.loop_var, loop.min, vectors, loop.kind, loop.body)
+
+
+def _copies(loop: tirx.For) -> tirx.For:
+    if _VECTORS not in loop.annotations:
+        return loop
+    original = {loop.loop_var: ir.remainder(loop.loop_var, narrow_vectors(int(loop.extent)))}
+
+    def copy(store: tirx.BufferStore) -> tirx.BufferStore:
+        sums = store.buffer[substitute(store.indices[0], original)]
+        return tirx.BufferStore(store.buffer, sums, store.indices)
+
+    body = tvm_ffi.structural_map(loop.body, (tirx.BufferStore, copy))
+    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)

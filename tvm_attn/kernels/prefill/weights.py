@@ -1,0 +1,100 @@
+"""The online softmax of one step, whose `row_max` moves only when a logit passes it by far.
+
+A step can then guess that it will not move, and weigh each group of keys in q.k's epilogue, beside
+the next group's product. If the guess fails for any row, the step weighs its logits again. Both
+ways give a row the same bits, so no row depends on its neighbours.
+"""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tvm_attn.kernels.common import softmax
+from tvm_attn.kernels.common.softmax import Accumulator
+from tvm_attn.kernels.prefill.step import Step
+from tvm_attn.kernels.tir import ir
+from tvm_attn.kernels.tir.ir import Buffer, Entry, Expr, assign, block, let
+
+_HEADROOM = 5.5  # A logit may pass `row_max` by so much, which keeps every weight below 256.
+
+
+class OnlineSoftmax:
+    """This computes a step's `logits`, stores their weights, and updates the rows' state.
+
+    `factor` then holds what the rows' older sums have to be multiplied by.
+    """
+
+    def __init__(self, step: Step, accumulator: Accumulator, weight: Entry) -> None:
+        self._step = step
+        self._accumulator = accumulator
+        self._weight = weight
+        shape = (step.strip,)
+        real = step.context.real
+        self._new_max = ir.allocate("new_max", shape, real)
+        self._new_sum = ir.allocate("new_sum", shape, real)
+        self.factor = ir.allocate("factor", shape, real)
+        is_weighed = False
+        if step.tiling.weighs_early and not step.context.score_mod:
+            self.logits, is_weighed = self._weigh_early()
+        else:
+            self.logits = step.logits()
+        with ir.when(is_weighed is False or tirx.Not(is_weighed)):
+            self._weigh()
+        with ir.stage("state"), block("absorb", step.strip) as (i,):
+            state = accumulator.state(step.s, i)
+            state.absorb(self._new_max[i], self._new_sum[i], self.factor[i])
+
+    def _weigh_early(self) -> tuple[Buffer, Expr]:
+        """Returns the logits, and whether their weights are done."""
+        step = self._step
+        group = step.tiling.key_group
+        largest = ir.allocate("largest", (step.strip,), step.context.real)
+        has_max = self._old_max(0) > tirx.min_value(step.context.real)
+        is_whole = ir.remainder(step.count, group).equal(0)
+        guesses = let("guesses", tirx.all(has_max, is_whole, tirx.Not(step.may_hide)))
+        with ir.row(step.strip) as i:
+            assign(largest[i], self._old_max(i))
+            assign(self._new_max[i], self._old_max(i))
+            assign(self._new_sum[i], 0)
+
+        def weigh_group(logits: Buffer, first: Expr) -> None:
+            with ir.when(guesses), ir.loop("key", group) as n, ir.row(step.strip) as i:
+                logit = let("logit", logits[i, first + n])
+                assign(largest[i], tirx.max(largest[i], logit))
+                weight = ir.opaque("weight", self._weight_of(logit, self._new_max[i]))
+                assign(self._weight(i, first + n), weight)
+                assign(self._new_sum[i], self._new_sum[i] + weight)
+
+        logits = step.logits(weigh_group)
+        moves = ir.summed(step.strip, "int32", lambda i: self._moves(i, largest[i]).astype("int32"))
+        return logits, tirx.all(guesses, moves.equal(0))
+
+    def _weigh(self) -> None:
+        step = self._step
+        logits = self.logits
+        shape = step.strip, step.padded
+        with ir.stage("softmax"):
+            largest = ir.allocate("largest", (step.strip,), step.context.real, "local")
+            row_max = ir.allocate("moved_max", (step.strip,), step.context.real, "local")
+            total = ir.allocate("total", (step.strip,), step.context.real, "local")
+            with block("max", *shape, reduces=True) as (i, j):
+                ir.reduce_into(largest[i], self._old_max(i), tirx.max(largest[i], logits[i, j]))
+            with ir.row(step.strip) as i:
+                moves = self._moves(i, largest[i])
+                assign(row_max[i], tirx.Select(moves, largest[i], self._old_max(i)))
+            with block("exp", *shape) as (i, j):
+                assign(self._weight(i, j), self._weight_of(logits[i, j], row_max[i]))
+            with block("sum", *shape, reduces=True) as (i, j):
+                ir.reduce_into(total[i], 0, total[i] + self._weight(i, j))
+            with ir.row(step.strip) as i:
+                assign(self._new_max[i], row_max[i])
+                assign(self._new_sum[i], total[i])
+
+    def _old_max(self, i: Expr) -> Expr:
+        return self._accumulator.row_max[self._step.s, ir.index(i)]
+
+    def _moves(self, i: Expr, largest: Expr) -> Expr:
+        return largest - self._old_max(i) > ir.like(largest, _HEADROOM)
+
+    def _weight_of(self, logit: Expr, row_max: Expr) -> Expr:
+        return softmax.weight(logit, row_max, self._step.context.has_short_results)
