@@ -54,7 +54,7 @@ def if_permitted(body: tirx.Stmt) -> tirx.Stmt:
     return tirx.IfThenElse(is_permitted, body, tirx.Evaluate(tirx.tvm_throw_last_error()))
 
 
-def expand(passes: tirx.For, is_modelled: bool) -> tirx.Stmt:
+def expand(passes: tirx.For, is_modelled: bool, is_narrow: Expr | None) -> tirx.Stmt:
     """Replace the product in a marked loop by tile instructions. Buffers have to be flat by now."""
     if _PASSES not in getattr(passes, "annotations", ()):
         return passes
@@ -62,13 +62,17 @@ def expand(passes: tirx.For, is_modelled: bool) -> tirx.Stmt:
     (nest,) = _find(passes.body, tirx.For, lambda loop: _PRODUCT in loop.annotations)
     names = [x.var for x in _find(passes.body, tirx.Bind, lambda x: x.value.same_as(counter))]
 
-    def product(number: Expr) -> _Product:
-        return _Product(substitute(nest, dict.fromkeys([counter, *names], number)), is_modelled)
+    def product(number: Expr, emit: Callable[[_Product], tirx.Stmt]) -> tirx.Stmt:
+        own = substitute(nest, dict.fromkeys([counter, *names], number))
+        whole = emit(_Product(own, is_modelled))
+        if is_narrow is None:
+            return whole
+        return tirx.IfThenElse(is_narrow, emit(_Product(own, is_modelled, is_narrow=True)), whole)
 
     def start(number: Expr) -> tirx.Stmt:
-        return tirx.IfThenElse(number < passes.extent, product(number).multiply(), None)
+        return tirx.IfThenElse(number < passes.extent, product(number, _Product.multiply), None)
 
-    step = tirx.SeqStmt([product(counter).store(), start(counter + 1)])
+    step = tirx.SeqStmt([product(counter, _Product.store), start(counter + 1)])
     body = tvm_ffi.structural_map(
         passes.body, (tirx.For, lambda loop: step if _PRODUCT in loop.annotations else loop)
     )
@@ -84,16 +88,18 @@ class _Product:
 
     nest: tirx.For
     is_modelled: bool
+    is_narrow: bool = False  # The second tile of rows repeats the first, and is not multiplied.
 
     def multiply(self) -> tirx.Stmt:
         update, lanes = self._update, self.nest.body
         shared, own = update.value.b.a, update.value.b.b
         shared, own = (_find(x, tvm.ir.TensorLoad)[-1] for x in (shared, own))
         depth = 32 // shared.ty.dtype.bits
+        tiles = [(j, i, sums) for j, i, sums in self._tiles if not (i and self.is_narrow)]
 
         def step(number: Expr) -> tirx.Stmt:
             n, work = number * (ROWS * depth), []
-            for j, i, sums in self._tiles:
+            for j, i, sums in tiles:
                 if not i:
                     work.append(self._move("tileloadd64", _SHARED + j, shared, (j, 0, n)))
                 if not j:
@@ -102,7 +108,7 @@ class _Product:
                 work.append(self._issue(name, sums, _SHARED + j, _OWN + i))
             return tirx.SeqStmt(work)
 
-        clear = [self._issue("tilezero", sums) for *_, sums in self._tiles]
+        clear = [self._issue("tilezero", sums) for *_, sums in tiles]
         return tirx.SeqStmt([*clear, repeated(ir.quotient(lanes.body.extent, ROWS * depth), step)])
 
     def store(self) -> tirx.Stmt:
@@ -118,7 +124,7 @@ class _Product:
     def _tiles(self) -> list[tuple[int, int, int]]:
         """Where each tile of sums lies, and its register."""
         counts = (range(int(loop.extent) // ROWS) for loop in (self.nest, self.nest.body))
-        return [(j, i, 2 * j + i) for j, i in itertools.product(*counts)]
+        return [(j, i, 2 * j + (0 if self.is_narrow else i)) for j, i in itertools.product(*counts)]
 
     def _move(
         self, name: str, register: int, entry: Expr, at: tuple[int, int, Expr], depth: int = 0

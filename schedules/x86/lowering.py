@@ -91,6 +91,10 @@ def _flattened(
     renamed = dict(zip(function.params, vars(args).values(), strict=True))
     scratch.start_routine()
     concealer = names.Concealer()
+
+    def expand(loop: tirx.For, is_narrow: ir.Expr | None) -> tirx.Stmt:
+        return amx.expand(microkernels.expand(loop), is_modelled, is_narrow)
+
     to_loops = [s_tir.transform.ConvertBlocksToOpaque()]
     if routine.shrinks_sums:  # These two passes are slow, and run only where they are needed.
         to_loops.insert(0, s_tir.transform.PlanAndUpdateBufferAllocationLocation())
@@ -106,8 +110,8 @@ def _flattened(
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.FlattenBuffer(),
         _rewrite((tirx.Bind, tirx.Evaluate), concealer.reveal),
-        _rewrite((tirx.Bind, tirx.For), narrow.Narrower().expand),
-        _rewrite(tirx.For, lambda loop: amx.expand(microkernels.expand(loop), is_modelled)),
+        _rewrite((tirx.Bind, tirx.For), narrow.with_narrowness(narrow.expand)),
+        _rewrite((tirx.Bind, tirx.For), narrow.with_narrowness(expand)),
         _rewrite(tirx.Var, lambda var: renamed.get(var, var)),
     )
     return module["main"].body

@@ -5,6 +5,8 @@ The other vectors repeat those rows, so they get a copy of the sums and all else
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
@@ -14,6 +16,7 @@ from tvm_attn.kernels.tir.ir import Expr
 from tvm_attn.schedules.x86.microkernels import substitute
 from tvm_attn.schedules.x86.primitives import largest_divisor
 
+Visitor = Callable[[tirx.Bind | tirx.For], tirx.Stmt]
 _TERMS = "tvm_attn.terms"
 _VECTORS = "tvm_attn.vectors"
 
@@ -30,27 +33,32 @@ def mark(sch: s_tir.Schedule, terms: LoopRV, vectors: LoopRV) -> None:
         sch.annotate(vectors, _VECTORS, 1)
 
 
-class Narrower:
-    """This visits a routine in order, and so knows what the kernel has last said of its strip."""
+def with_narrowness(expand: Callable[[tirx.For, Expr | None], tirx.Stmt]) -> Visitor:
+    """Returns a visitor that gives `expand` each loop, and whether its strip is narrow.
 
-    def __init__(self) -> None:
-        self.is_narrow: Expr | None = None
+    It has to see a routine in order, since it takes what the kernel has last announced.
+    """
+    is_narrow = None
 
-    def expand(self, node: tirx.Bind | tirx.For) -> tirx.Stmt:
-        if isinstance(node, tirx.Bind):
-            if node.var.name == ir.NARROW:
-                self.is_narrow = node.var
-            return node
-        if self.is_narrow is None or _TERMS not in node.annotations:
-            return node
-        once = substitute(node.body, {node.loop_var: ir.index(0)})
-        narrow = tirx.SeqStmt(
-            [
-                tvm_ffi.structural_map(node, (tirx.For, _first_vectors)),
-                tvm_ffi.structural_map(once, (tirx.For, _copies)),
-            ]
-        )
-        return tirx.IfThenElse(self.is_narrow, narrow, node)
+    def visit(node: tirx.Bind | tirx.For) -> tirx.Stmt:
+        nonlocal is_narrow
+        if isinstance(node, tirx.For):
+            return expand(node, is_narrow)
+        if node.var.name == ir.NARROW:
+            is_narrow = node.var
+        return node
+
+    return visit
+
+
+def expand(terms: tirx.For, is_narrow: Expr | None) -> tirx.Stmt:
+    """Give a marked product its second form. Buffers have to be flat by now."""
+    if is_narrow is None or _TERMS not in terms.annotations:
+        return terms
+    one_term = substitute(terms.body, {terms.loop_var: ir.index(0)})
+    multiply = tvm_ffi.structural_map(terms, (tirx.For, _first_vectors))
+    copy = tvm_ffi.structural_map(one_term, (tirx.For, _copies))
+    return tirx.IfThenElse(is_narrow, tirx.SeqStmt([multiply, copy]), terms)
 
 
 def _first_vectors(loop: tirx.For) -> tirx.For:

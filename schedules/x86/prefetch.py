@@ -67,6 +67,8 @@ class Prefetcher:
             with ir.loop("ahead", tirx.min(step.tiling.key_tile - tile.fetched, keys)):
                 for tensor in (context.k, context.v):
                     self.row(tensor, tile.offset_ahead(tensor, tile.fetched))
+                for result in rows.key_results:
+                    self.row(result, tile.offset(result, tile.fetched))
                 assign(tile.fetched, tile.fetched + 1)
             left = tirx.min(step.strip - g * queries, queries)
             with ir.when(tirx.any(tile.is_first, ends)), ir.loop("ahead", left) as n:

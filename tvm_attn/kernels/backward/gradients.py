@@ -48,7 +48,10 @@ def backward(spec: KernelSpec, tiling: Tiling) -> tirx.PrimFunc:
             with ir.when(turn.has_work), ir.stage("rows"):
                 copy = Copy(copies, turn) if copies else None
                 addresses = copy.addresses if copy else {n: x.address for n, x in learned.items()}
-                _Task(Rows(turn.task, tiling), turn, dk, dv, addresses).run(copy)
+                rows = Rows(turn.task, tiling)
+                if tiling.prefetch:
+                    rows.next_task = Turn(queue, tirx.min(task + args.threads, tasks - 1)).task
+                _Task(rows, turn, dk, dv, addresses).run(copy)
         if queue.splits:
             queue.splits.merge()
         if copies:
@@ -69,6 +72,10 @@ class _Task:
         self.context = rows.context
         context = rows.context
         real = rows.context.real
+        self.dout_source = Operand(context.args, "dout", [context.spec.dtype], context.v.width)
+        rows.inputs += [context.out, self.dout_source]
+        rows.result = Operand(context.args, "dq", [context.spec.dtype], context.q.width)
+        rows.key_results = [dk.result, dv.result]
         self.products = RealProducts(rows, sums_values=True)
         self.normalizers = Normalizers(rows)
         self.scale = let("scale", context.args.scale.astype(real))
@@ -148,7 +155,7 @@ class _Task:
         # Filler rows are stored over the last real one.
         with ir.each("filler", strip - real) as i, ir.each("column", context.q.width) as d:
             assign(self.dq[s, real + i, d], self.dq[s, real - 1, d])
-        dq = Operand(context.args, "dq", [context.spec.dtype])
+        dq = self.rows.result
         offsets = self.rows.offsets(dq, s)
         with block("store", strip, context.q.width) as (i, d):
             assign(dq.data[offsets[i] + d], context.element.narrow(self.dq[s, i, d] * self.scale))
@@ -158,7 +165,7 @@ class _Task:
         rows = self.rows
         args = self.context.args
         width = self.context.v.width
-        dout = Operand(args, "dout", [context.spec.dtype])
+        dout = self.dout_source
         lse, dlse, delta = (
             Operand(args, name, [context.real]) for name in ("lse", "dlse", "delta")
         )

@@ -31,9 +31,9 @@ class Rows:
         self.context = task.context
         self.sequence = task.sequence
         self.tiling = tiling
-        # A strip reads these tensors as it begins, and writes that one as it ends.
-        self.inputs = [self.context.q]
-        self.result = self.context.out
+        self.inputs = [self.context.q]  # A strip reads its rows of these as it begins,
+        self.result = self.context.out  # and writes those of this one as it ends.
+        self.key_results: list[Operand] = []  # A task adds to a tile's rows of these.
         self.strip = tiling.strip
         self.shape = (tiling.strips, tiling.strip)
         self.strips = let("strips", ir.ceil_div(task.rows, self.strip))
