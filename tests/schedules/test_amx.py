@@ -49,7 +49,10 @@ def test_each_product_runs_on_four_tiles_and_starts_before_an_epilogue(
     assembly = build.build_module(spec, decisions).inspect_source("asm")
     # Each product stands twice: its first pass, and the one that the loop starts ahead.
     assert assembly.count(f"\t{instruction}\t") >= 2 * 4 * products
-    assert assembly.count("\ttileloadd\t") == assembly.count(f"\t{instruction}\t")
+    # Four loads feed four products. A narrow strip, which only a forward walk has, takes 3 for 2.
+    loads, multiplies = (4, 4) if op == "attention_backward" else (4 + 3, 4 + 2)
+    found = assembly.count("\ttileloadd\t"), assembly.count(f"\t{instruction}\t")
+    assert found[0] * multiplies == found[1] * loads
     assert all(x in assembly for x in ("sttilecfg", "ldtilecfg", "tilerelease"))
     assert not re.search("vdpbf16ps|vpdpbusd", assembly)
     blocks = re.split(r"^\.LBB\w+:|^\tj\w+\t", assembly, flags=re.M)
