@@ -78,6 +78,20 @@ def test_the_real_code_is_right(emulator, code):
     assert products > 0 and configured_threads == 0
 
 
+@needs_emulator
+def test_a_strip_multiplies_only_the_tiles_that_have_real_rows(emulator):
+    code = """
+q, k, v = operands("bfloat16", B=1, H=1, Hkv=1, L=49)
+whole = check(q, k, v)[0]
+for rows in (5, 16, 17, 32, 48):
+    before = count("products")
+    assert check(q[:, :, :rows], k, v)[0].tobytes() == whole[:, :, :rows].tobytes()
+    print(count("products") - before)
+"""
+    products = [*map(int, run_python(AS_IF_AMX + code, LD_PRELOAD=emulator)[0].split())]
+    assert products[0] > 0 and products == [n * products[0] for n in (1, 1, 2, 2, 3)]
+
+
 @pytest.mark.skipif("avx2" not in present_tiers(), reason="it needs AMX or its emulator")
 def test_the_caller_gets_its_tile_layout_back(emulator):
     """The other library has two tiles, of 3 rows of 8 bytes and of 5 rows of 64."""
