@@ -1,8 +1,9 @@
-"""The online softmax of one step, whose `row_max` moves only when a logit passes it by far.
+"""The online softmax of one step, which turns its logits into weights.
 
-A step can then guess that it will not move, and weigh each group of keys in q.k's epilogue, beside
-the next group's product. If the guess fails for any row, the step weighs its logits again. Both
-ways give a row the same bits, so no row depends on its neighbours.
+Plainly, a step finds each row's largest logit and then weighs all of them. Where the products have
+a unit of their own, `row_max` moves only when a logit passes it by far. A step can then guess that
+it stays, and weigh each group of keys in q.k's epilogue, beside the next group's product. If the
+guess fails for any row, the step weighs its logits again. That gives the other rows the same bits.
 """
 
 from __future__ import annotations
@@ -33,12 +34,13 @@ class OnlineSoftmax:
         self._new_max = ir.allocate("new_max", shape, real)
         self._new_sum = ir.allocate("new_sum", shape, real)
         self.factor = ir.allocate("factor", shape, real)
-        is_weighed = False
-        if step.tiling.weighs_early and not step.context.score_mod:
+        self._is_lazy = step.tiling.weighs_early and not step.context.score_mod
+        if self._is_lazy:
             self.logits, is_weighed = self._weigh_early()
+            with ir.when(tirx.Not(is_weighed)):
+                self._weigh()
         else:
             self.logits = step.logits()
-        with ir.when(is_weighed is False or tirx.Not(is_weighed)):
             self._weigh()
         with ir.stage("state"), block("absorb", step.strip) as (i,):
             state = accumulator.state(step.s, i)
@@ -80,8 +82,7 @@ class OnlineSoftmax:
             with block("max", *shape, reduces=True) as (i, j):
                 ir.reduce_into(largest[i], self._old_max(i), tirx.max(largest[i], logits[i, j]))
             with ir.row(step.strip) as i:
-                moves = self._moves(i, largest[i])
-                assign(row_max[i], tirx.Select(moves, largest[i], self._old_max(i)))
+                assign(row_max[i], self._moved_max(i, largest[i]))
             with block("exp", *shape) as (i, j):
                 assign(self._weight(i, j), self._weight_of(logits[i, j], row_max[i]))
             with block("sum", *shape, reduces=True) as (i, j):
@@ -92,6 +93,11 @@ class OnlineSoftmax:
 
     def _old_max(self, i: Expr) -> Expr:
         return self._accumulator.row_max[self._step.s, ir.index(i)]
+
+    def _moved_max(self, i: Expr, largest: Expr) -> Expr:
+        if not self._is_lazy:
+            return largest
+        return tirx.Select(self._moves(i, largest), largest, self._old_max(i))
 
     def _moves(self, i: Expr, largest: Expr) -> Expr:
         return largest - self._old_max(i) > ir.like(largest, _HEADROOM)
