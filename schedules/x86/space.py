@@ -53,7 +53,7 @@ class ForwardDecisions(Decisions):
         rows = (4, 5, 6, 8, 10, 12) if _is_wide(tier) else (4, 5, 6)
         return {
             "query_tile": (64, 128, 192, 256, 384, 512),
-            "key_tile": (48, 60, 64, 96, 120, 128, 192, 240, 256),
+            "key_tile": (48, 60, 64, 96, 120, 128, 132, 192, 240, 256),
             "vectors": (2, 3, 4) if _is_wide(tier) else (2, 3),
             "key_rows": rows,
             "value_rows": rows,

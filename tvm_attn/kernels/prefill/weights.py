@@ -31,8 +31,9 @@ class OnlineSoftmax:
         self._weight = weight
         shape = (step.strip,)
         real = step.context.real
-        self._new_max = ir.allocate("new_max", shape, real)
-        self._new_sum = ir.allocate("new_sum", shape, real)
+        self._new_max = ir.allocate("new_max", shape, real, "local")
+        self._new_sum = ir.allocate("new_sum", shape, real, "local")
+        # Were this local, TVM would shrink it to one lane in a kernel that does not read it again.
         self.factor = ir.allocate("factor", shape, real)
         self._is_lazy = step.tiling.weighs_early and not step.context.score_mod
         if self._is_lazy:
@@ -72,32 +73,25 @@ class OnlineSoftmax:
         return logits, tirx.all(guesses, moves.equal(0))
 
     def _weigh(self) -> None:
-        step = self._step
         logits = self.logits
-        shape = step.strip, step.padded
+        new_max = self._new_max
+        new_sum = self._new_sum
+        strip = self._step.strip
+        keys = self._step.padded
+        with ir.stage("maximum"), block("max", strip, keys, reduces=True) as (i, j):
+            ir.reduce_into(new_max[i], self._old_max(i), tirx.max(new_max[i], logits[i, j]))
+        if self._is_lazy:
+            with ir.row(strip) as i:
+                moves = self._moves(i, new_max[i])
+                assign(new_max[i], tirx.Select(moves, new_max[i], self._old_max(i)))
         with ir.stage("softmax"):
-            largest = ir.allocate("largest", (step.strip,), step.context.real, "local")
-            row_max = ir.allocate("moved_max", (step.strip,), step.context.real, "local")
-            total = ir.allocate("total", (step.strip,), step.context.real, "local")
-            with block("max", *shape, reduces=True) as (i, j):
-                ir.reduce_into(largest[i], self._old_max(i), tirx.max(largest[i], logits[i, j]))
-            with ir.row(step.strip) as i:
-                assign(row_max[i], self._moved_max(i, largest[i]))
-            with block("exp", *shape) as (i, j):
-                assign(self._weight(i, j), self._weight_of(logits[i, j], row_max[i]))
-            with block("sum", *shape, reduces=True) as (i, j):
-                ir.reduce_into(total[i], 0, total[i] + self._weight(i, j))
-            with ir.row(step.strip) as i:
-                assign(self._new_max[i], row_max[i])
-                assign(self._new_sum[i], total[i])
+            with block("exp", strip, keys) as (i, j):
+                assign(self._weight(i, j), self._weight_of(logits[i, j], new_max[i]))
+            with block("sum", strip, keys, reduces=True) as (i, j):
+                ir.reduce_into(new_sum[i], 0, new_sum[i] + self._weight(i, j))
 
     def _old_max(self, i: Expr) -> Expr:
         return self._accumulator.row_max[self._step.s, ir.index(i)]
-
-    def _moved_max(self, i: Expr, largest: Expr) -> Expr:
-        if not self._is_lazy:
-            return largest
-        return tirx.Select(self._moves(i, largest), largest, self._old_max(i))
 
     def _moves(self, i: Expr, largest: Expr) -> Expr:
         return largest - self._old_max(i) > ir.like(largest, _HEADROOM)
