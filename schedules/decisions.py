@@ -34,7 +34,3 @@ class Decisions:
     def fits(self, spec: KernelSpec) -> bool:
         """Whether this kernel can be built so."""
         return self.is_valid(spec.target)
-
-    def features(self, spec: KernelSpec) -> list[int]:
-        """What the cost model sees."""
-        return list(vars(self).values())

@@ -100,17 +100,6 @@ class ForwardDecisions(Decisions):
         fit = TIERS[tier].tiles or registers <= TIERS[tier].vector_registers
         return fit and self.key_tile % self.key_rows == 0
 
-    def features(self, spec: KernelSpec) -> list[int]:
-        """The cost model sees the decisions, and measures of register use, waste and cache use."""
-        return [
-            *super().features(spec),
-            self.vectors * self.key_rows,
-            self.vectors * self.value_rows,
-            spec.value_dim % self.value_rows,
-            self.vectors * self.key_tile,
-            self.query_tile + self.key_tile,
-        ]
-
 
 @dataclass(frozen=True)
 class IntegerDecisions(ForwardDecisions):

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.gpu.machine import emulated_driver, using_gpu
+from tests.tuning.bench import Bench
 from tvm_attn import mods
 from tvm_attn.compiler import build_cuda, nvcc
 from tvm_attn.compiler.link import NoCompiler
@@ -21,7 +22,6 @@ from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.spaces import space_of
 from tvm_attn.spec import CUDA_TARGETS, FLOAT8, KernelSpec
 from tvm_attn.tracing.trace import trace
-from tvm_attn.tuning.bench import Bench
 from tvm_attn.tuning.trials import GpuMachine
 
 SM80, SM90 = CUDA_TARGETS

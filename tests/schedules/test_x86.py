@@ -6,13 +6,13 @@ import re
 import pytest
 import tvm
 
+from tests.tuning.bench import Bench
 from tvm_attn.compiler import build, records
 from tvm_attn.runtime.cpu import current_target
 from tvm_attn.schedules.x86.lowering import generate
 from tvm_attn.schedules.x86.routines import routines
 from tvm_attn.schedules.x86.space import SPACES
 from tvm_attn.spec import KernelSpec
-from tvm_attn.tuning.bench import Bench
 
 
 def product_loops(assembly, instruction, share=0.45):

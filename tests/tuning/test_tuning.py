@@ -16,17 +16,20 @@ from tvm.s_tir import meta_schedule as ms
 from tests.support import run_python, start_python
 from tvm_attn.cli import tune as command
 from tvm_attn.cli.main import main
-from tvm_attn.compiler import build, folders, records
+from tvm_attn.compiler import folders, records
+from tvm_attn.compiler.cache import launcher
 from tvm_attn.runtime.cpu import cpu_name
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.x86.space import SPACES
 from tvm_attn.spec import KernelSpec, code_tier
-from tvm_attn.tuning import search, tuner
+from tvm_attn.tuning import builder, tuner
+from tvm_attn.tuning.budget import Budget
+from tvm_attn.tuning.cost_model import BATCH
 from tvm_attn.tuning.machines import LocalMachine
 
 SPEC = KernelSpec("attention", "float32", 8, 8, "generic")
 FORMAT_1 = Path(__file__).with_name("format_1")
-TRIALS = search.BATCH + 2  # so that the cost model proposes some
+TRIALS = BATCH + 1  # so that the cost model is fitted again
 TILED = Shape(1, 1, 1, 96, 900)  # The tuner adds it, so that decoding's tiled walk is timed too.
 pytestmark = pytest.mark.xdist_group("tuning")
 
@@ -36,8 +39,8 @@ def tuned(tmp_path_factory):
     cache = tmp_path_factory.mktemp("cache")
     command = f"tune --target generic --op attention --head-dim 8 --trials {TRIALS} --json".split()
     code = f"from tvm_attn.cli.main import main; raise SystemExit(main({command}))"
-    output, _ = run_python(code, TVM_ATTN_CACHE=cache)
-    return cache, json.loads(output)["kernels"][0]
+    output, progress = run_python(code, TVM_ATTN_CACHE=cache, OMP_NUM_THREADS=1)
+    return cache, json.loads(output)["kernels"][0] | {"progress": progress}
 
 
 @pytest.fixture
@@ -56,6 +59,15 @@ def test_every_trial_is_a_metaschedule_record(tuned):
     assert all(0 < float(record.run_secs[0]) < 60 for record in stored)
     ours = list(records.read(cache / "tuning_logs", "generic"))
     assert len({record.decisions for record in ours[:TRIALS]}) == TRIALS
+    assert all(0.1 < record.ratio < 10 for record in ours)
+    assert ours[-1].ratio == pytest.approx(report["seconds_after"] / report["seconds_before"], 1e-3)
+
+
+def test_a_pipe_gets_a_line_for_each_trial(tuned):
+    lines = tuned[1]["progress"].splitlines()
+    for number in range(1, TRIALS + 1):
+        assert sum(f"forward/float32/d8: trial {number}" in line for line in lines) == 1
+    assert "speed-up" in lines[-1]
 
 
 def test_the_winner_shapes_every_variant(tuned, monkeypatch):
@@ -90,8 +102,9 @@ def test_format_1_opens_whole(user_log, capsys):
         lambda line: "[]",
         lambda line: line.replace('["b0",1],["tvm_attn.format"]', '["b0",99],["tvm_attn.format"]'),
         lambda line: line.replace("[48,60,64,96,120,128,192,240,256]", str([7] * 9)),
+        lambda line: json.dumps([0, [json.loads(line)[1][0], [0.0]]]),
     ],
-    ids=["cut off", "no record", "later format", "outside the space"],
+    ids=["cut off", "no record", "later format", "outside the space", "no time"],
 )
 def test_a_bad_line_is_reported_and_skipped(user_log, capsys, damage):
     expected, lines = records.decisions_for(SPEC), user_log.read_text().splitlines()
@@ -135,12 +148,18 @@ SMALL = (
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_resumes(tmp_path, capsys, stop):
     arguments = ["tune", "--target", "generic", *SMALL, "--log-dir", str(tmp_path)]
-    process = start_python(f"""
-        import signal
+    process = start_python(
+        f"""
+        import signal, sys
+        sys.modules["torch"] = None
+        from tvm_attn.tuning import tuner
+        tuner.BATCH = 2
         from tvm_attn.cli.main import main
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         exit(main({arguments}))
-    """)
+    """,
+        OMP_NUM_THREADS=1,
+    )
     log, deadline = tmp_path / "generic" / records.RECORD_FILE, time.monotonic() + 240
     while not (log.exists() and log.read_text().count("\n") >= 2):
         assert process.poll() is None and time.monotonic() < deadline
@@ -157,26 +176,37 @@ def test_a_stopped_run_resumes(tmp_path, capsys, stop):
 
 
 def test_a_wrong_candidate_cannot_win(tmp_path, monkeypatch, capsys):
-    standing, export = records.decisions_for(SPEC), build.build_module
+    standing = records.decisions_for(SPEC)
 
-    def broken(spec, decisions):  # every other kernel skips half of the head, and so is faster
-        return export(
-            spec if decisions == standing else dataclasses.replace(spec, head_dim=4), standing
-        )
+    class Broken(builder.Builder):
+        def _build(self, decisions, latest_start):
+            # Every other kernel skips half of the head, and so is faster.
+            spec = SPEC if decisions == standing else dataclasses.replace(SPEC, head_dim=4)
+            return builder.Builder(spec)._build(standing, latest_start)
 
-    monkeypatch.setattr(build, "build_module", broken)
-    outcome = tuner.tune(SPEC, tuner.Budget(2), tmp_path, LocalMachine(), is_random=True)
+    monkeypatch.setattr(tuner, "Builder", Broken)
+    outcome = tuner.tune(SPEC, Budget(2), tmp_path, LocalMachine(), is_random=True)
     assert (
         outcome.decisions == standing and capsys.readouterr().err.count("dropped a candidate") == 2
     )
 
 
-def test_a_recorded_run_and_a_budget_in_minutes(tmp_path, capsys):
+def test_a_recorded_run(tmp_path, capsys):
     calls = "from tests.support import *; check(*operands(L=1)); check(*operands())"
     run_python(calls, TVM_ATTN_RECORD=tmp_path / "run")
-    report, _ = tune(capsys, "--from", tmp_path / "run", "--minutes", 0.001, "--log-dir", tmp_path)
-    tuned = [(one["kernel"], one["trials"]) for one in report["kernels"]]
-    assert tuned == [("decode/float32/d32", 1), ("forward/float32/d32", 1)]
+    options = "--from", tmp_path / "run", "--log-dir", tmp_path
+    kernels = ["decode/float32/d32", "forward/float32/d32"]
+    report, _ = tune(capsys, *options, "--minutes", 1e-9)
+    assert (report["kernels"], report["out_of_time"]) == ([], kernels)
+    report, _ = tune(capsys, *options, "--trials", 1)
+    assert [(one["kernel"], one["trials"]) for one in report["kernels"]] == [
+        (x, 1) for x in kernels
+    ]
+
+
+def test_a_kernel_whose_share_is_over_gets_one_trial(tmp_path):
+    outcome = tuner.tune(SPEC, Budget(None, share=0), tmp_path, LocalMachine())
+    assert outcome.trials == 1
 
 
 def test_each_family_gets_the_shapes_that_suit_it():
@@ -193,7 +223,7 @@ def test_a_resumed_run_skips_the_kernels_that_it_finished(user_log):
         records.read(folders.user_logs(), "generic")[0].cpu,
     )
     specs = [SPEC, dataclasses.replace(SPEC, head_dim=9, value_dim=9)]
-    assert command._still_to_do(specs, folders.user_logs(), cpu) == specs
+    assert command._still_to_do(specs, folders.user_logs(), cpu) == specs[::-1]  # untuned first
     user_log.write_text("\n".join([*lines, lines[0].replace("float32/d8", "float32/d9")]))
     assert command._still_to_do(specs, folders.user_logs(), cpu) == specs[1:]
 
@@ -238,3 +268,12 @@ def test_decoding_is_timed_on_both_of_its_loops():
         Namespace(op=["decode"], shape=[Shape(4, 8, 2, 4, 900)], **options), "avx2"
     )
     assert list(work.values()) == [[Shape(4, 8, 2, 4, 900), Shape(4, 8, 2, 1, 900), TILED]]
+
+
+def test_minutes_end_a_build_that_hangs(tmp_path, monkeypatch, capsys):
+    launcher()
+    monkeypatch.setenv("CC", "sh -c 'sleep 600'")
+    options = "--minutes", "0.08", "--log-dir", str(tmp_path)
+    assert main(["tune", "--target", "generic", *SMALL, *options]) == 0
+    assert "The time ran out before forward/float32/d8" in capsys.readouterr().out
+    assert not records.read(tmp_path, "generic")

@@ -7,8 +7,10 @@ import dataclasses
 import functools
 import itertools
 import math
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +25,7 @@ from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.x86.space import FEW_ROW_STRIP, MOST_FEW_ROWS
 from tvm_attn.spec import CUDA_TARGETS, KernelSpec
 from tvm_attn.tiers import TIERS
+from tvm_attn.tuning.budget import Budget, OutOfTime
 from tvm_attn.tuning.machines import LocalMachine
 from tvm_attn.tuning.trials import GpuMachine, Machine
 
@@ -30,6 +33,7 @@ if TYPE_CHECKING:  # The tuner imports TVM, which the other subcommands do not w
     from tvm_attn.tuning.tuner import Outcome
 
 _TRIALS = 32
+_START_AND_EXIT = 1.5  # Python takes about so many seconds of --minutes, before and after `run`.
 _MOST_SHAPES = 4
 # A shape with so few rows for a KV head tunes `decode`. The few-row loop's own limit lies between
 # 4 and 48 rows, and depends on the tier and on the decisions that are being tuned.
@@ -47,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_list(parser, "--shape", about, type=_shape, metavar="B,H,Hkv,L,S")
     about = f"for each kernel; default: {_TRIALS}, or with --minutes as many as fit"
     parser.add_argument("--trials", type=common.integer(1), help=about)
-    parser.add_argument("--minutes", type=_minutes, help="for all kernels together")
+    parser.add_argument("--minutes", type=_minutes, help="the most that the command may take")
     about = "rank candidates with XGBoost (the default), or draw them at random"
     parser.add_argument("--search", choices=("xgboost", "random"), default="xgboost", help=about)
     about = "default: tuning_logs in the cache, where calls find them"
@@ -83,7 +87,7 @@ def _tracker(text: str) -> tuple[str, int, str]:
 
 
 def run(options: argparse.Namespace) -> Report:
-    end = time.monotonic() + 60 * (options.minutes or math.inf)
+    end = time.monotonic() + 60 * (options.minutes or math.inf) - _START_AND_EXIT
     logs = options.log_dir or folders.user_logs()
     if options.export or options.measured:
         return _export(options, logs) if options.export else _import(options.measured, logs)
@@ -92,18 +96,38 @@ def run(options: argparse.Namespace) -> Report:
     work = {spec: work[spec] for spec in _still_to_do(list(work), logs, machine.cpu)}
     trials = options.trials or (None if options.minutes else _TRIALS)
     kernels = []
-    with common.progress(trials and len(work) * trials + 1) as announce:
+    with common.progress(trials and len(work) * (trials + 2) + 1) as announce, suppress(OutOfTime):
         announce("loading TVM and MetaSchedule")
-        from tvm_attn.tuning.tuner import Budget, tune
+        with _without_torch():
+            from tvm_attn.tuning.tuner import tune
 
         for done, (spec, shapes) in enumerate(work.items()):
-            budget = Budget(trials, (end - time.monotonic()) / (len(work) - done))
+            budget = Budget(trials, (end - time.monotonic()) / (len(work) - done), end)
+            budget.check()
+            report = functools.partial(_announce_for, spec, announce)
+            report("compiling")
             is_random = options.search == "random"
-            on_trial = functools.partial(announce, spec.name)
-            outcome = tune(spec, budget, logs, machine, shapes, options.seed, is_random, on_trial)
+            outcome = tune(spec, budget, logs, machine, shapes, options.seed, is_random, report)
+            report(f"speed-up {outcome.seconds_before / outcome.seconds_after:.2f}")
             kernels.append(_row(spec, outcome))
-    about = {"cpu": machine.cpu, "tier": tier, "threads": machine.threads}
-    return about | {"log_dir": str(logs), "kernels": kernels}
+    about = {"cpu": machine.cpu, "tier": tier, "threads": machine.threads, "log_dir": str(logs)}
+    left = [records.kernel_key(spec) for spec in list(work)[len(kernels) :]]
+    return about | {"kernels": kernels, "out_of_time": left}
+
+
+def _announce_for(spec: KernelSpec, announce: Callable[[str], None], news: str) -> None:
+    announce(f"{records.kernel_key(spec)}: {news}")
+
+
+@contextmanager
+def _without_torch() -> Iterator[None]:
+    """TVM imports PyTorch if it can, which would take seconds of a short budget."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules["torch"] is None:
+            del sys.modules["torch"]
 
 
 def _row(spec: KernelSpec, outcome: Outcome) -> Report:
@@ -207,7 +231,10 @@ def _is_few(shape: Shape, rows: int = _FEW_ROWS) -> bool:
 
 
 def _still_to_do(specs: list[KernelSpec], logs: Path, cpu: str) -> list[KernelSpec]:
-    """Returns the kernels to tune, without those that a stopped run had finished."""
+    """Returns the kernels to tune, without those that a stopped run had finished.
+
+    Those with no winner from this CPU go first, so that short runs reach all kernels in time.
+    """
     has_ended = {
         (tier, record.kernel): record.is_winner
         for tier in {spec.target for spec in specs}
@@ -216,7 +243,8 @@ def _still_to_do(specs: list[KernelSpec], logs: Path, cpu: str) -> list[KernelSp
     }
     states = [has_ended.get((spec.target, records.kernel_key(spec))) for spec in specs]
     stopped = states.index(False) if False in states else 0
-    return [spec for n, spec in enumerate(specs) if n >= stopped or not states[n]]
+    again = [spec for n, spec in enumerate(specs) if n >= stopped and states[n]]
+    return [spec for spec, is_done in zip(specs, states, strict=True) if not is_done] + again
 
 
 def show(report: Report, console: Console) -> None:
@@ -234,5 +262,9 @@ def show(report: Report, console: Console) -> None:
         for one in report["kernels"]
     ]
     columns = "kernel", "tier", "trials", "before, ms", "after, ms", "speed-up"
-    console.print(common.table(common.describe_machine(report), columns, rows))
+    if rows:
+        console.print(common.table(common.describe_machine(report), columns, rows))
+    if left := report.get("out_of_time"):
+        advice = "Run the command again to go on, or give it more --minutes"
+        console.print(f"The time ran out before {', '.join(left)}. {advice}", soft_wrap=True)
     console.print(f"The records are in {report['log_dir']}", soft_wrap=True)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,8 @@ class Record:
     seconds: float
     is_winner: bool
     path: Path
+    # Its time over that of the kernel in use, in the same race. Early records have none.
+    ratio: float | None = None
 
 
 def kernel_key(spec: KernelSpec) -> str:
@@ -82,7 +85,7 @@ def read(logs: Path, tier: str) -> list[Record]:
     return _parse_file(text, tier, path)
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def _parse_file(text: str, tier: str, path: Path) -> list[Record]:
     found = []
     for number, line in enumerate(text.splitlines(), 1):
@@ -117,4 +120,10 @@ def _parse(line: str, tier: str, path: Path) -> Record:
     decisions = space(**{name: notes[name] for name in space.candidates(tier) if name in notes})
     if not decisions.is_valid(tier):
         raise ValueError(f"{decisions} is outside the search space of {tier}")
-    return Record(notes["kernel"], notes["cpu"], decisions, float(seconds), "winner" in notes, path)
+    ratio = float(notes["ratio"]) if "ratio" in notes else None
+    if not all(0 < float(x) < math.inf for x in (seconds, ratio) if x is not None):
+        raise ValueError(f"no trial takes {seconds} seconds, at a ratio of {ratio}")
+    is_winner = "winner" in notes
+    return Record(
+        notes["kernel"], str(notes["cpu"]), decisions, float(seconds), is_winner, path, ratio
+    )

@@ -52,13 +52,15 @@ class _Worker:
                 self.disconnect()
                 raise RuntimeError(f"tvm-attn cannot start its compiler: {error}") from None
 
-    def ask(self, request: Request, name: str) -> bytes | Exception:
-        """Returns the job's file or its error, and raises only if the worker has died."""
+    def ask(self, request: Request, name: str, is_late: Callable[[], bool]) -> bytes | Exception:
+        """Returns the job's file or its error. Raises only if the worker has died or is late."""
         try:
             self._connection.send(request)
             while not self._connection.poll(POLL_SECONDS):
                 if self.process.poll() is not None:
                     raise EOFError
+                if is_late():
+                    raise TimeoutError(f"compiling {name} took too long")
             reply: bytes | Exception = self._connection.recv()
         except (EOFError, ConnectionError):
             raise RuntimeError(f"compiling {name} failed: {self._last_words()}") from None
@@ -104,22 +106,27 @@ class Workers:
         self._is_closed = False
         _pools.add(self)
 
-    def make(self, name: str, job: Callable[[Path], None]) -> bytes:
-        """Returns the file that `job` writes to the path it is given. `job` has to pickle."""
+    def make(
+        self, name: str, job: Callable[[Path], None], is_late: Callable[[], bool] = lambda: False
+    ) -> bytes:
+        """Returns the file that `job` writes to the path it is given. `job` has to pickle.
+
+        Once `is_late` returns True, the job is killed and this raises TimeoutError.
+        """
         # A TemporaryDirectory would also be deleted by any forked child that exits meanwhile.
         folder = tempfile.mkdtemp(prefix="tvm-attn-")
         try:
-            reply = self._ask(Request.of(job, Path(folder, name)), name)
+            reply = self._ask(Request.of(job, Path(folder, name)), name, is_late)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         if isinstance(reply, Exception):
             raise reply
         return reply
 
-    def _ask(self, request: Request, name: str) -> bytes | Exception:
+    def _ask(self, request: Request, name: str, is_late: Callable[[], bool]) -> bytes | Exception:
         worker = self._take()
         try:
-            reply = worker.ask(request, name)
+            reply = worker.ask(request, name, is_late)
         except BaseException:
             # After a Ctrl-C the worker would give this job's reply to the next one.
             worker.kill()

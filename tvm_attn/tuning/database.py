@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import statistics
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,39 +33,35 @@ class Log:
         self.cpu = cpu
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self.folder / ".lock")
-        self.for_search = ms.database.MemoryDatabase()
-        self._workload = self.for_search.commit_workload(search.workload(spec))
+        self._workload = ms.database.Workload(search.workload(spec))
         with self._lock:
             self._number = self._workload_number()
         key = records.kernel_key(spec)
         self.earlier = [
             x for x in records.read(logs, spec.target) if (x.kernel, x.cpu) == (key, cpu)
         ]
-        for record in self.earlier:
-            self.for_search.commit_tuning_record(self._record(record.decisions, record.seconds))
 
     def unfinished(self) -> list[records.Record]:
         """Returns the trials of a run that was stopped before it named a winner."""
         ends = [n + 1 for n, record in enumerate(self.earlier) if record.is_winner]
         return self.earlier[max(ends, default=0) :]
 
-    def add(self, decisions: Decisions, seconds: Sequence[float], is_winner: bool = False) -> None:
-        record = self._record(decisions, statistics.median(seconds), is_winner)
-        self.for_search.commit_tuning_record(record)
-        with self._lock:
-            _append(self.folder / records.RECORD_FILE, [self._number, record.as_json()])
-
-    def _record(
-        self, decisions: Decisions, seconds: float, is_winner: bool = False
-    ) -> ms.database.TuningRecord:
+    def add(
+        self, decisions: Decisions, seconds: float, ratio: float, is_winner: bool = False
+    ) -> None:
+        """`ratio` is the time over that of the kernel in use, in the same race."""
         module = self._workload.mod
         sch = s_tir.Schedule(module)
         search.annotate(sch, self.spec, self.cpu, decisions)
+        root = sch.get_sblock("root")
+        sch.annotate(root, records.PREFIX + "ratio", f"{ratio:.5g}")
         if is_winner:
-            sch.annotate(sch.get_sblock("root"), records.PREFIX + "winner", 1)
+            sch.annotate(root, records.PREFIX + "winner", 1)
         arguments = ms.arg_info.ArgInfo.from_prim_func(module["main"])
         target = tvm_target(self.spec)
-        return ms.database.TuningRecord(sch.trace, self._workload, [seconds], target, arguments)
+        record = ms.database.TuningRecord(sch.trace, self._workload, [seconds], target, arguments)
+        with self._lock:
+            _append(self.folder / records.RECORD_FILE, [self._number, record.as_json()])
 
     def _workload_number(self) -> int:
         """Returns the line of this kernel's workload in its file, and adds it if it is new."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from tvm_attn.compiler import build, records
+import numpy as np
+
+from tvm_attn.compiler import records
 from tvm_attn.compiler.folders import write_whole
 from tvm_attn.parameters import REVISION
 from tvm_attn.runtime.bundle import Entry
@@ -16,7 +17,7 @@ from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.spaces import space_of
 from tvm_attn.spec import KernelSpec
-from tvm_attn.tuning import search
+from tvm_attn.tuning.builder import Builder
 from tvm_attn.tuning.database import Log
 from tvm_attn.tuning.measure import (
     CANDIDATES,
@@ -27,10 +28,9 @@ from tvm_attn.tuning.measure import (
     read_exported,
     read_json,
 )
+from tvm_attn.tuning.search import Search
+from tvm_attn.tuning.trials import typical_seconds
 from tvm_attn.tuning.tuner import Outcome, name_winner
-
-# Each trial gets this many draws, because in a small space many repeat or do not fit.
-_DRAWS = 16
 
 
 def export(
@@ -45,33 +45,21 @@ def export(
     folder.mkdir(parents=True, exist_ok=True)
     kernels = []
     for spec, shapes in work.items():
-        drawn = _draw(spec, trials, logs, seed)
+        in_use = records.decisions_for(spec, logs)
+        # They are random, since the GPU that will time them is not known here.
+        drawn = [in_use, *Search(spec, "", None, seed, {in_use}).propose(trials, {})]
         files = []
-        for decisions in drawn:
-            on_trial(spec.name)
-            files.append(_build(folder, spec, decisions))
+        with Builder(spec) as builder:
+            for decisions in drawn:
+                builder.add(decisions)
+            for decisions, code in builder.libraries():
+                name = "-".join([spec.name, *map(str, dataclasses.astuple(decisions))]) + ".so"
+                write_whole(folder / name, code)
+                files.append(Entry.of(name, code))
+                on_trial(name)
         kernels.append(Exported(spec, shapes, [*map(vars, drawn)], files, REVISION))
     write_whole(folder / CANDIDATES, listing_of(kernels))
     return sum(len(one.files) for one in kernels)
-
-
-def _draw(spec: KernelSpec, trials: int, logs: Path, seed: int) -> list[Decisions]:
-    """Returns the decisions in use, followed by up to `trials` random others."""
-    found = {records.decisions_for(spec, logs): None}
-    context = search.make_context(spec, "", seed, is_random=True)
-    context.pre_tuning(_DRAWS * trials, _DRAWS * trials)
-    for candidate in context.generate_measure_candidates() or ():
-        found[search.decisions_of(candidate.sch, spec)] = None
-    return list(found)[: 1 + trials]
-
-
-def _build(folder: Path, spec: KernelSpec, decisions: Decisions) -> Entry:
-    name = "-".join([spec.name, *map(str, dataclasses.astuple(decisions))]) + ".so"
-    with tempfile.TemporaryDirectory(prefix="tvm-attn-") as scratch:
-        build.build(spec, Path(scratch, name), decisions)
-        code = Path(scratch, name).read_bytes()
-    write_whole(folder / name, code)
-    return Entry.of(name, code)
 
 
 def import_times(folder: Path, logs: Path) -> tuple[str, dict[KernelSpec, Outcome]]:
@@ -91,12 +79,12 @@ def import_times(folder: Path, logs: Path) -> tuple[str, dict[KernelSpec, Outcom
     outcomes = {}
     for kernel, times_of in zip(exported, measured, strict=True):
         log = Log(logs, kernel.spec, gpu)
-        for decisions, times in times_of.items():
-            log.add(decisions, times)
-        in_use = next(iter(times_of))
-        outcomes[kernel.spec] = name_winner(
-            log, times_of, in_use, trials=len(times_of) - 1, resumed=0
-        )
+        race = np.array(list(times_of.values())).T[:, :, np.newaxis]
+        seconds = dict(zip(times_of, typical_seconds(race), strict=True))
+        in_use = next(iter(seconds))
+        for decisions, time in seconds.items():
+            log.add(decisions, time, time / seconds[in_use])
+        outcomes[kernel.spec] = name_winner(log, seconds, in_use, len(seconds) - 1, resumed=0)
     return gpu, outcomes
 
 

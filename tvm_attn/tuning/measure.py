@@ -109,7 +109,8 @@ def measure(folder: Path, rounds: int, output: Path) -> None:
             kernel.spec, GpuMachine(kernel.spec.target, kernel.revision), kernel.shapes
         )
         candidates = [_admit(problems, folder / Path(entry.file).name) for entry in kernel.files]
-        times = iter(problems.race([x for x in candidates if x], rounds))
+        right = [x for x in candidates if x]
+        times = iter(problems.race(right, range(rounds)).sum(axis=2).T.tolist() if right else ())
         seconds.append([next(times) if x else None for x in candidates])
     report = {
         "format": FORMAT,

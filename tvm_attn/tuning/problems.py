@@ -13,11 +13,10 @@ from tvm_attn.parameters import PARAMETERS, TYPE_CODES, UNBOUNDED
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.runtime.tensors import numpy_dtype
 from tvm_attn.spec import INT4, INT4_GROUPS, SCALED_DTYPES, KernelSpec, cached_bytes
+from tvm_attn.tuning.slices import slice_of
 
 _INT8_SCALE = 1 / 32
 _INT4_SCALE = 1 / 4
-_MOST_EXACT_PAIRS = 2**21
-_MOST_ELEMENTS = 2**27
 # A larger tensor repeats its draws, since drawing would take longer than timing.
 _MOST_DRAWS = 1_000_003
 # Each timed decoding problem reads this much, so that together they outgrow a CPU's caches.
@@ -95,19 +94,16 @@ def problems(spec: KernelSpec, threads: int, shapes: Sequence[Shape]) -> list[Pr
                 Shape(batch=1, heads=24, kv_heads=6, queries=6000, keys=6000, causal=True),
             ]
     make = {"quantized": _quantized, "backward": _backward}.get(spec.family, _attention)
-    return [make(spec, *_bounded(shape, spec)) for shape in (checked, *(shapes or usual))]
+    timed = dict.fromkeys(slice_of(shape, spec, threads) for shape in shapes or usual)
+    first = (
+        _backward(spec, *checked, is_checked=True) if make is _backward else make(spec, *checked)
+    )
+    return [first, *(make(spec, *shape) for shape in timed)]
 
 
 def further_checks(spec: KernelSpec) -> list[Problem]:
     """Returns the problems that reach a loop which the first of `problems` does not."""
     return [_attention(spec, B=1, H=6, Hkv=2, L=29, S=531, causal=True)] if spec.is_cached else []
-
-
-def _bounded(shape: Shape, spec: KernelSpec) -> Shape:
-    """Returns the shape with a smaller batch, if its tensors would be huge."""
-    rows = shape.heads * shape.queries + shape.kv_heads * shape.keys
-    most = _MOST_ELEMENTS // (rows * (spec.head_dim + spec.value_dim))
-    return shape._replace(batch=min(shape.batch, max(most, 1)))
 
 
 def _normal(shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -149,16 +145,23 @@ def _attention(
 
 
 def _backward(
-    spec: KernelSpec, B: int, H: int, Hkv: int, L: int, S: int, causal: bool = False
+    spec: KernelSpec,
+    B: int,
+    H: int,
+    Hkv: int,
+    L: int,
+    S: int,
+    causal: bool = False,
+    is_checked: bool = False,
 ) -> Problem:
     """The three gradients are parts of one array, which is checked as a whole."""
     tensors = _attention(spec, B, H, Hkv, L, S, causal).tensors
     operands = [tensors[x] for x in "qkv"]
     options: dict[str, Any] = {"causal": causal, "align": "bottom_right"}
-    # The time does not depend on these, so a large problem goes without the real ones.
+    # The time does not depend on these, so a timed problem goes without the real ones.
     out = np.zeros(tensors["out"].shape)
     lse = np.full((B, H, L), np.log(S))
-    if B * H * L * S <= _MOST_EXACT_PAIRS:
+    if is_checked:
         out, lse = reference.attention(*operands, **options)
     tensors["out"][...] = out
     dout = _normal((1, *out.shape), spec.dtype)[0]  # The first axis gives it a seed of its own.

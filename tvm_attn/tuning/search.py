@@ -1,4 +1,4 @@
-"""A schedule's decisions as a MetaSchedule search space, with an XGBoost cost model.
+"""A schedule's decisions as a MetaSchedule search space, and the search through it.
 
 Tile sizes change a flash kernel's structure, which no schedule primitive can. So the space samples
 every decision and annotates a plain definition of attention with it, and `build` then makes the
@@ -10,7 +10,7 @@ from __future__ import annotations
 import random
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -24,8 +24,15 @@ from tvm_attn.compiler.build import tvm_target
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.spaces import space_of
 from tvm_attn.spec import FLOAT_DTYPES, KernelSpec
+from tvm_attn.tuning.cost_model import BATCH, CostModel
+from tvm_attn.tuning.history import Run, Subject
 
-BATCH = 8  # trials between two fits of the cost model
+_POPULATION = 96
+_SHORTLIST = 192  # The model chooses among so many of the best points of all generations.
+_KNOWN_POINTS = 24  # So many of the population start as the most promising points of any run.
+_TEMPERATURE = 0.03  # A point that is slower by this share has 1/e of the offspring.
+_FRUITLESS_DRAWS = 16  # After so many draws with no new point, the space counts as used up.
+_ANY_NUMBER = 10**9
 
 
 def workload(spec: KernelSpec, tokens: int = 1024) -> tvm.IRModule:
@@ -74,15 +81,82 @@ def decisions_of(sch: s_tir.Schedule, spec: KernelSpec) -> Decisions:
     return space(*(int(notes[records.PREFIX + name]) for name in space.candidates(spec.target)))
 
 
-def make_context(spec: KernelSpec, cpu: str, seed: int, is_random: bool) -> ms.TuneContext:
+class Search:
+    """Proposes points that fit the kernel and have not been `tried`.
+
+    They evolve under a cost model that starts from `runs`. With None for those, they are random.
+    """
+
+    def __init__(
+        self,
+        spec: KernelSpec,
+        cpu: str,
+        runs: Iterable[Run] | None,
+        seed: int,
+        tried: Iterable[Decisions],
+    ) -> None:
+        self._spec = spec
+        self._subject = Subject(records.kernel_key(spec), spec.target, cpu)
+        self._model = None if runs is None else CostModel(self._subject, runs, seed)
+        self._seed = seed
+        self._tried = set(tried)
+
+    def propose(self, count: int, ratios: Mapping[Decisions, float]) -> list[Decisions]:
+        """Returns up to `count` points. `ratios` holds the results of those before."""
+        if not count:
+            return []
+        self._seed += 1
+        context = _make_context(self._spec, self._seed, is_random=self._model is None)
+        if self._model:
+            self._model.fit(ratios)
+            scores = _Scores(self._spec, self._model)
+            ancestors = self._ancestors(self._model, ratios)
+            context.pre_tuning(_ANY_NUMBER, _SHORTLIST, database=ancestors, cost_model=scores)
+        else:
+            context.pre_tuning(_ANY_NUMBER, BATCH)
+        found: list[Decisions] = []
+        fruitless = 0
+        while len(found) < count and fruitless < _FRUITLESS_DRAWS:
+            if not (drawn := context.generate_measure_candidates()):
+                break
+            points = dict.fromkeys(decisions_of(x.sch, self._spec) for x in drawn)
+            new = [x for x in points if x not in self._tried]
+            wanted = count - len(found)
+            new = self._model.choose(new, wanted, self._tried) if self._model else new[:wanted]
+            self._tried.update(new)
+            found += new
+            fruitless = 0 if new else fruitless + 1
+        context.post_tuning()
+        return found
+
+    def _ancestors(self, model: CostModel, own: Iterable[Decisions]) -> ms.Database:
+        """Returns the best points of all runs for this kernel, which evolution starts from."""
+        spec = self._spec
+        space = space_of(spec.family, spec.target)
+        known = [space.default(spec), *own, *(x for run in model.runs for x in run.times)]
+        points = [x for x in dict.fromkeys(space(**vars(x)) for x in known) if x.fits(spec)]
+        database = ms.database.MemoryDatabase()
+        stored = database.commit_workload(workload(spec))
+        for number in np.argsort(model.predict(points), kind="stable")[:_KNOWN_POINTS]:
+            sch = s_tir.Schedule(stored.mod)
+            annotate(sch, spec, "", points[number])
+            database.commit_tuning_record(ms.database.TuningRecord(sch.trace, stored, [1.0]))
+        return database
+
+
+def _make_context(spec: KernelSpec, seed: int, is_random: bool) -> ms.TuneContext:
     generator = ms.space_generator.ScheduleFn(
-        lambda sch: annotate(sch, spec, cpu),
+        lambda sch: annotate(sch, spec, ""),
         sch_rules=[],
         postprocs=[_FitsTier(spec)],
         mutator_probs={_ChangeOneDecision(random.Random(seed)): 1.0},
     )
     strategy = ms.search_strategy.EvolutionarySearch(
-        population_size=96, init_min_unmeasured=2 * BATCH, genetic_num_iters=2, eps_greedy=0.15
+        population_size=_POPULATION,
+        init_measured_ratio=_KNOWN_POINTS / _POPULATION,
+        init_min_unmeasured=2 * BATCH,
+        genetic_num_iters=2,
+        eps_greedy=0,
     )
     with _no_stock_intrinsics():
         return ms.TuneContext(
@@ -90,7 +164,7 @@ def make_context(spec: KernelSpec, cpu: str, seed: int, is_random: bool) -> ms.T
             target=tvm_target(spec),
             space_generator=generator,
             search_strategy=ms.search_strategy.ReplayTrace() if is_random else strategy,
-            rand_state=seed + 1,
+            rand_state=seed,
             num_threads=1,
         )
 
@@ -106,14 +180,6 @@ def _no_stock_intrinsics() -> Iterator[None]:
     finally:
         if sys.modules[name] is stand_in:
             del sys.modules[name]
-
-
-def make_cost_model(spec: KernelSpec) -> ms.CostModel:
-    # The default learning rate diverges on this few samples.
-    config = ms.cost_model.xgb_model.XGBConfig(eta=0.02, max_depth=4)
-    return ms.cost_model.XGBModel(
-        extractor=_Features(spec), config=config, num_warmup_samples=BATCH, num_tuning_cores=1
-    )
 
 
 @derived_object
@@ -153,12 +219,15 @@ class _ChangeOneDecision(ms.mutator.PyMutator):
 
 
 @derived_object
-class _Features(ms.feature_extractor.PyFeatureExtractor):
-    def __init__(self, spec: KernelSpec) -> None:
-        self.spec = spec
+class _Scores(ms.cost_model.PyCostModel):
+    """Gives MetaSchedule the model's predictions as weights, in which larger is better."""
 
-    def extract_from(
-        self, context: ms.TuneContext, candidates: list[ms.MeasureCandidate]
-    ) -> list[tvm.runtime.Tensor]:
-        rows = (decisions_of(one.sch, self.spec).features(self.spec) for one in candidates)
-        return [tvm.runtime.tensor(np.array([row], "float32")) for row in rows]
+    def __init__(self, spec: KernelSpec, model: CostModel) -> None:
+        self.spec = spec
+        self.model = model
+
+    def predict(
+        self, context: ms.TuneContext, candidates: Sequence[ms.MeasureCandidate]
+    ) -> np.ndarray:
+        times = self.model.predict([decisions_of(one.sch, self.spec) for one in candidates])
+        return np.exp(-times / _TEMPERATURE)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import statistics
+import itertools
+import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -62,21 +63,41 @@ class Problems:
                 raise WrongResult(f"{self.spec.name} with {label} is off by {error}, over {limit}")
         return candidate
 
-    def race(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
-        """Returns each candidate's seconds in each round.
+    def race(self, candidates: Sequence[Candidate], rounds: Iterable[object]) -> np.ndarray:
+        """Returns the seconds of each round, candidate and problem.
 
-        Every round runs all of them, so that a drifting clock affects all alike.
+        A machine's speed drifts within a tenth of a second, so all candidates take a problem right
+        after each other, in a random order. Decoding instead has to find its cache cold, and there
+        the other problems come in between.
         """
-        seconds: list[list[float]] = [[] for _ in candidates]
-        for _ in range(rounds + 1):
-            for times, candidate in zip(seconds, candidates, strict=True):
-                times.append(sum(map(candidate, self.timed)))
-        return [times[1:] for times in seconds]
+        order = list(range(len(candidates)))
+        numbers = range(len(self.timed))
+        groups = [list(numbers)] if self.spec.is_cached else [[n] for n in numbers]
+        generator = random.Random(0)
+        for problem in self.timed:  # The first run maps the output's pages.
+            candidates[0](problem)
+        found = []
+        for _ in rounds:
+            seconds = np.empty((len(candidates), len(self.timed)))
+            for group in groups:
+                generator.shuffle(order)
+                for who, what in itertools.product(order, group):
+                    seconds[who, what] = candidates[who](self.timed[what])
+            found.append(seconds)
+        return np.array(found)
 
 
-def time_ratio(times: Sequence[float], yardstick: Sequence[float]) -> float:
-    """Returns the median, over the rounds, of a candidate's time over another's."""
-    return statistics.median(a / b for a, b in zip(times, yardstick, strict=True))
+def typical_seconds(race: np.ndarray) -> list[float]:
+    """Returns each candidate's seconds for all problems of a race, without the machine's drift.
+
+    This is a median polish: a time is the candidate's own, times a slowness that all candidates
+    share on that problem in that round.
+    """
+    own = np.ones(race.shape[1:])
+    for _ in range(3):
+        slowness = np.median(race / own, axis=1, keepdims=True)
+        own = np.median(race / slowness, axis=0) * np.median(slowness, axis=0)
+    return [float(x) for x in own.sum(axis=1)]
 
 
 def _allocate_in_journal(device: Device, shape: tuple[int, ...], dtype: str) -> View:

@@ -2,38 +2,30 @@
 
 from __future__ import annotations
 
-import math
-import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm.s_tir import meta_schedule as ms
-
-from tvm_attn.compiler import records
+from tvm_attn.compiler import folders, records
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.spec import KernelSpec
-from tvm_attn.tuning import search
-from tvm_attn.tuning.bench import Bench
+from tvm_attn.tuning.budget import Budget, OutOfTime
+from tvm_attn.tuning.builder import Builder
+from tvm_attn.tuning.cost_model import BATCH
 from tvm_attn.tuning.database import Log
-from tvm_attn.tuning.trials import Candidate, Machine, WrongResult, time_ratio
+from tvm_attn.tuning.history import read_runs
+from tvm_attn.tuning.search import Search
+from tvm_attn.tuning.trials import Candidate, Machine, Problems, WrongResult, typical_seconds
 
-_TRIAL_ROUNDS = 11
-_FINAL_ROUNDS = 41
+# A race has the first number of rounds if time is short, and else the second.
+_TRIAL_ROUNDS = 3, 9
+_FINAL_ROUNDS = 9, 27
 _FINALISTS = 4
 _MARGIN = 0.99  # A smaller gain over the kernel in use is noise.
-_ANY_NUMBER = 10**6
-
-
-@dataclass(frozen=True)
-class Budget:
-    """A search ends at whichever limit comes first, but has at least one trial and the final."""
-
-    trials: int | None
-    seconds: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -53,69 +45,114 @@ def tune(
     shapes: Sequence[Shape] = (),
     seed: int = 0,
     is_random: bool = False,
-    on_trial: Callable[[], object] = bool,
+    on_trial: Callable[[str], object] = bool,
 ) -> Outcome:
-    """Searches for the spec's fastest decisions, and records each trial and the winner."""
-    deadline = time.monotonic() + budget.seconds
-    bench = Bench(spec, machine, shapes)
-    log = Log(logs, spec, machine.cpu)
+    """Searches for the spec's fastest decisions, and records each trial and the winner.
+
+    Raises OutOfTime if the budget ends before the final does.
+    """
     in_use = records.decisions_for(spec, logs)
-    resumed = log.unfinished()
-    yardstick = bench.build(in_use)
+    with Builder(spec, budget.builds_end) as builder:
+        builder.add(in_use)  # It compiles while the rest is set up.
+        log = Log(logs, spec, machine.cpu)
+        stopped = log.unfinished()
+        resumed = {x.decisions: x.ratio or x.seconds for x in stopped if x.decisions.fits(spec)}
+        best_resumed = [x for x in _best(resumed) if x != in_use]
+        for decisions in best_resumed:
+            builder.add(decisions)
+        runs = None if is_random else read_runs(folders.SHIPPED_LOGS, folders.user_logs(), logs)
+        search = Search(spec, machine.cpu, runs, seed + len(log.earlier), {in_use, *resumed})
+        budget.check()
+        trials = _Trials(Problems(spec, machine, shapes), log, budget, in_use)
+        done = len(stopped)
 
-    context = search.make_context(spec, machine.cpu, seed + len(log.earlier), is_random)
-    model = search.make_cost_model(spec)
-    remaining = max((budget.trials or _ANY_NUMBER) - len(resumed), 0)
-    context.pre_tuning(remaining, search.BATCH, database=log.for_search, cost_model=model)
-    measured: list[tuple[float, Decisions, Candidate]] = []
+        def wants_more() -> bool:
+            has_time = not done or time.monotonic() < budget.last_build_starts
+            return done < budget.trials and has_time
 
-    def has_time() -> bool:
-        return not measured or time.monotonic() < deadline
-
-    def trial(decisions: Decisions) -> ms.runner.RunnerResult:
-        on_trial()
-        if not (candidate := _checked(bench, decisions)):
-            return ms.runner.RunnerResult(None, "a wrong result")
-        times, beside = bench.race([candidate, yardstick], _TRIAL_ROUNDS)
-        log.add(decisions, times)
-        # The model learns from the ratio, which a busy machine disturbs less than the time.
-        measured.append((time_ratio(times, beside), decisions, candidate))
-        return ms.runner.RunnerResult([measured[-1][0]], None)
-
-    while has_time() and (proposed := context.generate_measure_candidates()):
-        results = [trial(search.decisions_of(x.sch, spec)) for x in proposed if has_time()]
-        if len(results) == len(proposed):
-            context.notify_runner_results(proposed, results)
-            if not is_random:
-                model.update(context, proposed, results)
-    context.post_tuning()
-
+        while True:
+            budget.check()
+            count = int(min(BATCH, budget.trials - done)) if wants_more() else 0
+            proposed = search.propose(count, {in_use: 1.0} | trials.ratios)
+            for number, decisions in enumerate(proposed, done):
+                builder.add(decisions, budget.last_build_starts if number else budget.builds_end)
+            built = {}
+            for decisions, code in builder.libraries():
+                built[decisions] = code
+                if decisions in proposed:
+                    done += 1
+                    on_trial(f"trial {done}{trials.describe_best()}")
+            if not built:
+                break
+            trials.admit(built)
+            trials.time([x for x in proposed if x in trials.candidates])
+    if not done and time.monotonic() > budget.builds_end:
+        raise OutOfTime
     # The best of many noisy trials is partly luck, so the winner has to win again.
-    best = sorted(measured, key=lambda one: one[0])[:_FINALISTS]
-    finalists = {decisions: candidate for _, decisions, candidate in best}
-    for record in sorted(resumed, key=lambda one: one.seconds)[:_FINALISTS]:
-        if candidate := _checked(bench, record.decisions):
-            finalists[record.decisions] = candidate
-    finalists[in_use] = yardstick
-    times_of = dict(zip(finalists, bench.race([*finalists.values()], _FINAL_ROUNDS), strict=True))
-    return name_winner(log, times_of, in_use, len(resumed) + len(measured), len(resumed))
+    finalists = [x for x in (*_best(trials.ratios), *best_resumed) if x in trials.candidates]
+    seconds = trials.race(finalists, _FINAL_ROUNDS, budget.final_ends)
+    return name_winner(log, seconds, in_use, done, len(stopped))
 
 
 def name_winner(
-    log: Log, times_of: dict[Decisions, list[float]], in_use: Decisions, trials: int, resumed: int
+    log: Log, seconds: dict[Decisions, float], in_use: Decisions, trials: int, resumed: int
 ) -> Outcome:
     """Records the fastest decisions as the winner, unless they hardly beat those in use."""
-    ratios = {one: time_ratio(times, times_of[in_use]) for one, times in times_of.items()}
-    fastest = min(ratios, key=ratios.__getitem__)
-    winner = fastest if ratios[fastest] < _MARGIN else in_use
-    log.add(winner, times_of[winner], is_winner=True)
-    before = statistics.median(times_of[in_use])
-    return Outcome(winner, trials, resumed, before, before * ratios[winner])
+    fastest = min(seconds, key=seconds.__getitem__)
+    winner = fastest if seconds[fastest] < _MARGIN * seconds[in_use] else in_use
+    log.add(winner, seconds[winner], seconds[winner] / seconds[in_use], is_winner=True)
+    return Outcome(winner, trials, resumed, seconds[in_use], seconds[winner])
 
 
-def _checked(bench: Bench, decisions: Decisions) -> Candidate | None:
-    try:
-        return bench.build(decisions)
-    except WrongResult as error:
-        print(f"tvm-attn: dropped a candidate: {error}", file=sys.stderr)
-        return None
+def _best(times: dict[Decisions, float]) -> list[Decisions]:
+    return sorted(times, key=times.__getitem__)[:_FINALISTS]
+
+
+class _Trials:
+    """The loaded candidates of one run, and their times over that of the kernel in use."""
+
+    def __init__(self, problems: Problems, log: Log, budget: Budget, in_use: Decisions) -> None:
+        self._problems = problems
+        self._log = log
+        self._budget = budget
+        self._in_use = in_use
+        self.candidates: dict[Decisions, Candidate] = {}
+        self.ratios: dict[Decisions, float] = {}
+
+    def admit(self, built: dict[Decisions, bytes]) -> None:
+        """Loads the libraries that give the right result. The kernel in use has to."""
+        for decisions, code in built.items():
+            self._budget.check()
+            with tempfile.TemporaryDirectory(prefix="tvm-attn-") as folder:
+                path = Path(folder, "candidate.so")
+                path.write_bytes(code)
+                try:
+                    with folders.explaining_noexec(Path(folder), "TMPDIR"):
+                        self.candidates[decisions] = self._problems.admit(path, decisions)
+                except WrongResult as error:
+                    if decisions == self._in_use:
+                        raise
+                    print(f"tvm-attn: dropped a candidate: {error}", file=sys.stderr)
+
+    def time(self, batch: list[Decisions]) -> None:
+        if batch:
+            seconds = self.race(batch, _TRIAL_ROUNDS, self._budget.trials_end)
+            for decisions in batch:
+                self.ratios[decisions] = seconds[decisions] / seconds[self._in_use]
+                self._log.add(decisions, seconds[decisions], self.ratios[decisions])
+
+    def race(
+        self, rivals: list[Decisions], rounds: tuple[int, int], until: float
+    ) -> dict[Decisions, float]:
+        """Returns the seconds of these candidates and of the kernel in use."""
+        if self._in_use not in self.candidates:  # Its build was killed.
+            raise OutOfTime
+        field = [self._in_use, *rivals]
+        candidates = [self.candidates[x] for x in field]
+        times = self._problems.race(candidates, self._budget.rounds(*rounds, until))
+        return dict(zip(field, typical_seconds(times), strict=True))
+
+    def describe_best(self) -> str:
+        if not self.ratios:
+            return ""
+        return f", best speed-up so far {1 / min(1, *self.ratios.values()):.2f}"

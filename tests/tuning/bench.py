@@ -1,4 +1,4 @@
-"""Builds candidate kernels, to be checked and timed."""
+"""Builds a point of a search space in this process, and checks it as the tuner does."""
 
 from __future__ import annotations
 
