@@ -25,17 +25,17 @@ CORES = 16, 64, 192
 Call = Callable[[], object]
 _OPERATORS = [group for group in GROUPS if group != "models"]
 _ONE_KV_HEAD = 1, 1, 1, 128, 32768, 128
-_WITH_TABLE = 1, 8, 8, 2048, 2048, 64
+_WITH_TABLE = 4, 12, 12, 1024, 1024, 64
 
 
 def learned_table(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> Call:
     """Returns the backward pass through `score + table[i - j]`, as autograd runs it."""
     table = tvm_attn.capture(np.zeros(q.shape[2] + k.shape[2], np.float32))
     call = flex_call(q, k, v, Options(), lambda score, b, h, i, j: score + table[i - j])
-    results = [view.tensor for view in call.run_in_parts("flex_attention")]
+    out, log_sum, row_max = (view.tensor for view in call.run_in_parts("flex_attention"))
 
     def run() -> backward.Backward:
-        one = backward.Backward(call, results[0], *results, None)
+        one = backward.Backward(call, out, out, log_sum, row_max, None)
         one.ask_for_tables([0])
         one.run()
         return one
@@ -45,13 +45,13 @@ def learned_table(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> Call:
 
 def _calls(groups: list[str], dtype: str, wanted: str) -> Iterator[tuple[str, Call]]:
     """Yields our call for each case. Beside the benchmark's, some have little to spread."""
-    further = {
+    further: dict[str, list[Attention]] = {
         "prefill": [Attention("prefill", dtype, _ONE_KV_HEAD)],
         "backward": [Backward("backward", dtype, _ONE_KV_HEAD)],
     }
     for group in groups:
         cases_in, (ours, *_) = GROUPS[group]
-        for case in (*cases_in("uint8" if group == "int8" else dtype), *further.get(group, ())):
+        for case in (*cases_in("uint8" if group == "int8" else dtype), *further.get(group, [])):
             if wanted in (name := f"{group} {case.name}"):
                 (call,) = ours.forms(case, 1).values()
                 yield name, call
