@@ -1,6 +1,7 @@
 """Calls with few heads still have work for many cores, and the same bits on any number of them."""
 
 import functools
+import resource
 from itertools import pairwise
 
 import numpy as np
@@ -243,3 +244,16 @@ def test_the_script_prints_a_row_for_each_case(capsys):
     assert name == "prefill 8,12,12,128,128,64"
     for cores, cell in zip(scaling.CORES, cells, strict=True):
         assert 0 < float(cell.split(",")[0]) <= cores
+
+
+def test_a_small_call_does_not_free_the_workspace_of_many_threads():
+    large, small = one_kv_head(32768), operands(B=1, H=1, Hkv=1, L=1, S=1)
+    out = tvm_attn.attention(*large)
+
+    def page_faults():
+        tvm_attn.attention(*small)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        trace(lambda: tvm_attn.attention(*large, out=out), 1024)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    assert min(page_faults() for _ in range(4)) < 30

@@ -61,6 +61,22 @@ print(tvm_attn.get_num_threads(), threads() - before)
     assert run_python(PRELUDE + code)[0] == "3 0\n"
 
 
+def test_a_caller_that_is_bound_to_a_core_starts_no_pool():
+    """The pool's threads would all share that core."""
+    code = """
+import torch
+few_tasks = operands(B=1, H=1, Hkv=1, L=1, S=3000)
+torch.set_num_threads(16)
+torch.ones(2**22).exp()
+tvm_attn.attention(*operands(L=1, S=1))
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+before = threads()
+tvm_attn.attention(*few_tasks)
+print(threads() - before)
+"""
+    assert run_python(PRELUDE + code)[0] == "0\n"
+
+
 def test_a_preloaded_openmp_runtime_is_the_one_that_is_shared(tmp_path):
     """vLLM has its users preload Intel's, which PyTorch then runs on."""
     source, library = tmp_path / "runtime.c", tmp_path / "runtime.so"

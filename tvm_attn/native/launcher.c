@@ -1,6 +1,7 @@
 // Calls a kernel and runs its parallel loop: on PyTorch's OpenMP threads when given them, and
 // otherwise on a pool of its own. TVM's pool pins its threads, which starves PyTorch's.
 
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -13,7 +14,7 @@
 #endif
 
 enum { OUT_OF_MEMORY = -1, KERNEL_FAILED = -2 };
-enum { COMMON_PARAMETERS = 5, KEPT_BYTES = 64 << 20 };
+enum { COMMON_PARAMETERS = 5, KEPT_BYTES = 64 << 20, KEPT_BYTES_PER_THREAD = 4 << 20 };
 enum { IDLE_YIELDS = 200 };  // a worker stays awake this long, in case calls come back to back
 
 // The parts of tvm-ffi's and TVM's ABI that a kernel uses.
@@ -117,6 +118,12 @@ static void run_on_pool(Job *job) {
   while (job->finished < count) sched_yield();
 }
 
+// The pool's threads inherit the caller's cores, and OpenMP may have bound the caller to one.
+static int has_cores_for(int threads) {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) || CPU_COUNT(&cores) >= threads;
+}
+
 // A traced call is planned for all its threads, but the caller runs every task itself, in order.
 enum { LAUNCH, JOIN };  // as in `EVENTS` in parameters.py
 void (*tvm_attn_observer)(int64_t event, void *counter, int64_t count);
@@ -138,15 +145,17 @@ int tvm_attn_parallel_launch(Share share, void *closure, int requested) {
   else if (job.group.count == 1) run_share(&job, 0);
   else if (team && TEAM_HAS_ANY_SIZE) team(run_on_team, &job, job.group.count, 0);
   // OpenMP would stop the threads that a smaller team leaves out. So it wakes them all, which is
-  // worth while only if most of them get work.
-  else if (team && 2 * job.group.count > threads) team(run_on_team, &job, threads, 0);
+  // worth while only if most of them get work, or if the pool would lack cores.
+  else if (team && (2 * job.group.count > threads || !has_cores_for(job.group.count)))
+    team(run_on_team, &job, threads, 0);
   else run_on_pool(&job);
   return -job.failed;
 }
 
-// Each calling thread keeps its workspace for its next call, unless that is large.
+// Each calling thread keeps its workspace for its next call, unless that is large. The limit never
+// falls, or each small call would free the scratch memory of a large one's many threads.
 static pthread_key_t workspace_key;
-static _Thread_local size_t workspace_bytes;
+static _Thread_local size_t workspace_bytes, kept_bytes;
 
 static char *resize_workspace(size_t bytes) {
   free(pthread_getspecific(workspace_key));
@@ -176,7 +185,10 @@ int64_t tvm_attn_call(const Call *call) {
     current_call = call;
     if (call->entry(NULL, args, (int32_t)call->count, &result)) return KERNEL_FAILED;
   }
-  if (workspace_bytes > scratch + KEPT_BYTES) resize_workspace(0);
+  const size_t of_threads = call->threads * KEPT_BYTES_PER_THREAD;
+  const size_t limit = scratch + (of_threads > KEPT_BYTES ? of_threads : KEPT_BYTES);
+  if (limit > kept_bytes) kept_bytes = limit;
+  if (workspace_bytes > kept_bytes) resize_workspace(0);
   return words.status;
 }
 
