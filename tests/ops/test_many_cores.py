@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tvm_attn
 from tests.ops.test_autograd import flex, leaves
 from tests.ops.test_dropout import pattern
-from tests.support import D, assert_same_bits, check, offsets, operands
+from tests.support import D, assert_same_bits, check, normal, offsets, operands
 from tvm_attn import reference
 from tvm_attn.bench import scaling
 from tvm_attn.bench.tasks import Launch, Stretch, trace
@@ -121,6 +121,19 @@ def test_decoding_has_more_than_64_splits():
     assert len(trace(decode, 192).launches[0].tasks) >= 128
     (out,) = on_any_threads(lambda: [decode()])
     np.testing.assert_allclose(out, check(q, k, v)[0], atol=1e-6)
+
+
+def test_the_write_of_a_chunk_is_spread_too():
+    new = normal((512, 8, D))
+
+    def write():
+        caches = np.zeros((2, 32, 8, 16, D), "float32")
+        tvm_attn.write_cache(new, -new, *caches, slots=np.arange(512))
+        return caches
+
+    assert tasks_at_once(write) > 32
+    k_cache, _ = on_any_threads(write)
+    assert np.array_equal(k_cache.swapaxes(1, 2).reshape(new.shape), new)
 
 
 def test_the_backward_pass_splits_its_keys():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tvm import tirx
 
 from tvm_attn.kernels.common.merge import merge_states
@@ -25,4 +27,9 @@ _BODIES = {
 def row_kernel(spec: KernelSpec, tiling: RowTiling) -> tirx.PrimFunc:
     if spec.op == "sort_blocks":
         return sort_blocks(spec)
-    return ir.kernel(spec.op, lambda args: _BODIES[spec.op](args, spec.real, tiling))
+
+    def body(args: ir.Arguments) -> None:
+        own = tiling if spec.is_cuda else replace(tiling, threads=args.threads)
+        _BODIES[spec.op](args, spec.real, own)
+
+    return ir.kernel(spec.op, body)

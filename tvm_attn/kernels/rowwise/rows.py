@@ -16,18 +16,24 @@ from tvm_attn.parameters import UNBOUNDED
 from tvm_attn.spec import FLOAT_DTYPES, INDICES
 
 PIECE = 1024  # So many columns are worked on at a time.
+_FEWEST_ELEMENTS = 2**12  # Tasks shrink to this, where threads would otherwise get none.
 
 
 @dataclass(frozen=True)
 class RowTiling:
     task_elements: int  # So many elements are worth a task.
     heads: int = UNBOUNDED  # At most so many heads of a token go together.
+    threads: Expr | None = None  # A call on the CPU has so many.
 
 
 @contextmanager
 def each_item(count: Expr, elements: Expr, tiling: RowTiling) -> Iterator[Expr]:
     """Deal out `count` items of so many elements, in runs that are worth a task."""
-    run = let("run", ir.quotient(tiling.task_elements, elements + 1) + 1)
+    worth = tiling.task_elements
+    if tiling.threads is not None:
+        share = ir.quotient(count * elements, tiling.threads)
+        worth = ir.opaque("worth", ir.clamp(share, _FEWEST_ELEMENTS, worth))
+    run = let("run", ir.quotient(worth, elements + 1) + 1)
     with ir.tasks(let("tasks", ir.ceil_div(count, run))) as task:
         first = let("first", task * run)
         with ir.loop("item", tirx.min(count - first, run)) as n:
