@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import tvm_attn
 from tests.ops.test_autograd import flex, leaves
+from tests.ops.test_backward import assert_right, gradients
 from tests.ops.test_dropout import pattern
 from tests.support import D, assert_same_bits, check, normal, offsets, operands
 from tvm_attn import reference
@@ -80,6 +81,8 @@ def test_they_split_with_dropout():
     (q, k, v), out = split_attention(functools.partial(tvm_attn.attention, dropout_p=0.3, seed=5))
     kept = pattern(1, 1, 128, k.shape[2], 0.3, 5) / 0.7
     np.testing.assert_allclose(out, reference.probabilities(q, k)[0] * kept @ v, atol=1e-6)
+    dout, found = gradients(q, k, v, dropout_p=0.3, seed=5)
+    assert_right(found, dout, q, k, v, kept=kept)
 
 
 def test_they_split_in_8_bits():
@@ -187,12 +190,15 @@ def test_a_learned_table_of_distances(sizes, least):
     assert tasks_at_once(backward) > least
 
 
-def test_several_tables_have_fewer_copies_than_tasks():
-    inputs = leaves(*_shapes(3, 4, 2, 300, 300), (4, 6000), (38,), ())
+@pytest.mark.parametrize("sizes", [(3, 4, 2, 300, 300), (2, 1, 1, 130, 1700)])
+def test_several_tables_under_a_block_mask(sizes):
+    """There are fewer copies than tasks. In the second case the mask hides whole splits."""
+    _, H, _, L, S = sizes
+    inputs = leaves(*_shapes(*sizes), (H, 24000 // H), (S // 8 + 1,), ())
 
     def logits_of(s):
         by_head, shared, gain = inputs[3:]
-        i, j = torch.arange(300)[:, None], torch.arange(300)
+        i, j = torch.arange(L)[:, None], torch.arange(S)
         bent = torch.where(j % 2 == 0, (s * gain).tanh(), torch.sigmoid(s) / (s.abs() + 1).sqrt())
         logits = bent * by_head[:, i - j] + torch.maximum(shared[j // 8], s.exp2())
         logits = logits + torch.log((i - j).abs() + 1.0 + s.clamp(0, 1))
