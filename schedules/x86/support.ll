@@ -1,5 +1,5 @@
 ; A traced call reports its tasks here. The events are those of `EVENTS` in parameters.py.
-@tvm_attn_observer = global ptr null
+@tvm_attn_observer = weak global ptr null
 
 define linkonce_odr i32 @tvm_attn_report(i64 %event, ptr %counter, i64 %count) {
 entry:

@@ -228,6 +228,15 @@ def test_a_learned_mask_that_is_broadcast(sizes, shape, least):
     assert tasks_at_once(backward) > least
 
 
+@pytest.mark.sampled(0)
+def test_a_sequences_own_mask_has_the_same_gradient_in_any_batch():
+    def gradient(*inputs):
+        return torch.autograd.grad(tvm_attn.attention(*inputs[:3], mask=inputs[3]).sum(), inputs[3])
+
+    inputs = leaves(*_shapes(4, 32, 32, 800, 800), (4, 1, 800, 800))
+    assert torch.equal(gradient(*inputs)[0][:1], gradient(*(x[:1] for x in inputs))[0])
+
+
 def test_a_large_learned_mask_is_not_copied_for_each_task():
     inputs = leaves(*_shapes(1, 4, 4, 400, 400), (400, 400))
     loss = tvm_attn.attention(*inputs[:3], mask=inputs[3]).sum()

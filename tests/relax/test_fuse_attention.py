@@ -140,6 +140,19 @@ def test_repeats_and_transposes_become_strides_and_the_export_stands_alone(tmp_p
     check(np.load(tmp_path / "out.npy"), inputs, scale=0.25)
 
 
+def test_two_different_attentions_link_into_one_library():
+    def both(q, k, v):
+        return relax.op.nn.attention(q, k, v) + relax.op.nn.attention(
+            q, k, v, causal_mask="TopLeft"
+        )
+
+    inputs = operands(2, 40, 90)
+    out = runner(fused(module_of(both, *KINDS), count=2))(*inputs)
+    q, k, v = (x.swapaxes(1, 2) for x in inputs)
+    exact = sum(reference.attention(q, k, v, causal=x, align="top_left")[0] for x in (False, True))
+    np.testing.assert_allclose(out.swapaxes(1, 2), exact, atol=1e-5)
+
+
 def test_inside_a_branch_and_a_pipeline_that_fuses_the_rest():
     parameters = [relax.Var(f"x{n}", relax.TensorType(x, "float32")) for n, x in enumerate(KINDS)]
     flag, builder = relax.Var("flag", relax.TensorType((), "bool")), relax.BlockBuilder()

@@ -226,6 +226,8 @@ def test_a_resumed_run_skips_the_kernels_that_it_finished(user_log):
     assert command._still_to_do(specs, folders.user_logs(), cpu) == specs[::-1]  # untuned first
     user_log.write_text("\n".join([*lines, lines[0].replace("float32/d8", "float32/d9")]))
     assert command._still_to_do(specs, folders.user_logs(), cpu) == specs[1:]
+    user_log.write_text("\n".join([lines[-1].replace("float32/d8", "float32/d9"), *lines]))
+    assert command._still_to_do(specs, folders.user_logs(), cpu) == specs[::-1]  # oldest first
 
 
 def test_rpc(tmp_path, capsys):

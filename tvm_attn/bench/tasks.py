@@ -117,6 +117,9 @@ def _trace_once(call: Callable[[], object]) -> Trace:
 def _observing(observe: Callable[[int, int, int], None]) -> Iterator[None]:
     observer = _Observer(observe)
     libraries = [library for kernel in loaded_cpu_kernels() for library in kernel.libraries]
+    for library in libraries:
+        if not hasattr(library, OBSERVER_SYMBOL):
+            raise RuntimeError(f"{library._name} is too old to be traced: run without its bundle")
     hooks = [ctypes.c_void_p.in_dll(library, OBSERVER_SYMBOL) for library in libraries]
     for hook in hooks:
         hook.value = ctypes.cast(observer, ctypes.c_void_p).value

@@ -233,18 +233,21 @@ def _is_few(shape: Shape, rows: int = _FEW_ROWS) -> bool:
 def _still_to_do(specs: list[KernelSpec], logs: Path, cpu: str) -> list[KernelSpec]:
     """Returns the kernels to tune, without those that a stopped run had finished.
 
-    Those with no winner from this CPU go first, so that short runs reach all kernels in time.
+    Those with no winner from this CPU go first, and then those with the oldest, so that short runs
+    reach all kernels in time.
     """
-    has_ended = {
-        (tier, record.kernel): record.is_winner
+    last = {
+        (tier, record.kernel): (line, record.is_winner)
         for tier in {spec.target for spec in specs}
-        for record in records.read(logs, tier)
+        for line, record in enumerate(records.read(logs, tier))
         if record.cpu == cpu
     }
-    states = [has_ended.get((spec.target, records.kernel_key(spec))) for spec in specs]
+    found = [last.get((spec.target, records.kernel_key(spec)), (0, None)) for spec in specs]
+    states = [has_ended for _, has_ended in found]
     stopped = states.index(False) if False in states else 0
-    again = [spec for n, spec in enumerate(specs) if n >= stopped and states[n]]
-    return [spec for spec, is_done in zip(specs, states, strict=True) if not is_done] + again
+    again = sorted((n for n in range(stopped, len(specs)) if states[n]), key=found.__getitem__)
+    untuned = [n for n, has_ended in enumerate(states) if not has_ended]
+    return [specs[n] for n in untuned + again]
 
 
 def show(report: Report, console: Console) -> None:

@@ -126,7 +126,8 @@ static int has_cores_for(int threads) {
 
 // A traced call is planned for all its threads, but the caller runs every task itself, in order.
 enum { LAUNCH, JOIN };  // as in `EVENTS` in parameters.py
-void (*tvm_attn_observer)(int64_t event, void *counter, int64_t count);
+// It is weak, since a host may link several launchers into one library.
+__attribute__((weak)) void (*tvm_attn_observer)(int64_t event, void *counter, int64_t count);
 
 static void run_traced(Job *job) {
   tvm_attn_observer(LAUNCH, NULL, job->group.count);

@@ -137,8 +137,9 @@ class Backward:
             _, self.lse, self.row_max = call.run_in_parts(call.forward_op())
             return
         lse = self.lse.numpy()
+        # The usual case needs no temporary array. That matters, since this part is serial.
         if lse.min() >= -LARGEST_EXACT_LSE and lse.max() <= LARGEST_EXACT_LSE:
-            return  # This look is the quicker one, and all other threads wait for it.
+            return
         has_lost_sum = np.isfinite(lse) & (np.abs(lse) > LARGEST_EXACT_LSE)
         if has_lost_sum.any():
             _, self.lse, self.row_max = call.run_in_parts(call.forward_op())

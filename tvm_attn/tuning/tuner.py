@@ -56,7 +56,7 @@ def tune(
         builder.add(in_use)  # It compiles while the rest is set up.
         log = Log(logs, spec, machine.cpu)
         stopped = log.unfinished()
-        resumed = {x.decisions: x.ratio or x.seconds for x in stopped if x.decisions.fits(spec)}
+        resumed = _times([x for x in stopped if x.decisions.fits(spec)])
         best_resumed = [x for x in _best(resumed) if x != in_use]
         for decisions in best_resumed:
             builder.add(decisions)
@@ -102,6 +102,12 @@ def name_winner(
     winner = fastest if seconds[fastest] < _MARGIN * seconds[in_use] else in_use
     log.add(winner, seconds[winner], seconds[winner] / seconds[in_use], is_winner=True)
     return Outcome(winner, trials, resumed, seconds[in_use], seconds[winner])
+
+
+def _times(trials: list[records.Record]) -> dict[Decisions, float]:
+    """Returns the trials' ratios, or their seconds if any has no ratio."""
+    ratios = {x.decisions: x.ratio for x in trials if x.ratio}
+    return ratios if all(x.ratio for x in trials) else {x.decisions: x.seconds for x in trials}
 
 
 def _best(times: dict[Decisions, float]) -> list[Decisions]:

@@ -22,7 +22,8 @@ from tvm_attn.spec import FLOAT_KINDS
 
 MASK = -1  # The gradients of tables go by the numbers of their loads, and the mask's by this.
 _MOST_COPIES = 256
-_MOST_ELEMENTS = 2**23  # All further copies together have no more.
+_ELEMENTS_PER_SEQUENCE = 2**21  # The further copies have no more for each sequence.
+_MOST_ELEMENTS = 2**23  # Those of a gradient that the batch shares have no more in all.
 _PAIRS_PER_ELEMENT = 8  # With so many pairs for each element, clearing and summing cost little.
 _TASK_ELEMENTS = 2**16  # A task clears or sums so many.
 _LINE = 16  # Copies start on a cache line, so that no two threads write to one.
@@ -62,7 +63,6 @@ class Copies:
     def __init__(self, queue: Queue, gradients: dict[int, Gradient], shared: SharedMemory) -> None:
         self.queue = queue
         self.context = context = queue.context
-        args = context.args
         self.gradients = gradients
         self._starts = {}
         self._size = ir.index(0)
@@ -74,13 +74,27 @@ class Copies:
         self.sharers = Axes(
             *(ir.opaque("sharers", tirx.Select(x, n, ir.index(1))) for x, n in axes)
         )
-        pairs = args.batch * args.heads * args.queries * args.keys
-        room = tirx.min(ir.quotient(pairs, _PAIRS_PER_ELEMENT), _MOST_ELEMENTS)
-        affordable = 1 + ir.quotient(room, tirx.max(self._size, 1))
+        affordable = 1 + self._affordable()
         count = tirx.min(math.prod(self.sharers), affordable)
         self.count = ir.opaque("copies", ir.clamp(count, 1, _MOST_COPIES))
         self._further = ir.opaque("further", (self.count - 1) * self._size)
         self._data = shared.take("copies", self._further, context.real)
+
+    def _affordable(self) -> Expr:
+        """Returns how many further copies are worth their memory.
+
+        If each sequence has its own gradients, the batch must not count, or it would change them.
+        """
+        args = self.context.args
+        is_shared = args.shares_batch != 0
+        pairs = args.heads * args.queries * args.keys
+        room = tirx.min(ir.quotient(pairs, _PAIRS_PER_ELEMENT), _ELEMENTS_PER_SEQUENCE)
+        room = tirx.Select(is_shared, tirx.min(room * args.batch, _MOST_ELEMENTS), room)
+        owners = ir.opaque("owners", tirx.Select(is_shared, ir.index(1), tirx.max(args.batch, 1)))
+        size = sum(
+            ir.round_up(ir.quotient(x.elements, owners), _LINE) for x in self.gradients.values()
+        )
+        return ir.quotient(room, ir.opaque("size", tirx.max(size, 1)))
 
     def address(self, n: int, copy: Expr) -> Expr:
         """Returns where a copy of gradient n lies, or 0 if the caller does not want it."""
@@ -151,6 +165,8 @@ class Copy:
         copy = ir.opaque("copy", ir.remainder(rank, copies.count))
         self.addresses = {n: copies.address(n, copy) for n in copies.gradients}
         self._follows = let("follows", rank >= copies.count)
+        # The task before has the rank `count` lower. Its digits along the shared axes, and this
+        # task's along the others, give its number in the queue.
         earlier_rank = tirx.max(rank - copies.count, 0)
         self._before = ir.index(0)
         stride = ir.index(1)

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvm_attn.kernels.backward.splits import Splits
+from tvm_attn.kernels.backward.splits import BackwardSplits
 from tvm_attn.kernels.common.context import Context
-from tvm_attn.kernels.common.tasks import KeyRange, RowBlocks
+from tvm_attn.kernels.common.tasks import KeyRange, RowBlocks, even_block
 from tvm_attn.kernels.common.tiling import Tiling
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, let
@@ -25,6 +25,8 @@ from tvm_attn.kernels.tir.operands import Operand, SharedMemory
 from tvm_attn.parameters import UNBOUNDED
 
 DONE = UNBOUNDED
+_TASKS_PER_SEQUENCE = 48  # Blocks shrink until a sequence has so many tasks, for a server's cores.
+_FEWEST_ROWS = 256  # Smaller blocks would spend too long on loading tiles and handing them on.
 
 
 class Axes(NamedTuple):
@@ -47,9 +49,10 @@ class Queue:
         self.key_tile = tiling.key_tile
         args = context.args
         one = ir.index(1)
-        # The blocks' size is fixed, since the sums over tasks must not depend on the threads.
-        self.row_blocks = blocks = RowBlocks(context, tiling.strips * tiling.strip)
-        self.splits = None if context.spec.is_cuda else Splits(blocks, tiling.key_tile, shared)
+        self.row_blocks = blocks = RowBlocks(context, _block_rows(context, tiling))
+        self.splits = (
+            None if context.spec.is_cuda else BackwardSplits(blocks, tiling.key_tile, shared)
+        )
         batch = one if context.spec.is_packed else args.batch
         self.sizes = Axes(
             block=let("blocks", ir.quotient(blocks.count, batch * args.kv_heads)),
@@ -64,6 +67,15 @@ class Queue:
     def reset(self, tasks: Expr) -> None:
         with ir.each("task", tasks) as task:
             ir.assign(self.progress[task], 0)
+
+
+def _block_rows(context: Context, tiling: Tiling) -> Expr:
+    """The sums over tasks depend on this, so it reads neither the threads nor the batch."""
+    if context.spec.is_packed or tiling.strips == 1:
+        return tiling.strips * tiling.strip
+    queries = context.args.queries
+    share = ir.quotient(queries * context.args.heads, _TASKS_PER_SEQUENCE)
+    return even_block(queries * context.group, tirx.max(share, _FEWEST_ROWS), tiling)
 
 
 class Turn:

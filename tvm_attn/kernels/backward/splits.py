@@ -16,15 +16,15 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand, SharedMemory
 
-# Splitting makes at most so many tasks of a sequence, which bounds the memory of its partial dq.
-_MOST_TASKS = 256
+_MOST_TASKS = 256  # Splitting makes at most so many tasks of a sequence.
+_FREE_ELEMENTS = 2**21  # A sequence's partial dq has no more than these, or than its dk.
 # Each split loads its rows again. So it has 4 keys for each row of all heads, within these limits.
 _KEYS_PER_ROW = 4
 _FEWEST_KEYS = 512, 2048
 _MERGED_ROWS = 4  # A task sums the partial dq of so many rows.
 
 
-class Splits:
+class BackwardSplits:
     """No sequence of the call has more than `most` splits."""
 
     def __init__(self, blocks: RowBlocks, key_tile: int, shared: SharedMemory) -> None:
@@ -98,6 +98,9 @@ class Splits:
         blocks = tirx.max(ir.ceil_div(sequence.rows, self._blocks.size) * kv_heads, 1)
         fewest = ir.clamp(sequence.rows * kv_heads * _KEYS_PER_ROW, *_FEWEST_KEYS)
         count = tirx.min(ir.quotient(sequence.keys, fewest), ir.quotient(_MOST_TASKS, blocks))
+        width = kv_heads * self.context.q.width
+        room = tirx.max(sequence.keys * width, ir.index(_FREE_ELEMENTS))
+        count = tirx.min(count, ir.quotient(room, tirx.max(sequence.rows * width, 1)))
         keys = ir.ceil_div(tirx.max(sequence.keys, 1), ir.opaque("count", tirx.max(count, 1)))
         return ir.opaque("split_size", ir.round_up(keys, self._key_tile))
 

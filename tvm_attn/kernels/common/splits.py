@@ -17,9 +17,9 @@ from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr, let
 
 _FREE_ROWS = 16  # The partial results of so few rows cost next to nothing.
-_KEYS_PER_ROW = 32  # Each further row asks for so many keys in a split,
-_LONG_SPLIT = 1024  # until a split has so many. Its partial results then take little time,
-_KEYS_PER_RESULT = 8  # and it grows only as fast as their memory requires.
+_KEYS_PER_ROW = 32  # Each further row asks for so many keys in a split.
+_LONG_SPLIT = 1024  # The partial results of a split with so many keys take little time.
+_KEYS_PER_RESULT = 8  # A longer split has so many keys for each row, which bounds their memory.
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,8 @@ class Tiling:
     head_multiple: int = 1  # The rows of an integer q are filled up with zeros to this.
     depth: int = 1  # A dot instruction sums so many terms. Above 1, tiles hold narrow entries.
     depths: int = 1  # A matrix instruction takes so many dots, so rows are filled up with zeros.
-    narrow_strip: int = (
-        0  # A last strip with no more rows multiplies only these. It divides `strip`.
-    )
+    # A last strip with no more rows than this multiplies only these. It divides `strip`.
+    narrow_strip: int = 0
     weighs_early: bool = False  # q.k's epilogue computes the weights, where it can.
     # This runs once in a step, and what it returns runs before each group of keys.
     prefetch: Callable[[Step], Callable[[Expr], None]] | None = None

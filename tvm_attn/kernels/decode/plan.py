@@ -224,7 +224,7 @@ class Plan:
             assign(self.at(b + 1, column), self.at(b, column) + count)
 
     def _widen(self, size: Expr, sequence: Sequence, splits: Splits, cost: Expr) -> None:
-        """Give tasks of one cost more rows, if the threads then end sooner.
+        """Where all rows cost the same, give each task more if the threads then end sooner.
 
         Small tasks spend much of their time copying tiles, and large ones may leave threads idle.
         """

@@ -70,8 +70,10 @@ class MaskScreen:
     def apply(self, logits: Buffer, slot: Expr, count: Expr) -> None:
         with ir.when(self.hides), ir.each("key", count) as j, ir.row(self.rows.strip) as i:
             bias = self.bias[slot + j, i]
-            # Without the sum this would be a masked store, which is slow on AMD CPUs.
-            assign(logits[i, j], tirx.Select(bias.equal(like(bias, 0)), logits[i, j] + bias, bias))
+            # Without the sum this would be a masked store, which is slow on AMD CPUs. But a GPU's
+            # sum would lose the mark of a faulty pair's NaN.
+            shown = logits[i, j] if self.rows.context.spec.is_cuda else logits[i, j] + bias
+            assign(logits[i, j], tirx.Select(bias.equal(like(bias, 0)), shown, bias))
 
     def _survey_pairs(self, mod: StripMod, start: Expr, stop: Expr) -> Survey:
         """Without a block mask, a quick pass over the pairs sorts the step as one block."""

@@ -31,8 +31,9 @@ class Rows:
         self.context = task.context
         self.sequence = task.sequence
         self.tiling = tiling
-        self.inputs = [self.context.q]  # A strip reads its rows of these as it begins,
-        self.result = self.context.out  # and writes those of this one as it ends.
+        # These say what to prefetch beside K and V. The backward pass sets its own.
+        self.inputs = [self.context.q]  # A strip reads its rows of these as it begins.
+        self.result = self.context.out  # It writes its rows of this as it ends.
         self.key_results: list[Operand] = []  # A task adds to a tile's rows of these.
         self.strip = tiling.strip
         self.shape = (tiling.strips, tiling.strip)
