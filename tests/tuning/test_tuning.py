@@ -204,6 +204,16 @@ def test_a_recorded_run(tmp_path, capsys):
     ]
 
 
+def test_flags_that_cannot_work_are_named(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    for options, cause in (
+        (("--log-dir", tmp_path / "file"), "expected a folder"),
+        (("--dtype", "float32", "int4", "--head-dim", 40), "a multiple of 32"),
+    ):
+        assert main(["tune", *map(str, options)]) != 0
+        assert cause in capsys.readouterr().err
+
+
 def test_a_kernel_whose_share_is_over_gets_one_trial(tmp_path):
     outcome = tuner.tune(SPEC, Budget(None, share=0), tmp_path, LocalMachine())
     assert outcome.trials == 1

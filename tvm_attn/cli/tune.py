@@ -23,7 +23,7 @@ from tvm_attn.runtime import recording
 from tvm_attn.runtime.cpu import require_tier
 from tvm_attn.runtime.recording import Shape
 from tvm_attn.schedules.x86.space import FEW_ROW_STRIP, MOST_FEW_ROWS
-from tvm_attn.spec import CUDA_TARGETS, KernelSpec
+from tvm_attn.spec import CUDA_TARGETS, INT4, INT4_MULTIPLE, KernelSpec
 from tvm_attn.tiers import TIERS
 from tvm_attn.tuning.budget import Budget, OutOfTime
 from tvm_attn.tuning.machines import LocalMachine
@@ -67,17 +67,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _shape(text: str) -> Shape:
-    sizes = [common.integer(1)(x) for x in text.removesuffix(",causal").split(",")]
-    if len(sizes) != 5 or sizes[1] % sizes[2]:
-        raise argparse.ArgumentTypeError(f"got {text!r}, expected B,H,Hkv,L,S where Hkv divides H")
+    parts = text.removesuffix(",causal").split(",")
+    sizes = [common.integer(1)(x) for x in parts] if len(parts) == 5 else []
+    if not sizes or sizes[1] % sizes[2]:
+        expected = "B,H,Hkv,L,S or B,H,Hkv,L,S,causal, where Hkv divides H"
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected {expected}")
     batch, heads, kv_heads, queries, keys = sizes
     return Shape(batch, heads, kv_heads, queries, keys, causal=text.endswith(",causal"))
 
 
 def _minutes(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"got {text!r}, expected a positive number")
-    return float(text)
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"got {text!r}, expected a positive number")
 
 
 def _tracker(text: str) -> tuple[str, int, str]:
@@ -89,6 +92,8 @@ def _tracker(text: str) -> tuple[str, int, str]:
 def run(options: argparse.Namespace) -> Report:
     end = time.monotonic() + 60 * (options.minutes or math.inf) - _START_AND_EXIT
     logs = options.log_dir or folders.user_logs()
+    if logs.exists() and not logs.is_dir():
+        raise ValueError(f"--log-dir: got the file {logs}, expected a folder")
     if options.export or options.measured:
         return _export(options, logs) if options.export else _import(options.measured, logs)
     machine, tier = _machine_and_tier(options)
@@ -96,7 +101,7 @@ def run(options: argparse.Namespace) -> Report:
     work = {spec: work[spec] for spec in _still_to_do(list(work), logs, machine.cpu)}
     trials = options.trials or (None if options.minutes else _TRIALS)
     kernels = []
-    with common.progress(trials and len(work) * (trials + 2) + 1) as announce, suppress(OutOfTime):
+    with common.progress(trials and len(work) * (trials + 2)) as announce, suppress(OutOfTime):
         announce("loading TVM and MetaSchedule")
         with _without_torch():
             from tvm_attn.tuning.tuner import tune
@@ -189,6 +194,10 @@ def _work(options: argparse.Namespace, tier: str) -> dict[KernelSpec, list[Shape
     if not calls or options.op or options.dtype or options.head_dim:
         functions = options.op or catalog.FUNCTIONS
         sizes = options.head_dim or [64]
+        for size in sizes:
+            if INT4 in (options.dtype or ()) and size % INT4_MULTIPLE:
+                expected = f"a multiple of {INT4_MULTIPLE} with --dtype {INT4}"
+                raise ValueError(f"--head-dim: got {size}, expected {expected}")
         for function, dtype, size in itertools.product(
             functions, options.dtype or ["float32"], sizes
         ):
@@ -268,6 +277,7 @@ def show(report: Report, console: Console) -> None:
     if rows:
         console.print(common.table(common.describe_machine(report), columns, rows))
     if left := report.get("out_of_time"):
-        advice = "Run the command again to go on, or give it more --minutes"
+        advice = "Run the command again to go on" if rows else "Give it more --minutes"
         console.print(f"The time ran out before {', '.join(left)}. {advice}", soft_wrap=True)
-    console.print(f"The records are in {report['log_dir']}", soft_wrap=True)
+    if rows:
+        console.print(f"The records are in {report['log_dir']}", soft_wrap=True)

@@ -126,6 +126,8 @@ def read(path: Path) -> dict[KernelSpec, list[Shape]]:
             shapes = found.setdefault(spec, [])
             if entry["shape"]:
                 shapes.append(Shape(*map(int, entry["shape"])))  # type: ignore[arg-type]
+        except KeyError as error:
+            raise ValueError(f"{path}:{number} is no recorded call (it lacks {error})") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{path}:{number} is no recorded call ({error})") from None
     if not found:
