@@ -186,5 +186,9 @@ def test_the_examples_in_the_docs_run():
     for code in re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.S
     ):
-        exec(code, names)
-        assert "Paris" in names["tokenizer"].decode(names.pop("tokens")[0])
+        with torch.enable_grad():
+            exec(code, names)
+        if "backward()" in code:
+            assert all(x.grad.isfinite().all() for x in names["model"].parameters())
+        else:
+            assert "Paris" in names["tokenizer"].decode(names.pop("tokens")[0])
