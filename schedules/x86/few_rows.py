@@ -17,7 +17,7 @@ from tvm import tirx
 from tvm_attn.kernels.common import softmax
 from tvm_attn.kernels.common.context import Context
 from tvm_attn.kernels.common.kv import KVTensor
-from tvm_attn.kernels.decode.operands import HeadTile, Stream
+from tvm_attn.kernels.decode.operands import Stream
 from tvm_attn.kernels.decode.plan import FewRowTiling
 from tvm_attn.kernels.decode.step import Combine, FewRowStep
 from tvm_attn.kernels.tir import ir
@@ -25,7 +25,7 @@ from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
 from tvm_attn.schedules.x86 import integer_columns
 from tvm_attn.schedules.x86.columns import Keys, Load, Values
-from tvm_attn.schedules.x86.prefetch import prefetcher
+from tvm_attn.schedules.x86.prefetch import Share, prefetcher
 from tvm_attn.schedules.x86.primitives import largest_divisor, vector_lanes
 from tvm_attn.schedules.x86.real_columns import RealKeys, RealValues
 from tvm_attn.schedules.x86.space import DecodeDecisions
@@ -168,13 +168,16 @@ class VectorProducts:
             first_load = wider * (fewest + 1) + n * fewest
             yield _Pass(wider + n, passes, first_load, fewest, range(vectors))
 
-    def _prefetch(self, tile: HeadTile, first: int, passes: int, visit: Expr, keys: int) -> None:
+    def _prefetch(self, share: Share, first: int, passes: int, visit: Expr, keys: int) -> None:
         """A product fetches half of the next tile, from key `first` on. It makes `passes` over its
         own tile, with so many `keys` in each visit."""
-        if self.prefetcher:
+        if not self.prefetcher:
+            return
+        tile = share.step.tile
+        with share.if_due(visit) as number:
             for stream, tensor in (tile.next_k, self.context.k), (tile.next_v, self.context.v):
                 width = tensor.stored_width
-                self.prefetcher.sweep(stream.skip(first), width, 2 * passes, visit, keys)
+                self.prefetcher.sweep(stream.skip(first), width, 2 * passes, number, keys)
 
     def _least_unroll(self, read_bytes: int) -> int:
         """Returns how often a loop must repeat such a read to prefetch whole cache lines."""
@@ -183,7 +186,6 @@ class VectorProducts:
 
     def _qk(self, step: FewRowStep, height: int, by_lane: Buffer) -> None:
         head = self.keys.columns
-        tile = step.tile
         k = step.tile.k
         most = self.decisions.qk_sums // self.keys.sum_registers
         keys = self._fitting(most, height, self.keys.vectors)
@@ -192,15 +194,14 @@ class VectorProducts:
         asked = self.decisions.qk_unroll * head.lanes * self.keys.sum_registers // head.size
         unroll = largest_divisor(whole, max(asked, self._least_unroll(keys * head.load_bytes)))
         passes = whole // unroll
-        with (
-            ir.loop("key_group", ir.ceil_div(step.vectors * self.lanes, keys)) as g,
-            ir.stage("qk"),
-        ):
+        groups = let("groups", ir.ceil_div(step.vectors * self.lanes, keys))
+        share = Share(step, groups * passes)
+        with ir.loop("key_group", groups) as g, ir.stage("qk"):
             keep_order()
             own = k.skip(g * keys)
             sums = RegisterTile(height, keys, head.lanes, self.keys.sum_dtype)
             with ir.loop("pass", passes) as n:
-                self._prefetch(tile, 0, passes, g * passes + n, keys)
+                self._prefetch(share, 0, passes, g * passes + n, keys)
                 self.keys.add(step.s, own, [Load(n * unroll, m) for m in range(unroll)], sums)
             if head.loads > whole:
                 self.keys.add(step.s, own, [Load(whole)], sums)
@@ -220,9 +221,10 @@ class VectorProducts:
         keys = min(max(self.decisions.pv_unroll, least, values.keys), self.lanes)
         sums = RegisterTile(height, len(taken), lanes, values.sum_dtype)
         groups = let("groups", ir.ceil_div(step.tile.count, keys))
+        share = Share(step, groups, own.number, own.passes)
         with ir.loop("keys", groups) as g:
             half = self.tiling.key_tile // 2
-            self._prefetch(step.tile, half, own.passes, own.number * groups + g, keys)
+            self._prefetch(share, half, own.passes, g, keys)
             with unrolled(keys // values.keys) as m:
                 first = g * keys + m * values.keys
                 for product in range(values.keys // values.terms):

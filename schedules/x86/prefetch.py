@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tvm_attn.kernels.decode.operands import Stream
+from tvm_attn.kernels.decode.step import FewRowStep
 from tvm_attn.kernels.prefill.step import Step
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
@@ -91,6 +93,32 @@ class Prefetcher:
                 place = task.sequence.batch, head, task.sequence.first_query + query
                 for operand in rows.inputs:
                     self.row(operand, operand.offset(*place))
+
+
+class Share:
+    """A KV head's strips in the few-row loop share the prefetches of its next tile.
+
+    Were each to fetch it all, the first would wait for memory and the others would only repeat it.
+    This is the share of a step's loop with so many `visits`, which is its pass `number`.
+    """
+
+    def __init__(self, step: FewRowStep, visits: Expr, number: Expr = 0, passes: int = 1) -> None:
+        self.step = step
+        self._strips = step.strips.of_a_head
+        self._due = ir.variable("due")
+        self._fetched = ir.variable("fetched")
+        assign(self._due, 0)
+        assign(self._fetched, (step.n * passes + number) * visits)
+        with ir.when(self._strips > 1):
+            assign(self._fetched, ir.narrow_quotient(self._fetched, self._strips))
+
+    @contextmanager
+    def if_due(self, visit: Expr) -> Iterator[Expr]:
+        """Yields the visit, of all passes, in which a lone strip would fetch what is due now."""
+        with ir.when(visit.equal(self._due)):
+            yield let("visit", self._fetched)
+            assign(self._due, self._due + self._strips)
+            assign(self._fetched, self._fetched + 1)
 
 
 def _share(total: Expr, parts: Expr) -> Expr:
