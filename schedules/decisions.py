@@ -26,6 +26,10 @@ class Decisions:
     def default(cls, spec: KernelSpec) -> Self:
         raise NotImplementedError
 
+    def for_intel(self, spec: KernelSpec) -> Self:
+        """Returns what takes the place of these default decisions on Intel's CPUs."""
+        return self
+
     def is_valid(self, tier: str) -> bool:
         chosen = vars(self)
         pairs = ((chosen[name], values) for name, values in self.candidates(tier).items())

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from tvm_attn.schedules.decisions import Candidates, Decisions
-from tvm_attn.spec import FLOAT8, INT4, KernelSpec, cached_bytes
+from tvm_attn.spec import FLOAT8, INT4, INTEGER_FAMILIES, KernelSpec, cached_bytes
 from tvm_attn.tiers import TIERS
 
 FEW_ROW_STRIP = 4  # So many rows for a KV head always take the few-row loop,
-MOST_FEW_ROWS = 48  # and more than these never do.
+MOST_FEW_ROWS = 32  # and more than these never do.
+_WIDE_ROWS = 8  # the default height of a register tile, with 32 registers
 _TASK_BYTES = 320 * 1024  # a task's rows of Q and of the output should stay in L2
 # A register tile is one or two by two matrix tiles, and no loop of a product is unrolled.
 _TILE_CANDIDATES: Candidates = {
@@ -27,6 +29,15 @@ _TILE_CANDIDATES: Candidates = {
 
 def _is_wide(tier: str) -> bool:
     return TIERS[tier].vector_registers >= 32
+
+
+def _lacks_loads(spec: KernelSpec) -> bool:
+    """Whether Intel's CPUs want register tiles with fewer loads than the default's.
+
+    Ice Lake makes two products of 512 bits in a cycle, but only one load beside them. Tiles of 2 by
+    6 then reach 82% of the peak, and those of 3 by 8 or 4 by 6 all of it.
+    """
+    return spec.target == "avx512" and spec.family not in INTEGER_FAMILIES
 
 
 def _has_small_heads(spec: KernelSpec) -> bool:
@@ -80,7 +91,7 @@ class ForwardDecisions(Decisions):
                 prefetch=1,
             )
         # Without a fused multiply-add, `generic` needs registers for the products too.
-        rows = 8 if _is_wide(spec.target) else 4 if spec.target == "generic" else 6
+        rows = _WIDE_ROWS if _is_wide(spec.target) else 4 if spec.target == "generic" else 6
         return cls(
             query_tile=query_tile,
             key_tile=96 if spec.head_dim <= 256 else 48,
@@ -91,6 +102,9 @@ class ForwardDecisions(Decisions):
             pv_unroll=1,
             prefetch=1,
         )
+
+    def for_intel(self, spec: KernelSpec) -> Self:
+        return replace(self, vectors=4, key_rows=6, value_rows=6) if _lacks_loads(spec) else self
 
     def is_valid(self, tier: str) -> bool:
         """A key tile has to hold whole groups, and the registers all sums and operands."""
@@ -141,6 +155,15 @@ class BackwardDecisions(ForwardDecisions):
             return replace(super().default(spec), query_tile=query_tile, key_tile=64)
         return replace(super().default(spec), query_tile=query_tile, key_tile=key_tile, pv_unroll=2)
 
+    def for_intel(self, spec: KernelSpec) -> Self:
+        """dk and dv round the head up to whole strips, so a wider strip has to divide it."""
+        width = math.gcd(spec.head_dim, spec.value_dim)
+        if not _lacks_loads(spec) or not _has_small_heads(spec):
+            return self
+        if width % 64 == 0:
+            return replace(self, query_tile=256, vectors=4, key_rows=4, value_rows=4)
+        return replace(self, query_tile=192, vectors=3) if width % 48 == 0 else self
+
 
 @dataclass(frozen=True)
 class DecodeDecisions(Decisions):
@@ -175,7 +198,7 @@ class DecodeDecisions(Decisions):
             "prefetch": (0, 1, 2),
             "tiled_query_tile": (0, 128, 256, 384),
             "tiled_key_tile": (0, 48, 96, 192),
-            "tiled_vectors": (0, 1, 2) if is_wide else (0,),
+            "tiled_vectors": (0, 1, 2, 3, 4) if is_wide else (0,),
             "tiled_rows": (0, 6, 8, 12) if is_wide else (0, 4, 6),
         }
 
@@ -195,6 +218,16 @@ class DecodeDecisions(Decisions):
             pv_unroll=4 if _is_wide(spec.target) else 8,
             prefetch=2 if _is_wide(spec.target) else 1,
         )
+
+    def for_intel(self, spec: KernelSpec) -> Self:
+        return replace(self, tiled_vectors=4, tiled_rows=6) if _is_wide(spec.target) else self
+
+    def is_valid(self, tier: str) -> bool:
+        """The tiled walk's sums and operands have to fit the registers."""
+        if not super().is_valid(tier):
+            return False
+        registers = ((self.tiled_rows or _WIDE_ROWS) + 1) * self.tiled_vectors
+        return registers < TIERS[tier].vector_registers
 
     def for_tiled_walk(self, spec: KernelSpec) -> ForwardDecisions:
         """The tiers with a dot instruction share these records, but keep their own register tile.

@@ -1,7 +1,8 @@
 """Reads tuned decisions from MetaSchedule's JSON databases, without importing TVM.
 
 A record's trace samples each decision and annotates the root block with it. Further annotations
-name the format, the kernel and the CPU. The last record marked as a winner is the one in use.
+name the format, the kernel and the CPU. The last record marked as a winner is the one in use, but
+those from a CPU of this one's maker come first.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_attn.compiler.folders import SHIPPED_LOGS, user_logs
+from tvm_attn.runtime import cpu
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.spaces import FAMILIES, space_of
 from tvm_attn.spec import KernelSpec, code_tier
@@ -51,11 +53,17 @@ def kernel_key(spec: KernelSpec) -> str:
 
 
 def decisions_for(spec: KernelSpec, *more_logs: Path) -> Decisions:
-    """Returns the tuned decisions for a spec, or its search space's default if there are none."""
+    """Returns the tuned decisions for a spec, or the default if there are none."""
     record = winners(spec.plain().target, *more_logs).get(kernel_key(spec))
     if record and record.decisions.fits(spec):
         return record.decisions
-    return space_of(spec.family, spec.target).default(spec)
+    return default_for(spec, cpu.cpu_name())
+
+
+def default_for(spec: KernelSpec, cpu_name: str) -> Decisions:
+    """Returns the decisions of a kernel that has no record, on this CPU."""
+    default = space_of(spec.family, spec.target).default(spec)
+    return default.for_intel(spec) if cpu.maker_of(cpu_name) == "intel" else default
 
 
 def in_use(tier: str) -> dict[str, Record]:
@@ -69,10 +77,17 @@ def in_use(tier: str) -> dict[str, Record]:
 
 
 def winners(tier: str, *more_logs: Path) -> dict[str, Record]:
-    """Returns the record in use for each kernel. The user's records override the shipped ones."""
-    folders = (SHIPPED_LOGS, user_logs(), *more_logs)
-    records = (record for logs in folders for record in read(logs, tier))
-    return {record.kernel: record for record in records if record.is_winner}
+    """Returns the record in use for each kernel. The user's records override the shipped ones.
+
+    Within a folder, this CPU's maker goes first: the tiles that suit AMD's cost Intel's a quarter.
+    """
+    maker = cpu.maker_of(cpu.cpu_name())
+    found = {}
+    for logs in (SHIPPED_LOGS, user_logs(), *more_logs):
+        won = [record for record in read(logs, tier) if record.is_winner]
+        own = [record for record in won if cpu.maker_of(record.cpu) == maker]
+        found |= {record.kernel: record for record in (*won, *own)}
+    return found
 
 
 def read(logs: Path, tier: str) -> list[Record]:

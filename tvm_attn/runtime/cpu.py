@@ -52,6 +52,11 @@ def cpu_name(info: dict[str, str] | None = None) -> str:
     return f"{info['model name']} (family {info['cpu family']}, model {info.get('model')})"
 
 
+def maker_of(cpu: str) -> str:
+    """Returns "intel" or "amd" for a name from `cpu_name`, and "" for any other maker."""
+    return next((maker for maker in ("intel", "amd") if maker in cpu.lower()), "")
+
+
 def tiers_for(flags: Set[str]) -> list[str]:
     """Returns the tiers that a CPU with these flags runs, lowest first."""
     return [tier for tier in TIERS if flags >= set(needed_flags(tier))]

@@ -10,6 +10,7 @@ import functools
 import re
 from typing import NamedTuple
 
+from tvm_attn.runtime.cpu import maker_of
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.x86.space import DecodeDecisions, ForwardDecisions
 from tvm_attn.spec import INTEGER_FAMILIES, ITEM_BYTES
@@ -42,7 +43,7 @@ def features(subject: Subject, decisions: Decisions, cpu: str) -> list[float]:
         sizes.value_dim,
         sizes.item_bytes,
         subject.cpu == cpu,
-        subject.cpu[:3] == cpu[:3],  # the maker
+        maker_of(subject.cpu) == maker_of(cpu),
     ]
     if tier := TIERS.get(subject.tier):
         found += [tier.vector_bytes, tier.byte_dot or tier.bf16_dot, tier.tiles]

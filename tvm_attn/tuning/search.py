@@ -98,6 +98,7 @@ class Search:
         self._spec = spec
         self._subject = Subject(records.kernel_key(spec), spec.target, cpu)
         self._model = None if runs is None else CostModel(self._subject, runs, seed)
+        self._default = records.default_for(spec, cpu)
         self._seed = seed
         self._tried = set(tried)
 
@@ -115,6 +116,10 @@ class Search:
         else:
             context.pre_tuning(_ANY_NUMBER, BATCH)
         found: list[Decisions] = []
+        if self._model and self._default not in self._tried:
+            # A model that has learnt from other CPUs alone may never come near this point.
+            found.append(self._default)
+            self._tried.add(self._default)
         fruitless = 0
         while len(found) < count and fruitless < _FRUITLESS_DRAWS:
             if not (drawn := context.generate_measure_candidates()):
@@ -133,7 +138,7 @@ class Search:
         """Returns the best points of all runs for this kernel, which evolution starts from."""
         spec = self._spec
         space = space_of(spec.family, spec.target)
-        known = [space.default(spec), *own, *(x for run in model.runs for x in run.times)]
+        known = [self._default, *own, *(x for run in model.runs for x in run.times)]
         points = [x for x in dict.fromkeys(space(**vars(x)) for x in known) if x.fits(spec)]
         database = ms.database.MemoryDatabase()
         stored = database.commit_workload(workload(spec))
