@@ -9,16 +9,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
-from tvm_attn.schedules.x86.microkernels import repeated, substitute
+from tvm_attn.schedules.nodes import find, rewrite, substitute
+from tvm_attn.schedules.x86.microkernels import repeated
 
 ROWS = 16
 _LAYOUT_BYTES = 64
@@ -26,7 +25,6 @@ _PRODUCT, _PASSES = "tvm_attn.tile_product", "tvm_attn.tile_passes"
 _EXPANDED = "tvm_attn.uses_tiles"
 _SHARED, _OWN = 4, 6  # the first registers of the operands; the sums take those below
 _MULTIPLY = {"float32": "tdpbf16ps", "int32": "tdpbsud"}
-_Node = TypeVar("_Node")
 
 
 def mark(sch: s_tir.Schedule, rows: LoopRV, passes: LoopRV) -> None:
@@ -40,7 +38,7 @@ def configured(work: tirx.Stmt) -> tirx.Stmt:
 
     The thread then gets its own layout back, since other libraries load theirs only once.
     """
-    if not _find(work, tirx.For, lambda loop: _EXPANDED in loop.annotations):
+    if not any(_EXPANDED in loop.annotations for loop in find(work, tirx.For)):
         return work
     callers = tirx.decl_buffer((_LAYOUT_BYTES,), "uint8", "layout", scope="local", layout=None)
     begin = _call("tvm_attn_tiles_begin", callers.data)
@@ -59,8 +57,8 @@ def expand(passes: tirx.For, is_modelled: bool, is_narrow: Expr | None) -> tirx.
     if _PASSES not in getattr(passes, "annotations", ()):
         return passes
     counter = passes.loop_var
-    (nest,) = _find(passes.body, tirx.For, lambda loop: _PRODUCT in loop.annotations)
-    names = [x.var for x in _find(passes.body, tirx.Bind, lambda x: x.value.same_as(counter))]
+    (nest,) = (loop for loop in find(passes.body, tirx.For) if _PRODUCT in loop.annotations)
+    names = [x.var for x in find(passes.body, tirx.Bind) if x.value.same_as(counter)]
 
     def product(number: Expr, emit: Callable[[_Product], tirx.Stmt]) -> tirx.Stmt:
         own = substitute(nest, dict.fromkeys([counter, *names], number))
@@ -73,9 +71,7 @@ def expand(passes: tirx.For, is_modelled: bool, is_narrow: Expr | None) -> tirx.
         return tirx.IfThenElse(number < passes.extent, product(number, _Product.multiply), None)
 
     step = tirx.SeqStmt([product(counter, _Product.store), start(counter + 1)])
-    body = tvm_ffi.structural_map(
-        passes.body, (tirx.For, lambda loop: step if _PRODUCT in loop.annotations else loop)
-    )
+    body = rewrite(passes.body, tirx.For, lambda x: step if _PRODUCT in x.annotations else x)
     rest = tirx.For(
         counter, passes.min, passes.extent, passes.kind, body, annotations={_EXPANDED: 1}
     )
@@ -93,7 +89,7 @@ class _Product:
     def multiply(self) -> tirx.Stmt:
         update, lanes = self._update, self.nest.body
         shared, own = update.value.b.a, update.value.b.b
-        shared, own = (_find(x, tvm.ir.TensorLoad)[-1] for x in (shared, own))
+        shared, own = (find(x, tvm.ir.TensorLoad)[-1] for x in (shared, own))
         depth = 32 // shared.ty.dtype.bits
         tiles = [(j, i, sums) for j, i, sums in self._tiles if not (i and self.is_narrow)]
 
@@ -118,7 +114,7 @@ class _Product:
 
     @property
     def _update(self) -> tirx.BufferStore:
-        return _find(self.nest, tirx.BufferStore)[-1]
+        return find(self.nest, tirx.BufferStore)[-1]
 
     @property
     def _tiles(self) -> list[tuple[int, int, int]]:
@@ -149,17 +145,3 @@ class _Product:
 
 def _call(name: str, *arguments: Expr) -> tirx.Stmt:
     return tirx.Evaluate(tirx.call_extern("int32", name, *arguments))
-
-
-def _find(
-    node: tirx.Stmt | Expr, kind: type[_Node], suits: Callable[[_Node], bool] = lambda _: True
-) -> list[_Node]:
-    """Innermost first."""
-    found: list[_Node] = []
-
-    def note(one: _Node) -> _Node:
-        found.append(one)
-        return one
-
-    tvm_ffi.structural_map(node, (kind, note))
-    return [one for one in found if suits(one)]

@@ -5,21 +5,19 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import TypeVar
 
-import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
+from tvm_attn.schedules.nodes import Node, substitute
 
 _TRANSPOSE = "tvm_attn.transpose"
 _PACK = "tvm_attn.pack"
 _FENCE = "tvm_attn.fence"
 _PEEL = "tvm_attn.peel"
 _VECTORIZE = "tvm_attn.vectorize"
-_Node = TypeVar("_Node")  # It is a statement or an expression.
 
 
 def transpose(sch: s_tir.Schedule, outer: LoopRV, lanes: int, depth: int = 1) -> None:
@@ -64,10 +62,6 @@ def expand(loop: tirx.For) -> tirx.Stmt:
     return loop
 
 
-def substitute(node: _Node, values: dict[tirx.Var, Expr]) -> _Node:
-    return tvm_ffi.structural_map(node, (tirx.Var, lambda var: values.get(var, var)))
-
-
 def repeated(
     extent: Expr, body: Callable[[Expr], tirx.Stmt], kind: tirx.ForKind = tirx.ForKind.SERIAL
 ) -> tirx.Stmt:
@@ -100,7 +94,7 @@ def _packed(outer: tirx.For, lanes: int) -> tirx.Stmt:
     bits = 32 // depth
     dtype = ir.dtype_of(store.value)
 
-    def at(node: _Node, a: Expr, b: Expr) -> _Node:
+    def at(node: Node, a: Expr, b: Expr) -> Node:
         values = {outer.loop_var: ir.index(a), **({inner.loop_var: b} if inner else {})}
         return substitute(node, values)
 
@@ -136,7 +130,7 @@ def _transposed(outer: tirx.For, rows: int, columns: int, depth: int) -> tirx.St
     height, width = int(outer.extent), int(inner.extent) if inner else 1
     dtype = ir.dtype_of(store.value)
 
-    def at(node: _Node, a: Expr, b: Expr) -> _Node:
+    def at(node: Node, a: Expr, b: Expr) -> Node:
         return substitute(node, {outer.loop_var: a, **({inner.loop_var: b} if inner else {})})
 
     def tile(a: Expr, b: Expr) -> tirx.Stmt:

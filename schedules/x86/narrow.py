@@ -7,13 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
-from tvm_attn.schedules.x86.microkernels import substitute
+from tvm_attn.schedules.nodes import rewrite, substitute
 from tvm_attn.schedules.x86.primitives import largest_divisor
 
 Visitor = Callable[[tirx.Bind | tirx.For], tirx.Stmt]
@@ -56,8 +55,8 @@ def expand(terms: tirx.For, is_narrow: Expr | None) -> tirx.Stmt:
     if is_narrow is None or _TERMS not in terms.annotations:
         return terms
     one_term = substitute(terms.body, {terms.loop_var: ir.index(0)})
-    multiply = tvm_ffi.structural_map(terms, (tirx.For, _first_vectors))
-    copy = tvm_ffi.structural_map(one_term, (tirx.For, _copies))
+    multiply = rewrite(terms, tirx.For, _first_vectors)
+    copy = rewrite(one_term, tirx.For, _copies)
     return tirx.IfThenElse(is_narrow, tirx.SeqStmt([multiply, copy]), terms)
 
 
@@ -77,5 +76,5 @@ def _copies(loop: tirx.For) -> tirx.For:
         sums = store.buffer[substitute(store.indices[0], original)]
         return tirx.BufferStore(store.buffer, sums, store.indices)
 
-    body = tvm_ffi.structural_map(loop.body, (tirx.BufferStore, copy))
+    body = rewrite(loop.body, tirx.BufferStore, copy)
     return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)

@@ -9,6 +9,7 @@ from tvm.tirx.script import builder as T
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr
+from tvm_attn.schedules import nodes
 from tvm_attn.schedules.cuda import chain
 from tvm_attn.schedules.cuda.passes import statements as st
 from tvm_attn.schedules.cuda.passes.barriers import Team, private_buffers
@@ -45,12 +46,14 @@ class DeviceFunction:
         self.threads = variant.threads if launch.task is not None else _CHECKING_THREADS
         kind = launch.grid["name"] if launch.grid else "checks" if launch.task is None else "tasks"
         self.name = f"tvm_attn_{getattr(kind, 'value', kind)}_{number}"
-        callees = {st.callee(x) for x in st.find(launch.body, tirx.Evaluate)}
+        callees = {st.callee(x) for x in nodes.find(launch.body, tirx.Evaluate)}
         self.has_queue = ir.WAIT_FOR in callees
-        self._is_worker = any(x.var.name == ir.WORKER for x in st.find(launch.body, tirx.Bind))
-        buffers = [x for block in st.find(launch.body, s_tir.SBlock) for x in block.alloc_buffers]
+        self._is_worker = any(x.var.name == ir.WORKER for x in nodes.find(launch.body, tirx.Bind))
+        buffers = [
+            x for block in nodes.find(launch.body, s_tir.SBlock) for x in block.alloc_buffers
+        ]
         body = self._per_thread(buffers) if launch.grid else self._shared(buffers)
-        body = self._with_definitions(st.rewrite(body, tirx.SeqStmt, self._afresh))
+        body = self._with_definitions(nodes.rewrite(body, tirx.SeqStmt, self._afresh))
         self.uses_status = any(outline.is_status(x.buffer) for x in st.accesses(body))
         body = self.placement.around(self._with_status(body))
         if variant.overlaps:  # It ends after the launch before, so the next need wait only for it.
@@ -75,7 +78,7 @@ class DeviceFunction:
         mask = (1 << (self.threads - 1).bit_length()) - 1
         for n, part in reversed(list(enumerate(parts))):
             if isinstance(part, tirx.Bind) and part.var.name == AFRESH:
-                parts[n + 1 :] = st.substitute(parts[n + 1 :], {THREAD: part.var & mask})
+                parts[n + 1 :] = nodes.substitute(parts[n + 1 :], {THREAD: part.var & mask})
         return st.sequence(parts)
 
     def _with_definitions(self, body: Stmt) -> Stmt:
@@ -84,7 +87,7 @@ class DeviceFunction:
         of_host = {x: x.var for x in binds if x.var.name.startswith(FROM_HOST)}
         own = [x for x in self.launch.definitions if x not in of_host]
         body = st.sequence([*needed_by([body], own), body])
-        used = set(st.find(body, tirx.Var))
+        used = set(nodes.find(body, tirx.Var))
         self.passed = [var for var in of_host.values() if var in used]
         return body
 
@@ -96,7 +99,9 @@ class DeviceFunction:
         self.threads = int(launch.grid["threads"])  # type: ignore[call-overload]
         self.placement.place_exactly(tiles)
         body = st.without_blocks(launch.body, lambda x: x.scope() != "shared")
-        body = st.only_if(launch.task < launch.count, st.rewrite(body, tirx.BufferStore, _atomic))
+        body = st.only_if(
+            launch.task < launch.count, nodes.rewrite(body, tirx.BufferStore, _atomic)
+        )
         return st.sequence([tirx.Bind(launch.task, BLOCK.astype("int64")), body])
 
     def _shared(self, buffers: list[Buffer]) -> Stmt:
@@ -120,9 +125,9 @@ class DeviceFunction:
         self.placement.place_padded(
             tiles, summed_axes(launch.body), outline.parameters["workspace"]
         )
-        body = st.rewrite(body, tirx.BufferStore, _atomic)
+        body = nodes.rewrite(body, tirx.BufferStore, _atomic)
         worker = BLOCK.astype("int64")
-        body = st.rewrite(
+        body = nodes.rewrite(
             body, tirx.Bind, lambda x: tirx.Bind(x.var, worker) if x.var.name == ir.WORKER else x
         )
         self.placement.keep_in_threads([x for x in buffers if x in private])
@@ -161,17 +166,17 @@ class DeviceFunction:
 
         first = [declaration]
         if self.launch.task is not None and any(
-            is_status(x.source) for x in st.find(body, st.Load)
+            is_status(x.source) for x in nodes.find(body, st.Load)
         ):
             word, declaration = st.view(self.outline.parameters["status"], "int64")
             seen = tirx.Var("refused", "int64")
             agreed = tirx.call_extern("int32", "__syncthreads_or", tirx.NE(word[0], ir.index(0)))
             first += [declaration, tirx.Bind(seen, agreed.astype("int64"))]
-            body = st.rewrite(body, st.Load, lambda x: seen if is_status(x.source) else x)
-        return st.sequence([*first, st.rewrite(body, tirx.BufferStore, reported)])
+            body = nodes.rewrite(body, st.Load, lambda x: seen if is_status(x.source) else x)
+        return st.sequence([*first, nodes.rewrite(body, tirx.BufferStore, reported)])
 
     def _wrap(self, body: Stmt) -> tirx.PrimFunc:
-        used = set(st.find(body, tirx.Var))
+        used = set(nodes.find(body, tirx.Var))
         maps = TENSOR_MAPS if any(x in used for x in TENSOR_MAPS) else []
         for var, extent in ((THREAD, self.threads), (BLOCK, 2**31 - 1)):
             body = tirx.AttrStmt(

@@ -10,6 +10,7 @@ from tvm import s_tir, tirx
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr
+from tvm_attn.schedules import nodes
 from tvm_attn.schedules.cuda.passes import statements as st
 from tvm_attn.schedules.cuda.passes.barriers import STATUS
 from tvm_attn.schedules.cuda.passes.statements import Stmt
@@ -32,7 +33,7 @@ class Outline:
 
     def __init__(self, function: tirx.PrimFunc) -> None:
         self.parameters = {x.name: x for x in function.params}
-        call = next(x for x in st.find(function.body, s_tir.SBlock) if x.name_hint == ir.CALL)
+        call = next(x for x in nodes.find(function.body, s_tir.SBlock) if x.name_hint == ir.CALL)
         self.variables = list(call.alloc_buffers)
         self.definitions: list[Stmt] = []
         self.memories = self._trace_pointers(call.body)
@@ -44,13 +45,13 @@ class Outline:
     def _trace_pointers(self, body: Stmt) -> dict[Buffer, str]:
         """Returns the parameter that each pointer and view comes from."""
         names = {var: name for name, var in self.parameters.items() if _is_pointer(var)}
-        for stmt in st.find(body, (tirx.Bind, tirx.DeclBuffer)):
+        for stmt in nodes.find(body, (tirx.Bind, tirx.DeclBuffer)):
             var, value = (
                 (stmt.var, stmt.value) if isinstance(stmt, tirx.Bind) else (stmt.buffer, stmt.data)
             )
             if isinstance(stmt, tirx.DeclBuffer) or _is_pointer(var):
                 names[var] = next(
-                    (names[x] for x in st.find(value, tirx.Var) if x in names), "a table"
+                    (names[x] for x in nodes.find(value, tirx.Var) if x in names), "a table"
                 )
         return names
 
@@ -64,7 +65,7 @@ class Outline:
                     checks.append(stmt)
             elif st.callee(stmt).startswith(ON_HOST):
                 yield stmt
-            elif any(x.name_hint in (ir.TASK, GRID) for x in st.find(stmt, s_tir.SBlock)):
+            elif any(x.name_hint in (ir.TASK, GRID) for x in nodes.find(stmt, s_tir.SBlock)):
                 if checks:
                     yield Launch(before, st.sequence(checks), ir.index(1))
                     checks = []
@@ -85,17 +86,17 @@ class Outline:
 
     def _asks_for_memory(self, stmt: Stmt) -> bool:
         """Whether it asks for shared memory, which the host has already reserved."""
-        return any(x.name == ir.NEEDED for x in st.find(stmt, tirx.Var))
+        return any(x.name == ir.NEEDED for x in nodes.find(stmt, tirx.Var))
 
 
 def needed_by(users: list[object], definitions: list[Stmt]) -> list[Stmt]:
     """Returns the definitions that `users` need, directly or through each other."""
-    used = set(st.find(users, tirx.Var))
+    used = set(nodes.find(users, tirx.Var))
     kept = []
     for stmt in reversed(definitions):
         if (stmt.var if isinstance(stmt, tirx.Bind) else stmt.buffer) in used:
             kept.append(stmt)
-            used.update(st.find(stmt, tirx.Var))
+            used.update(nodes.find(stmt, tirx.Var))
     return kept[::-1]
 
 

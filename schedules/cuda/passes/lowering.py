@@ -15,6 +15,7 @@ from tvm.tirx.script import builder as T
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
 from tvm_attn.parameters import HEADER_BYTES, MOST_PASSED
+from tvm_attn.schedules import nodes
 from tvm_attn.schedules.cuda.passes import statements as st
 from tvm_attn.schedules.cuda.passes.device import DeviceFunction
 from tvm_attn.schedules.cuda.passes.launches import Launch, Outline, needed_by
@@ -114,14 +115,14 @@ def _plan(
     body = st.only_if(reserve.equal(0), *actions)
 
     def cleared(node: list[Stmt]) -> list[Stmt]:
-        return st.rewrite(
+        return nodes.rewrite(
             node, st.Load, lambda x: ir.index(0) if outline.is_status(x.source) else x
         )
 
     body = st.sequence([*needed_by([body], cleared(outline.definitions)), body])
-    assert not st.find(body, st.Load), "the host cannot read the device's memory"
+    assert not nodes.find(body, st.Load), "the host cannot read the device's memory"
     given = {var: _read(values[n], var) for n, var in enumerate(outline.parameters.values())}
-    return st.substitute(variant.suits(args), given), st.substitute(body, given)
+    return nodes.substitute(variant.suits(args), given), nodes.substitute(body, given)
 
 
 def _call(function: str, *arguments: Expr) -> Expr:
@@ -147,7 +148,7 @@ def _build(functions: dict[str, tirx.PrimFunc], target: tvm.target.Target) -> tv
         return tirx.Bind(bind.var, bind.value.args[1]) if _is_sealed(bind.value) else bind
 
     def each_node(kind: type, change: Callable[[Stmt], Stmt]) -> tvm.transform.Pass:
-        return tirx.transform.Apply(lambda x: x.with_body(st.rewrite(x.body, kind, change)))
+        return tirx.transform.Apply(lambda x: x.with_body(nodes.rewrite(x.body, kind, change)))
 
     module = tvm.IRModule({name: x.with_attr("target", target) for name, x in functions.items()})
     for apply in (

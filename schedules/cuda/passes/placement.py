@@ -10,6 +10,7 @@ from tvm import tirx
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr
 from tvm_attn.parameters import HEADER_BYTES
+from tvm_attn.schedules import nodes
 from tvm_attn.schedules.cuda.passes import statements as st
 from tvm_attn.schedules.cuda.passes.statements import Stmt
 from tvm_attn.schedules.cuda.space.limits import SHARED_BYTES, TILE_ALIGNMENT
@@ -61,7 +62,7 @@ class Placement:
 
     def around(self, body: Stmt) -> Stmt:
         start = BLOCK.astype("int64") * self.scratch_bytes + HEADER_BYTES
-        body = st.substitute(body, self.moved)
+        body = nodes.substitute(body, self.moved)
         return st.sequence([tirx.Bind(self._scratch_start, start), *self._declarations, body])
 
     def _declare(self, tile: Buffer, strides: list[int] | None, base: Expr, offset: Expr) -> None:

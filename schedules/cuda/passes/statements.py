@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr
+from tvm_attn.schedules.nodes import Node, find, rewrite
 
 Stmt: TypeAlias = tirx.Stmt
-Node: TypeAlias = "Stmt | Expr"
-Kind = type | tuple[type, ...]
 Load = tvm.ir.TensorLoad
 
 
@@ -30,20 +28,6 @@ class Nest(NamedTuple):
     block: s_tir.SBlock
     axes: list[Expr]
     extents: list[Expr]
-
-
-def find(node: Node, kind: Kind) -> list[Node]:
-    found: list[Node] = []
-    tvm_ffi.structural_walk(node, (kind, found.append))
-    return found
-
-
-def rewrite(node: Node, kind: Kind, change: Callable[[Node], Node]) -> Node:
-    return tvm_ffi.structural_map(node, (kind, change))
-
-
-def substitute(node: Node, values: Mapping[tirx.Var, Expr]) -> Node:
-    return rewrite(node, tirx.Var, lambda var: values.get(var, var))
 
 
 def accesses(node: Node) -> list[Access]:

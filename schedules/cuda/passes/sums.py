@@ -6,6 +6,7 @@ from tvm import s_tir, tirx
 from tvm.tirx.script import builder as T
 
 from tvm_attn.kernels.tir.ir import Buffer, Expr
+from tvm_attn.schedules import nodes
 from tvm_attn.schedules.cuda.passes import statements as st
 from tvm_attn.schedules.cuda.passes.statements import Stmt
 
@@ -48,18 +49,20 @@ def tile_sums(nest: st.Nest, rank: Expr, threads: int) -> Stmt:
         """Repeats `stmt` for each of a thread's sums, for which it has `sums[_A, _B]`."""
         a, b = tirx.Var("a", "int32"), tirx.Var("b", "int32")
         places = [down.safe_index(a), along.safe_index(b)][-len(spatial) :]
-        stmt = st.substitute(stmt, dict(zip(spatial, places, strict=True)) | {_A: a, _B: b})
+        stmt = nodes.substitute(stmt, dict(zip(spatial, places, strict=True)) | {_A: a, _B: b})
         if is_guarded:
             stmt = st.only_if(tirx.all(down.index(a) < height, along.index(b) < width), stmt)
         return st.unroll(a, down.sums, st.unroll(b, along.sums, stmt))
 
     own = sums[_A, _B]
     depth = DOT_DEPTH if byte_operands(nest.block) else 1
-    value = st.rewrite(store.value, st.Load, lambda x: own if x.source.same_as(store.buffer) else x)
+    value = nodes.rewrite(
+        store.value, st.Load, lambda x: own if x.source.same_as(store.buffer) else x
+    )
     update = _dot(own, nest.block) if depth > 1 else tirx.BufferStore(sums, value, [_A, _B])
     terms = nest.extents[-1].astype("int32")
     term = tirx.Var("term", "int32")
-    update = each_sum(st.substitute(update, {summed: term.astype("int64") * depth}))
+    update = each_sum(nodes.substitute(update, {summed: term.astype("int64") * depth}))
     stmts = [
         tirx.AllocBuffer(sums),
         each_sum(tirx.BufferStore(sums, nest.block.init.value, [_A, _B])),
@@ -84,7 +87,7 @@ _B = tirx.Var("b", "int32")
 
 def byte_operands(block: s_tir.SBlock) -> list[st.Load]:
     """Returns the unsigned and the signed factor, if the block sums products of bytes."""
-    loads = st.find(block.body, st.Load) if block.init is not None else []
+    loads = nodes.find(block.body, st.Load) if block.init is not None else []
     return [x for dtype in ("uint8", "int8") for x in loads if str(x.source.dtype) == dtype]
 
 
@@ -92,10 +95,10 @@ def summed_axes(task: Stmt) -> dict[Buffer, int]:
     """Returns the axis of each tile of bytes that a sum runs along, which has to be dense."""
     return {
         load.source: axis
-        for block in st.find(task, s_tir.SBlock)
+        for block in nodes.find(task, s_tir.SBlock)
         for load in byte_operands(block)
         for axis, index in enumerate(load.indices)
-        if any(map(block.iter_vars[-1].var.same_as, st.find(index, tirx.Var)))
+        if any(map(block.iter_vars[-1].var.same_as, nodes.find(index, tirx.Var)))
     }
 
 
