@@ -1,5 +1,6 @@
 """The code that each tier gets for its real target, which this machine need not run."""
 
+import itertools
 import random
 import re
 
@@ -13,6 +14,7 @@ from tvm_attn.schedules.x86.lowering import generate
 from tvm_attn.schedules.x86.routines import routines
 from tvm_attn.schedules.x86.space import SPACES
 from tvm_attn.spec import KernelSpec
+from tvm_attn.tiers import TIERS
 
 
 def product_loops(assembly, instruction, share=0.45):
@@ -112,6 +114,40 @@ def test_the_products_of_training_run_in_registers(tier, register, op, products)
     loops = product_loops(assembly, rf"vfmadd\d+ps.*%{register}")
     assert len(loops) >= products
     assert not [line for loop in loops for line in loop if re.search(r"mm\d+, \d*\(%rsp\)", line)]
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    ("op", "size", "products"),
+    [
+        ("attention", 40, 2),
+        ("attention_backward", 96, 5),
+        ("attention_backward", 128, 5),
+        ("decode", 256, 2),
+    ],
+)
+def test_intels_defaults_load_less_than_once_in_two_products(op, size, products):
+    spec = KernelSpec(op, "float32", size, size, "avx512")
+    decisions = records.default_for(spec, "INTEL(R) XEON(R) PLATINUM 8581C")
+    assert decisions.fits(spec) and decisions != records.default_for(spec, "AMD EPYC 9B14")
+    assembly = build.build_module(spec, decisions).inspect_source("asm")
+    product = r"vfmadd\d+ps.*%zmm"
+    lean = [
+        loop
+        for loop in product_loops(assembly, product)
+        if 2 * sum("(%" in line for line in loop) < sum(bool(re.match(product, x)) for x in loop)
+    ]
+    assert len(lean) >= products
+    assert not [line for loop in lean for line in loop if re.search(r"mm\d+, \d*\(%rsp\)", line)]
+
+
+@pytest.mark.parametrize("maker", ["Intel", "AMD"])
+@pytest.mark.parametrize("tier", TIERS)
+def test_every_default_is_in_its_space(tier, maker):
+    ops = "attention", "attention_backward", "decode", "dynamic_attention", "quantized_attention"
+    for op, size in itertools.product(ops, (8, 48, 64, 96, 128, 192, 576)):
+        spec = KernelSpec(op, "bfloat16", size, size, tier)
+        assert records.default_for(spec, maker).fits(spec), spec
 
 
 def test_all_five_products_of_bfloat16_take_the_dot():

@@ -10,6 +10,7 @@ import pytest
 
 from tvm_attn.compiler import records
 from tvm_attn.compiler.folders import SHIPPED_LOGS
+from tvm_attn.compiler.records import default_for
 from tvm_attn.schedules.spaces import space_of
 from tvm_attn.spec import KernelSpec
 from tvm_attn.tuning import replay
@@ -46,6 +47,13 @@ def test_the_first_batch_has_learnt_from_other_head_sizes():
     assert len(set(proposed)) == BATCH
     times = [made_up_time(128, point) for point in proposed]
     assert min(times) == 1 and statistics.median(times) < 1.025
+
+
+def test_the_first_batch_tries_this_cpus_default_whatever_other_cpus_found():
+    spec = KernelSpec("attention", "float32", 128, 128, "avx512")
+    runs = [x for x in read_runs(SHIPPED_LOGS) if x.subject.cpu.startswith("AMD")]
+    proposed = Search(spec, "Intel(R) Xeon(R)", runs, seed=0, tried=()).propose(BATCH, {})
+    assert len(set(proposed)) == BATCH and default_for(spec, "Intel(R) Xeon(R)") in proposed
 
 
 def test_a_runs_own_trials_overrule_other_runs():

@@ -96,6 +96,25 @@ def test_format_1_opens_whole(user_log, capsys):
 
 
 @pytest.mark.parametrize(
+    ("name", "expected"),
+    [("AMD Ryzen 9 7950X", "AMD"), ("13th Gen Intel(R) Core(TM)", "Intel"), ("aarch64", "Intel")],
+)
+def test_a_winner_of_this_cpus_maker_goes_before_a_later_one(user_log, monkeypatch, name, expected):
+    winner = user_log.read_text().splitlines()[-1]
+    with user_log.open("a") as log:
+        print(winner.replace("AMD EPYC", "Intel(R) Xeon(R)"), file=log)
+    monkeypatch.setattr("tvm_attn.runtime.cpu.cpu_name", lambda: name)
+    assert records.winners("generic")["forward/float32/d8"].cpu.startswith(expected)
+
+
+def test_the_users_winner_goes_before_a_shipped_one_of_this_cpus_maker(user_log, monkeypatch):
+    text = user_log.read_text().replace("float32/d8", "float32/d64")
+    user_log.write_text(text.replace("AMD EPYC", "Intel(R) Xeon(R)"))
+    monkeypatch.setattr("tvm_attn.runtime.cpu.cpu_name", lambda: "AMD EPYC")
+    assert records.winners("generic")["forward/float32/d64"].path == user_log
+
+
+@pytest.mark.parametrize(
     "damage",
     [
         lambda line: line[: len(line) // 2],
