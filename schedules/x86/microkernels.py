@@ -6,12 +6,14 @@ import functools
 import operator
 from collections.abc import Callable
 
+import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
+from tvm.sym import Analyzer
 
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Expr
-from tvm_attn.schedules.nodes import Node, substitute
+from tvm_attn.schedules.nodes import Node, rewrite, substitute
 
 _TRANSPOSE = "tvm_attn.transpose"
 _PACK = "tvm_attn.pack"
@@ -54,7 +56,8 @@ def expand(loop: tirx.For) -> tirx.Stmt:
     if _VECTORIZE in loop.annotations:
         return _vectorized(loop, int(loop.annotations[_VECTORIZE]))
     if _FENCE in loop.annotations:
-        return tirx.SeqStmt([loop, tirx.Evaluate(tirx.call_extern("int32", "tvm_attn_fence"))])
+        barrier = tirx.Evaluate(tirx.call_extern("int32", "tvm_attn_fence"))
+        return tirx.SeqStmt([rewrite(loop, tvm.ir.TensorLoad, _with_flat_index), barrier])
     if _PEEL in loop.annotations and int(loop.extent) > 1:
         last = ir.index(int(loop.extent) - 1)
         rest = tirx.For(loop.loop_var, loop.min, last, loop.kind, loop.body)
@@ -67,6 +70,15 @@ def repeated(
 ) -> tirx.Stmt:
     counter = tirx.Var("n", "int64")
     return tirx.For(counter, ir.index(0), ir.index(extent), kind, body(counter))
+
+
+def _with_flat_index(load: Expr) -> Expr:
+    """Returns the load with its index as one sum.
+
+    LLVM would share a bracketed column with the epilogue. Each column then takes an address
+    register, and a tall register tile spills its sums.
+    """
+    return load.source[Analyzer().canonical_simplify(load.indices[0])]
 
 
 def _vectorized(loop: tirx.For, lanes: int) -> tirx.Stmt:

@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+from dataclasses import replace
 
 import pytest
 import tvm
@@ -49,6 +50,18 @@ def test_both_products_run_in_registers(tier, name, instruction, size):
     spills = [line for loop in loops for line in loop if re.search(r"\(%rsp\)|call", line)]
     assert not spills
     assert "zmm" not in assembly or tier != "avx2"
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(("size", "rows", "unroll"), [(80, 12, 1), (40, 12, 2), (96, 10, 2)])
+def test_a_tall_register_tile_that_does_not_divide_the_head_keeps_its_sums(size, rows, unroll):
+    spec = KernelSpec("attention", "float32", size, size, "avx512")
+    decisions = replace(SPACES["forward"].default(spec), value_rows=rows, pv_unroll=unroll)
+    assembly = build.build_module(spec, decisions).inspect_source("asm")
+    # A loop that spills has a small share of products.
+    loops = product_loops(assembly, r"vfmadd231ps.*%zmm", share=0.1)
+    assert any(sum("vfmadd" in line for line in loop) == 2 * rows * unroll for loop in loops)
+    assert not [line for loop in loops for line in loop if re.search(r"mm\d+, \d*\(%rsp\)", line)]
 
 
 @pytest.mark.sampled(3)
