@@ -161,7 +161,7 @@ class BackwardDecisions(ForwardDecisions):
         if not _lacks_loads(spec) or not _has_small_heads(spec):
             return self
         if width % 64 == 0:
-            return replace(self, query_tile=256, vectors=4, key_rows=4, value_rows=4)
+            return replace(self, query_tile=256, vectors=4, key_rows=6, value_rows=6)
         return replace(self, query_tile=192, vectors=3) if width % 48 == 0 else self
 
 

@@ -82,7 +82,7 @@ def winners(tier: str, *more_logs: Path) -> dict[str, Record]:
     Within a folder, this CPU's maker goes first: the tiles that suit AMD's cost Intel's a quarter.
     """
     maker = cpu.maker_of(cpu.cpu_name())
-    found = {}
+    found: dict[str, Record] = {}
     for logs in (SHIPPED_LOGS, user_logs(), *more_logs):
         won = [record for record in read(logs, tier) if record.is_winner]
         own = [record for record in won if cpu.maker_of(record.cpu) == maker]
