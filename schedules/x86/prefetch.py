@@ -99,7 +99,7 @@ class Share:
     """A KV head's strips in the few-row loop share the prefetches of its next tile.
 
     Were each to fetch it all, the first would wait for memory and the others would only repeat it.
-    This is the share of a step's loop with so many `visits`, which is its pass `number`.
+    The step's loop has `visits` iterations, and is pass `number` of its product's `passes`.
     """
 
     def __init__(self, step: FewRowStep, visits: Expr, number: Expr = 0, passes: int = 1) -> None:

@@ -31,11 +31,11 @@ def _is_wide(tier: str) -> bool:
     return TIERS[tier].vector_registers >= 32
 
 
-def _lacks_loads(spec: KernelSpec) -> bool:
-    """Whether Intel's CPUs want register tiles with fewer loads than the default's.
+def _wants_fewer_loads(spec: KernelSpec) -> bool:
+    """Whether Intel's CPUs want wider register tiles than the default, for their fewer loads.
 
-    Ice Lake makes two products of 512 bits in a cycle, but only one load beside them. Tiles of 2 by
-    6 then reach 82% of the peak, and those of 3 by 8 or 4 by 6 all of it.
+    An Ice Lake Xeon was measured to sustain one load for every two 512-bit multiply-adds. Tiles of
+    2 vectors by 6 or 12 rows reached 82 or 93% of its peak, and 3 by 8 or 4 by 6 all of it.
     """
     return spec.target == "avx512" and spec.family not in INTEGER_FAMILIES
 
@@ -104,7 +104,9 @@ class ForwardDecisions(Decisions):
         )
 
     def for_intel(self, spec: KernelSpec) -> Self:
-        return replace(self, vectors=4, key_rows=6, value_rows=6) if _lacks_loads(spec) else self
+        return (
+            replace(self, vectors=4, key_rows=6, value_rows=6) if _wants_fewer_loads(spec) else self
+        )
 
     def is_valid(self, tier: str) -> bool:
         """A key tile has to hold whole groups, and the registers all sums and operands."""
@@ -156,9 +158,9 @@ class BackwardDecisions(ForwardDecisions):
         return replace(super().default(spec), query_tile=query_tile, key_tile=key_tile, pv_unroll=2)
 
     def for_intel(self, spec: KernelSpec) -> Self:
-        """dk and dv round the head up to whole strips, so a wider strip has to divide it."""
+        """dk and dv round the head up to whole strips, so only a strip that divides it pays."""
         width = math.gcd(spec.head_dim, spec.value_dim)
-        if not _lacks_loads(spec) or not _has_small_heads(spec):
+        if not _wants_fewer_loads(spec) or not _has_small_heads(spec):
             return self
         if width % 64 == 0:
             return replace(self, query_tile=256, vectors=4, key_rows=6, value_rows=6)

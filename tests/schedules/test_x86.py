@@ -44,12 +44,13 @@ def product_loops(assembly, instruction, share=0.45):
 @pytest.mark.parametrize("size", [64, 80])
 def test_both_products_run_in_registers(tier, name, instruction, size):
     spec = KernelSpec("attention", name, size, size, tier)
-    assembly = build.build_module(spec, records.decisions_for(spec)).inspect_source("asm")
-    loops = product_loops(assembly, instruction)
-    assert len(loops) >= 2
-    spills = [line for loop in loops for line in loop if re.search(r"\(%rsp\)|call", line)]
-    assert not spills
-    assert "zmm" not in assembly or tier != "avx2"
+    for decisions in {records.decisions_for(spec, cpu=maker) for maker in ("AMD", "Intel")}:
+        assembly = build.build_module(spec, decisions).inspect_source("asm")
+        loops = product_loops(assembly, instruction)
+        assert len(loops) >= 2
+        spills = [line for loop in loops for line in loop if re.search(r"\(%rsp\)|call", line)]
+        assert not spills
+        assert "zmm" not in assembly or tier != "avx2"
 
 
 @pytest.mark.sampled(1)

@@ -30,7 +30,7 @@ from tvm_attn.tuning.machines import LocalMachine
 SPEC = KernelSpec("attention", "float32", 8, 8, "generic")
 FORMAT_1 = Path(__file__).with_name("format_1")
 TRIALS = BATCH + 1  # so that the cost model is fitted again
-TILED = Shape(1, 1, 1, 96, 900)  # The tuner adds it, so that decoding's tiled walk is timed too.
+TILED = Shape(1, 1, 1, 64, 900)  # The tuner adds it, so that decoding's tiled walk is timed too.
 pytestmark = pytest.mark.xdist_group("tuning")
 
 
@@ -96,22 +96,26 @@ def test_format_1_opens_whole(user_log, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"),
-    [("AMD Ryzen 9 7950X", "AMD"), ("13th Gen Intel(R) Core(TM)", "Intel"), ("aarch64", "Intel")],
+    ("cpu", "tier", "maker"),
+    [
+        ("AMD Ryzen 9 7950X", "avx512", "AMD"),
+        ("11th Gen Intel(R) Core(TM)", "avx512", "Intel"),
+        ("INTEL(R) XEON(R) PLATINUM", "avx512_vnni", "Intel"),
+        ("Intel(R) Xeon(R)", "generic", "AMD"),
+        ("Hygon C86", "avx512_bf16", "AMD"),
+    ],
 )
-def test_a_winner_of_this_cpus_maker_goes_before_a_later_one(user_log, monkeypatch, name, expected):
-    winner = user_log.read_text().splitlines()[-1]
-    with user_log.open("a") as log:
-        print(winner.replace("AMD EPYC", "Intel(R) Xeon(R)"), file=log)
-    monkeypatch.setattr("tvm_attn.runtime.cpu.cpu_name", lambda: name)
-    assert records.winners("generic")["forward/float32/d8"].cpu.startswith(expected)
+def test_shipped_records_follow_the_cpus_maker(user_log, cpu, tier, maker):
+    found = records.winners(tier, folders.SHIPPED_LOGS, cpu=cpu)
+    assert found and all(record.cpu.startswith(maker) for record in found.values())
 
 
-def test_the_users_winner_goes_before_a_shipped_one_of_this_cpus_maker(user_log, monkeypatch):
-    text = user_log.read_text().replace("float32/d8", "float32/d64")
-    user_log.write_text(text.replace("AMD EPYC", "Intel(R) Xeon(R)"))
-    monkeypatch.setattr("tvm_attn.runtime.cpu.cpu_name", lambda: "AMD EPYC")
-    assert records.winners("generic")["forward/float32/d64"].path == user_log
+def test_the_users_record_applies_whichever_cpu_measured_it(user_log):
+    log = folders.user_logs() / "avx512" / records.RECORD_FILE
+    log.parent.mkdir()
+    log.write_text(user_log.read_text().replace("float32/d8", "float32/d64"))
+    record = records.winners("avx512", cpu="Intel(R) Xeon(R)")["forward/float32/d64"]
+    assert record.path == log and record.cpu.startswith("AMD")
 
 
 @pytest.mark.parametrize(

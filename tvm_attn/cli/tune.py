@@ -36,7 +36,7 @@ _TRIALS = 32
 _START_AND_EXIT = 1.5  # Python takes about so many seconds of --minutes, before and after `run`.
 _MOST_SHAPES = 4
 # A shape with so few rows for a KV head tunes `decode`. The few-row loop's own limit lies between
-# 4 and 48 rows, and depends on the tier and on the decisions that are being tuned.
+# 4 and 32 rows, and depends on the tier and on the decisions that are being tuned.
 _FEW_ROWS = 16
 
 

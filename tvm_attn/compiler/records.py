@@ -1,8 +1,7 @@
 """Reads tuned decisions from MetaSchedule's JSON databases, without importing TVM.
 
 A record's trace samples each decision and annotates the root block with it. Further annotations
-name the format, the kernel and the CPU. The last record marked as a winner is the one in use, but
-those from a CPU of this one's maker come first.
+name the format, the kernel and the CPU. The last record marked as a winner is the one in use.
 """
 
 from __future__ import annotations
@@ -16,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from tvm_attn.compiler.folders import SHIPPED_LOGS, user_logs
-from tvm_attn.runtime import cpu
+from tvm_attn.runtime.cpu import cpu_name, maker_of
 from tvm_attn.schedules.decisions import Decisions
 from tvm_attn.schedules.spaces import FAMILIES, space_of
 from tvm_attn.spec import KernelSpec, code_tier
+from tvm_attn.tiers import TIERS
 
 FORMAT = 1
 PREFIX = "tvm_attn."
@@ -52,18 +52,17 @@ def kernel_key(spec: KernelSpec) -> str:
     return "/".join(parts)
 
 
-def decisions_for(spec: KernelSpec, *more_logs: Path) -> Decisions:
-    """Returns the tuned decisions for a spec, or the default if there are none."""
-    record = winners(spec.plain().target, *more_logs).get(kernel_key(spec))
-    if record and record.decisions.fits(spec):
-        return record.decisions
-    return default_for(spec, cpu.cpu_name())
+def decisions_for(spec: KernelSpec, *more_logs: Path, cpu: str = "") -> Decisions:
+    """Returns a spec's tuned decisions, or else its default, on this CPU or the one named."""
+    cpu = cpu or cpu_name()
+    record = winners(spec.plain().target, *more_logs, cpu=cpu).get(kernel_key(spec))
+    return record.decisions if record and record.decisions.fits(spec) else default_for(spec, cpu)
 
 
-def default_for(spec: KernelSpec, cpu_name: str) -> Decisions:
-    """Returns the decisions of a kernel that has no record, on this CPU."""
+def default_for(spec: KernelSpec, cpu: str) -> Decisions:
+    """Returns the decisions of a kernel that has no record."""
     default = space_of(spec.family, spec.target).default(spec)
-    return default.for_intel(spec) if cpu.maker_of(cpu_name) == "intel" else default
+    return default.for_intel(spec) if maker_of(cpu) == "intel" else default
 
 
 def in_use(tier: str) -> dict[str, Record]:
@@ -76,18 +75,21 @@ def in_use(tier: str) -> dict[str, Record]:
     }
 
 
-def winners(tier: str, *more_logs: Path) -> dict[str, Record]:
-    """Returns the record in use for each kernel. The user's records override the shipped ones.
+def winners(tier: str, *more_logs: Path, cpu: str = "") -> dict[str, Record]:
+    """Returns the record in use for each kernel. The user's records override the shipped ones."""
+    found = _shipped_winners(tier, maker_of(cpu or cpu_name()))
+    for logs in (user_logs(), *more_logs):
+        if logs.resolve() != SHIPPED_LOGS.resolve():  # Maintainers tune into that folder.
+            found += (record for record in read(logs, tier) if record.is_winner)
+    return {record.kernel: record for record in found}
 
-    Within a folder, this CPU's maker goes first: the tiles that suit AMD's cost Intel's a quarter.
-    """
-    maker = cpu.maker_of(cpu.cpu_name())
-    found: dict[str, Record] = {}
-    for logs in (SHIPPED_LOGS, user_logs(), *more_logs):
-        won = [record for record in read(logs, tier) if record.is_winner]
-        own = [record for record in won if cpu.maker_of(record.cpu) == maker]
-        found |= {record.kernel: record for record in (*won, *own)}
-    return found
+
+def _shipped_winners(tier: str, maker: str) -> list[Record]:
+    """With AVX-512, another maker's records count only where this one has none for the tier."""
+    found = [record for record in read(SHIPPED_LOGS, tier) if record.is_winner]
+    if tier not in TIERS or TIERS[tier].vector_bytes < 64:
+        return found
+    return [record for record in found if maker_of(record.cpu) == maker] or found
 
 
 def read(logs: Path, tier: str) -> list[Record]:

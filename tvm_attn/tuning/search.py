@@ -116,7 +116,7 @@ class Search:
         else:
             context.pre_tuning(_ANY_NUMBER, BATCH)
         found: list[Decisions] = []
-        if self._model and self._default not in self._tried:
+        if self._model and not self._has_tried_default(self._model):
             # A model that has learnt from other CPUs alone may never come near this point.
             found.append(self._default)
             self._tried.add(self._default)
@@ -133,6 +133,10 @@ class Search:
             fruitless = 0 if new else fruitless + 1
         context.post_tuning()
         return found
+
+    def _has_tried_default(self, model: CostModel) -> bool:
+        earlier = (run.times for run in model.runs if run.subject == self._subject)
+        return any(self._default in points for points in (self._tried, *earlier))
 
     def _ancestors(self, model: CostModel, own: Iterable[Decisions]) -> ms.Database:
         """Returns the best points of all runs for this kernel, which evolution starts from."""

@@ -51,7 +51,7 @@ def tune(
 
     Raises OutOfTime if the budget ends before the final does.
     """
-    in_use = records.decisions_for(spec, logs)
+    in_use = records.decisions_for(spec, logs, cpu=machine.cpu)
     with Builder(spec, budget.builds_end) as builder:
         builder.add(in_use)  # It compiles while the rest is set up.
         log = Log(logs, spec, machine.cpu)
