@@ -16,6 +16,7 @@ from tvm_attn.kernels.prefill.step import Step
 from tvm_attn.kernels.tir import ir
 from tvm_attn.kernels.tir.ir import Buffer, Expr, assign, let
 from tvm_attn.kernels.tir.operands import Operand
+from tvm_attn.tiers import TIERS
 
 _LINE_BITS = 512
 
@@ -104,17 +105,25 @@ class Share:
 
     def __init__(self, step: FewRowStep, visits: Expr, number: Expr = 0, passes: int = 1) -> None:
         self.step = step
+        self._first = number * visits
+        # With 16 registers, the branch makes LLVM spill sums, which costs a lone strip up to 9%.
+        self._is_shared = TIERS[step.context.spec.target].vector_registers >= 32
+        if not self._is_shared:
+            return
         self._strips = step.strips.of_a_head
         self._due = ir.variable("due")
         self._fetched = ir.variable("fetched")
         assign(self._due, 0)
-        assign(self._fetched, (step.n * passes + number) * visits)
+        assign(self._fetched, step.n * passes * visits + self._first)
         with ir.when(self._strips > 1):
             assign(self._fetched, ir.narrow_quotient(self._fetched, self._strips))
 
     @contextmanager
     def if_due(self, visit: Expr) -> Iterator[Expr]:
         """Yields the visit, of all passes, in which a lone strip would fetch what is due now."""
+        if not self._is_shared:
+            yield self._first + visit
+            return
         with ir.when(visit.equal(self._due)):
             yield let("visit", self._fetched)
             assign(self._due, self._due + self._strips)

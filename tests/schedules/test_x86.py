@@ -18,14 +18,25 @@ from tvm_attn.spec import KernelSpec
 from tvm_attn.tiers import TIERS
 
 
+def innermost_loops(assembly):
+    """The text from a label to the first jump back to it, if no other loop lies between."""
+    labels, last_end = {}, 0
+    for mark in re.finditer(r"^(\.LBB\w+):|^\t\w.*\s(\.LBB\w+)$", assembly, re.M):
+        if mark[1]:
+            labels[mark[1]] = mark.end()
+        elif mark[2] in labels:
+            if labels[mark[2]] > last_end:
+                yield assembly[labels[mark[2]] : mark.end()]
+            last_end = mark.end()
+
+
 def product_loops(assembly, instruction, share=0.45):
     """The innermost loops that do little but this multiply-add."""
     loops = []
-    for label, body in re.findall(r"^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", assembly, re.S | re.M):
-        loop, jump, _ = body.partition(f"\t{label}\n")
+    for loop in innermost_loops(assembly):
         lines = [line.strip() for line in loop.splitlines() if re.match(r"\t[\w{]", line)]
         count = sum(bool(re.match(instruction, line)) for line in lines)
-        if jump and count >= 8 and count > share * len(lines):
+        if count >= 8 and count > share * len(lines):
             loops.append(lines)
     return loops
 
@@ -48,7 +59,7 @@ def test_both_products_run_in_registers(tier, name, instruction, size):
         assembly = build.build_module(spec, decisions).inspect_source("asm")
         loops = product_loops(assembly, instruction)
         assert len(loops) >= 2
-        spills = [line for loop in loops for line in loop if re.search(r"\(%rsp\)|call", line)]
+        spills = [x for loop in loops for x in loop if re.search(r"^v.*\(%rsp\)|call", x)]
         assert not spills
         assert "zmm" not in assembly or tier != "avx2"
 

@@ -43,7 +43,8 @@ def made_up_run(size, level=1.0, count=40):
 
 def test_the_first_batch_has_learnt_from_other_head_sizes():
     runs = [made_up_run(size, level=size) for size in (32, 48, 64, 80, 96, 160, 192, 256)]
-    proposed = Search(forward(128), "a CPU", runs, seed=0, tried=()).propose(BATCH, {})
+    in_use = default_for(forward(128), "a CPU")
+    proposed = Search(forward(128), "a CPU", runs, seed=0, tried=[in_use]).propose(BATCH, {})
     assert len(set(proposed)) == BATCH
     times = [made_up_time(128, point) for point in proposed]
     assert min(times) == 1 and statistics.median(times) < 1.025
